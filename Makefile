@@ -1,0 +1,50 @@
+# Each target sets up what it needs in .venv. PYTHON picks the interpreter, ARGS goes to pytest.
+PYTHON ?= $(shell for name in python3 python3.14 python3.13 python3.12 python3.11; do \
+	$$name -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && echo $$name && break; done)
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+
+.PHONY: demo test quick lint format generate bench lock
+
+demo: .venv/.runtime  ## run pods on simulated GPUs in a real cluster
+	@$(BIN)/gpuherd demo
+
+test: lint  ## every check and test; those on kubelets need root
+	$(BIN)/pytest $(ARGS)
+
+quick: lint  ## the checks and tests that need no cluster
+	$(BIN)/pytest tests/unit $(ARGS)
+
+lint: .venv/.dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/python scripts/generate.py --check
+
+format: .venv/.dev
+	$(BIN)/ruff format
+	$(BIN)/ruff check --fix
+
+generate: .venv/.dev  ## write the CRDs and the gRPC code
+	$(BIN)/python scripts/generate.py
+
+bench: .venv/.runtime  ## measure the agent
+	@$(BIN)/python bench/agent.py
+
+lock:  ## move constraints.txt to the newest versions
+	scripts/lock $(PYTHON)
+
+.venv/.made:
+	@scripts/make-venv "$(PYTHON)" .venv
+	@touch $@
+
+.venv/.runtime: .venv/.made pyproject.toml constraints.txt
+	@echo "Installing gpuherd into .venv" >&2
+	@$(INSTALL) --constraint constraints.txt --editable .
+	@touch $@
+
+.venv/.dev: .venv/.made pyproject.toml constraints.txt
+	@echo "Installing gpuherd and its development tools into .venv" >&2
+	@$(INSTALL) --constraint constraints.txt --editable '.[dev]'
+	@touch $@ .venv/.runtime

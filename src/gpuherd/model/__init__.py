@@ -1,0 +1,1 @@
+"""Values and API objects. Nothing here does I/O."""

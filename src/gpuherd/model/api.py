@@ -1,0 +1,107 @@
+"""gpuherd's own API objects. The CRDs are generated from these definitions."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, field
+
+from gpuherd.model.codec import Record
+from gpuherd.model.gpu import PCI_ID_PATTERN, GpuType
+from gpuherd.model.meta import ApiObject, Condition
+from gpuherd.model.quantity import Quantity
+
+API_VERSION = "gpuherd.io/v1alpha1"
+
+Mode = Literal["DRA", "DevicePlugin", "Observe"]
+Health = Literal["Healthy", "Unavailable", "Lost"]
+
+# Condition types, on pools and nodes alike.
+READY = "Ready"
+SHARING = "Sharing"
+CONFLICT = "Conflict"
+DEGRADED = "Degraded"
+
+
+class Settings(Record, frozen=True):
+    """What a pool decides for its nodes."""
+
+    mode: Annotated[Mode, Meta(description="How GPUs are offered. Observe offers none.")] = "DRA"
+    max_shares: Annotated[int, Meta(ge=1, le=1000, description="How many claims may hold one GPU.")] = 1
+    fractional: Annotated[bool, Meta(description="DevicePlugin only: pods also ask for amounts.")] = False
+    on_fault: Annotated[
+        Literal["Report", "Taint", "Evict"], Meta(description="What is done about a faulty GPU.")
+    ] = "Taint"
+    memory_overrides: Annotated[
+        dict[Annotated[str, Meta(pattern=PCI_ID_PATTERN)], Quantity],
+        Meta(max_length=64, description="Memory by PCI ID (8086:56a0), for GPUs whose driver reports none."),
+    ] = field(default_factory=dict)
+
+
+class GpuPoolSpec(Settings, frozen=True):
+    node_selector: Annotated[
+        dict[str, str],
+        Meta(description="Labels that a node must have. Empty takes the nodes that no other pool selects."),
+    ] = field(default_factory=dict)
+
+
+class GpuPoolStatus(Record, frozen=True):
+    observed_generation: int
+    nodes: Annotated[int, Meta(description="Nodes in the pool.")]
+    ready_nodes: Annotated[int, Meta(description="Those that run with the pool's present settings.")]
+    gpus: Annotated[int, Meta(description="Healthy GPUs on the pool's nodes.")]
+    conditions: tuple[Condition, ...] = ()
+
+
+class GpuPool(ApiObject, frozen=True):
+    """A set of nodes, and how their GPUs are handed out."""
+
+    api_version = API_VERSION
+    kind = "GpuPool"
+    plural = "gpupools"
+
+    spec: GpuPoolSpec = GpuPoolSpec()
+    status: GpuPoolStatus | None = None
+
+
+class HerdNodeSpec(Settings, frozen=True):
+    """Written by the controller."""
+
+    mode: Annotated[Mode, Meta(description="How GPUs are offered. Observe offers none.")] = "Observe"
+    pool: Annotated[str, Meta(description="The pool that these settings come from.")] = ""
+    served_by: Annotated[
+        tuple[str, ...],
+        Meta(description="Other plugins and drivers that offer this node's GPUs. gpuherd then offers none."),
+    ] = ()
+
+
+class GpuStatus(Record, frozen=True, kw_only=True):
+    name: str
+    vendor: str
+    type: GpuType = "gpu"
+    product: str | None = None
+    pci_address: str
+    physical_function: str | None = None
+    uuid: str | None = None
+    memory_bytes: int | None = None
+    health: Health
+    message: Annotated[str, Meta(description="Why the GPU is not healthy.")] = ""
+    max_shares: Annotated[int, Meta(description="How many claims may hold it; absent if not offered.")] = 0
+
+
+class HerdNodeStatus(Record, frozen=True):
+    """Written by the node's agent."""
+
+    observed_generation: int = 0
+    gpus: tuple[GpuStatus, ...] = ()
+    problems: Annotated[tuple[str, ...], Meta(description="What discovery could not read or use.")] = ()
+    conditions: tuple[Condition, ...] = ()
+
+
+class HerdNode(ApiObject, frozen=True):
+    """One node's settings and GPUs. It has the Node's name, and is owned by it."""
+
+    api_version = API_VERSION
+    kind = "HerdNode"
+    plural = "herdnodes"
+
+    spec: HerdNodeSpec = HerdNodeSpec()
+    status: HerdNodeStatus = HerdNodeStatus()

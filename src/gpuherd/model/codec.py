@@ -1,0 +1,48 @@
+"""JSON in and out, for every struct in the model."""
+
+from functools import cache
+from typing import Any, TypeVar
+
+import msgspec
+
+from gpuherd.model.quantity import Quantity
+
+T = TypeVar("T")
+
+
+class Record(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, rename="camel", gc=False):
+    """An immutable value with Kubernetes' field spelling. Unknown fields are dropped on reading."""
+
+
+def encode(value: object) -> bytes:
+    return _encoder.encode(value)
+
+
+def decode(data: bytes | str | msgspec.Raw, shape: type[T]) -> T:
+    value: T = _decoder(shape).decode(data)  # type: ignore[arg-type]  # classes are hashable
+    return value
+
+
+def to_plain(value: object) -> Any:
+    """Turn structs into dicts, lists and scalars."""
+    return msgspec.json.decode(encode(value))
+
+
+@cache
+def _decoder(shape: type[Any]) -> msgspec.json.Decoder[Any]:
+    return msgspec.json.Decoder(shape, dec_hook=_read_quantity)
+
+
+def _read_quantity(shape: type[Any], value: object) -> Quantity:
+    if shape is not Quantity or not isinstance(value, int | str):
+        raise TypeError(f"expected a {shape.__name__}, got {type(value).__name__}")
+    return Quantity(value)
+
+
+def _write_quantity(value: object) -> str:
+    if not isinstance(value, Quantity):
+        raise TypeError(f"cannot write a {type(value).__name__} as JSON")
+    return str(value)
+
+
+_encoder = msgspec.json.Encoder(enc_hook=_write_quantity)

@@ -1,0 +1,87 @@
+"""The parts of Kubernetes' own kinds that gpuherd reads, DRA aside."""
+
+from msgspec import field
+
+from gpuherd.model.codec import Record
+from gpuherd.model.meta import ApiObject, ObjectMeta, OwnerReference
+from gpuherd.model.quantity import Quantity
+
+
+class NodeMeta(ObjectMeta, frozen=True):
+    labels: dict[str, str] = field(default_factory=dict)
+
+
+class NodeStatus(Record, frozen=True):
+    allocatable: dict[str, Quantity] = field(default_factory=dict)
+
+
+class Node(ApiObject, frozen=True):
+    api_version = "v1"
+    kind = "Node"
+    plural = "nodes"
+
+    metadata: NodeMeta
+    status: NodeStatus = NodeStatus()
+
+    def as_owner(self) -> OwnerReference:
+        return OwnerReference(
+            api_version=self.api_version,
+            kind=self.kind,
+            name=self.name,
+            uid=self.metadata.uid,
+            controller=True,
+        )
+
+
+class ContainerClaim(Record, frozen=True):
+    name: str
+    request: str = ""  # empty: all of the claim's requests
+
+
+class ContainerResources(Record, frozen=True):
+    claims: tuple[ContainerClaim, ...] = ()
+
+
+class Container(Record, frozen=True):
+    resources: ContainerResources = ContainerResources()
+
+
+class PodClaim(Record, frozen=True):
+    name: str
+    resource_claim_name: str = ""
+
+
+class PodSpec(Record, frozen=True):
+    init_containers: tuple[Container, ...] = ()
+    containers: tuple[Container, ...] = ()
+    resource_claims: tuple[PodClaim, ...] = ()
+
+
+class PodStatus(Record, frozen=True):
+    resource_claim_statuses: tuple[PodClaim, ...] = ()
+
+
+class Pod(ApiObject, frozen=True):
+    api_version = "v1"
+    kind = "Pod"
+    plural = "pods"
+
+    spec: PodSpec
+    status: PodStatus = PodStatus()
+
+
+class LeaseSpec(Record, frozen=True):
+    holder_identity: str = ""
+    lease_duration_seconds: int = 0
+    # Text, because the server insists on exactly six decimals and no candidate compares clocks.
+    acquire_time: str | None = None
+    renew_time: str | None = None
+    lease_transitions: int = 0
+
+
+class Lease(ApiObject, frozen=True):
+    api_version = "coordination.k8s.io/v1"
+    kind = "Lease"
+    plural = "leases"
+
+    spec: LeaseSpec = LeaseSpec()

@@ -1,0 +1,68 @@
+"""A GPU as discovery finds it."""
+
+from collections.abc import Mapping
+from typing import Literal
+
+from msgspec import field
+from msgspec.structs import replace
+
+from gpuherd.model.cdi import DeviceNode, Edits
+from gpuherd.model.codec import Record
+from gpuherd.model.quantity import Quantity
+
+GpuType = Literal["gpu", "partition"]
+PCI_ID_PATTERN = "^[0-9a-f]{4}:[0-9a-f]{4}$"
+
+
+def gpu_name(pci_address: str, suffix: str = "") -> str:
+    """A name that survives a reboot and the loss of other GPUs, which an index would not."""
+    name = "gpu-" + pci_address.replace(":", "-").replace(".", "-")
+    return f"{name}-{suffix}" if suffix else name
+
+
+class Gpu(Record, frozen=True, kw_only=True):
+    """One thing that a pod can be given: a card, a virtual function or a partition. None means unknown."""
+
+    name: str
+    vendor: str
+    type: GpuType = "gpu"
+    product: str | None = None
+    pci_address: str
+    pci_id: str = field(name="pciID")
+    pcie_root: str | None = None
+    numa_node: int | None = None
+    physical_function: str | None = None  # for an SR-IOV function, the card's own PCI address
+    kernel_driver: str
+    driver_version: str | None = None
+    uuid: str | None = None
+    memory_bytes: int | None = None
+    integrated: bool = False
+    tiles: int = 1
+    profile: str | None = None  # a partition's shape: 1g.10gb, cpx_nps4
+    link_group: str | None = None  # equal for GPUs that NVLink or XGMI joins
+    device_nodes: tuple[str, ...] = ()
+    by_path: dict[str, str] = field(default_factory=dict)  # link in /dev/dri/by-path -> node in /dev/dri
+    toolkit_edits: Edits | None = None  # from the vendor's toolkit; they cover the device nodes
+    problem: str | None = None  # why it must not be offered
+
+    @property
+    def edits(self) -> Edits:
+        """What a container needs to use this GPU."""
+        nodes = tuple(DeviceNode(path=path, permissions="rw") for path in self.device_nodes)
+        return self.toolkit_edits or Edits(device_nodes=nodes)
+
+
+class Inventory(Record, frozen=True):
+    gpus: tuple[Gpu, ...] = ()
+    problems: tuple[str, ...] = ()
+    on_bus: frozenset[str] = frozenset()  # the PCI addresses that are there, with a driver or without
+
+    def with_memory(self, overrides: Mapping[str, Quantity]) -> "Inventory":
+        """Fill in, by PCI ID, the memory that no driver reported."""
+        gpus = tuple(
+            replace(gpu, memory_bytes=int(overrides[gpu.pci_id]))
+            if gpu.memory_bytes is None and gpu.type == "gpu" and gpu.pci_id in overrides
+            else gpu
+            for gpu in self.gpus
+        )
+        return replace(self, gpus=gpus)

@@ -1,0 +1,1 @@
+"""Small helpers that the edges and the programs share."""

@@ -1,0 +1,47 @@
+"""Reading YAML and JSON that someone else wrote."""
+
+import json
+from typing import Any
+
+import yaml
+
+MAX_BYTES = 4 * 2**20
+MAX_DEPTH = 64
+MAX_VALUES = 500_000  # counted with aliases expanded
+
+_Loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+
+
+def parse_documents(content: bytes) -> list[Any]:
+    """The non-empty documents in `content`. Raises ValueError, with a message of one line."""
+    if len(content) > MAX_BYTES:
+        raise ValueError(f"larger than {MAX_BYTES // 2**20} MiB")
+    text = content.decode(json.detect_encoding(content))
+    if text.lstrip().startswith("{"):
+        text = text.replace("\t", " ")  # JSON may be indented with tabs, and has none inside strings
+    try:
+        _check_size(text)
+        return [document for document in yaml.load_all(text, _Loader) if document is not None]
+    except yaml.MarkedYAMLError as error:
+        place = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
+        raise ValueError(f"{place}{error.problem}") from error
+    except yaml.YAMLError as error:
+        raise ValueError(str(error).splitlines()[0]) from error
+
+
+def _check_size(text: str) -> None:
+    """Walk the parser's events, which builds nothing, before anything recurses or expands an alias."""
+    count = 0
+    anchored: dict[str | None, int] = {}
+    open_collections: list[tuple[str | None, int]] = []
+    for event in yaml.parse(text, _Loader):
+        count += anchored.get(event.anchor, 1) if isinstance(event, yaml.AliasEvent) else 1
+        if isinstance(event, yaml.CollectionStartEvent):
+            open_collections.append((event.anchor, count))
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, start = open_collections.pop()
+            anchored[anchor] = count - start
+        if len(open_collections) > MAX_DEPTH:
+            raise ValueError(f"nested more than {MAX_DEPTH} levels deep")
+        if count > MAX_VALUES:
+            raise ValueError(f"more than {MAX_VALUES} values")

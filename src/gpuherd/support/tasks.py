@@ -1,0 +1,52 @@
+"""Running a daemon's tasks."""
+
+import asyncio
+import signal
+import threading
+from collections.abc import Callable, Coroutine
+from concurrent.futures import Future
+from contextlib import suppress
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+def run_until_stopped(program: Coroutine[Any, Any, None]) -> None:
+    """Run `program` until it fails, or until SIGTERM or SIGINT cancels it."""
+
+    async def supervise() -> None:
+        task = asyncio.create_task(program)
+        for number in (signal.SIGTERM, signal.SIGINT):
+            asyncio.get_running_loop().add_signal_handler(number, task.cancel)
+        with suppress(asyncio.CancelledError):
+            await task
+
+    try:
+        asyncio.run(supervise())
+    except ExceptionGroup as group:
+        if len(group.exceptions) > 1:
+            raise
+        raise group.exceptions[0] from None  # so that the caller can tell a person's error from a bug
+
+
+async def wait_for_event(event: asyncio.Event, seconds: float | None) -> None:
+    """Wait until `event` is set or the time is up, and clear it."""
+    with suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            await event.wait()
+    event.clear()
+
+
+def in_background(work: Callable[[], T]) -> Future[T]:
+    """Run `work` on a thread that, unlike an executor's, cannot keep the process from exiting."""
+    future: Future[T] = Future()
+    future.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return future
