@@ -1,0 +1,1 @@
+"""The machine: sysfs, device nodes and the vendors' drivers."""

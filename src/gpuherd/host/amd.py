@@ -1,0 +1,145 @@
+"""AMD GPUs: amdgpu for the cards, kfd for partitions and XGMI links."""
+
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from gpuherd.host import drm
+from gpuherd.host.files import HostFiles
+from gpuherd.host.pci import DISPLAY_CLASS, PciDevice, driver_version
+from gpuherd.model.gpu import Gpu, gpu_name
+
+_DRIVER = "amdgpu"
+_KFD = "/dev/kfd"
+_TOPOLOGY = "/sys/class/kfd/kfd/topology/nodes"
+_PLATFORM = "/sys/devices/platform"
+# gfx_target_version of the processors with a GPU inside: gfx902, gfx909, gfx90c and so on.
+_APUS = {90002, 90009, 90012, 100303, 100305, 100306, 110003, 110500, 110501, 110502, 110503}
+
+
+@dataclass(frozen=True)
+class _KfdNode:
+    """A whole GPU, or one of its partitions."""
+
+    slot: str  # the PCI address without its function
+    function: int  # on a partitioned GPU, the partition's number
+    render_node: str
+    unique_id: int
+    hive_id: int
+    gfx_target: int
+    memory_bytes: int | None
+
+
+class Amd:
+    name = "amd"
+    pci_vendor = "1002"
+
+    def find(self, files: HostFiles, devices: list[PciDevice]) -> list[Gpu]:
+        kfd = _kfd_nodes(files)
+        links = drm.by_path_links(files)
+        # Every partition but the first is a platform device. Spare ones exist, and kfd omits those.
+        spares = files.names(_PLATFORM, r"amdgpu_xcp[_.]\d+")
+        platform = {
+            nodes[-1]: nodes for xcp in spares if (nodes := drm.drm_nodes(files, f"{_PLATFORM}/{xcp}"))
+        }
+        cards = {device: drm.drm_nodes(files, device.path) for device in devices}
+        card_nodes = {node for nodes in cards.values() for node in nodes}
+        compute = (_KFD,) if files.exists(_KFD) else ()
+
+        gpus: list[Gpu] = []
+        for device, nodes in cards.items():
+            if device.driver != _DRIVER:
+                if device.base_class == DISPLAY_CLASS or device.id.startswith("1002:7"):  # Instinct
+                    files.problems.append(device.driver_problem(_DRIVER))
+            elif not nodes:
+                files.problems.append(drm.no_nodes_problem(device.address))
+            else:
+                first = next((node for node in kfd if node.render_node in nodes), None)
+                card = self._card(files, device, first, nodes)
+                slot = device.address.rpartition(".")[0]
+                others = [node for node in kfd if node.slot == slot and node.render_node not in card_nodes]
+                if first and others:
+                    gpus += _partitions(files, device, card, [first, *others], {nodes[-1]: nodes, **platform})
+                else:
+                    gpus.append(card)
+                if not (first and compute):
+                    lack = "kfd does not list it" if compute else f"{_KFD} is missing"
+                    files.problems.append(f"{device.address}: {lack}, so it serves graphics and video only")
+        for slot in sorted({node.slot for node in kfd} - {device.address[:-2] for device in devices}):
+            files.problems.append(f"{slot}.0: kfd lists a GPU that is not on the PCI bus")
+        return [
+            replace(
+                gpu, by_path=drm.links_to(gpu.device_nodes, links), device_nodes=gpu.device_nodes + compute
+            )
+            for gpu in gpus
+        ]
+
+    def _card(self, files: HostFiles, device: PciDevice, kfd: _KfdNode | None, nodes: tuple[str, ...]) -> Gpu:
+        card = replace(
+            device.as_gpu(self.name, _DRIVER),
+            product=files.text(f"{device.path}/product_name"),
+            driver_version=driver_version(files, _DRIVER),
+            uuid=files.text(f"{device.path}/unique_id"),
+            memory_bytes=max(0, files.number(f"{device.path}/mem_info_vram_total") or 0) or None,
+            device_nodes=nodes,
+        )
+        if not kfd:
+            return card
+        return replace(
+            card,
+            uuid=card.uuid or (f"{kfd.unique_id:016x}" if kfd.unique_id else None),
+            memory_bytes=card.memory_bytes or kfd.memory_bytes,
+            integrated=kfd.gfx_target in _APUS,
+            link_group=f"xgmi-{kfd.hive_id:016x}" if kfd.hive_id else None,
+        )
+
+
+def _partitions(
+    files: HostFiles, device: PciDevice, card: Gpu, parts: list[_KfdNode], nodes: dict[str, tuple[str, ...]]
+) -> list[Gpu]:
+    modes = [files.text(f"{device.path}/current_{kind}_partition") for kind in ("compute", "memory")]
+    partitions: dict[int, Gpu] = {}
+    for part in parts:
+        name = gpu_name(device.address, f"part{part.function}")
+        if part.function in partitions:
+            files.problems.append(f"{name}: kfd lists it twice; {part.render_node} is left out")
+        elif part.render_node not in nodes:
+            files.problems.append(f"{name}: its device node {part.render_node} is missing")
+        else:
+            partitions[part.function] = replace(
+                card,
+                name=name,
+                type="partition",
+                profile="_".join(mode.lower() for mode in modes if mode) or None,
+                uuid=card.uuid and f"{card.uuid}-{part.function}",  # siblings share the card's ID
+                memory_bytes=part.memory_bytes,
+                device_nodes=nodes[part.render_node],
+            )
+    return list(partitions.values())
+
+
+def _kfd_nodes(files: HostFiles) -> list[_KfdNode]:
+    nodes = []
+    for number in sorted(files.names(_TOPOLOGY, r"\d+"), key=int):
+        facts = _properties(files, f"{_TOPOLOGY}/{number}")
+        if not facts.get("simd_count"):
+            continue  # a CPU
+        location = facts.get("location_id", 0)
+        memory = _properties(files, f"{_TOPOLOGY}/{number}/mem_banks/0").get("size_in_bytes", 0)
+        nodes.append(
+            _KfdNode(
+                slot=f"{facts.get('domain', 0):04x}:{location >> 8:02x}:{location >> 3 & 0x1F:02x}",
+                function=location & 7,
+                render_node=f"{drm.DRI}/renderD{facts.get('drm_render_minor')}",
+                unique_id=facts.get("unique_id", 0),
+                hive_id=facts.get("hive_id", 0),
+                gfx_target=facts.get("gfx_target_version", 0),
+                memory_bytes=memory if 0 < memory < 2**63 else None,
+            )
+        )
+    return nodes
+
+
+def _properties(files: HostFiles, folder: str) -> dict[str, int]:
+    table = files.table(f"{folder}/properties")
+    return {key: int(value) for key, value in table.items() if value.isdecimal() and len(value) <= 20}

@@ -1,0 +1,73 @@
+"""Finding every GPU of a node."""
+
+import logging
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from functools import partial
+from pathlib import Path
+from typing import Protocol
+
+from gpuherd.host.amd import Amd
+from gpuherd.host.files import HostFiles
+from gpuherd.host.intel import Intel
+from gpuherd.host.nvidia import Nvidia
+from gpuherd.host.pci import PciDevice, pci_devices
+from gpuherd.model.gpu import Gpu, Inventory
+from gpuherd.support.tasks import in_background
+
+log = logging.getLogger(__name__)
+
+SCAN_TIMEOUT = 42.0  # time for NVML and nvidia-ctk, within the 45 s that the kubelet gives a prepare call
+
+
+class Vendor(Protocol):
+    name: str
+    pci_vendor: str
+
+    def find(self, files: HostFiles, devices: list[PciDevice]) -> list[Gpu]:
+        """The GPUs among this vendor's PCI devices. What is wrong with one goes to `files.problems`."""
+
+
+class Discovery:
+    """Scans each vendor on a thread of its own, so that one stuck driver hides no other vendor's GPUs."""
+
+    def __init__(
+        self, root: Path, nvidia_driver_root: str | None = None, cdi_dir: Path | None = None
+    ) -> None:
+        self._root = root
+        self._vendors: list[Vendor] = [Intel(), Nvidia(nvidia_driver_root, cdi_dir), Amd()]
+        self._stuck: dict[str, Future[Inventory]] = {}
+
+    def scan(self) -> Inventory:
+        files = HostFiles(self._root)
+        devices = pci_devices(files)
+        deadline = time.monotonic() + SCAN_TIMEOUT
+        waits = [self._start(vendor, devices, deadline) for vendor in self._vendors]
+        parts = [Inventory(problems=tuple(files.problems)), *(wait() for wait in waits)]
+        return Inventory(
+            gpus=tuple(sorted((gpu for part in parts for gpu in part.gpus), key=lambda gpu: gpu.name)),
+            problems=tuple(dict.fromkeys(problem for part in parts for problem in part.problems)),
+            on_bus=frozenset(device.address for device in devices),
+        )
+
+    def _start(self, vendor: Vendor, devices: list[PciDevice], deadline: float) -> Callable[[], Inventory]:
+        earlier = self._stuck.pop(vendor.name, None)
+        if earlier and not earlier.done():  # neither pile up threads behind it, nor wait for it again
+            return partial(self._finish, vendor, earlier, 0.0)
+        return partial(self._finish, vendor, in_background(partial(self._find, vendor, devices)), deadline)
+
+    def _find(self, vendor: Vendor, devices: list[PciDevice]) -> Inventory:
+        files = HostFiles(self._root)
+        gpus = vendor.find(files, [device for device in devices if device.id.startswith(vendor.pci_vendor)])
+        return Inventory(gpus=tuple(gpus), problems=tuple(files.problems))
+
+    def _finish(self, vendor: Vendor, scan: Future[Inventory], deadline: float) -> Inventory:
+        try:
+            return scan.result(max(0.0, deadline - time.monotonic()))
+        except TimeoutError:
+            self._stuck[vendor.name] = scan
+            return Inventory(problems=(f"{vendor.name}: a read from the driver does not return",))
+        except Exception as error:
+            log.exception("discovery of %s GPUs failed", vendor.name)
+            return Inventory(problems=(f"{vendor.name}: discovery failed: {error!r}",))

@@ -1,0 +1,30 @@
+"""A device's nodes under /dev/dri."""
+
+from gpuherd.host.files import HostFiles
+
+DRI = "/dev/dri"
+BY_PATH = f"{DRI}/by-path"
+
+
+def drm_names(files: HostFiles, device: str) -> list[str]:
+    """The card and render nodes that the kernel has registered for a sysfs device."""
+    return files.names(f"{device}/drm", r"(card|renderD)\d+")
+
+
+def drm_nodes(files: HostFiles, device: str) -> tuple[str, ...]:
+    """Those of `drm_names` that are present in /dev."""
+    return tuple(path for name in drm_names(files, device) if files.exists(path := f"{DRI}/{name}"))
+
+
+def by_path_links(files: HostFiles) -> dict[str, str]:
+    """Each link in /dev/dri/by-path, with the node that it leads to."""
+    return {name: files.resolve(f"{BY_PATH}/{name}") for name in files.names(BY_PATH)}
+
+
+def links_to(nodes: tuple[str, ...], links: dict[str, str]) -> dict[str, str]:
+    # By target, not by name: a firmware framebuffer leaves a dangling link that has the card's address.
+    return {name: node.rpartition("/")[2] for name, node in links.items() if node in nodes}
+
+
+def no_nodes_problem(address: str) -> str:
+    return f"{address}: the driver is bound, but the GPU has no device node in {DRI}"

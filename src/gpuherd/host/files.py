@@ -1,0 +1,100 @@
+"""Reading the node's files, wherever its root is mounted."""
+
+import errno
+import os
+import re
+from pathlib import Path, PurePosixPath
+
+_MAX_LINKS = 40
+_MAX_BYTES = 2**20  # the largest real one, NVIDIA's table of MIG minors, has about 100 KB
+
+
+class HostFiles:
+    """The node's file system for one scan. Paths are the node's own, such as `/dev/dri/card0`.
+
+    A missing file is normal and reads as None. One that exists but cannot be read or understood
+    reads as None too, and is added to `problems`.
+    """
+
+    def __init__(self, root: Path) -> None:
+        self.root = root.resolve()
+        self.problems: list[str] = []
+
+    def resolve(self, path: str) -> str:
+        """Follow symbolic links as the node would: an absolute one starts again at the node's root."""
+        resolved = "/"
+        pending = path.split("/")[::-1]
+        links = 0
+        while pending and links <= _MAX_LINKS:
+            step = os.path.normpath(f"{resolved.rstrip('/')}/{pending.pop()}")
+            try:
+                target = os.readlink(f"{self.root}{step}")  # noqa: PTH115 - a scan does this thousands of times
+            except OSError:
+                resolved = step
+                continue
+            links += 1
+            if target.startswith("/"):
+                resolved, target = "/", self.on_node(target)
+            pending += target.split("/")[::-1]
+        return resolved
+
+    def local(self, path: str) -> Path:
+        """Where this process finds one of the node's paths."""
+        return self.root / self.resolve(path).lstrip("/")
+
+    def on_node(self, local: str) -> str:
+        """The reverse of `local`. A path outside the root is returned as it is."""
+        path = PurePosixPath(local)
+        return str("/" / path.relative_to(self.root)) if path.is_relative_to(self.root) else local
+
+    def exists(self, path: str) -> bool:
+        return os.path.exists(self.local(path))  # noqa: PTH110 - Path.exists raises on EACCES
+
+    def names(self, folder: str, pattern: str = ".*") -> list[str]:
+        try:
+            entries = [entry.name for entry in self.local(folder).iterdir()]
+        except OSError as error:
+            self._note(folder, error)
+            return []
+        return sorted(name for name in entries if re.fullmatch(pattern, name))
+
+    def link_name(self, path: str) -> str | None:
+        """The last part of a link's target, whether or not that target exists."""
+        folder, _, name = path.rpartition("/")
+        try:
+            return (self.local(folder) / name).readlink().name
+        except OSError:
+            return None
+
+    def text(self, path: str) -> str | None:
+        try:
+            # Without O_NONBLOCK, a pipe in place of the file would stop the scan.
+            with open(
+                self.local(path), "rb", opener=lambda name, how: os.open(name, how | os.O_NONBLOCK)
+            ) as file:
+                content = file.read(_MAX_BYTES) or b""
+        except OSError as error:
+            self._note(path, error)
+            return None
+        return content.decode(errors="replace").strip(" \t\r\n\0") or None
+
+    def number(self, path: str, base: int = 10) -> int | None:
+        text = self.text(path)
+        if text is None:
+            return None
+        try:
+            if abs(value := int(text, base)) < 2**63:
+                return value
+        except ValueError:
+            pass
+        self.problems.append(f"{path}: {text[:40]!r} is not a usable number")
+        return None
+
+    def table(self, path: str, separator: str | None = None) -> dict[str, str]:
+        """A file of `key value` lines."""
+        pairs = (line.split(separator, 1) for line in (self.text(path) or "").splitlines())
+        return {pair[0]: pair[1] for pair in pairs if len(pair) == 2}
+
+    def _note(self, path: str, error: OSError) -> None:
+        if error.errno not in (errno.ENOENT, errno.ENOTDIR):
+            self.problems.append(f"{path}: cannot be read: {error.strerror}")

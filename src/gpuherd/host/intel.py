@@ -1,0 +1,89 @@
+"""Intel GPUs under i915 and xe."""
+
+from msgspec.structs import replace
+
+from gpuherd.host import drm
+from gpuherd.host.files import HostFiles
+from gpuherd.host.intel_memory import local_memory
+from gpuherd.host.pci import DISPLAY_CLASS, PciDevice, driver_version
+from gpuherd.model.gpu import Gpu
+
+_DRIVERS = ("i915", "xe")
+# The kernel names no Intel GPU, and pci.ids differs between nodes, which would break selectors.
+_PRODUCTS = {
+    "8086:0bd5": "Intel Data Center GPU Max 1550",
+    "8086:0bda": "Intel Data Center GPU Max 1100",
+    "8086:56a0": "Intel Arc A770",
+    "8086:56a1": "Intel Arc A750",
+    "8086:56a2": "Intel Arc A580",
+    "8086:56a5": "Intel Arc A380",
+    "8086:56a6": "Intel Arc A310",
+    "8086:56c0": "Intel Data Center GPU Flex 170",
+    "8086:56c1": "Intel Data Center GPU Flex 140",
+    "8086:9a49": "Intel Iris Xe Graphics",
+    "8086:e20b": "Intel Arc B580",
+    "8086:e20c": "Intel Arc B570",
+}
+
+
+class Intel:
+    name = "intel"
+    pci_vendor = "8086"
+
+    def __init__(self) -> None:
+        # Opening a node wakes a sleeping card, so ask once for each time that the node is made.
+        self._answers: dict[str, tuple[object, int]] = {}
+
+    def find(self, files: HostFiles, devices: list[PciDevice]) -> list[Gpu]:
+        links = drm.by_path_links(files)
+        found = (self._read(files, device, links) for device in devices if device.base_class == DISPLAY_CLASS)
+        return [gpu for gpu in found if gpu]
+
+    def _read(self, files: HostFiles, device: PciDevice, links: dict[str, str]) -> Gpu | None:
+        names = drm.drm_names(files, device.path)
+        driver = device.driver or ("i915" if names else None)
+        if driver not in _DRIVERS:
+            files.problems.append(device.driver_problem(*_DRIVERS))
+            return None
+        if files.number(f"{device.path}/sriov_numvfs"):
+            return None  # its virtual functions are the GPUs
+        nodes = drm.drm_nodes(files, device.path)
+        if not nodes:
+            files.problems.append(drm.no_nodes_problem(device.address))
+            return None
+
+        card = f"/sys/class/drm/{names[0]}"
+        tiles = len(files.names(f"{card}/gt", r"gt\d+") + files.names(device.path, r"tile\d+")) or 1
+        # Intel puts an integrated GPU at 00:02, but so may a hypervisor put a discrete one.
+        likely_integrated = device.address.startswith("0000:00:02.")
+        memory = (files.number(f"{card}/lmem_total_bytes") or 0) * tiles
+        integrated = False
+        if memory <= 0:
+            try:
+                memory = self._ask_driver(files, nodes[-1], driver)
+                integrated = not memory
+            except OSError as error:
+                integrated = likely_integrated
+                if not integrated:
+                    files.problems.append(
+                        f"{device.address}: memory unknown, since the DRM query on {nodes[-1]} failed "
+                        f"({error.strerror}); set a memory override for {device.id}"
+                    )
+        return replace(
+            device.as_gpu(self.name, driver),
+            product=_PRODUCTS.get(device.id),
+            driver_version=driver_version(files, driver),
+            memory_bytes=memory if memory > 0 else None,
+            integrated=integrated,
+            tiles=1 if integrated else tiles,  # an integrated GPU's second GT is its media engine
+            device_nodes=nodes,
+            by_path=drm.links_to(nodes, links),
+        )
+
+    def _ask_driver(self, files: HostFiles, node: str, driver: str) -> int:
+        path = files.local(node)
+        status = path.stat()
+        identity = (driver, status.st_ino, status.st_ctime_ns)
+        if node not in self._answers or self._answers[node][0] != identity:
+            self._answers[node] = identity, local_memory(path, driver)
+        return self._answers[node][1]

@@ -1,0 +1,64 @@
+"""Asking i915 and xe for a card's own memory. The layouts are those of the kernel's uapi headers."""
+
+import ctypes
+import errno
+import fcntl
+import os
+import struct
+from collections.abc import Callable
+from pathlib import Path
+
+_DEVICE_MEMORY = 1  # I915_MEMORY_CLASS_DEVICE, DRM_XE_MEM_REGION_CLASS_VRAM
+# Both drivers' regions take 88 bytes, with the class first and the total size at offset 8.
+_REGION = struct.Struct("=H6xQ72x")
+
+_I915_QUERY = struct.Struct("=IIQ")  # number of items, flags, items
+_I915_ITEM = struct.Struct("=QiIQ")  # query, length, flags, data
+_I915_MEMORY_REGIONS = 4
+_XE_QUERY = struct.Struct("=QIIQ16x")  # extensions, query, size, data
+_XE_MEMORY_REGIONS = 1
+
+
+def local_memory(render_node: Path, driver: str) -> int:
+    """Bytes of device memory over all tiles; 0 for a GPU that has none. Raises OSError."""
+    ask, header_size = _DRIVERS[driver]
+    descriptor = os.open(render_node, os.O_RDWR | os.O_NONBLOCK)
+    try:
+        size = ask(descriptor, 0, 0)  # with no buffer, the driver says how large one must be
+        answer = ctypes.create_string_buffer(size)
+        ask(descriptor, size, ctypes.addressof(answer))
+    finally:
+        os.close(descriptor)
+    count = int.from_bytes(answer.raw[:4], "little")
+    regions = answer.raw[header_size:][: count * _REGION.size]
+    if not count or len(regions) != count * _REGION.size:
+        raise OSError(errno.EPROTO, "the driver's answer is incomplete")
+    return sum(
+        total for memory_class, total in _REGION.iter_unpack(regions) if memory_class == _DEVICE_MEMORY
+    )
+
+
+def _ioctl(descriptor: int, command: int, argument: bytes) -> bytes:
+    """DRM_IOWR(DRM_COMMAND_BASE + command)."""
+    return fcntl.ioctl(descriptor, 3 << 30 | len(argument) << 16 | ord("d") << 8 | 0x40 + command, argument)
+
+
+def _ask_i915(descriptor: int, size: int, data: int) -> int:
+    item = ctypes.create_string_buffer(_I915_ITEM.pack(_I915_MEMORY_REGIONS, size, 0, data), _I915_ITEM.size)
+    _ioctl(descriptor, 0x39, _I915_QUERY.pack(1, 0, ctypes.addressof(item)))
+    length: int = _I915_ITEM.unpack(item.raw)[1]
+    if length < 0:  # the call succeeds, and each item carries its own error
+        raise OSError(-length, os.strerror(-length))
+    return length
+
+
+def _ask_xe(descriptor: int, size: int, data: int) -> int:
+    answer = _ioctl(descriptor, 0x00, _XE_QUERY.pack(0, _XE_MEMORY_REGIONS, size, data))
+    length: int = _XE_QUERY.unpack(answer)[2]
+    return length
+
+
+_DRIVERS: dict[str, tuple[Callable[[int, int, int], int], int]] = {
+    "i915": (_ask_i915, 16),
+    "xe": (_ask_xe, 8),
+}

@@ -1,0 +1,147 @@
+"""NVIDIA GPUs, their MIG devices and their NVLink groups."""
+
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from gpuherd.host import drm, nvidia_toolkit
+from gpuherd.host.files import HostFiles
+from gpuherd.host.nvidia_driver import DEFAULT_ROOTS, LIBRARY, Driver
+from gpuherd.host.nvml_report import MigDevice, NvmlGpu, NvmlReport
+from gpuherd.host.pci import DISPLAY_CLASS, PciDevice
+from gpuherd.model.gpu import Gpu, Inventory, gpu_name
+from gpuherd.support.backoff import Backoff
+from gpuherd.support.child import ChildError
+
+_DRIVER = "nvidia"
+_CAPABILITIES = "/proc/driver/nvidia/capabilities"
+_SHARED_NODES = ("/dev/nvidiactl", "/dev/nvidia-uvm", "/dev/nvidia-uvm-tools", "/dev/nvidia-modeset")
+_REFRESH_SECONDS = 300.0
+
+
+class Nvidia:
+    name = "nvidia"
+    pci_vendor = "10de"
+
+    def __init__(self, driver_root: str | None, cdi_dir: Path | None) -> None:
+        self._roots = (driver_root,) if driver_root else DEFAULT_ROOTS
+        self._cdi_dir = cdi_dir
+        # Asking NVML costs a process and wakes every GPU, so its answer stands until cheap signs change.
+        self._signs: object = None
+        self._expiry = 0.0
+        self._answer = Inventory()
+        self._retry = Backoff(first=5.0, limit=60.0)
+
+    def find(self, files: HostFiles, devices: list[PciDevice]) -> list[Gpu]:
+        cards = [device for device in devices if device.base_class == DISPLAY_CLASS]
+        files.problems += [card.driver_problem(_DRIVER) for card in cards if card.driver != _DRIVER]
+        cards = [card for card in cards if card.driver == _DRIVER]
+        if not cards and not files.exists("/dev/nvidiactl"):  # some sandboxes have GPUs but show no PCI bus
+            return []
+        driver = Driver.find(files, self._roots)
+        specs = nvidia_toolkit.spec_files(files, self._cdi_dir)
+        signs = (cards, driver, _file_signs(files, driver, specs))
+        if signs != self._signs or time.monotonic() >= self._expiry:
+            self._answer = self._ask(HostFiles(files.root), cards, driver, specs)
+            if signs != self._signs or not self._answer.problems:
+                self._retry.reset()
+            self._signs = signs
+            self._expiry = time.monotonic() + (
+                self._retry.next() if self._answer.problems else _REFRESH_SECONDS
+            )
+        files.problems += self._answer.problems
+        return list(self._answer.gpus)
+
+    def _ask(
+        self, files: HostFiles, cards: list[PciDevice], driver: Driver | None, specs: list[Path]
+    ) -> Inventory:
+        which = ", ".join(card.address for card in cards) or "NVIDIA"
+        try:
+            # With nothing under the roots, the loader may still know NVML: NixOS, WSL, LD_LIBRARY_PATH.
+            report = (driver or Driver("", LIBRARY)).read_nvml()
+        except ChildError as error:
+            cause = error if driver else f"no {LIBRARY} under {' or '.join(self._roots)}"
+            return Inventory(problems=(f"{which}: waiting for NVIDIA's driver: {cause}",))
+        files.problems += report.problems
+        known = {gpu.address for gpu in report.gpus}
+        files.problems += [
+            f"{card.address}: NVML does not list it" for card in cards if card.address not in known
+        ]
+        gpus = list(self._gpus(files, {card.address: card for card in cards}, report))
+        gpus = nvidia_toolkit.with_edits(files, driver or Driver("", LIBRARY), specs, gpus)
+        files.problems += [f"{gpu.name}: not offered: {gpu.problem}" for gpu in gpus if gpu.problem]
+        return Inventory(gpus=tuple(gpus), problems=tuple(files.problems))
+
+    def _gpus(self, files: HostFiles, cards: dict[str, PciDevice], report: NvmlReport) -> Iterator[Gpu]:
+        groups = _link_groups(report.gpus)
+        links = drm.by_path_links(files)
+        shared = tuple(node for node in _SHARED_NODES if files.exists(node))
+        for found in report.gpus:
+            card = cards.get(found.address) or PciDevice(
+                found.address, "", found.pci_id, DISPLAY_CLASS, _DRIVER, None, None
+            )
+            gpu = replace(
+                card.as_gpu(self.name, _DRIVER),
+                product=found.name,
+                driver_version=report.driver_version,
+                uuid=found.uuid,
+                memory_bytes=found.memory_bytes,
+                integrated=found.memory_bytes is None,
+                device_nodes=(f"/dev/nvidia{found.minor}", *shared),
+            )
+            if found.mig_devices is None:
+                dri = drm.drm_nodes(files, card.path) if card.path else ()
+                yield replace(
+                    gpu,
+                    link_group=groups.get(found.address),
+                    device_nodes=gpu.device_nodes + dri,
+                    by_path=drm.links_to(dri, links),
+                )
+            elif found.mig_devices:
+                yield from (_mig_gpu(files, gpu, found.minor, device) for device in found.mig_devices)
+            else:
+                files.problems.append(f"{found.address}: MIG is on, and no MIG device has been made")
+
+
+def _mig_gpu(files: HostFiles, parent: Gpu, minor: int, device: MigDevice) -> Gpu:
+    minors = files.table("/proc/driver/nvidia-caps/mig-minors")
+    instance = f"gpu{minor}/gi{device.gpu_instance}"
+    capabilities = (f"{instance}/access", f"{instance}/ci{device.compute_instance}/access")
+    nodes = tuple(f"/dev/nvidia-caps/nvidia-cap{minors[name]}" for name in capabilities if name in minors)
+    return replace(
+        parent,
+        name=gpu_name(parent.pci_address, f"mig-{device.gpu_instance}-{device.compute_instance}"),
+        type="partition",
+        product=device.name,
+        profile=device.name.partition(" MIG ")[2] or None,
+        uuid=device.uuid,
+        memory_bytes=device.memory_bytes,
+        device_nodes=parent.device_nodes + nodes,
+    )
+
+
+def _link_groups(gpus: tuple[NvmlGpu, ...]) -> dict[str, str]:
+    """Name each set of GPUs that reach one another over NVLink after its lowest address."""
+    islands: list[set[str]] = []
+    for gpu in gpus:
+        joined = {gpu.address, *gpu.peers}
+        apart = [island for island in islands if not island & joined]
+        islands = [*apart, joined.union(*(island for island in islands if island & joined))]
+    groups = [island & {gpu.address for gpu in gpus} for island in islands]
+    return {address: f"nvlink-{min(group)}" for group in groups if len(group) > 1 for address in group}
+
+
+def _file_signs(files: HostFiles, driver: Driver | None, specs: list[Path]) -> list[object]:
+    """What changes when the driver is reloaded, MIG is rearranged or a spec is rewritten."""
+    signs: list[object] = [files.text("/proc/driver/nvidia/version"), files.names("/dev", "nvidia.*")]
+    for gpu in files.names(_CAPABILITIES, r"gpu\d+"):
+        folder = f"{_CAPABILITIES}/{gpu}/mig"
+        signs += [(gpu, name, files.names(f"{folder}/{name}")) for name in files.names(folder, r"gi\d+")]
+    for path in [*specs, *([Path(driver.library)] if driver else [])]:
+        try:
+            signs.append((path, path.stat().st_ctime_ns))
+        except OSError:
+            signs.append((path, None))
+    return signs

@@ -1,0 +1,103 @@
+"""Reads NVML once and prints a report: `python -m gpuherd.host.nvml_child LIBRARY`.
+
+NVML can hang or crash, and while it is loaded the driver cannot be unloaded. So it gets a process
+of its own, which ends as soon as it has answered.
+"""
+
+import ctypes
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import pynvml as nvml
+
+from gpuherd.host.nvml_report import SWITCH, MigDevice, NvmlGpu, NvmlReport
+from gpuherd.model.codec import encode
+
+# How NVML says that a GPU, or an older driver, has no such thing.
+_ABSENT = (
+    nvml.NVML_ERROR_NOT_SUPPORTED,
+    nvml.NVML_ERROR_NOT_FOUND,
+    nvml.NVML_ERROR_FUNCTION_NOT_FOUND,
+    nvml.NVML_ERROR_INVALID_ARGUMENT,
+)
+
+
+def read_report() -> NvmlReport:
+    gpus, problems = [], []
+    for index in range(nvml.nvmlDeviceGetCount()):
+        try:
+            gpus.append(_read_gpu(nvml.nvmlDeviceGetHandleByIndex(index)))
+        except nvml.NVMLError as error:
+            problems.append(f"NVML cannot read its GPU number {index}: {error}")
+    version = nvml.nvmlSystemGetDriverVersion()
+    return NvmlReport(driver_version=version, gpus=tuple(gpus), problems=tuple(problems))
+
+
+def _read_gpu(handle: Any) -> NvmlGpu:
+    pci = nvml.nvmlDeviceGetPciInfo(handle)
+    memory = _optional(nvml.nvmlDeviceGetMemoryInfo, handle)
+    mig_mode = _optional(nvml.nvmlDeviceGetMigMode, handle)
+    return NvmlGpu(
+        address=_address(pci),
+        pci_id=f"{pci.pciDeviceId & 0xFFFF:04x}:{pci.pciDeviceId >> 16:04x}",
+        uuid=nvml.nvmlDeviceGetUUID(handle),
+        name=nvml.nvmlDeviceGetName(handle),
+        minor=nvml.nvmlDeviceGetMinorNumber(handle),
+        memory_bytes=(memory.total or None) if memory else None,
+        peers=tuple(sorted(set(_peers(handle)))),
+        mig_devices=tuple(_mig_devices(handle)) if mig_mode and mig_mode[0] else None,
+    )
+
+
+def _peers(handle: Any) -> Iterator[str]:
+    for link in range(nvml.NVML_NVLINK_MAX_LINKS):
+        if not _optional(nvml.nvmlDeviceGetNvLinkState, handle, link):
+            continue
+        far_end = _optional(nvml.nvmlDeviceGetNvLinkRemoteDeviceType, handle, link)
+        if far_end == nvml.NVML_NVLINK_DEVICE_TYPE_SWITCH:
+            yield SWITCH  # newer switches have no PCI address, and a node's switches form one fabric
+        elif far_end != nvml.NVML_NVLINK_DEVICE_TYPE_IBMNPU and (
+            pci := _optional(nvml.nvmlDeviceGetNvLinkRemotePciInfo, handle, link)
+        ):
+            yield _address(pci)
+
+
+def _mig_devices(parent: Any) -> Iterator[MigDevice]:
+    for index in range(nvml.nvmlDeviceGetMaxMigDeviceCount(parent)):
+        if handle := _optional(nvml.nvmlDeviceGetMigDeviceHandleByIndex, parent, index):
+            yield MigDevice(
+                uuid=nvml.nvmlDeviceGetUUID(handle),
+                name=nvml.nvmlDeviceGetName(handle),
+                memory_bytes=nvml.nvmlDeviceGetMemoryInfo(handle).total,
+                gpu_instance=nvml.nvmlDeviceGetGpuInstanceId(handle),
+                compute_instance=nvml.nvmlDeviceGetComputeInstanceId(handle),
+            )
+
+
+def _optional(call: Callable[..., Any], *arguments: Any) -> Any:
+    try:
+        return call(*arguments)
+    except nvml.NVMLError as error:
+        if error.value in _ABSENT:
+            return None
+        raise
+
+
+def _address(pci: Any) -> str:
+    """NVML's `00000000:8F:00.0` as sysfs spells it."""
+    return f"{pci.domain:04x}:{pci.busId.partition(':')[2].lower()}"
+
+
+def main(library: str) -> None:
+    try:
+        nvml.nvmlLib = ctypes.CDLL(library)  # left alone, the bindings search the loader's path only
+        nvml.nvmlInit()
+        report = read_report()
+    except (OSError, nvml.NVMLError) as error:
+        sys.exit(str(error))
+    sys.stdout.buffer.write(encode(report))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

@@ -1,0 +1,94 @@
+"""PCI devices that may be GPUs."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from gpuherd.host.files import HostFiles
+from gpuherd.model.gpu import PCI_ID_PATTERN, Gpu, gpu_name
+
+_ADDRESS = r"[0-9a-f]{4,8}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]"
+DISPLAY_CLASS = 0x03
+ACCELERATOR_CLASS = 0x12  # AMD's MI300 series, but also NPUs that are no GPUs
+
+
+@dataclass(frozen=True)
+class PciDevice:
+    address: str
+    path: str  # its folder in sysfs
+    id: str  # vendor:device
+    base_class: int
+    driver: str | None
+    numa_node: int | None
+    physical_function: str | None
+
+    def as_gpu(self, vendor: str, kernel_driver: str) -> Gpu:
+        """What PCI alone says of a GPU; the vendor's module adds the rest."""
+        root = re.search(r"/(pci[0-9a-f]{4,8}:[0-9a-f]{2})/", self.path)
+        return Gpu(
+            name=gpu_name(self.address),
+            vendor=vendor,
+            pci_address=self.address,
+            pci_id=self.id,
+            pcie_root=root[1] if root else None,
+            numa_node=self.numa_node,
+            physical_function=self.physical_function,
+            kernel_driver=kernel_driver,
+        )
+
+    def driver_problem(self, *wanted: str) -> str:
+        bound = f"is bound to {self.driver}" if self.driver else "has no driver bound"
+        return f"{self.address}: GPU {self.id} {bound}; it needs {' or '.join(wanted)}"
+
+
+def pci_devices(files: HostFiles) -> list[PciDevice]:
+    """Display controllers and accelerators, in the order of their addresses."""
+    found: dict[str, PciDevice] = {}
+    seen = set()
+    for folder in _folders(files):
+        path = files.resolve(folder)
+        if path not in seen and (device := _read(files, path)):
+            found.setdefault(device.address, device)
+        seen.add(path)
+    return [found[address] for address in sorted(found)]
+
+
+def driver_version(files: HostFiles, module: str) -> str | None:
+    # A driver that is part of the kernel has no version but the kernel's.
+    return files.text(f"/sys/module/{module}/version") or files.text("/proc/sys/kernel/osrelease")
+
+
+def _folders(files: HostFiles) -> Iterator[str]:
+    # The bus also has the GPUs that lack a driver; the DRM class is all that some sandboxes show.
+    for address in files.names("/sys/bus/pci/devices", _ADDRESS):
+        yield f"/sys/bus/pci/devices/{address}"
+    for card in files.names("/sys/class/drm", r"card\d+"):
+        yield f"/sys/class/drm/{card}/device"
+
+
+def _read(files: HostFiles, path: str) -> PciDevice | None:
+    class_code = files.number(f"{path}/class", 16)
+    if class_code is None and not files.exists(f"{path}/drm"):
+        return None
+    base_class = DISPLAY_CLASS if class_code is None else class_code >> 16
+    if base_class not in (DISPLAY_CLASS, ACCELERATOR_CLASS):
+        return None
+    uevent = files.table(f"{path}/uevent", "=")
+    address = uevent.get("PCI_SLOT_NAME", path.rpartition("/")[2])
+    if not re.fullmatch(_ADDRESS, address):
+        return None  # a platform device, such as a firmware framebuffer
+    vendor, device = files.number(f"{path}/vendor", 16), files.number(f"{path}/device", 16)
+    pci_id = uevent.get("PCI_ID", "").lower() if None in (vendor, device) else f"{vendor:04x}:{device:04x}"
+    if not re.fullmatch(PCI_ID_PATTERN, pci_id):
+        files.problems.append(f"{address}: a display device whose vendor and device files cannot be read")
+        return None
+    numa_node = files.number(f"{path}/numa_node")
+    return PciDevice(
+        address=address,
+        path=path,
+        id=pci_id,
+        base_class=base_class,
+        driver=files.link_name(f"{path}/driver") or uevent.get("DRIVER"),
+        numa_node=numa_node if numa_node is not None and numa_node >= 0 else None,
+        physical_function=files.link_name(f"{path}/physfn"),
+    )
