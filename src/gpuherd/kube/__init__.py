@@ -1,0 +1,1 @@
+"""The API server: credentials, requests, caches and leader election."""

@@ -1,0 +1,158 @@
+"""Typed requests to the API server."""
+
+from collections.abc import AsyncGenerator, AsyncIterator, Mapping
+from dataclasses import dataclass
+from typing import Generic, Self, TypeVar
+from urllib.parse import quote
+
+import msgspec
+
+from gpuherd.kube.credentials import Credentials
+from gpuherd.kube.errors import ApiError, KubeError, Status
+from gpuherd.kube.transport import Transport
+from gpuherd.model.codec import Record, decode, encode, to_plain
+from gpuherd.model.meta import ApiObject
+from gpuherd.model.versions import KubeVersion
+
+T = TypeVar("T")
+K = TypeVar("K", bound=ApiObject)
+
+PAGE_SIZE = 500
+
+
+@dataclass(frozen=True)
+class Selection(Generic[K]):
+    """Some objects of one kind. An empty namespace means all of them."""
+
+    kind: type[K]
+    namespace: str = ""
+    fields: str = ""
+    labels: str = ""
+
+    @property
+    def path(self) -> str:
+        return _path(self.kind, self.namespace)
+
+    @property
+    def query(self) -> dict[str, str]:
+        return {
+            key: value
+            for key, value in (("fieldSelector", self.fields), ("labelSelector", self.labels))
+            if value
+        }
+
+
+class ListMeta(Record, frozen=True):
+    resource_version: str = ""
+    continue_token: str = msgspec.field(default="", name="continue")
+
+
+class Page(Record, frozen=True):
+    metadata: ListMeta
+    items: list[msgspec.Raw] | None = None
+
+
+class WatchEvent(Record, frozen=True):
+    type: str
+    object: msgspec.Raw  # its shape depends on the type
+
+
+class _VersionInfo(Record, frozen=True):
+    git_version: str
+
+
+class Client:
+    def __init__(self, credentials: Credentials, program: str) -> None:
+        self._transport = Transport(credentials, program)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._transport.close()
+
+    async def version(self) -> KubeVersion:
+        return KubeVersion.parse((await self._call("GET", "/version", _VersionInfo)).git_version)
+
+    async def get(self, kind: type[K], name: str, namespace: str = "") -> K:
+        return await self._call("GET", _path(kind, namespace, name), kind)
+
+    async def create(self, new: K) -> K:
+        body = {"apiVersion": new.api_version, "kind": new.kind, **to_plain(new)}
+        return await self._call("POST", _path(type(new), new.metadata.namespace), type(new), body=body)
+
+    async def update(self, seen: K, fields: Mapping[str, object]) -> K:
+        """Replace whole fields, given as JSON pointers, unless the object has changed since `seen`."""
+        fields = {"/metadata/resourceVersion": seen.metadata.resource_version, **fields}
+        patch = [{"op": "add", "path": pointer, "value": value} for pointer, value in fields.items()]
+        path = _path(type(seen), seen.metadata.namespace, seen.name) + (
+            "/status" if "/status" in fields else ""
+        )
+        return await self._call("PATCH", path, type(seen), body=patch)
+
+    async def delete(self, seen: ApiObject) -> None:
+        """Delete exactly what was seen: not a later version, nor a successor of the same name."""
+        body = {
+            "preconditions": {"uid": seen.metadata.uid, "resourceVersion": seen.metadata.resource_version}
+        }
+        await self._call("DELETE", _path(type(seen), seen.metadata.namespace, seen.name), Record, body=body)
+
+    async def pages(self, selection: Selection[K], size: int = PAGE_SIZE) -> AsyncIterator[Page]:
+        """One consistent list, a page at a time. If it expires half-way, the caller starts again."""
+        query = {**selection.query, "limit": str(size)}
+        while True:
+            page = await self._call("GET", selection.path, Page, query=query)
+            yield page
+            if not page.metadata.continue_token:
+                return
+            query["continue"] = page.metadata.continue_token
+
+    async def list(self, selection: Selection[K]) -> list[K]:
+        return [
+            _parse(item, selection.kind) async for page in self.pages(selection) for item in page.items or ()
+        ]
+
+    async def watch(self, selection: Selection[K], options: Mapping[str, str]) -> AsyncGenerator[WatchEvent]:
+        """Events until the server ends the watch. The caller bounds the time."""
+        query = {**selection.query, "watch": "true", "allowWatchBookmarks": "true", **options}
+        async with self._transport.open("GET", selection.path, query=query, seconds=None) as response:
+            rest = b""
+            async for chunk in response.content.iter_any():  # aiohttp's own lines end at 512 KiB
+                *lines, rest = (rest + chunk).split(b"\n")
+                for line in lines:
+                    event = _parse(line, WatchEvent)
+                    if event.type == "ERROR":
+                        raise ApiError(_parse(event.object, Status))
+                    yield event
+
+    async def _call(
+        self,
+        method: str,
+        path: str,
+        shape: type[T],
+        *,
+        query: Mapping[str, str] | None = None,
+        body: object = None,
+    ) -> T:
+        async with self._transport.open(
+            method,
+            path,
+            query=query,
+            body=None if body is None else encode(body),
+            content_type="application/json-patch+json" if method == "PATCH" else "application/json",
+        ) as response:
+            return _parse(await response.read(), shape)
+
+
+def _path(kind: type[ApiObject], namespace: str, name: str = "") -> str:
+    parts = ["apis" if "/" in kind.api_version else "api", kind.api_version]
+    parts += ["namespaces", quote(namespace, safe="")] if namespace else []
+    parts += [kind.plural, quote(name, safe="")] if name else [kind.plural]
+    return "/" + "/".join(parts)
+
+
+def _parse(data: bytes | msgspec.Raw, shape: type[T]) -> T:
+    try:
+        return decode(data, shape)
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise KubeError(f"the API server's answer is not a {shape.__name__}: {error}") from error

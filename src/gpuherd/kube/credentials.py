@@ -1,0 +1,137 @@
+"""Where the API server is, and who we are to it."""
+
+import asyncio
+import os
+import ssl
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+from gpuherd.kube.errors import KubeError
+from gpuherd.model.codec import Record, decode
+from gpuherd.model.errors import InputError
+from gpuherd.support.tasks import in_background
+
+SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
+_LOGIN_TIMEOUT = 300.0  # an exec plugin may wait for a person and a browser
+_EXPIRY_MARGIN = 10.0
+
+
+class Access(Record, frozen=True):
+    server: str
+    namespace: str = "default"
+    ca: str = ""  # PEM
+    insecure: bool = False
+    server_name: str | None = None
+    proxy: str | None = None
+    certificate_and_key: str = ""  # PEM
+    authorization: str = ""
+    token_file: str = ""
+    expires_at: float | None = None
+
+
+class LoadResult(Record, frozen=True):
+    access: Access | None = None
+    error: str = ""
+
+
+class Credentials:
+    """Keeps an `Access` current: it is loaded again when it expires, or when the server rejects it."""
+
+    def __init__(self, load: Callable[[], Access]) -> None:
+        self._load = load
+        self._lock = asyncio.Lock()
+        self._adopt(load())
+
+    @classmethod
+    def find(cls, kubeconfig: str | None = None, context: str | None = None) -> "Credentials":
+        """Look where kubectl does: the flag, $KUBECONFIG, ~/.kube/config, then the pod's service account."""
+        if kubeconfig:
+            return cls(partial(_from_kubeconfig, [kubeconfig], context))
+        listed = os.environ.get("KUBECONFIG") or "~/.kube/config"
+        paths = [os.path.expanduser(path) for path in listed.split(os.pathsep) if path]  # noqa: PTH111
+        if present := [path for path in paths if os.access(path, os.F_OK)]:
+            return cls(partial(_from_kubeconfig, present, context))
+        if "KUBERNETES_SERVICE_HOST" in os.environ and not context:
+            return cls(_from_service_account)
+        raise InputError(f"no cluster to talk to: {listed} does not exist; pass --kubeconfig")
+
+    async def authorization(self) -> str:
+        expires_at = self.access.expires_at
+        if expires_at is not None and time.time() > expires_at - _EXPIRY_MARGIN:
+            await self.renew(self.access)
+        if self.access.token_file:
+            # The kubelet replaces the file when it likes, and reading costs less than tracking that.
+            with suppress(OSError, ValueError):
+                if token := Path(self.access.token_file).read_text("utf-8-sig").strip():  # noqa: ASYNC240
+                    self._authorization = f"Bearer {token}"
+        return self._authorization
+
+    async def renew(self, used: Access) -> None:
+        async with self._lock:
+            if self.access is used:  # otherwise another request has renewed it meanwhile
+                try:
+                    self._adopt(await asyncio.wrap_future(in_background(self._load)))
+                except InputError as error:
+                    raise KubeError(f"cannot renew the credentials: {error}") from error
+
+    def _adopt(self, access: Access) -> None:
+        self.tls = _tls_context(access)
+        self.access = access
+        self._authorization = access.authorization
+
+
+def _from_service_account() -> Access:
+    host, port = os.environ["KUBERNETES_SERVICE_HOST"], os.environ.get("KUBERNETES_SERVICE_PORT", "443")
+    try:
+        return Access(
+            server=f"https://[{host}]:{port}" if ":" in host else f"https://{host}:{port}",
+            namespace=(SERVICE_ACCOUNT / "namespace").read_text().strip(),
+            ca=(SERVICE_ACCOUNT / "ca.crt").read_text(),
+            token_file=str(SERVICE_ACCOUNT / "token"),
+        )
+    except OSError as error:
+        raise InputError(
+            f"{error.filename}: {error.strerror}; is the service account's token mounted?"
+        ) from error
+
+
+def _from_kubeconfig(paths: list[str], context: str | None) -> Access:
+    """The official loader would add half again to a daemon's memory, so it runs in a child.
+
+    The answer comes through a file, which leaves the terminal to an exec plugin that needs it.
+    """
+    with tempfile.TemporaryFile() as answer:
+        command = [sys.executable, "-P", "-m", "gpuherd.kube.kubeconfig", str(answer.fileno()), context or ""]
+        try:
+            subprocess.run([*command, *paths], pass_fds=[answer.fileno()], timeout=_LOGIN_TIMEOUT, check=True)
+        except subprocess.SubprocessError as error:
+            raise InputError(f"{paths[0]}: loading it, or its exec plugin, did not finish") from error
+        answer.seek(0)
+        result = decode(answer.read(), LoadResult)
+    if not result.access:
+        raise InputError(result.error)
+    return result.access
+
+
+def _tls_context(access: Access) -> ssl.SSLContext:
+    try:
+        context = ssl.create_default_context(cadata=access.ca or None)
+        # Python 3.13 turned this on, but Go does not check it, and many clusters' CAs would fail.
+        context.verify_flags &= ~ssl.VERIFY_X509_STRICT
+        if access.insecure:
+            context.check_hostname = False
+            context.verify_mode = ssl.CERT_NONE
+        if access.certificate_and_key:
+            with tempfile.NamedTemporaryFile("w") as file:  # ssl takes keys from files only
+                file.write(access.certificate_and_key)
+                file.flush()
+                context.load_cert_chain(file.name, password="")
+    except ssl.SSLError as error:
+        raise InputError(f"a certificate or key for {access.server} is not valid PEM: {error}") from error
+    return context

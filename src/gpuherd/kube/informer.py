@@ -1,0 +1,198 @@
+"""A cache of API objects, kept current by one list and then watches."""
+
+import asyncio
+import logging
+import random
+import time
+from collections.abc import Callable
+from contextlib import aclosing
+from http import HTTPStatus
+from typing import Generic
+
+import msgspec
+
+from gpuherd.kube.client import PAGE_SIZE, Client, K, Selection, WatchEvent
+from gpuherd.kube.errors import ApiError, KubeError, UnreachableError
+from gpuherd.model.codec import Record, decode
+from gpuherd.model.meta import ApiObject
+from gpuherd.support.backoff import Backoff
+
+log = logging.getLogger(__name__)
+
+# Long, so that an idle agent's two watches cost at most four requests in any hour.
+WATCH_SECONDS = (2400, 3600)
+# Once a watch has carried anything, the server follows with a bookmark every minute.
+SILENCE_SECONDS = 90.0
+_HEALTHY_SECONDS = 30.0
+# How servers turn down a streamed list: the gate is off (1.31, 1.33), or etcd is too old.
+_NO_STREAMING = (HTTPStatus.BAD_REQUEST, HTTPStatus.UNPROCESSABLE_ENTITY, HTTPStatus.INTERNAL_SERVER_ERROR)
+
+
+class _BookmarkMeta(Record, frozen=True):
+    resource_version: str
+    annotations: dict[str, str] = msgspec.field(default_factory=dict)
+
+
+class _Bookmark(Record, frozen=True):
+    metadata: _BookmarkMeta
+
+
+class Informer(Generic[K]):
+    """`items` is always a complete picture of some moment: a list replaces it only once it is whole.
+
+    `on_change` gets each object that was added, changed or removed; for a change, the old one too.
+    With `recheck_absent`, a kind that the cluster does not serve counts as empty, and is asked for
+    again after about that many seconds.
+    """
+
+    def __init__(
+        self,
+        client: Client,
+        selection: Selection[K],
+        on_change: Callable[[K], None],
+        *,
+        recheck_absent: float | None = None,
+        streamed: bool = True,
+        page_size: int = PAGE_SIZE,
+    ) -> None:
+        self.items: dict[str, K] = {}
+        self.synced = asyncio.Event()
+        self.served = True
+        self.recoveries = 0  # times back in touch after a failure; the server may have changed meanwhile
+        self._client = client
+        self._selection = selection
+        self._on_change = on_change
+        self._recheck_absent = recheck_absent
+        self._streamed = streamed
+        self._page_size = page_size
+        self._version = ""  # where the next watch starts; empty while a list is due
+        self._failing = False
+
+    async def run(self) -> None:
+        backoff = Backoff()
+        while True:
+            started = time.monotonic()
+            wait = 0.0
+            try:
+                if not self._version and not self._streamed:
+                    await self._list()
+                await self._watch()
+            except KubeError as error:
+                wait = self._handle(error)
+            if time.monotonic() - started > _HEALTHY_SECONDS:
+                backoff.reset()
+            await asyncio.sleep(backoff.next(wait))
+
+    def remember(self, written: K) -> K:
+        """Cache the answer to our own write, so that it is not made again before its event arrives."""
+        if self._version and int(written.metadata.resource_version) > int(self._version):
+            self._store(written)
+        return written
+
+    def forget(self, deleted: K) -> None:
+        """The same for our own deletion."""
+        if self.items.get(deleted.key) is deleted:
+            del self.items[deleted.key]
+
+    def _handle(self, error: KubeError) -> float:
+        """Decide how to carry on, and return the least time to wait."""
+        if isinstance(error, ApiError):
+            if error.not_found and self._recheck_absent is not None:
+                self.served = False
+                self._replace({}, "")
+                return self._recheck_absent * random.uniform(1, 1.5)
+            if error.code in _NO_STREAMING and self._streamed and not self._version:
+                log.debug("%s: falling back to paged lists: %s", self._selection.kind.plural, error)
+                self._streamed = False
+                return 0.0
+            if error.expired:
+                self._version = ""
+        log.warning("watching %s: %s", self._selection.kind.plural, error)
+        self._failing = True
+        return error.retry_after
+
+    async def _list(self) -> None:
+        listed: dict[str, K] = {}
+        async for page in self._client.pages(self._selection, self._page_size):
+            listed |= {found.key: found for raw in page.items or () if (found := self._read(raw))}
+        self.served = True
+        self._replace(listed, page.metadata.resource_version)
+
+    async def _watch(self) -> None:
+        lifetime = random.randint(*WATCH_SECONDS)
+        options = {"timeoutSeconds": str(lifetime), "resourceVersion": self._version}
+        listing: dict[str, K] | None = None
+        if not self._version:
+            options |= {"sendInitialEvents": "true", "resourceVersionMatch": "NotOlderThan"}
+            listing = {}
+        loop = asyncio.get_running_loop()
+        try:
+            # A watch that resumes on a quiet kind may rightly stay silent; TCP keep-alive guards that one.
+            async with (
+                asyncio.timeout(SILENCE_SECONDS + (lifetime if self._version else 0)) as silence,
+                aclosing(self._client.watch(self._selection, options)) as events,
+            ):
+                async for event in events:
+                    if listing is None:
+                        self._apply(event)
+                        silence.reschedule(loop.time() + SILENCE_SECONDS)
+                    elif self._collect(event, listing):
+                        listing = None
+                        silence.reschedule(loop.time() + SILENCE_SECONDS + lifetime)
+                    else:
+                        silence.reschedule(loop.time() + SILENCE_SECONDS)
+        except TimeoutError:
+            raise UnreachableError("the connection has gone silent") from None
+
+    def _collect(self, event: WatchEvent, listing: dict[str, K]) -> bool:
+        """Gather a streamed list, and say whether it is complete."""
+        if event.type == "BOOKMARK":
+            mark = decode(event.object, _Bookmark).metadata
+            if "k8s.io/initial-events-end" in mark.annotations:
+                self.served = True
+                self._replace(listing, mark.resource_version)
+                return True
+        elif found := self._read(event.object):
+            listing[found.key] = found
+        return False
+
+    def _apply(self, event: WatchEvent) -> None:
+        self._version = decode(event.object, _Bookmark).metadata.resource_version
+        self._back_in_touch()
+        if event.type == "DELETED":
+            key = decode(event.object, ApiObject).key
+            if key in self.items and int(self.items[key].metadata.resource_version) <= int(self._version):
+                self._on_change(self.items.pop(key))
+        elif event.type != "BOOKMARK" and (found := self._read(event.object)):
+            self._store(found)
+
+    def _store(self, new: K) -> None:
+        old = self.items.get(new.key)
+        if old and int(old.metadata.resource_version) >= int(new.metadata.resource_version):
+            return  # the watch has yet to catch up with a write that we remembered
+        self.items[new.key] = new
+        if old:
+            self._on_change(old)
+        self._on_change(new)
+
+    def _replace(self, listed: dict[str, K], version: str) -> None:
+        before, self.items, self._version = self.items, listed, version
+        self.synced.set()
+        self._back_in_touch()
+        for side, other in ((before, listed), (listed, before)):
+            for key, item in side.items():
+                if other.get(key) != item:
+                    self._on_change(item)
+
+    def _back_in_touch(self) -> None:
+        self.recoveries += self._failing
+        self._failing = False
+
+    def _read(self, raw: msgspec.Raw) -> K | None:
+        """An object that we cannot understand keeps its last readable form; it must not look deleted."""
+        try:
+            return decode(raw, self._selection.kind)
+        except msgspec.ValidationError as error:
+            key = decode(raw, ApiObject).key
+            log.error("%s %s cannot be read: %s", self._selection.kind.kind, key, error)
+            return self.items.get(key)

@@ -1,0 +1,102 @@
+"""HTTP to the API server: credentials, keep-alive, and doing as Retry-After says."""
+
+import asyncio
+import socket
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
+from http import HTTPStatus
+
+import aiohttp
+import msgspec
+from msgspec.structs import replace
+
+from gpuherd import __version__
+from gpuherd.kube.credentials import Credentials
+from gpuherd.kube.errors import ApiError, Status, UnreachableError
+from gpuherd.model.codec import decode
+from gpuherd.support.backoff import Backoff
+
+_CONNECT_TIMEOUT = 10.0
+_ATTEMPTS = 5
+_LONGEST_WAIT = 30.0  # a longer Retry-After is left to the caller
+# A peer that vanished is noticed within 45 s. The probes also keep load balancers from cutting idle watches.
+_KEEPALIVE = {"TCP_KEEPIDLE": 30, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 3, "TCP_USER_TIMEOUT": 45_000}
+
+
+class Transport:
+    def __init__(self, credentials: Credentials, program: str) -> None:
+        self._credentials = credentials
+        self._session = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(socket_factory=_probing_socket),
+            headers={"User-Agent": f"gpuherd/{__version__} ({program})", "Accept": "application/json"},
+            cookie_jar=aiohttp.DummyCookieJar(),
+        )
+
+    async def close(self) -> None:
+        await self._session.close()
+
+    @asynccontextmanager
+    async def open(
+        self,
+        method: str,
+        path: str,
+        *,
+        query: Mapping[str, str] | None = None,
+        body: bytes | None = None,
+        content_type: str = "application/json",
+        seconds: float | None = 30.0,
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        """A successful response. Only what the server declined to process is sent again."""
+        credentials = self._credentials
+        backoff = Backoff()
+        for attempt in range(1, _ATTEMPTS + 1):
+            authorization = await credentials.authorization()
+            access = credentials.access
+            headers = {
+                "Content-Type": content_type,
+                **({"Authorization": authorization} if authorization else {}),
+            }
+            try:
+                async with self._session.request(
+                    method,
+                    access.server + path,
+                    params=query,
+                    data=body,
+                    headers=headers,
+                    ssl=credentials.tls,
+                    server_hostname=access.server_name,
+                    proxy=access.proxy,
+                    allow_redirects=False,
+                    timeout=aiohttp.ClientTimeout(total=seconds, sock_connect=_CONNECT_TIMEOUT),
+                ) as response:
+                    if response.status < HTTPStatus.MULTIPLE_CHOICES:
+                        yield response
+                        return
+                    refusal = _refusal(response, await response.read())
+            except (aiohttp.ClientError, OSError) as error:
+                cause = str(getattr(error, "os_error", error)) or "no answer in time"
+                raise UnreachableError(f"cannot reach the API server at {access.server}: {cause}") from error
+            if refusal.code == HTTPStatus.UNAUTHORIZED and attempt == 1:
+                await credentials.renew(access)
+            elif 0 < refusal.retry_after <= _LONGEST_WAIT and not refusal.expired and attempt < _ATTEMPTS:
+                await asyncio.sleep(backoff.next(refusal.retry_after))
+            else:
+                raise refusal
+
+
+def _refusal(response: aiohttp.ClientResponse, body: bytes) -> ApiError:
+    try:
+        status = decode(body, Status)
+    except (msgspec.DecodeError, UnicodeDecodeError):  # plain text, or a proxy's page
+        status = Status(message=f"{response.status}: {' '.join(body[:200].decode(errors='replace').split())}")
+    seconds = response.headers.get("Retry-After", "")
+    return ApiError(replace(status, code=response.status), float(seconds) if seconds.isdecimal() else 0.0)
+
+
+def _probing_socket(address: aiohttp.AddrInfoType) -> socket.socket:
+    made = socket.socket(*address[:3])
+    made.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for option, value in _KEEPALIVE.items():
+        if hasattr(socket, option):  # the CLI also runs on macOS
+            made.setsockopt(socket.IPPROTO_TCP, getattr(socket, option), value)
+    return made
