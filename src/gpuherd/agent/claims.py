@@ -1,0 +1,205 @@
+"""Preparing and unpreparing claims, and keeping their files true afterwards."""
+
+import asyncio
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from gpuherd.agent.hardware import Hardware
+from gpuherd.agent.state import StateFile
+from gpuherd.kube.client import Client
+from gpuherd.kube.errors import ApiError, KubeError
+from gpuherd.kubelet import checkpoint
+from gpuherd.kubelet.cdi import ClaimFiles
+from gpuherd.model.claims import ClaimId, Grant, PreparedClaim
+from gpuherd.model.core import Pod
+from gpuherd.model.dra import ResourceClaim
+from gpuherd.model.errors import HerdError
+from gpuherd.sharing.by_path import Groups, links_by_request, used_together
+from gpuherd.sharing.capacity import holders, overbooking
+
+log = logging.getLogger(__name__)
+
+
+class Claims:
+    """A claim is recorded before its files are written, and forgotten after they are removed.
+
+    So a crash at any point leaves no file without a record, and `restore` completes the rest.
+    """
+
+    def __init__(
+        self,
+        node: str,
+        client: Client,
+        state: StateFile,
+        hardware: Hardware,
+        files: ClaimFiles,
+        kubelet_dir: Path,
+    ) -> None:
+        self._node = node
+        self._client = client
+        self._state = state
+        self._hardware = hardware
+        self._files = files
+        self._kubelet_dir = kubelet_dir
+        # Guards the books. Reading from the API server happens outside it, where it delays no other pod.
+        self._lock = asyncio.Lock()
+        self._recovered = False
+
+    @property
+    def _prepared(self) -> dict[str, PreparedClaim]:
+        return self._state.current.claims
+
+    @property
+    def any_shared(self) -> bool:
+        return any(grant.amounts for claim in self._prepared.values() for grant in claim.grants)
+
+    async def prepare(self, claims: Sequence[ClaimId]) -> dict[str, PreparedClaim | HerdError]:
+        outcomes: dict[str, PreparedClaim | HerdError] = {}
+        try:
+            await self.recover()
+            await self._hardware.rescan()  # a driver reload may just have renumbered the cards
+            wanted = await self._read(claims)
+        except HerdError as error:
+            log.warning("cannot prepare %s: %s", ", ".join(map(str, claims)), error)
+            return {claim.uid: error for claim in claims}
+        async with self._lock:
+            for claim in claims:
+                try:
+                    outcomes[claim.uid] = await self._admit(claim, wanted)
+                except HerdError as error:
+                    log.warning("cannot prepare %s: %s", claim, error)
+                    outcomes[claim.uid] = error
+        return outcomes
+
+    async def unprepare(self, claims: Sequence[ClaimId]) -> dict[str, HerdError | None]:
+        outcomes: dict[str, HerdError | None] = {}
+        async with self._lock:
+            for claim in claims:
+                try:
+                    self._forget(claim)
+                    outcomes[claim.uid] = None
+                except HerdError as error:
+                    log.warning("cannot unprepare %s: %s", claim, error)
+                    outcomes[claim.uid] = error
+        return outcomes
+
+    async def recover(self) -> None:
+        """Take back into the books what the kubelet holds and a lost state file no longer says."""
+        if self._recovered:
+            return
+        async with self._lock:
+            held = checkpoint.prepared_claims(self._kubelet_dir) or ()
+            for claim in held:
+                if claim.uid not in self._prepared and (found := (await self._read([claim])).get(claim.uid)):
+                    self._state.update(claims={**self._prepared, claim.uid: found})
+                    log.info("recovered %s from the kubelet's checkpoint", claim)
+            self._recovered = True
+
+    def restore(self) -> None:
+        """Rewrite files that were lost or that the hardware has outdated.
+
+        The kubelet prepares a claim once, and counts on its files whenever a container restarts.
+        """
+        for claim in self._prepared.values():
+            try:
+                if self._write_files(claim, self._prepared):
+                    log.info("rewrote the CDI spec of %s", claim.id)
+            except HerdError as error:
+                log.warning("%s", error)
+
+    async def _read(self, claims: Sequence[ClaimId]) -> dict[str, PreparedClaim]:
+        """What the scheduler gave these claims on this node. A claim with nothing here is left out."""
+        wanted = {}
+        objects = [found for claim in claims if (found := await self._fetch(claim))]
+        for found in objects:
+            claim = ClaimId(uid=found.metadata.uid, namespace=found.metadata.namespace, name=found.name)
+            if grants := tuple(Grant.of(result) for result in found.gpus if result.pool == self._node):
+                wanted[claim.uid] = PreparedClaim(id=claim, grants=grants)
+        groups = await self._used_together(objects, list(wanted.values()))
+        return {uid: replace(claim, used_together=groups) for uid, claim in wanted.items()}
+
+    async def _fetch(self, claim: ClaimId) -> ResourceClaim | None:
+        try:
+            found = await self._client.get(ResourceClaim, claim.name, claim.namespace)
+        except ApiError as error:
+            if error.not_found:
+                return None
+            raise
+        return found if found.metadata.uid == claim.uid else None
+
+    async def _used_together(self, objects: list[ResourceClaim], claims: list[PreparedClaim]) -> Groups:
+        """Only a pod with several requests has to be read, to learn which containers use which."""
+        if sum(len(claim.requests) for claim in claims) < 2:
+            return ()
+        pods = [pod for pod in objects[0].pods if all(pod in found.pods for found in objects)]
+        try:
+            pod = await self._client.get(Pod, pods[-1].name, objects[0].metadata.namespace) if pods else None
+        except KubeError as error:
+            log.warning(
+                "cannot read pod %s, so its containers get each other's by-path links: %s",
+                pods[-1].name,
+                error,
+            )
+            pod = None
+        return used_together(pod, claims)
+
+    async def _admit(self, claim_id: ClaimId, wanted: dict[str, PreparedClaim]) -> PreparedClaim:
+        claim = wanted.get(claim_id.uid)
+        if not claim:
+            raise HerdError(f"claim {claim_id} is gone, or has no GPU allocated on node {self._node}")
+        known = self._prepared.get(claim_id.uid)
+        for name in dict.fromkeys(grant.gpu for grant in claim.grants):
+            self._check_usable(name)
+            if not known or known.grants != claim.grants:
+                await self._check_room(claim, name)
+        self._state.update(claims={**self._prepared, claim_id.uid: claim})
+        self._write_files(claim, wanted)
+        log.info("prepared %s with %s", claim_id, ", ".join(grant.gpu for grant in claim.grants))
+        return claim
+
+    def _check_usable(self, name: str) -> None:
+        gpu = next((gpu for gpu in self._hardware.inventory.gpus if gpu.name == name), None)
+        if gpu is None:
+            raise HerdError(f"node {self._node} has no GPU {name}; `gpuherd get gpus` shows what it has")
+        if gpu.problem:
+            raise HerdError(f"{name} cannot be used: {gpu.problem}")
+
+    async def _check_room(self, claim: PreparedClaim, name: str) -> None:
+        settings = self._state.current.settings
+        if settings is None:
+            raise HerdError(f"the agent has yet to read HerdNode {self._node}")
+        gpu = self._hardware.usable[name]
+        if overbooking(claim, self._prepared.values(), gpu, settings.max_shares):
+            await self._forget_abandoned(holders(name, self._prepared.values()))
+        if refusal := overbooking(claim, self._prepared.values(), gpu, settings.max_shares):
+            raise HerdError(refusal)
+
+    async def _forget_abandoned(self, claims: list[PreparedClaim]) -> None:
+        """A kubelet that lost its checkpoint never unprepares; without this, the GPU would be held for good.
+
+        Both must agree. The API server alone is not enough, since a force-deleted pod may still run.
+        """
+        held = checkpoint.prepared_claims(self._kubelet_dir)
+        for claim in claims:
+            if held is not None and claim.id not in held and not await self._read([claim.id]):
+                log.warning("neither the kubelet nor the API server knows %s any more", claim.id)
+                self._forget(claim.id)
+
+    def _write_files(self, claim: PreparedClaim, others: dict[str, PreparedClaim]) -> bool:
+        gpus = self._hardware.usable
+        try:
+            return self._files.write(claim, gpus, links_by_request(claim, others.values(), gpus))
+        except OSError as error:
+            raise HerdError(f"cannot write the CDI files of claim {claim.id}: {error}") from error
+
+    def _forget(self, claim: ClaimId) -> None:
+        try:
+            self._files.remove(claim.uid)
+        except OSError as error:
+            raise HerdError(f"cannot remove the CDI files of claim {claim}: {error}") from error
+        if claim.uid in self._prepared:
+            self._state.update(claims={uid: kept for uid, kept in self._prepared.items() if uid != claim.uid})
+            log.info("unprepared %s", claim)

@@ -1,0 +1,51 @@
+"""The agent's view of its GPUs."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+
+from gpuherd.agent.state import StateFile
+from gpuherd.host.discovery import Discovery
+from gpuherd.model.gpu import Gpu, Inventory
+from gpuherd.support.tasks import in_background
+
+log = logging.getLogger(__name__)
+
+
+class Hardware:
+    def __init__(self, discovery: Discovery, state: StateFile, on_change: Callable[[], None]) -> None:
+        self.scanned = asyncio.Event()
+        self._discovery = discovery
+        self._state = state
+        self._on_change = on_change
+        self._found = Inventory()
+        self._scan: asyncio.Task[None] | None = None
+
+    @property
+    def inventory(self) -> Inventory:
+        settings = self._state.current.settings
+        return self._found.with_memory(settings.memory_overrides if settings else {})
+
+    @property
+    def usable(self) -> dict[str, Gpu]:
+        return {gpu.name: gpu for gpu in self.inventory.gpus if not gpu.problem}
+
+    async def rescan(self) -> None:
+        """Callers that arrive during a scan share it."""
+        if self._scan is None or self._scan.done():
+            self._scan = asyncio.create_task(self._run_scan())
+        await asyncio.shield(self._scan)
+
+    async def _run_scan(self) -> None:
+        before, self._found = self._found, await asyncio.wrap_future(in_background(self._discovery.scan))
+        self.scanned.set()
+        if self._found == before:
+            return
+        old, new = ({gpu.name for gpu in inventory.gpus} for inventory in (before, self._found))
+        for verb, names in (("found", new - old), ("no longer finding", old - new)):
+            if names:
+                log.info("%s %s", verb, ", ".join(sorted(names)))
+        for problem in self._found.problems:
+            if problem not in before.problems:
+                log.warning("%s", problem)
+        self._on_change()

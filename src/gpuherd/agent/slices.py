@@ -1,0 +1,72 @@
+"""Keeping the node's ResourceSlices equal to a layout."""
+
+import hashlib
+import logging
+from collections.abc import Callable
+
+from gpuherd.kube.client import Client, Selection
+from gpuherd.kube.informer import Informer
+from gpuherd.model.dra import DRIVER, Device, ResourceSlice, SlicePool, SliceSpec
+from gpuherd.model.meta import ObjectMeta, OwnerReference
+from gpuherd.sharing.devices import Layout
+
+log = logging.getLogger(__name__)
+
+Devices = tuple[Device, ...]
+
+
+class Slices:
+    def __init__(self, node: str, client: Client, on_change: Callable[[], None]) -> None:
+        self._node = node
+        self._client = client
+        selection = Selection(ResourceSlice, fields=f"spec.nodeName={node},spec.driver={DRIVER}")
+        self.informer = Informer(client, selection, lambda _: on_change(), recheck_absent=1800)
+        # By slice: what was last sent, and what the server made of it. Sending it again would not help.
+        self._stored_as: dict[str, tuple[Devices, Devices]] = {}
+
+    @property
+    def shareable(self) -> bool:
+        """Whether the server has kept `allowMultipleAllocations`. A disabled gate drops it silently."""
+        stored = self.informer.items.values()
+        return any(device.allow_multiple_allocations for found in stored for device in found.spec.devices)
+
+    def match(self, layout: Layout) -> bool:
+        stored, wanted = self.informer.items, self._named(layout)
+        pools = {found.spec.pool for found in stored.values()}
+        return (
+            stored.keys() == wanted.keys()
+            and len(pools) <= 1
+            and all((pool.name, pool.resource_slice_count) == (self._node, len(layout)) for pool in pools)
+            and all(
+                stored[name].spec.devices == devices
+                or self._stored_as.get(name) == (devices, stored[name].spec.devices)
+                for name, devices in wanted.items()
+            )
+        )
+
+    async def publish(self, layout: Layout, owners: tuple[OwnerReference, ...]) -> None:
+        """Write every slice under a new generation, so that the scheduler never mixes old and new."""
+        stored, wanted = dict(self.informer.items), self._named(layout)
+        generation = max((found.spec.pool.generation for found in stored.values()), default=0) + 1
+        pool = SlicePool(name=self._node, generation=generation, resource_slice_count=len(layout))
+        for name in stored.keys() - wanted.keys():
+            await self._client.delete(stored[name])
+            self.informer.forget(stored[name])
+        for name, devices in wanted.items():
+            spec = SliceSpec(driver=DRIVER, pool=pool, node_name=self._node, devices=devices)
+            if name in stored:
+                written = await self._client.update(
+                    stored[name], {"/spec": spec, "/metadata/ownerReferences": owners}
+                )
+            else:
+                metadata = ObjectMeta(name=name, owner_references=owners)
+                written = await self._client.create(ResourceSlice(metadata=metadata, spec=spec))
+            self._stored_as[name] = devices, self.informer.remember(written).spec.devices
+        log.info("published %d ResourceSlice(s), generation %d", len(layout), generation)
+
+    def _named(self, layout: Layout) -> dict[str, Devices]:
+        """Fixed names, so that a create whose answer was lost cannot leave a duplicate."""
+        stem = self._node
+        if len(stem) > 200:
+            stem = stem[:200].rstrip(".-") + "-" + hashlib.sha256(stem.encode()).hexdigest()[:16]
+        return {f"{stem}-{DRIVER}-{index}": devices for index, devices in enumerate(layout)}

@@ -1,0 +1,79 @@
+"""What the agent keeps on disk."""
+
+import fcntl
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import msgspec
+from msgspec.structs import replace
+
+from gpuherd.model.api import HerdNodeSpec
+from gpuherd.model.claims import PreparedClaim
+from gpuherd.model.codec import Record, decode, encode
+from gpuherd.model.errors import HerdError
+from gpuherd.support.files import write_atomically
+
+log = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+
+
+class _Versioned(Record, frozen=True):
+    version: int
+
+
+class State(_Versioned, frozen=True):
+    settings: HerdNodeSpec | None = None  # None until the first word from the controller
+    claims: dict[str, PreparedClaim] = msgspec.field(default_factory=dict)  # by UID
+
+
+class StateFile:
+    """`current` never runs ahead of the disk: if a write fails, the change has not happened."""
+
+    def __init__(self, folder: Path) -> None:
+        self._path = folder / "state.json"
+        self.current = self._load()
+
+    def update(self, **changes: object) -> None:
+        state = replace(self.current, **changes)
+        if state != self.current:
+            try:
+                write_atomically(self._path, encode(state), mode=0o600)
+            except OSError as error:
+                raise HerdError(f"cannot write {self._path}: {error.strerror}") from error
+            self.current = state
+
+    def _load(self) -> State:
+        try:
+            content = self._path.read_bytes()
+            if (version := decode(content, _Versioned).version) > FORMAT_VERSION:
+                raise HerdError(f"{self._path} has format {version}, which only a newer gpuherd can read")
+            return decode(content, State)
+        except FileNotFoundError:
+            pass
+        except (OSError, ValueError, RecursionError) as error:
+            kept = self._path.replace(self._path.with_suffix(".damaged"))
+            log.error(
+                "%s is damaged (%s); it is kept as %s, and will be rebuilt", self._path, error, kept.name
+            )
+        return State(version=FORMAT_VERSION)
+
+
+@contextmanager
+def exclusive_use(folder: Path) -> Iterator[None]:
+    """Two agents on one node would each give out the same GPUs."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock = (folder / "lock").open("w")
+    except OSError as error:
+        raise HerdError(
+            f"cannot use {folder}: {error.strerror}; the agent needs root, or --kubelet-dir"
+        ) from error
+    with lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise HerdError(f"another agent is using {folder}") from None
+        yield

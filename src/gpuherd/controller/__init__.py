@@ -1,0 +1,1 @@
+"""The program that knows the whole cluster."""

@@ -1,0 +1,144 @@
+"""The controller: a HerdNode for each Node, a status for each pool, and the DeviceClass."""
+
+import asyncio
+import logging
+import secrets
+import socket
+from collections import defaultdict
+from datetime import UTC, datetime
+
+from gpuherd.controller.queue import WorkQueue
+from gpuherd.kube.client import Client, Selection
+from gpuherd.kube.credentials import Credentials
+from gpuherd.kube.election import Election
+from gpuherd.kube.errors import KubeError
+from gpuherd.kube.informer import Informer
+from gpuherd.model.api import GpuPool, GpuPoolSpec, HerdNode
+from gpuherd.model.core import Node
+from gpuherd.model.dra import DRIVER, DeviceClass, SliceSummary
+from gpuherd.model.meta import ObjectMeta
+from gpuherd.pools.membership import claimants, node_spec, rivals
+from gpuherd.pools.pool_status import Member, pool_status
+from gpuherd.sharing.devices import DEVICE_CLASS
+
+log = logging.getLogger(__name__)
+
+LEASE_NAME = "gpuherd-controller"
+_NODE_WORKERS = 8
+_STATUS_PAUSE = 1.0  # gathers a burst of node reports into one write
+_RECHECK_DRA = 300.0
+
+
+async def run_controller(namespace: str, credentials: Credentials) -> None:
+    async with Client(credentials, "controller") as client:
+        await Controller(client, namespace).run()
+
+
+class Controller:
+    """A standby keeps its caches and queues too, so that taking over costs the API server no list."""
+
+    def __init__(self, client: Client, namespace: str) -> None:
+        self._client = client
+        identity = f"{socket.gethostname()}_{secrets.token_hex(4)}"
+        self._election = Election(client, ObjectMeta(name=LEASE_NAME, namespace=namespace), identity)
+        self._node_queue = WorkQueue("node", self._reconcile_node)
+        self._status_queue = WorkQueue("pool", self._report_pools)
+        self._class_queue = WorkQueue("DeviceClass", self._ensure_class)
+        self._pool_specs: dict[str, GpuPoolSpec] = {}
+        self._slice_drivers: dict[str, dict[str, str]] = {}  # node -> slice -> another project's driver
+
+        self._nodes = Informer(client, Selection(Node), self._node_changed)
+        self._herd_nodes = Informer(client, Selection(HerdNode), self._node_changed)
+        self._pools = Informer(client, Selection(GpuPool), self._pool_changed)
+        others = Selection(SliceSummary, fields=f"spec.driver!={DRIVER}")
+        self._slices = Informer(client, others, self._slice_changed, recheck_absent=_RECHECK_DRA)
+        ours = Selection(DeviceClass, fields=f"metadata.name={DRIVER}")
+        self._classes = Informer(client, ours, self._class_changed, recheck_absent=_RECHECK_DRA)
+
+    async def run(self) -> None:
+        informers = (self._nodes, self._herd_nodes, self._pools, self._slices, self._classes)
+        async with asyncio.TaskGroup() as tasks:
+            for informer in informers:
+                tasks.create_task(informer.run())
+            # Half a picture would look like nodes without a pool, and withdraw their GPUs.
+            for informer in informers:
+                await informer.synced.wait()
+            log.info("read %d nodes and %d pools", len(self._nodes.items), len(self._pools.items))
+            await self._election.run(self._lead)
+
+    async def _lead(self) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            for queue in (self._status_queue, self._class_queue, *[self._node_queue] * _NODE_WORKERS):
+                tasks.create_task(queue.work())
+            while True:
+                self._class_queue.add(DRIVER)  # an upgrade can bring the API, and no event tells of that
+                await asyncio.sleep(_RECHECK_DRA)
+
+    @property
+    def _writer(self) -> Client:
+        if not self._election.leading:
+            raise KubeError("the Lease is no longer ours")
+        return self._client
+
+    def _node_changed(self, node: Node | HerdNode) -> None:
+        self._node_queue.add(node.name)
+        self._status_queue.add("statuses")
+
+    def _pool_changed(self, _: GpuPool) -> None:
+        self._status_queue.add("statuses")
+        specs = {name: pool.spec for name, pool in self._pools.items.items()}
+        if specs != self._pool_specs:
+            self._pool_specs = specs
+            for name in self._nodes.items:
+                self._node_queue.add(name)
+
+    def _slice_changed(self, changed: SliceSummary) -> None:
+        node = changed.spec.node_name
+        drivers = self._slice_drivers.pop(node, {})
+        drivers.pop(changed.name, None)
+        if self._slices.items.get(changed.key) is changed:
+            drivers[changed.name] = changed.spec.driver
+        if drivers:
+            self._slice_drivers[node] = drivers
+        self._node_queue.add(node)
+
+    def _class_changed(self, changed: DeviceClass) -> None:
+        self._class_queue.add(changed.name)
+
+    async def _reconcile_node(self, name: str) -> None:
+        node, present = self._nodes.items.get(name), self._herd_nodes.items.get(name)
+        if node is None:
+            return  # the garbage collector removes its HerdNode
+        pools = claimants(node, self._pools.items.values())
+        served_by = rivals(node, self._slice_drivers.get(name, {}).values())
+        spec = node_spec(pools, served_by, present.spec if present else None)
+        owners = (node.as_owner(),)
+        if present is None:
+            written = await self._writer.create(
+                HerdNode(metadata=ObjectMeta(name, owner_references=owners), spec=spec)
+            )
+        elif (present.spec, present.metadata.owner_references) != (spec, owners):
+            written = await self._writer.update(present, {"/spec": spec, "/metadata/ownerReferences": owners})
+        else:
+            return
+        self._herd_nodes.remember(written)
+        log.info("node %s: pool %s, mode %s", name, spec.pool or "(none)", spec.mode)
+
+    async def _report_pools(self, _: str) -> None:
+        pools = list(self._pools.items.values())
+        members: dict[str, list[Member]] = defaultdict(list)
+        for name, node in self._nodes.items.items():
+            wanting = tuple(sorted(pool.name for pool in claimants(node, pools)))
+            for pool_name in wanting:
+                members[pool_name].append(Member(name, self._herd_nodes.items.get(name), wanting))
+        for pool in pools:
+            status = pool_status(pool, members[pool.name], datetime.now(UTC))
+            if status != pool.status:
+                self._pools.remember(await self._writer.update(pool, {"/status": status}))
+        await asyncio.sleep(_STATUS_PAUSE)
+
+    async def _ensure_class(self, name: str) -> None:
+        """Made here, since only the running cluster knows if it has DRA. One that exists is left as it is."""
+        if self._classes.served and name not in self._classes.items:
+            self._classes.remember(await self._writer.create(DEVICE_CLASS))
+            log.info("created DeviceClass %s", name)

@@ -1,0 +1,148 @@
+"""The gRPC side of a DRA driver: its two sockets, registration, prepare and unprepare."""
+
+import logging
+import socket
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Protocol
+
+from grpclib.server import Server, Stream
+
+from gpuherd.kubelet.cdi import cdi_id
+from gpuherd.kubelet.proto import dra_pb2, registration_pb2
+from gpuherd.kubelet.proto.dra_grpc import DRAPluginBase
+from gpuherd.kubelet.proto.registration_grpc import RegistrationBase
+from gpuherd.model.claims import ClaimId, PreparedClaim
+from gpuherd.model.dra import DRIVER
+from gpuherd.model.errors import HerdError
+
+log = logging.getLogger(__name__)
+
+
+class ClaimHandler(Protocol):
+    """Both calls answer for every claim, by UID, so that one claim's failure is not another's."""
+
+    async def prepare(self, claims: Sequence[ClaimId]) -> Mapping[str, PreparedClaim | HerdError]: ...
+
+    async def unprepare(self, claims: Sequence[ClaimId]) -> Mapping[str, HerdError | None]: ...
+
+
+def plugin_dir(kubelet_dir: Path) -> Path:
+    return kubelet_dir / "plugins" / DRIVER
+
+
+class DraPlugin(RegistrationBase):
+    def __init__(
+        self, kubelet_dir: Path, pool: str, handler: ClaimHandler, on_change: Callable[[], None]
+    ) -> None:
+        self.registered = False
+        self.refusal = ""  # the kubelet's reason, if it turned us down
+        self._on_change = on_change
+        self._service = _Socket(plugin_dir(kubelet_dir) / "dra.sock", _ClaimService(pool, handler))
+        self._registration = _Socket(kubelet_dir / "plugins_registry" / f"{DRIVER}-reg.sock", self)
+
+    async def listen(self) -> None:
+        """Listen, or listen again if a socket was deleted. A new socket makes the kubelet register us."""
+        if not (self._service.intact and self._registration.intact):
+            await self._service.open()
+            await self._registration.open()
+
+    def close(self) -> None:
+        self._registration.close()
+        self._service.close()
+
+    async def GetInfo(
+        self, stream: Stream[registration_pb2.InfoRequest, registration_pb2.PluginInfo]
+    ) -> None:
+        await stream.recv_message()
+        endpoint = str(self._service.path.absolute())
+        await stream.send_message(
+            registration_pb2.PluginInfo(
+                type="DRAPlugin", name=DRIVER, endpoint=endpoint, supported_versions=["v1.DRAPlugin"]
+            )
+        )
+
+    async def NotifyRegistrationStatus(
+        self, stream: Stream[registration_pb2.RegistrationStatus, registration_pb2.StatusReceipt]
+    ) -> None:
+        if status := await stream.recv_message():
+            self.registered, self.refusal = status.plugin_registered, status.error
+            if self.registered:
+                log.info("registered with the kubelet")
+            else:
+                log.error("the kubelet refused to register us: %s", self.refusal)
+            self._on_change()
+        await stream.send_message(registration_pb2.StatusReceipt())
+
+
+class _ClaimService(DRAPluginBase):
+    def __init__(self, pool: str, handler: ClaimHandler) -> None:
+        self._pool = pool
+        self._handler = handler
+
+    async def NodePrepareResources(self, stream: Stream[dra_pb2.ClaimList, dra_pb2.PrepareResponse]) -> None:
+        outcomes = await self._handler.prepare(_claim_ids(await stream.recv_message()))
+        results = {uid: self._result(outcome) for uid, outcome in outcomes.items()}
+        await stream.send_message(dra_pb2.PrepareResponse(claims=results))
+
+    async def NodeUnprepareResources(
+        self, stream: Stream[dra_pb2.ClaimList, dra_pb2.UnprepareResponse]
+    ) -> None:
+        outcomes = await self._handler.unprepare(_claim_ids(await stream.recv_message()))
+        results = {uid: dra_pb2.UnprepareResult(error=str(error or "")) for uid, error in outcomes.items()}
+        await stream.send_message(dra_pb2.UnprepareResponse(claims=results))
+
+    def _result(self, outcome: PreparedClaim | HerdError) -> dra_pb2.PrepareResult:
+        if isinstance(outcome, HerdError):
+            return dra_pb2.PrepareResult(error=str(outcome))
+        # One CDI device holds all of a request's GPUs, so the first of them carries its ID.
+        ids = {request: [cdi_id(outcome, request)] for request in outcome.requests}
+        devices = [
+            dra_pb2.Device(
+                request_names=[grant.request],
+                pool_name=self._pool,
+                device_name=grant.gpu,
+                cdi_device_ids=ids.pop(grant.request, []),
+            )
+            for grant in outcome.grants
+        ]
+        return dra_pb2.PrepareResult(devices=devices)
+
+
+def _claim_ids(request: dra_pb2.ClaimList | None) -> list[ClaimId]:
+    claims = request.claims if request else ()
+    return [ClaimId(uid=claim.uid, namespace=claim.namespace, name=claim.name) for claim in claims]
+
+
+class _Socket:
+    """One gRPC service on a Unix socket."""
+
+    def __init__(self, path: Path, service: RegistrationBase | DRAPluginBase) -> None:
+        self.path = path
+        self._service = service
+        self._server: Server | None = None
+
+    @property
+    def intact(self) -> bool:
+        return self._server is not None and self.path.is_socket()
+
+    async def open(self) -> None:
+        self.close()
+        listener = socket.socket(socket.AF_UNIX)
+        try:
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            self.path.unlink(missing_ok=True)
+            listener.bind(str(self.path))
+            self.path.chmod(0o600)
+            listener.listen()
+        except OSError as error:
+            listener.close()
+            raise HerdError(f"cannot listen on {self.path}: {error.strerror or error}") from error
+        self._server = Server([self._service])
+        await self._server.start(sock=listener)
+
+    def close(self) -> None:
+        if self._server:
+            self._server.close()
+            self._server = None
+            self.path.unlink(missing_ok=True)

@@ -1,0 +1,45 @@
+"""Which pool a node is in, and the settings that follow."""
+
+import re
+from collections.abc import Collection, Iterable
+
+from msgspec.structs import replace
+
+from gpuherd.model.api import GpuPool, HerdNodeSpec, Settings
+from gpuherd.model.core import Node
+from gpuherd.model.quantity import Quantity
+
+_RIVAL_DRIVERS = {"gpu.intel.com", "gpu.nvidia.com", "gpu.amd.com"}
+_RIVAL_RESOURCE = re.compile(
+    r"gpu\.intel\.com/(i915|xe)|nvidia\.com/(gpu|mig-.+?)(\.shared)?|amd\.com/(gpu|[a-z]px_nps\d)"
+)
+
+
+def claimants(node: Node, pools: Collection[GpuPool]) -> list[GpuPool]:
+    """The pools that want the node. More than one is a conflict."""
+    labels = node.metadata.labels.items()
+    selecting = [
+        pool for pool in pools if pool.spec.node_selector and pool.spec.node_selector.items() <= labels
+    ]
+    return selecting or [pool for pool in pools if not pool.spec.node_selector]
+
+
+def rivals(node: Node, slice_drivers: Iterable[str]) -> tuple[str, ...]:
+    """The other device plugins and DRA drivers that offer this node's GPUs."""
+    resources = {name for name, amount in node.status.allocatable.items() if amount > Quantity(0)}
+    return tuple(
+        sorted({*filter(_RIVAL_RESOURCE.fullmatch, resources), *_RIVAL_DRIVERS.intersection(slice_drivers)})
+    )
+
+
+def node_spec(pools: list[GpuPool], served_by: tuple[str, ...], present: HerdNodeSpec | None) -> HerdNodeSpec:
+    """A node in no pool is only observed. One in several keeps what it has, until a person decides."""
+    if len(pools) == 1:
+        return replace(settings_of(pools[0]), served_by=served_by)
+    return replace(present if pools and present else HerdNodeSpec(), served_by=served_by)
+
+
+def settings_of(pool: GpuPool) -> HerdNodeSpec:
+    return HerdNodeSpec(
+        pool=pool.name, **{name: getattr(pool.spec, name) for name in Settings.__struct_fields__}
+    )

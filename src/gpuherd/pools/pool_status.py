@@ -1,0 +1,77 @@
+"""What a pool reports, summed up from its nodes."""
+
+from collections.abc import Sequence
+from datetime import datetime
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from gpuherd.model.api import CONFLICT, DEGRADED, READY, SHARING, GpuPool, GpuPoolStatus, HerdNode
+from gpuherd.model.meta import Condition, condition, find_condition, stamped
+from gpuherd.pools.membership import settings_of
+
+_WAITING = condition(READY, False, "WaitingForAgent", "its agent has not reported on these settings")
+
+
+class Member(NamedTuple):
+    name: str
+    herd_node: HerdNode | None
+    pools: tuple[str, ...]  # all that select it
+
+
+def pool_status(pool: GpuPool, members: Sequence[Member], now: datetime) -> GpuPoolStatus:
+    members = sorted(members, key=lambda member: member.name)
+    contested = {
+        member.name: condition(
+            CONFLICT, True, "NodesInSeveralPools", f"selected by {' and '.join(member.pools)}"
+        )
+        for member in members
+        if len(member.pools) > 1
+    }
+    reports = {
+        member.name: _report(pool, member.herd_node) for member in members if member.name not in contested
+    }
+
+    def nodes_where(type_: str, status: str) -> dict[str, Condition]:
+        found = {name: find_condition(conditions, type_) for name, conditions in reports.items()}
+        return {name: one for name, one in found.items() if one and one.status == status}
+
+    unready = contested | nodes_where(READY, "False")
+    conditions = [
+        _summary(READY, False, unready) or condition(READY, True, "NodesReady" if members else "NoNodes"),
+        _summary(CONFLICT, True, contested) or condition(CONFLICT, False, "NoConflict"),
+        _summary(DEGRADED, True, nodes_where(DEGRADED, "True")) or condition(DEGRADED, False, "NoProblems"),
+    ]
+    if sharing := _summary(SHARING, False, nodes_where(SHARING, "False")):
+        conditions.append(sharing)
+    elif nodes_where(SHARING, "True"):
+        conditions.append(condition(SHARING, True, "SharesOffered"))
+    own = [node for _, node, _ in members if node and node.spec.pool == pool.name]
+    return GpuPoolStatus(
+        observed_generation=pool.metadata.generation,
+        nodes=len(members),
+        ready_nodes=len(members) - len(unready),
+        gpus=sum(gpu.health == "Healthy" for node in own for gpu in node.status.gpus),
+        conditions=stamped(conditions, pool.status.conditions if pool.status else (), now),
+    )
+
+
+def _report(pool: GpuPool, node: HerdNode | None) -> tuple[Condition, ...]:
+    """A node's conditions count only once its agent has seen the pool's present settings."""
+    if (
+        node
+        and replace(node.spec, served_by=()) == settings_of(pool)
+        and node.status.observed_generation == node.metadata.generation
+    ):
+        return node.status.conditions
+    return (_WAITING,)
+
+
+def _summary(type_: str, holds: bool, nodes: dict[str, Condition]) -> Condition | None:
+    """The first node's account, and how many others there are, so that it stays short in any fleet."""
+    if not nodes:
+        return None
+    name, first = next(iter(nodes.items()))
+    others = len(nodes) - 1
+    more = f" (and {others} more node{'s' * (others > 1)})" if others else ""
+    return condition(type_, holds, first.reason, f"node {name}{more}: {first.message}")

@@ -1,0 +1,1 @@
+"""Decisions on how GPUs are offered and who may hold them."""

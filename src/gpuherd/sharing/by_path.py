@@ -1,0 +1,55 @@
+"""Which links a container finds in /dev/dri/by-path.
+
+Each request mounts a folder there, and in a container that uses several requests the last mount
+hides the others. So each of those requests' folders must hold the links of them all.
+"""
+
+from collections.abc import Iterable, Mapping
+
+from gpuherd.model.claims import PreparedClaim
+from gpuherd.model.core import Pod
+from gpuherd.model.gpu import Gpu
+
+Groups = tuple[tuple[str, ...], ...]
+
+
+def used_together(pod: Pod | None, claims: Iterable[PreparedClaim]) -> Groups:
+    """The sets of requests that one container uses. With no pod to read, all of them may be."""
+    keys = {
+        (claim.id.name, request): claim.request_key(request) for claim in claims for request in claim.requests
+    }
+    if pod is None:
+        return (tuple(keys.values()),)
+    entries = (
+        *pod.spec.resource_claims,
+        *pod.status.resource_claim_statuses,
+    )  # the status names generated ones
+    claim_names = {entry.name: entry.resource_claim_name for entry in entries if entry.resource_claim_name}
+    groups = (
+        tuple(
+            key
+            for (claim, request), key in keys.items()
+            if any(
+                claim_names.get(use.name) == claim and use.request.partition("/")[0] in ("", request)
+                for use in container.resources.claims
+            )
+        )
+        for container in (*pod.spec.init_containers, *pod.spec.containers)
+    )
+    return tuple(dict.fromkeys(group for group in groups if len(group) > 1))
+
+
+def links_by_request(
+    claim: PreparedClaim, prepared: Iterable[PreparedClaim], gpus: Mapping[str, Gpu]
+) -> dict[str, dict[str, str]]:
+    holders = [claim, *prepared] if claim.used_together else [claim]
+    granted = [
+        (holder.request_key(grant.request), grant.gpu) for holder in holders for grant in holder.grants
+    ]
+    links = {}
+    for request in claim.requests:
+        own = claim.request_key(request)
+        keys = {own}.union(*(group for group in claim.used_together if own in group))
+        cards = [gpus[name] for key, name in granted if key in keys and name in gpus]
+        links[request] = {link: node for card in cards for link, node in card.by_path.items()}
+    return links

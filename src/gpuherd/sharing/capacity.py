@@ -1,0 +1,48 @@
+"""What a GPU has to give, and who has taken it."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+
+from gpuherd.model.claims import Grant, PreparedClaim
+from gpuherd.model.dra import MEMORY, MILLICORES, SHARES
+from gpuherd.model.gpu import Gpu
+from gpuherd.model.quantity import Quantity
+
+MILLICORES_PER_GPU = 1000
+
+
+def capacity(memory_bytes: int | None, max_shares: int) -> dict[str, int]:
+    memory = {MEMORY: memory_bytes} if memory_bytes else {}
+    return {**memory, MILLICORES: MILLICORES_PER_GPU, SHARES: max_shares}
+
+
+def taken(grants: Iterable[Grant], whole: Mapping[str, int]) -> Counter[str]:
+    """How much of one GPU the grants take. A grant that is no share takes everything."""
+    total: Counter[str] = Counter()
+    for grant in grants:
+        if not grant.admin:
+            total.update(grant.amounts or whole)
+    return total
+
+
+def holders(gpu: str, claims: Iterable[PreparedClaim]) -> list[PreparedClaim]:
+    return [claim for claim in claims if any(grant.gpu == gpu and not grant.admin for grant in claim.grants)]
+
+
+def overbooking(
+    new: PreparedClaim, prepared: Iterable[PreparedClaim], gpu: Gpu, max_shares: int
+) -> str | None:
+    """Why `new` must not have its part of `gpu`. Schedulers under load have allocated a device twice."""
+    if not holders(gpu.name, [new]):
+        return None
+    others = [claim for claim in holders(gpu.name, prepared) if claim.id.uid != new.id.uid]
+    whole = capacity(gpu.memory_bytes, max_shares)
+    total = taken(
+        (grant for claim in (new, *others) for grant in claim.grants if grant.gpu == gpu.name), whole
+    )
+    for name, limit in whole.items():
+        if total[name] > limit:
+            held = f"is already held by claim {', '.join(str(claim.id) for claim in others[:3])}"
+            excess = f"{name} would come to {Quantity(total[name])} of {Quantity(limit)}"
+            return f"{gpu.name} {held if others else 'is too small'}: {excess}"
+    return None

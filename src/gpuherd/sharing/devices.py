@@ -1,0 +1,136 @@
+"""How GPUs appear in ResourceSlices."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+
+from gpuherd.model.dra import (
+    DRIVER,
+    MEMORY,
+    MILLICORES,
+    SHARES,
+    Attribute,
+    Capacity,
+    CelSelector,
+    Device,
+    DeviceClass,
+    DeviceClassSpec,
+    RequestPolicy,
+    Selector,
+    ValidRange,
+)
+from gpuherd.model.gpu import Gpu
+from gpuherd.model.meta import ObjectMeta
+from gpuherd.model.quantity import Quantity
+from gpuherd.model.versions import KubeVersion, semver
+from gpuherd.sharing.capacity import capacity
+
+_GPUS_PER_SLICE = 64  # the limit for a slice in which any device has a taint
+_PLACEHOLDERS = 32  # the most devices that one claim can get
+_LEAST_MEMORY = 2**20
+_STRING_BYTES = 64
+
+DEVICE_CLASS = DeviceClass(
+    metadata=ObjectMeta(name=DRIVER),
+    spec=DeviceClassSpec(
+        selectors=(
+            Selector(
+                cel=CelSelector(
+                    expression=f'device.driver == "{DRIVER}" && '
+                    f'device.attributes["{DRIVER}"].type in ["gpu", "partition"]'
+                )
+            ),
+        )
+    ),
+)
+
+Layout = list[tuple[Device, ...]]  # the devices of each slice
+
+
+def layout(gpus: Sequence[Gpu], max_shares: int | None, version: KubeVersion) -> Layout:
+    """Lay GPUs out in slices: shareable up to `max_shares`, or with None, whole only.
+
+    See `KubeVersion.checks_capacity_by_slot` for the defect that shapes this. Shareable GPUs fill
+    up, so placeholders that never do must take the leading entries. Whole GPUs need only stand
+    largest first, in slices of even length.
+    """
+    gpus = sorted(gpus, key=lambda gpu: (-(gpu.memory_bytes or 0), gpu.name))
+    if not gpus:
+        return []
+    devices = [_device(gpu, max_shares) for gpu in gpus]
+    leading: list[Device] = []
+    if max_shares and version.checks_capacity_by_slot:
+        leading = [
+            _placeholder(gpus[0], max_shares, number) for number in range(_PLACEHOLDERS * _slices(gpus))
+        ]
+    bounds = [len(devices) * index // _slices(gpus) for index in range(_slices(gpus) + 1)]
+    return [
+        (*leading[index * _PLACEHOLDERS : (index + 1) * _PLACEHOLDERS], *devices[start:end])
+        for index, (start, end) in enumerate(pairwise(bounds))
+    ]
+
+
+def _slices(gpus: Sequence[Gpu]) -> int:
+    return -(-len(gpus) // _GPUS_PER_SLICE)
+
+
+def _device(gpu: Gpu, max_shares: int | None) -> Device:
+    amounts = capacity(gpu.memory_bytes, max_shares or 1)
+    policies = _policies(amounts) if max_shares else {}
+    return Device(
+        name=gpu.name,
+        attributes=_attributes(gpu),
+        capacity={name: Capacity(Quantity(value), policies.get(name)) for name, value in amounts.items()},
+        allow_multiple_allocations=bool(max_shares),
+    )
+
+
+def _policies(amounts: dict[str, int]) -> dict[str, RequestPolicy]:
+    """A claim that names nothing takes all the memory, and no claim can take none, so it is alone.
+
+    On a GPU whose memory is unknown, millicores play that part.
+    """
+    deciding, least = (MEMORY, min(_LEAST_MEMORY, amounts[MEMORY])) if MEMORY in amounts else (MILLICORES, 1)
+    return {
+        SHARES: RequestPolicy(default=Quantity(1), valid_values=(Quantity(1),)),
+        MILLICORES: RequestPolicy(default=Quantity(0), valid_range=ValidRange(Quantity(0))),
+        deciding: RequestPolicy(default=Quantity(amounts[deciding]), valid_range=ValidRange(Quantity(least))),
+    }
+
+
+def _placeholder(largest: Gpu, max_shares: int, number: int) -> Device:
+    return Device(
+        name=f"placeholder-{number}",
+        attributes={"type": {"string": "placeholder"}, "vendor": {"string": "none"}},
+        capacity={
+            name: Capacity(Quantity(value))
+            for name, value in capacity(largest.memory_bytes, max_shares).items()
+        },
+    )
+
+
+def _attributes(gpu: Gpu) -> dict[str, Attribute]:
+    facts: dict[str, str | int | bool | None] = {
+        "type": gpu.type,
+        "vendor": gpu.vendor,
+        "product": gpu.product or gpu.pci_id,  # a selector that reads a missing attribute stops the pod
+        "pciID": gpu.pci_id,
+        "uuid": gpu.uuid,
+        "kernelDriver": gpu.kernel_driver,
+        "integrated": gpu.integrated,
+        "tiles": gpu.tiles,
+        "profile": gpu.profile,
+        "linkGroup": gpu.link_group,
+        "resource.kubernetes.io/pciBusID": gpu.pci_address,
+        "resource.kubernetes.io/pcieRoot": gpu.pcie_root,
+        "resource.kubernetes.io/numaNode": gpu.numa_node,
+    }
+    attributes = {name: _attribute(value) for name, value in facts.items() if value is not None}
+    if version := semver(gpu.driver_version or ""):
+        attributes["driverVersion"] = {"version": version}
+    return attributes
+
+
+def _attribute(value: str | int | bool) -> Attribute:
+    if isinstance(value, str):
+        return {"string": value.encode()[:_STRING_BYTES].decode(errors="ignore")}
+    return {"bool" if isinstance(value, bool) else "int": value}
