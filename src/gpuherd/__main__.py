@@ -1,0 +1,3 @@
+from gpuherd.cli.main import main
+
+main()

@@ -1,0 +1,1 @@
+"""The gpuherd command."""

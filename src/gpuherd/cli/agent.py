@@ -1,0 +1,39 @@
+"""`gpuherd agent`."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from gpuherd.agent.main import Options, run_agent
+from gpuherd.cli import options
+from gpuherd.kube.credentials import Credentials
+from gpuherd.support.tasks import run_until_stopped
+
+_FOLDER = click.Path(file_okay=False, path_type=Path)
+
+
+@click.command()
+@click.option(
+    "--node-name",
+    required=True,
+    envvar="NODE_NAME",
+    show_envvar=True,
+    callback=options.matching("[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?", "the name of a Node"),
+    help="The Node that this agent serves.",
+)
+@options.root
+@click.option("--kubelet-dir", type=_FOLDER, default="/var/lib/kubelet", help="The kubelet's folder.")
+@click.option(
+    "--cdi-dir", type=_FOLDER, default="/var/run/cdi", help="Where the runtime looks for CDI specs."
+)
+@options.nvidia_driver_root
+@click.option("--scan-interval", type=click.FloatRange(0.1, 3600), default=5.0, help="Seconds between scans.")
+@options.cluster
+@options.log_level
+def agent(kubeconfig: str | None, context: str | None, **flags: Any) -> None:
+    """Offer this node's GPUs, and prepare them for pods.
+
+    Example: gpuherd agent --node-name gpu-17
+    """
+    run_until_stopped(run_agent(Options(**flags), Credentials.find(kubeconfig, context)))

@@ -1,0 +1,28 @@
+"""`gpuherd controller`."""
+
+import click
+
+from gpuherd.cli import options
+from gpuherd.controller.main import run_controller
+from gpuherd.kube.credentials import Credentials
+from gpuherd.support.tasks import run_until_stopped
+
+
+@click.command()
+@click.option(
+    "-n",
+    "--namespace",
+    callback=options.namespace_name,
+    help="Where the Lease is kept.  [default: the pod's or the context's]",
+)
+@options.cluster
+@options.log_level
+def controller(namespace: str | None, kubeconfig: str | None, context: str | None) -> None:
+    """Give each node its pool's settings, and report on the pools.
+
+    Any number may run; the one that holds the Lease writes.
+
+    Example: gpuherd controller --namespace gpuherd
+    """
+    credentials = Credentials.find(kubeconfig, context)
+    run_until_stopped(run_controller(namespace or credentials.access.namespace, credentials))

@@ -1,0 +1,47 @@
+"""`gpuherd demo`."""
+
+import asyncio
+import os
+
+import click
+
+from gpuherd.cli.get import print_gpus, read_gpus
+from gpuherd.cli.lab import warn_if_no_kubelets
+from gpuherd.cli.output import print_table
+from gpuherd.cli.progress import steps
+from gpuherd.kube.credentials import Credentials
+from gpuherd.lab.demo import Outcome, requests, run_pods
+from gpuherd.lab.lab import Lab, Plan, state_dir
+
+
+@click.command()
+def demo() -> None:
+    """Run pods on whole GPUs and on halves, in a lab of its own.
+
+    The cluster is real and the GPUs are simulated. Nothing is left behind but cached downloads.
+
+    Example: sudo gpuherd demo
+    """
+    warn_if_no_kubelets()
+    with steps() as progress, Lab.temporary(state_dir() / f"demo-{os.getpid()}", Plan(), progress) as lab:
+        wanted = requests()
+        progress(f"Submitting {len(wanted)} pods: for each vendor, a whole GPU and two halves")
+        outcomes = run_pods(lab, wanted)
+        gpus = asyncio.run(read_gpus(Credentials.find(str(lab.kubeconfig))))
+        progress("Taking the lab down")
+
+    _heading("Who got which simulated GPU (gpuherd get gpus)")
+    print_gpus(gpus)
+    _heading("What each container sees in /dev" if lab.config.kubelets else "Where each pod was placed")
+    rows = [("POD", "ASKED FOR", "GPU", "SEES"), *map(_row, outcomes)]
+    print_table(row if lab.config.kubelets else row[:3] for row in rows)
+    click.echo("\nFor a cluster like this to explore: gpuherd lab up")
+
+
+def _heading(text: str) -> None:
+    click.echo(f"\n{text}\n")
+
+
+def _row(outcome: Outcome) -> tuple[object, ...]:
+    sees = " ".join(path.removeprefix("/dev/") for path in outcome.sees or ())
+    return outcome.request.pod, outcome.request.memory or "whole", outcome.gpu, sees

@@ -1,0 +1,89 @@
+"""`gpuherd discover`."""
+
+import re
+from pathlib import Path
+
+import click
+from msgspec.structs import fields
+
+from gpuherd.cli import options
+from gpuherd.cli.output import complain, print_data, print_table, size
+from gpuherd.host.discovery import Discovery
+from gpuherd.model.codec import to_plain
+from gpuherd.model.gpu import PCI_ID_PATTERN, Gpu
+from gpuherd.model.quantity import Quantity
+
+_INTERNAL = ("by_path", "toolkit_edits")
+
+
+def _overrides(_: click.Context, __: click.Parameter, entries: tuple[str, ...]) -> dict[str, Quantity]:
+    overrides = {}
+    for entry in entries:
+        pci_id, _separator, amount = entry.partition("=")
+        if not re.fullmatch(PCI_ID_PATTERN, pci_id.lower()):
+            raise click.BadParameter(f"{entry!r} does not start with a PCI ID, as in 8086:56a0=16Gi")
+        try:
+            overrides[pci_id.lower()] = memory = Quantity(amount)
+        except ValueError as error:
+            raise click.BadParameter(str(error)) from error
+        if not Quantity(1) <= memory < Quantity(2**63):
+            raise click.BadParameter(f"{amount!r} is not an amount of memory such as 16Gi")
+    return overrides
+
+
+@click.command()
+@options.root
+@options.nvidia_driver_root
+@click.option(
+    "--memory-override",
+    "overrides",
+    metavar="PCI_ID=SIZE",
+    multiple=True,
+    callback=_overrides,
+    help="Memory for GPUs whose driver reports none, as in a pool's memoryOverrides.",
+)
+@options.output
+def discover(
+    root: Path, nvidia_driver_root: str | None, overrides: dict[str, Quantity], output: str | None
+) -> None:
+    """List this machine's GPUs, and what is wrong with any.
+
+    It needs no cluster and changes nothing.
+
+    Example: gpuherd discover -o json
+    """
+    inventory = Discovery(root, nvidia_driver_root).scan().with_memory(overrides)
+    if output in ("json", "yaml"):
+        print_data(
+            {"gpus": [_facts(gpu) for gpu in inventory.gpus], "problems": list(inventory.problems)}, output
+        )
+        return
+    if inventory.gpus:
+        columns = None if output == "wide" else 5
+        header = (
+            "NAME",
+            "VENDOR",
+            "PRODUCT",
+            "MEMORY",
+            "NUMA",
+            "DRIVER",
+            "VERSION",
+            "LINK GROUP",
+            "DEVICE NODES",
+        )
+        print_table(row[:columns] for row in (header, *map(_row, inventory.gpus)))
+    else:
+        complain("No GPUs found.")
+    for problem in inventory.problems:
+        complain(f"problem: {problem}")
+
+
+def _facts(gpu: Gpu) -> dict[str, object]:
+    """Every key, with null for what is unknown."""
+    shown = (field for field in fields(Gpu) if field.name not in _INTERNAL)
+    return {field.encode_name: to_plain(getattr(gpu, field.name)) for field in shown}
+
+
+def _row(gpu: Gpu) -> tuple[object, ...]:
+    brief = (gpu.name, gpu.vendor, gpu.product or gpu.pci_id, size(gpu.memory_bytes), gpu.numa_node)
+    return (*brief, gpu.kernel_driver, gpu.driver_version, gpu.link_group, ",".join(gpu.device_nodes))

@@ -1,0 +1,97 @@
+"""`gpuherd get`."""
+
+import asyncio
+
+import click
+
+from gpuherd.cli import options
+from gpuherd.cli.output import complain, print_data, print_table, size
+from gpuherd.kube.client import Client, Selection
+from gpuherd.kube.credentials import Credentials
+from gpuherd.kube.errors import ApiError
+from gpuherd.model.api import HerdNode
+from gpuherd.model.codec import to_plain
+from gpuherd.model.core import Node
+from gpuherd.model.dra import ResourceClaim
+from gpuherd.model.errors import HerdError, InputError
+from gpuherd.sharing.usage import GpuUsage, usage
+
+_PODS_SHOWN = 2
+
+
+@click.group()
+def get() -> None:
+    """List what the cluster has."""
+
+
+@get.command()
+@click.option(
+    "-l", "--selector", default="", metavar="LABELS", help="Only the GPUs of nodes with these labels."
+)
+@click.option(
+    "-n", "--namespace", callback=options.namespace_name, help="Count only this namespace's claims."
+)
+@click.option(
+    "-A", "--all-namespaces", is_flag=True, help="Count the claims of all namespaces, as by default."
+)
+@click.option("--no-headers", is_flag=True, help="Leave out the first line.")
+@options.output
+@options.cluster
+def gpus(
+    selector: str,
+    namespace: str | None,
+    all_namespaces: bool,
+    no_headers: bool,
+    output: str | None,
+    kubeconfig: str | None,
+    context: str | None,
+) -> None:
+    """List GPUs with their shares and pods.
+
+    Example: gpuherd get gpus -l kubernetes.io/hostname=gpu-17 -o wide
+    """
+    credentials = Credentials.find(kubeconfig, context)
+    found = asyncio.run(read_gpus(credentials, selector, "" if all_namespaces else namespace or ""))
+    if output in ("json", "yaml"):
+        print_data({"items": to_plain(found)}, output)
+    elif found:
+        print_gpus(found, wide=output == "wide", headers=not no_headers)
+    else:
+        complain("No GPUs found.")
+
+
+async def read_gpus(credentials: Credentials, selector: str = "", namespace: str = "") -> list[GpuUsage]:
+    async with Client(credentials, "cli") as client:
+        try:
+            nodes = await client.list(Selection(HerdNode))
+        except ApiError as error:
+            raise (
+                HerdError("gpuherd is not installed in this cluster") if error.not_found else error
+            ) from None
+        if selector:
+            try:
+                chosen = {node.name for node in await client.list(Selection(Node, labels=selector))}
+            except ApiError as error:
+                raise InputError(f"--selector: {error}") if error.code == 400 else error from None
+            nodes = [node for node in nodes if node.name in chosen]
+        try:
+            claims = await client.list(Selection(ResourceClaim, namespace))
+        except ApiError as error:
+            if not error.not_found:
+                raise
+            claims = []  # a cluster without DRA
+    return usage(nodes, claims)
+
+
+def print_gpus(found: list[GpuUsage], *, wide: bool = False, headers: bool = True) -> None:
+    header = ("NODE", "NAME", "HEALTH", "SHARES", "MEMORY", "PODS", "POOL", "PRODUCT", "MESSAGE")
+    rows = [*([header] if headers else []), *(_row(gpu, wide) for gpu in found)]
+    print_table(row if wide else row[:6] for row in rows)
+
+
+def _row(gpu: GpuUsage, wide: bool) -> tuple[object, ...]:
+    shares = f"{gpu.allocated_shares}/{gpu.max_shares}"
+    memory = gpu.memory_bytes and f"{size(gpu.allocated_memory_bytes)}/{size(gpu.memory_bytes)}"
+    shown = gpu.pods if wide else gpu.pods[:_PODS_SHOWN]
+    pods = ",".join(shown) + (f",+{len(gpu.pods) - len(shown)}" if shown != gpu.pods else "")
+    return gpu.node, gpu.name, gpu.health, shares, memory, pods, gpu.pool, gpu.product, gpu.message

@@ -1,0 +1,108 @@
+"""`gpuherd lab`."""
+
+import shlex
+from pathlib import Path
+
+import click
+
+from gpuherd.cli import options
+from gpuherd.cli.output import complain, print_data, print_table
+from gpuherd.cli.progress import steps
+from gpuherd.lab.lab import KUBERNETES, Lab, Plan, state_dir, why_no_kubelets
+from gpuherd.lab.process import Process
+from gpuherd.lab.teardown import MARKER, take_down
+from gpuherd.model.errors import HerdError
+
+_folder = click.option(
+    "--dir",
+    "folder",
+    type=click.Path(file_okay=False, resolve_path=True, path_type=Path),
+    default=lambda: state_dir() / "lab",
+    envvar="GPUHERD_LAB",
+    show_envvar=True,
+    show_default="~/.local/state/gpuherd/lab",
+    help="The lab's folder.",
+)
+
+
+def warn_if_no_kubelets() -> None:
+    if reason := why_no_kubelets():
+        complain(f"No kubelets ({reason}): pods will be placed on GPUs, but not started.")
+
+
+@click.group()
+def lab() -> None:
+    """Run a real Kubernetes cluster with simulated GPUs on this machine."""
+
+
+@lab.command()
+@_folder
+@click.option(
+    "--kubernetes",
+    default=KUBERNETES,
+    metavar="VERSION",
+    callback=options.matching(
+        r"1\.(3[1-9]|[4-9][0-9])\.[0-9]+", f"a version from 1.31 on, such as {KUBERNETES}"
+    ),
+    help="The version to run.",
+)
+@click.option("--default-gates", is_flag=True, help="Leave DRA's alpha feature gates off.")
+def up(folder: Path, kubernetes: str, default_gates: bool) -> None:
+    """Start the lab, with an Intel, an NVIDIA and an AMD node.
+
+    Standard output is for the shell. Example: eval "$(gpuherd lab up)"
+    """
+    warn_if_no_kubelets()
+    with steps() as progress:
+        started = Lab.up(folder, Plan(kubernetes=kubernetes, dra_gates=not default_gates), progress)
+        progress("The lab is up. To use it:")
+    click.echo(f"export KUBECONFIG={shlex.quote(str(started.kubeconfig))}")
+    click.echo(
+        f'export PATH="$PATH":{shlex.quote(str(started.tools.kubectl_dir))}  # kubectl, if you have none'
+    )
+
+
+@lab.command()
+@_folder
+def down(folder: Path) -> None:
+    """Stop the lab and delete all of it. Downloads stay cached.
+
+    Example: gpuherd lab down
+    """
+    complain("The lab is down." if take_down(folder) else f"No lab is up in {folder}.")
+
+
+@lab.command()
+@_folder
+@options.output
+def status(folder: Path, output: str | None) -> None:
+    """Show the lab's processes. Exits 1 unless all are running.
+
+    Example: gpuherd lab status
+    """
+    if not (folder / MARKER).exists():
+        raise HerdError(f"no lab is up in {folder}; start one with `gpuherd lab up`")
+    found = Lab(folder)
+    running = {process.name: process.running for process in Process.all(folder)}
+    facts = {
+        "kubernetes": found.config.kubernetes,
+        "gates": list(found.config.gates),
+        "kubelets": found.config.kubelets,
+        "server": found.server,
+        "kubeconfig": str(found.kubeconfig),
+        "logs": str(folder / "logs"),
+    }
+    if output in ("json", "yaml"):
+        print_data(
+            facts | {"processes": [{"name": name, "running": up} for name, up in running.items()]}, output
+        )
+    else:
+        facts["gates"] = ", ".join(found.config.gates) or "the defaults"
+        facts["kubelets"] = "yes" if found.config.kubelets else "no: pods are placed, but not started"
+        print_table((f"{name.capitalize()}:", value) for name, value in facts.items())
+        click.echo()
+        print_table(
+            [("PROCESS", "STATE"), *((name, "running" if up else "ended") for name, up in running.items())]
+        )
+    if ended := [name for name, up in running.items() if not up]:
+        raise HerdError(f"{', '.join(ended)} ended; see the logs")

@@ -1,0 +1,51 @@
+"""The entry point."""
+
+import sys
+from importlib import import_module
+
+import click
+
+from gpuherd import __version__
+from gpuherd.cli.output import complain
+from gpuherd.model.errors import HerdError, InputError
+
+_COMMANDS = ("agent", "controller", "demo", "discover", "get", "lab")
+
+
+class _Commands(click.Group):
+    """Imports a command only when it is run, so that the agent does not carry the lab's libraries."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _COMMANDS:
+            return None
+        command: click.Command = getattr(import_module(f"gpuherd.cli.{cmd_name}"), cmd_name)
+        return command
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "show_default": True})
+@click.version_option(__version__, message="gpuherd %(version)s")
+def gpuherd() -> None:
+    """Run the Intel, NVIDIA and AMD GPUs of a Kubernetes cluster.
+
+    To see it work on this machine, with simulated GPUs: gpuherd demo
+    """
+
+
+def main() -> None:
+    try:
+        sys.exit(gpuherd.main(prog_name="gpuherd", standalone_mode=False))
+    except click.exceptions.NoArgsIsHelpError as error:
+        error.show()
+        sys.exit(2)
+    except click.ClickException as error:
+        complain(f"error: {error.format_message()}")
+        sys.exit(error.exit_code)
+    except (click.Abort, KeyboardInterrupt):
+        complain("interrupted")
+        sys.exit(130)
+    except (HerdError, OSError) as error:
+        complain(f"error: {error}")
+        sys.exit(2 if isinstance(error, InputError) else 1)

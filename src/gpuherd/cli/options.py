@@ -1,0 +1,68 @@
+"""Flags that several commands share."""
+
+import logging
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+
+from gpuherd.cli.output import plain
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+output = click.option("-o", "--output", type=click.Choice(["json", "yaml", "wide"]), help="Output format.")
+root = click.option(
+    "--root",
+    type=click.Path(exists=True, file_okay=False, path_type=Path),
+    default="/",
+    help="Where the node's /sys, /proc, /dev and /etc are read.",
+)
+
+
+def matching(
+    pattern: str, expected: str
+) -> Callable[[click.Context, click.Parameter, str | None], str | None]:
+    def check(_: click.Context, __: click.Parameter, value: str | None) -> str | None:
+        if value is not None and not re.fullmatch(pattern, value):
+            raise click.BadParameter(f"{value!r} is not {expected}")
+        return value
+
+    return check
+
+
+namespace_name = matching("[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?", "the name of a namespace")
+nvidia_driver_root = click.option(
+    "--nvidia-driver-root",
+    metavar="DIR",
+    callback=matching("/.*", "an absolute path"),
+    help="The node's folder with NVIDIA's driver.  [default: /run/nvidia/driver, then /]",
+)
+
+
+def cluster(command: F) -> F:
+    command = click.option("--context", metavar="NAME", help="The kubeconfig context to use.")(command)
+    return click.option("--kubeconfig", metavar="FILE", help="The kubeconfig file to use.")(command)
+
+
+class _OneLine(logging.Formatter):
+    def formatMessage(self, record: logging.LogRecord) -> str:  # noqa: N802
+        return plain(super().formatMessage(record))
+
+
+def _start_logging(_: click.Context, __: click.Parameter, level: str) -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(_OneLine("%(asctime)s %(levelname)s %(message)s"))
+    logging.basicConfig(level=logging.WARNING, handlers=[handler])
+    logging.getLogger("gpuherd").setLevel(level.upper())  # libraries log tokens and frames when asked to
+
+
+log_level = click.option(
+    "--log-level",
+    type=click.Choice(["debug", "info", "warning", "error"]),
+    default="info",
+    expose_value=False,
+    callback=_start_logging,
+    help="The least that is logged.",
+)

@@ -1,0 +1,40 @@
+"""Printing results and complaints. Text from a machine or a cluster never reaches the terminal raw."""
+
+import json
+from collections.abc import Iterable, Sequence
+
+import click
+import yaml
+
+
+def plain(text: object) -> str:
+    """One line, with control characters spelt out."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in str(text))
+
+
+def complain(message: str) -> None:
+    click.echo(plain(message), err=True)
+
+
+def print_data(data: object, form: str) -> None:
+    click.echo(
+        json.dumps(data, indent=2) if form == "json" else yaml.safe_dump(data, sort_keys=False).rstrip()
+    )
+
+
+def print_table(rows: Iterable[Sequence[object]]) -> None:
+    """Columns as kubectl prints them, with `-` for what is empty or unknown."""
+    cells = [["-" if cell in (None, "") else plain(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        click.echo("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+
+
+def size(amount: int | None) -> str | None:
+    """Bytes for a person: 16Gi, 79.6Gi, 512Mi."""
+    if amount is None:
+        return None
+    for suffix, unit in (("Gi", 2**30), ("Mi", 2**20), ("Ki", 2**10)):
+        if amount >= unit:
+            return f"{amount / unit:.1f}".removesuffix(".0") + suffix
+    return str(amount)

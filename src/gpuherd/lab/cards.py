@@ -1,0 +1,52 @@
+"""Simulated GPUs, and the nodes that the lab has by default."""
+
+from dataclasses import dataclass
+
+GIB = 2**30
+
+
+@dataclass(frozen=True)
+class Mig:
+    profile: str
+    memory: int
+    gpu_instance: int
+    compute_instance: int = 0
+
+
+@dataclass(frozen=True)
+class Card:
+    address: str
+    pci_id: str
+    driver: str | None  # None: no driver is bound
+    memory: int | None = None
+    product: str = ""
+    numa_node: int = 0
+    tiles: int = 1  # Intel
+    physical_function: str | None = None  # SR-IOV
+    nvlinks: tuple[str, ...] = ()  # the far ends: PCI addresses, or "switch"
+    mig: tuple[Mig, ...] | None = None
+    hive: int = 0  # AMD's XGMI group
+    partitions: int = 1  # AMD
+
+
+def iris_xe() -> Card:
+    return Card("0000:00:02.0", "8086:9a49", "i915")
+
+
+def flex_170(address: str) -> Card:
+    return Card(address, "8086:56c0", "i915", 16 * GIB)
+
+
+def a100(address: str, *nvlinks: str) -> Card:
+    return Card(address, "10de:20b0", "nvidia", 40 * GIB, "NVIDIA A100-SXM4-40GB", nvlinks=nvlinks)
+
+
+def mi210(address: str) -> Card:
+    return Card(address, "1002:740f", "amdgpu", 64 * GIB, "AMD Instinct MI210", hive=0x5EED)
+
+
+DEFAULT_NODES = {
+    "intel": (iris_xe(), flex_170("0000:03:00.0"), flex_170("0000:04:00.0")),
+    "nvidia": (a100("0000:07:00.0", "0000:0f:00.0"), a100("0000:0f:00.0", "0000:07:00.0")),
+    "amd": (mi210("0000:63:00.0"), mi210("0000:83:00.0")),
+}

@@ -1,0 +1,75 @@
+"""A cgroup for each node's pods.
+
+With cgroups v1 it lies under the caller's own, so that the lab stays within the caller's limits.
+With v2 a cgroup that holds processes cannot have limited children, so it lies at the top.
+"""
+
+import errno
+import os
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from gpuherd.lab.process import wait_until
+
+_ROOT = Path("/sys/fs/cgroup")
+
+
+class Hierarchy(NamedTuple):
+    mount_point: str
+    kind: str
+    options: str
+
+
+def unified() -> bool:
+    return (_ROOT / "cgroup.controllers").exists()
+
+
+def hierarchies() -> list[Hierarchy]:
+    mounts = (line.split() for line in Path("/proc/self/mounts").read_text().splitlines())
+    return [
+        Hierarchy(*fields[1:4])
+        for fields in mounts
+        if fields[2].startswith("cgroup") and fields[1].startswith(str(_ROOT))
+    ]
+
+
+def folders(name: str) -> list[Path]:
+    """Where the cgroup `name` belongs, in each hierarchy."""
+    if unified():
+        return [_ROOT / name]
+    own = [line.split(":", 2) for line in Path("/proc/self/cgroup").read_text().splitlines()]
+    found = []
+    for hierarchy in hierarchies():
+        controllers = set(hierarchy.options.split(",")) if hierarchy.kind == "cgroup" else {""}
+        path = next(path for _, names, path in own if set(names.split(",")) <= controllers)
+        parent = Path(hierarchy.mount_point + path)
+        found.append(
+            (parent if parent.is_dir() else Path(hierarchy.mount_point)) / name
+        )  # a container's view
+    return found
+
+
+def create(folder: Path) -> None:
+    if unified():
+        for controller in (_ROOT / "cgroup.controllers").read_text().split():
+            with suppress(OSError):  # the kubelet names any that it cannot do without
+                (_ROOT / "cgroup.subtree_control").write_text(f"+{controller}")
+    folder.mkdir(exist_ok=True)
+    if not unified():
+        for setting in ("cpuset.cpus", "cpuset.mems"):  # a new cpuset is empty, and takes no process
+            if (folder / setting).exists():
+                (folder / setting).write_text((folder.parent / setting).read_text())
+
+
+def remove(folder: Path) -> None:
+    def attempt() -> bool:
+        try:
+            for path, _, _ in os.walk(folder, topdown=False):
+                Path(path).rmdir()
+        except OSError as error:
+            if error.errno not in (errno.EBUSY, errno.ENOENT):  # its processes are still on their way out
+                raise
+        return not folder.exists()
+
+    wait_until(f"{folder} to empty", attempt, seconds=30)

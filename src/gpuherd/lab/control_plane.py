@@ -1,0 +1,120 @@
+"""etcd, kube-apiserver, kube-scheduler and kube-controller-manager."""
+
+import json
+import socket
+from contextlib import ExitStack
+
+from gpuherd.lab.site import SERVICE_ADDRESS, Site, python
+
+_AUDIT_POLICY = {
+    "apiVersion": "audit.k8s.io/v1",
+    "kind": "Policy",
+    "omitStages": ["RequestReceived"],
+    "rules": [{"level": "Metadata", "userGroups": ["system:serviceaccounts"]}, {"level": "None"}],
+}
+
+
+def free_ports(count: int) -> list[int]:
+    with ExitStack() as held:
+        return [
+            held.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)
+        ]
+
+
+def start_control_plane(site: Site) -> None:
+    if site.config.kubelets:
+        site.tools.find("busybox")
+        gateway = site.process("gateway")
+        gateway.start(
+            python("gpuherd.lab.gateway", str(site.config.port), SERVICE_ADDRESS), site.env, site.dir
+        )
+        site.wait("the lab's network", lambda: "ready" in gateway.log.read_text(), needs=["gateway"])
+
+    authority = site.authority
+    admin = authority.issue("admin", group="system:masters")
+    authority.write_kubeconfig(site.kubeconfig, site.server, admin)
+    _start_api_server(site, _start_etcd(site))
+    wait_for_api_server(site)
+
+    common = [
+        f"--kubeconfig={authority.write_kubeconfig(site.dir / 'pki/kubeconfig', site.inner_server, admin)}",
+        "--leader-elect=false",
+        "--secure-port=0",
+        "--kube-api-qps=5000",
+        "--kube-api-burst=5000",
+        site.gates_flag,
+    ]
+    site.start("kube-scheduler", "kube-scheduler", *common)
+    site.start(
+        "kube-controller-manager",
+        "kube-controller-manager",
+        *common,
+        f"--root-ca-file={authority.certificate}",
+        "--service-account-private-key-file=pki/tokens.pem",
+        "--flex-volume-plugin-dir=volume-plugins",  # it would create the default one on the machine
+        "--controllers=*,-node-lifecycle-controller",  # so that a Node with no kubelet stays Ready
+    )
+
+
+def wait_for_api_server(site: Site) -> None:
+    ready = site.kubectl_command("get", "--raw=/readyz", "--request-timeout=5s")
+    site.wait("the API server", lambda: site.succeeds(ready), needs=["etcd", "kube-apiserver"])
+
+
+def _start_etcd(site: Site) -> str:
+    """It takes client certificates, since without a network namespace every local user can reach it."""
+    clients, peers = (f"https://127.0.0.1:{port}" for port in free_ports(2))
+    identity = site.authority.issue("etcd", "127.0.0.1")
+    tls = [f"cert-file={identity}", f"key-file={identity}", f"trusted-ca-file={site.authority.certificate}"]
+    site.start(
+        "etcd",
+        site.tools.find("etcd"),
+        "--data-dir=etcd",
+        "--unsafe-no-fsync",
+        "--quota-backend-bytes=8589934592",
+        f"--listen-client-urls={clients}",
+        f"--advertise-client-urls={clients}",
+        f"--listen-peer-urls={peers}",
+        *(f"--{side}{flag}" for side in ("", "peer-") for flag in (*tls, "client-cert-auth")),
+    )
+    return clients
+
+
+def _start_api_server(site: Site, etcd: str) -> None:
+    authority = site.authority
+    identity = authority.issue("kube-apiserver", "127.0.0.1", SERVICE_ADDRESS, group="system:masters")
+    signer = authority.issue("tokens")
+    (site.dir / "audit-policy.json").write_text(json.dumps(_AUDIT_POLICY))
+    address, port = (SERVICE_ADDRESS, 443) if site.config.kubelets else ("127.0.0.1", site.config.port)
+    flags = {
+        "bind-address": address,
+        "secure-port": port,
+        "advertise-address": SERVICE_ADDRESS,
+        "endpoint-reconciler-type": "none",
+        "service-cluster-ip-range": "10.96.0.0/16",
+        "tls-cert-file": identity,
+        "tls-private-key-file": identity,
+        "client-ca-file": authority.certificate,
+        "etcd-servers": etcd,
+        "etcd-cafile": authority.certificate,
+        "etcd-certfile": identity,
+        "etcd-keyfile": identity,
+        "kubelet-client-certificate": identity,
+        "kubelet-client-key": identity,
+        "kubelet-preferred-address-types": "InternalIP",
+        "authorization-mode": "Node,RBAC",
+        "enable-admission-plugins": "NodeRestriction",
+        "allow-privileged": "true",
+        "service-account-issuer": "https://kubernetes.default.svc",
+        "service-account-key-file": signer,
+        "service-account-signing-key-file": signer,
+        "audit-policy-file": "audit-policy.json",
+        "audit-log-path": site.audit_log,
+        "runtime-config": "resource.k8s.io/v1alpha3=true" if "DRADeviceTaints" in site.config.gates else "",
+    }
+    site.start(
+        "kube-apiserver",
+        "kube-apiserver",
+        site.gates_flag,
+        *(f"--{key}={value}" for key, value in flags.items()),
+    )

@@ -1,0 +1,87 @@
+"""The demo's pods: for each vendor, one on a whole GPU and two on halves of another."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from gpuherd.lab.cards import DEFAULT_NODES
+from gpuherd.lab.image import IMAGE
+from gpuherd.lab.lab import Lab
+from gpuherd.model.dra import API_VERSION, DRIVER
+from gpuherd.model.errors import HerdError
+from gpuherd.model.quantity import Quantity
+
+_LIST_DEVICES = "echo $(find /dev -type c | grep -E '^/dev/(dri|kfd|nvidia)' | sort); sleep 1d"
+
+
+@dataclass(frozen=True)
+class Request:
+    pod: str
+    vendor: str
+    memory: Quantity | None  # None asks for a whole GPU
+
+
+@dataclass(frozen=True)
+class Outcome:
+    request: Request
+    node: str
+    gpu: str
+    sees: list[str] | None  # None where no container runs
+
+
+def requests() -> list[Request]:
+    wanted = []
+    for vendor, cards in DEFAULT_NODES.items():
+        half = Quantity(max(card.memory or 0 for card in cards) // 2)
+        wanted += [Request(f"{vendor}-whole", vendor, None)]
+        wanted += [Request(f"{vendor}-half-{number}", vendor, half) for number in (1, 2)]
+    return wanted
+
+
+def run_pods(lab: Lab, wanted: list[Request]) -> list[Outcome]:
+    lab.apply(*(manifest for request in wanted for manifest in _manifests(request)))
+
+    def all_there() -> bool:
+        pods = lab.get("pods")["items"]
+        running = all(pod["status"]["phase"] == "Running" for pod in pods)
+        return running if lab.config.kubelets else all(pod["spec"].get("nodeName") for pod in pods)
+
+    def devices_seen(pod: str) -> list[str]:
+        return lab.wait(f"the output of {pod}", lambda: lab.kubectl("logs", pod).split(), needs=[])
+
+    try:
+        lab.wait("the pods", all_there, needs=["kube-scheduler"])
+    except HerdError as error:
+        warnings = lab.get("events", "--field-selector=type=Warning")["items"]
+        raise HerdError(f"{error}: {warnings[-1]['message']}") if warnings else error from None
+    claims = {claim["metadata"]["name"]: claim for claim in lab.get("resourceclaims")["items"]}
+    outcomes = []
+    for request in wanted:
+        (result,) = claims[request.pod]["status"]["allocation"]["devices"]["results"]
+        sees = devices_seen(request.pod) if lab.config.kubelets else None
+        outcomes.append(Outcome(request, result["pool"], result["device"], sees))
+    return outcomes
+
+
+def _manifests(request: Request) -> list[dict[str, Any]]:
+    gpu = f'device.attributes["{DRIVER}"]'
+    exactly: dict[str, Any] = {
+        "deviceClassName": DRIVER,
+        "selectors": [{"cel": {"expression": f'{gpu}.vendor == "{request.vendor}" && !{gpu}.integrated'}}],
+    }
+    if request.memory:
+        exactly["capacity"] = {"requests": {"memory": str(request.memory)}}
+    claim = {"devices": {"requests": [{"name": "gpu", "exactly": exactly}]}}
+    container = {"name": "main", "image": IMAGE, "command": ["sh", "-c", _LIST_DEVICES]}
+    pod = {
+        "resourceClaims": [{"name": "gpu", "resourceClaimName": request.pod}],
+        "containers": [container | {"resources": {"claims": [{"name": "gpu"}]}}],
+    }
+    return [
+        {
+            "apiVersion": API_VERSION,
+            "kind": "ResourceClaim",
+            "metadata": {"name": request.pod},
+            "spec": claim,
+        },
+        {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": request.pod}, "spec": pod},
+    ]

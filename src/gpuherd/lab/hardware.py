@@ -1,0 +1,131 @@
+"""A simulated machine: the sysfs trees and device nodes that the ordinary discovery reads."""
+
+import zlib
+from collections.abc import Iterable
+from pathlib import Path
+
+from gpuherd.lab.cards import Card
+from gpuherd.lab.nvidia import NvidiaDriver
+from gpuherd.lab.tree import COMPUTE_MAJOR, DRM_MAJOR, Tree
+
+_KFD_NODES = "sys/class/kfd/kfd/topology/nodes"
+
+
+class Machine:
+    def __init__(self, root: Path) -> None:
+        self.tree = Tree(root)
+        self.nvidia = NvidiaDriver(self.tree)
+
+    def plug(self, *cards: Card) -> None:
+        """Add cards. Like a kernel, this numbers them in the order in which they come."""
+        self.tree.write("proc/sys/kernel", osrelease="6.12.0-01-simulated")
+        for card in cards:
+            self._plug(card)
+
+    def unplug(self, cards: Iterable[Card]) -> None:
+        tree = self.tree
+        for card in cards:
+            tree.remove(f"sys/bus/pci/devices/{card.address}")
+            self.nvidia.remove(card)
+            for owner in (tree.root / sysfs_folder(card), *map(tree.root.joinpath, _partition_folders(card))):
+                for node in list(owner.glob("drm/*")):
+                    tree.remove(f"sys/class/drm/{node.name}")
+                    tree.remove(f"dev/dri/{node.name}")
+                tree.remove(owner)
+            for path in list(tree.root.glob(f"dev/dri/by-path/pci-{card.address}-*")):
+                tree.remove(path)
+            for path in list(tree.root.glob(f"{_KFD_NODES}/*/name")):
+                if path.read_text().strip() == card.address:
+                    tree.remove(path.parent)
+
+    def _plug(self, card: Card) -> None:
+        tree, folder = self.tree, sysfs_folder(card)
+        vendor, device = card.pci_id.split(":")
+        pci_class = "0x030200" if vendor == "10de" else "0x038000"
+        tree.write(
+            folder,
+            vendor=f"0x{vendor}",
+            device=f"0x{device}",
+            numa_node=card.numa_node,
+            **{"class": pci_class},
+        )
+        if card.physical_function:
+            parent = f"{folder.rpartition('/')[0]}/{card.physical_function}"
+            tree.link(f"{folder}/physfn", parent)
+            tree.write(parent, sriov_numvfs=len(list((tree.root / parent).parent.glob("*/physfn"))))
+        if card.driver:
+            tree.write(f"sys/bus/pci/drivers/{card.driver}")
+            tree.link(f"{folder}/driver", f"sys/bus/pci/drivers/{card.driver}")
+        match card.driver:
+            case "i915" | "xe":
+                self._intel(card)
+            case "amdgpu":
+                self._amd(card)
+            case "nvidia":
+                self.nvidia.add(card)
+        tree.link(f"sys/bus/pci/devices/{card.address}", folder)
+
+    def _drm(self, owner: str, address: str | None) -> int:
+        tree = self.tree
+        number = tree.first_free("dev/dri/card{}")
+        for kind, name, minor in (
+            ("card", f"card{number}", number),
+            ("render", f"renderD{128 + number}", 128 + number),
+        ):
+            tree.device(f"dev/dri/{name}", DRM_MAJOR, minor)
+            tree.link(f"{owner}/drm/{name}/device", owner)
+            tree.link(f"sys/class/drm/{name}", f"{owner}/drm/{name}")
+            if address:
+                tree.link(f"dev/dri/by-path/pci-{address}-{kind}", f"dev/dri/{name}")
+        return number
+
+    def _intel(self, card: Card) -> None:
+        folder = sysfs_folder(card)
+        drm = f"{folder}/drm/card{self._drm(folder, card.address)}"
+        for tile in range(card.tiles):
+            self.tree.write(f"{drm}/gt/gt{tile}" if card.driver == "i915" else f"{folder}/tile{tile}")
+        if card.memory:  # as Intel's own kernel modules give it; no file can answer the DRM query
+            self.tree.write(drm, lmem_total_bytes=card.memory // card.tiles)
+
+    def _amd(self, card: Card) -> None:
+        tree, folder = self.tree, sysfs_folder(card)
+        unique_id = zlib.crc32(card.address.encode())
+        tree.write("sys/module/amdgpu", version="6.10.5.31400000")
+        tree.device("dev/kfd", COMPUTE_MAJOR, 250)
+        tree.write(f"{_KFD_NODES}/0", properties="cpu_cores_count 64\nsimd_count 0")
+        tree.write(
+            folder,
+            product_name=card.product,
+            unique_id=f"{unique_id:016x}",
+            mem_info_vram_total=card.memory,
+            current_compute_partition="SPX" if card.partitions == 1 else "CPX",
+            current_memory_partition="NPS1",
+        )
+        domain, bus, slot = (int(part, 16) for part in card.address.partition(".")[0].split(":"))
+        for part, owner in enumerate((folder, *_partition_folders(card))):
+            facts = {
+                "simd_count": 416 // card.partitions,
+                "domain": domain,
+                "location_id": bus << 8 | slot << 3 | part,
+                "drm_render_minor": 128 + self._drm(owner, None if part else card.address),
+                "unique_id": unique_id,
+                "hive_id": card.hive,
+            }
+            node = f"{_KFD_NODES}/{tree.first_free(_KFD_NODES + '/{}')}"
+            tree.write(
+                f"{node}/mem_banks/0", properties=f"size_in_bytes {(card.memory or 0) // card.partitions}"
+            )
+            tree.write(
+                node,
+                name=card.address,
+                properties="\n".join(f"{key} {value}" for key, value in facts.items()),
+            )
+
+
+def sysfs_folder(card: Card) -> str:
+    return f"sys/devices/pci{card.address[:7]}/{card.address}"
+
+
+def _partition_folders(card: Card) -> list[str]:
+    first = 8 * int(card.address.split(":")[1], 16)
+    return [f"sys/devices/platform/amdgpu_xcp_{first + part}" for part in range(1, card.partitions)]

@@ -1,0 +1,152 @@
+"""Bringing a lab up."""
+
+import os
+import shutil
+import subprocess
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from gpuherd.lab.cards import DEFAULT_NODES, Card
+from gpuherd.lab.control_plane import free_ports, start_control_plane
+from gpuherd.lab.node import LabNode
+from gpuherd.lab.process import Process
+from gpuherd.lab.site import DRA_GATES, FORMAT_VERSION, NAMESPACE, Config, Site, python
+from gpuherd.lab.teardown import MARKER, take_down, taken_down_on_exit
+from gpuherd.lab.tools import Progress, Tools
+from gpuherd.model.api import API_VERSION
+from gpuherd.model.codec import encode
+from gpuherd.model.crds import crds
+from gpuherd.model.errors import InputError
+from gpuherd.model.versions import KubeVersion
+
+KUBERNETES = "1.34.3"
+POOL = "default"
+
+
+def state_dir() -> Path:
+    return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state") / "gpuherd"
+
+
+def why_no_kubelets() -> str | None:
+    if os.geteuid() != 0:
+        return "not running as root"
+    if not (shutil.which("unshare") and shutil.which("nsenter")):
+        return "unshare and nsenter, of util-linux, are not installed"
+    if subprocess.run(
+        ["unshare", "--net", "--mount", "--pid", "--fork", "true"], capture_output=True
+    ).returncode:
+        return "root may not create namespaces here"
+    return None
+
+
+@dataclass(frozen=True)
+class Plan:
+    nodes: Mapping[str, Sequence[Card]] = field(default_factory=lambda: DEFAULT_NODES)
+    kubernetes: str = KUBERNETES
+    dra_gates: bool = True
+    kubelets: bool = field(default_factory=lambda: why_no_kubelets() is None)
+    max_shares: int = 4
+
+
+class Lab(Site):
+    @classmethod
+    def up(cls, folder: Path, plan: Plan, progress: Progress) -> "Lab":
+        """Start a lab that stays. If it does not come up, nothing of it does."""
+        folder = _claim(folder, plan, progress)
+        with taken_down_on_exit(folder) as keep:
+            lab = cls(folder)
+            lab._start(plan, progress)
+            keep()
+        return lab
+
+    @classmethod
+    @contextmanager
+    def temporary(cls, folder: Path, plan: Plan, progress: Progress = lambda _: None) -> Iterator["Lab"]:
+        folder = _claim(folder, plan, progress)
+        with taken_down_on_exit(folder):
+            lab = cls(folder)
+            lab._start(plan, progress)
+            yield lab
+
+    def node(self, name: str) -> LabNode:
+        return LabNode(self, name)
+
+    def start_controller(self, name: str = "controller") -> Process:
+        token = self.token("gpuherd-controller")
+        kubeconfig = self.authority.write_kubeconfig(
+            self.dir / f"pki/{name}.kubeconfig", self.inner_server, token
+        )
+        self.start(
+            name, *python("gpuherd", "controller", f"--kubeconfig={kubeconfig}", f"--namespace={NAMESPACE}")
+        )
+        return self.process(name)
+
+    def _start(self, plan: Plan, progress: Progress) -> None:
+        progress(f"Starting the control plane of Kubernetes {plan.kubernetes}")
+        start_control_plane(self)
+
+        progress("Installing gpuherd")
+        rbac = yaml.safe_load_all(Path(__file__).with_name("rbac.yaml").read_text())
+        self.apply(*crds(), *rbac)
+        self._wait("the CRDs", lambda: all(_holds(crd, "Established") for crd in self.get("crds")["items"]))
+        pool = {"apiVersion": API_VERSION, "kind": "GpuPool", "metadata": {"name": POOL}}
+        self.apply(pool | {"spec": {"maxShares": plan.max_shares}})
+        self.start_controller()
+
+        if plan.nodes:
+            progress(f"Starting nodes with simulated GPUs: {', '.join(plan.nodes)}")
+            for name, cards in plan.nodes.items():
+                self.node(name).create()
+                self.node(name).machine.plug(*cards)
+            with ThreadPoolExecutor() as threads:
+                list(threads.map(LabNode.boot, map(self.node, plan.nodes)))
+            progress("Waiting for the agents to report")
+        self._wait("the nodes and their agents", lambda: self._settled(plan))
+
+    def _wait(self, what: str, check: Callable[[], bool]) -> None:
+        self.wait(what, check, needs=[process.name for process in Process.all(self.dir)])
+
+    def _settled(self, plan: Plan) -> bool:
+        found = self.get("nodes,herdnodes,gpupools,serviceaccounts")["items"]
+        nodes, herd_nodes, (pool,), accounts = (
+            [item for item in found if item["kind"] == kind]
+            for kind in ("Node", "HerdNode", "GpuPool", "ServiceAccount")
+        )
+        gpus = [gpu for node in herd_nodes for gpu in node.get("status", {}).get("gpus", ())]
+        return (
+            bool(accounts)  # no pod can be made before its namespace has one
+            and all(_holds(node, "Ready") for node in nodes)
+            and sum("status" in node for node in herd_nodes)
+            == pool.get("status", {}).get("nodes")
+            == len(plan.nodes)
+            and pool["status"]["gpus"] == sum(gpu["health"] == "Healthy" for gpu in gpus)
+        )
+
+
+def _holds(found: dict[str, Any], condition: str) -> bool:
+    conditions = found.get("status", {}).get("conditions") or ()
+    return any((entry["type"], entry["status"]) == (condition, "True") for entry in conditions)
+
+
+def _claim(folder: Path, plan: Plan, progress: Progress) -> Path:
+    """Make `folder` a lab's. It is deleted with the lab, so it must hold nothing else."""
+    folder = folder.resolve()
+    if any(process.running for process in Process.all(folder)):
+        raise InputError(f"a lab is already up in {folder}; see `gpuherd lab status` and `gpuherd lab down`")
+    take_down(folder)  # one that the machine's restart has left behind
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise InputError(f"{folder} is in use for something else; choose a new or empty folder")
+    Tools(plan.kubernetes).fetch(progress)
+    gates = DRA_GATES if plan.dra_gates and KubeVersion.parse(plan.kubernetes) >= (1, 34) else ()
+    config = Config(FORMAT_VERSION, plan.kubernetes, gates, plan.kubelets, port=free_ports(1)[0])
+    folder.mkdir(parents=True, exist_ok=True)
+    folder.chmod(0o700)  # it holds keys
+    with (folder / MARKER).open("xb") as marker:
+        marker.write(encode(config))
+    return folder

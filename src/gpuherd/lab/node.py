@@ -1,0 +1,187 @@
+"""A node of the lab: simulated hardware, an agent and, with root, a real containerd and kubelet."""
+
+import hashlib
+import json
+import shutil
+import sys
+from pathlib import Path
+from typing import Any
+
+import gpuherd
+from gpuherd.lab import cgroups
+from gpuherd.lab.hardware import Machine
+from gpuherd.lab.image import IMAGE, write_image
+from gpuherd.lab.process import Process
+from gpuherd.lab.site import NAMESPACE, SERVICE_ADDRESS, Site, python
+from gpuherd.lab.tools import cache_dir
+
+_CONTAINERD_CONFIG = """\
+version = 2
+disabled_plugins = ["io.containerd.internal.v1.opt"]  # it would create /opt/containerd on the machine
+
+[plugins."io.containerd.grpc.v1.cri"]
+sandbox_image = "{image}"
+enable_cdi = true
+cdi_spec_dirs = ["/var/run/cdi"]
+restrict_oom_score_adj = true
+disable_apparmor = true
+disable_hugetlb_controller = true
+cni = {{ bin_dir = {cni_dir}, conf_dir = "/var/lib/cni/net.d" }}
+containerd = {{ snapshotter = "{snapshotter}" }}
+"""
+
+
+class LabNode:
+    def __init__(self, site: Site, name: str) -> None:
+        self.name = name
+        self.dir = site.dir / "nodes" / name
+        self.root = self.dir / "root"  # the node's /dev, /run and /var, and what its agent takes for /sys
+        self.machine = Machine(self.root)
+        self._site = site
+        self.init, self.containerd, self.kubelet, self.agent = (
+            site.process(f"{name}.{part}") for part in ("init", "containerd", "kubelet", "agent")
+        )
+
+    def create(self) -> None:
+        """Make the node's files and its Node object. The hardware is plugged in separately."""
+        self.root.mkdir(parents=True)
+        number = len(list(self.dir.parent.iterdir()))
+        labels = {"kubernetes.io/hostname": self.name, "gpuherd.io/simulated": "true"}
+        self._site.apply(
+            {"apiVersion": "v1", "kind": "Node", "metadata": {"name": self.name, "labels": labels}}
+        )
+        # Admission adds this taint, and the lab runs no node lifecycle controller to lift it.
+        self._site.kubectl("taint", "node", self.name, "node.kubernetes.io/not-ready-")
+        if self._site.config.kubelets:
+            self._configure(f"10.97.0.{number}", f"10.244.{number}.0/24")
+        else:
+            room = {"cpu": "64", "memory": "256Gi", "pods": "110"}
+            status = {
+                "capacity": room,
+                "conditions": [{"type": "Ready", "status": "True", "reason": "NoKubelet"}],
+            }
+            patch = json.dumps({"status": status})
+            self._site.kubectl("patch", "node", self.name, "--subresource=status", f"--patch={patch}")
+
+    def boot(self) -> None:
+        if self._site.config.kubelets:
+            self._start_init()
+            self._start_inside(self.containerd, "containerd", f"--config={self.dir / 'containerd.toml'}")
+            load = ["ctr", "--namespace=k8s.io", "images", "import", f"--snapshotter={self._snapshotter()}"]
+            load = self.inside(*load, str(self.dir / "busybox.tar"))
+            listening = (self.root / "run/containerd/containerd.sock").exists
+            self._site.wait(
+                "containerd", lambda: listening() and self._site.succeeds(load), [self.containerd.name]
+            )
+            self.start_kubelet()
+        self.start_agent()
+
+    def power_off(self) -> None:
+        """End every process at once, and lose /run, as a machine does."""
+        for process in (self.init, self.containerd, self.kubelet, self.agent):
+            process.stop()
+        for entry in (self.root / "run").glob("*"):
+            if entry.name != "nvidia":  # part of the simulated hardware
+                shutil.rmtree(entry) if entry.is_dir() else entry.unlink()
+
+    def start_kubelet(self) -> None:
+        address = json.loads((self.dir / "kubelet.json").read_text())["address"]
+        self._start_inside(
+            self.kubelet,
+            "kubelet",
+            f"--config={self.dir / 'kubelet.json'}",
+            f"--kubeconfig={self.dir / 'kubeconfig'}",
+            f"--node-ip={address}",
+            self._site.gates_flag,
+        )
+
+    def start_agent(self) -> None:
+        site = self._site
+        token = site.token("gpuherd-agent", "--bound-object-kind=Node", f"--bound-object-name={self.name}")
+        command = python("gpuherd", "agent", f"--node-name={self.name}", f"--root={self.root}")
+        if site.config.kubelets:  # as in a pod
+            account = self.root / "run/secrets/kubernetes.io/serviceaccount"
+            account.mkdir(parents=True, exist_ok=True)
+            shutil.copy(site.authority.certificate, account)
+            (account / "namespace").write_text(NAMESPACE)
+            (account / "token").write_text(token)
+            self._start_inside(self.agent, "env", f"KUBERNETES_SERVICE_HOST={SERVICE_ADDRESS}", *command)
+        else:
+            kubeconfig = site.authority.write_kubeconfig(self.dir / "agent.kubeconfig", site.server, token)
+            # Relative, since a socket's path has at most 107 bytes.
+            command += [f"--kubeconfig={kubeconfig}", "--kubelet-dir=var/lib/kubelet", "--cdi-dir=run/cdi"]
+            self.agent.start(command, site.env, self.root)
+
+    def inside(self, *command: str) -> list[str]:
+        self.init.check()
+        namespaces = ["--mount", "--pid", "--uts", "--ipc", "--net", "--cgroup"]
+        return ["nsenter", f"--target={self.init.pid}", *namespaces, *command]
+
+    def _start_inside(self, process: Process, *command: str) -> None:
+        process.start(self.inside(*command), self._site.env, self.dir, forks=True)
+
+    @property
+    def _cgroup(self) -> str:
+        return f"gpuherd-{hashlib.sha256(bytes(self._site.dir)).hexdigest()[:8]}-{self.name}"
+
+    def _start_init(self) -> None:
+        folders = cgroups.folders(self._cgroup)
+        with (self.dir / "cgroups").open("a") as record:  # first, so that `lab down` finds them come what may
+            record.writelines(f"{folder}\n" for folder in folders)
+        for folder in folders:
+            cgroups.create(folder)
+        (self.root / "run").mkdir(exist_ok=True)
+        keep = (self._site.dir, cache_dir(), sys.prefix, sys.base_prefix, Path(gpuherd.__file__).parent)
+        unshare = ["unshare", "--mount", "--pid", "--uts", "--ipc", "--fork", "--kill-child", "--mount-proc"]
+        command = [*unshare, *python("gpuherd.lab.node_init", self.name, str(self.root), *map(str, keep))]
+        self.init.start(self._site.in_network(*command), self._site.env, self.dir, forks=True)
+        self._site.wait(
+            f"node {self.name} to boot", (self.root / "run/booted").exists, needs=[self.init.name]
+        )
+
+    def _snapshotter(self) -> str:
+        """overlayfs cannot be stacked on itself, nor on a network file system."""
+        kind = self._site.run(["stat", "--file-system", "--format=%T", str(self.root)]).strip()
+        return "overlayfs" if kind in ("ext2/ext3", "xfs", "btrfs", "tmpfs") else "native"
+
+    def _configure(self, address: str, pod_range: str) -> None:
+        site, authority = self._site, self._site.authority
+        site.tools.find("containerd")
+        site.run(site.in_network("busybox", "ip", "address", "add", f"{address}/32", "dev", "lo"))
+        for folder in ("dev", "var/log", "var/lib/cni/net.d"):
+            (self.root / folder).mkdir(parents=True, exist_ok=True)
+        (self.root / "var/run").symlink_to("../run")
+        write_image(self.dir / "busybox.tar", site.tools.find("busybox"))
+
+        ipam = {"type": "host-local", "subnet": pod_range, "routes": [{"dst": "0.0.0.0/0"}]}
+        network = {"cniVersion": "1.0.0", "name": "lab", "plugins": [{"type": "ptp", "ipam": ipam}]}
+        (self.root / "var/lib/cni/net.d/lab.conflist").write_text(json.dumps(network))
+        cni_dir = json.dumps(str(site.tools.cni_dir), ensure_ascii=False)
+        (self.dir / "containerd.toml").write_text(
+            _CONTAINERD_CONFIG.format(image=IMAGE, cni_dir=cni_dir, snapshotter=self._snapshotter())
+        )
+
+        identity = authority.issue(f"system:node:{self.name}", address, group="system:nodes")
+        authority.write_kubeconfig(self.dir / "kubeconfig", site.inner_server, identity)
+        kubelet: dict[str, Any] = {
+            "apiVersion": "kubelet.config.k8s.io/v1beta1",
+            "kind": "KubeletConfiguration",
+            "address": address,
+            "healthzPort": 0,
+            "tlsCertFile": str(identity),
+            "tlsPrivateKeyFile": str(identity),
+            "authentication": {"x509": {"clientCAFile": str(authority.certificate)}},
+            "clusterDNS": ["10.96.0.10"],  # nothing answers there, but without it every pod gets a warning
+            "cgroupDriver": "cgroupfs",
+            "cgroupRoot": f"/{self._cgroup}",
+            # The rest keeps the kubelet from judging, or changing, the machine that it is a guest on.
+            "evictionHard": {"memory.available": "100Mi"},
+            "imageGCHighThresholdPercent": 100,
+            "failSwapOn": False,
+            "makeIPTablesUtilChains": False,
+            "maxOpenFiles": 0,
+            "oomScoreAdj": 0,
+            "resolvConf": "",
+            "volumePluginDir": "/var/lib/kubelet/volume-plugins",
+        }
+        (self.dir / "kubelet.json").write_text(json.dumps(kubelet, indent=2))

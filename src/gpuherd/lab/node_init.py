@@ -1,0 +1,94 @@
+"""Process 1 of a node: `python -m gpuherd.lab.node_init NAME ROOT [PATH_TO_KEEP]...`.
+
+It runs in new mount, PID, UTS and IPC namespaces, and gives the node its own /dev, /run and /var.
+When it ends, so does every process and mount of the node.
+"""
+
+import os
+import signal
+import socket
+import sys
+import uuid
+from pathlib import Path
+
+from gpuherd.lab import cgroups
+from gpuherd.lab.linux import CLONE_NEWCGROUP, MS_BIND, MS_REC, MS_REMOUNT, MS_SHARED, detach, mount, unshare
+
+_DEVICES = ("null", "zero", "full", "random", "urandom", "tty", "kmsg")
+# In /proc/mounts, but not for the cgroup file system to parse.
+_MOUNT_FLAGS = {"ro", "rw", "nosuid", "nodev", "noexec", "relatime", "seclabel", "release_agent"}
+# A kubelet sets these for the whole machine, unless it finds them as it wants them.
+_SYSCTLS = {
+    "vm/overcommit_memory": "1",
+    "vm/panic_on_oom": "0",
+    "kernel/panic": "10",
+    "kernel/panic_on_oops": "1",
+    "kernel/keys/root_maxkeys": "1000000",
+    "kernel/keys/root_maxbytes": "25000000",
+}
+
+
+def _mount_dev(dev: Path) -> None:
+    mount(dev, dev, flags=MS_BIND)
+    mount("", dev, flags=MS_BIND | MS_REMOUNT)  # drops nodev, which home folders often have
+    for name in _DEVICES:
+        (dev / name).touch()
+        mount(f"/dev/{name}", dev / name, flags=MS_BIND)
+    for name, kind, options in (("pts", "devpts", "newinstance,ptmxmode=0666"), ("shm", "tmpfs", "")):
+        (dev / name).mkdir(exist_ok=True)
+        mount(kind, dev / name, kind, options=options)
+    for name, target in (("ptmx", "pts/ptmx"), ("fd", "/proc/self/fd")):
+        (dev / name).unlink(missing_ok=True)
+        (dev / name).symlink_to(target)
+    mount(dev, "/dev", flags=MS_BIND | MS_REC)
+
+
+def _mount_run_and_var(root: Path, keep: list[Path]) -> None:
+    """The lab itself, Python or the cached programs may lie under /var. Those are mounted back in."""
+    hidden = [path for path in keep if path.parts[1:2] in (("run",), ("var",))]
+    sources = {
+        Path("/run"): root / "run",
+        Path("/var"): root / "var",
+        **{path: path for path in sorted(hidden)},
+    }
+    opened = {target: os.open(source, os.O_PATH) for target, source in sources.items()}
+    for target, descriptor in opened.items():
+        target.mkdir(parents=True, exist_ok=True)
+        mount(f"/proc/self/fd/{descriptor}", target, flags=MS_BIND)
+
+
+def _cover_sysctls() -> None:
+    for name, value in (_SYSCTLS | {"kernel/random/boot_id": str(uuid.uuid4())}).items():
+        if (real := Path("/proc/sys", name)).exists():
+            stand_in = Path("/run", f"sysctl-{real.name}")
+            stand_in.write_text(f"{value}\n")
+            mount(stand_in, real, flags=MS_BIND)
+
+
+def _reroot_cgroups() -> None:
+    """Mounted anew in a cgroup namespace, each hierarchy starts at our own cgroup."""
+    unshare(CLONE_NEWCGROUP)
+    for hierarchy in cgroups.hierarchies():
+        options = [
+            option for option in hierarchy.options.split(",") if option.partition("=")[0] not in _MOUNT_FLAGS
+        ]
+        detach(hierarchy.mount_point)
+        mount("cgroup", hierarchy.mount_point, hierarchy.kind, options=",".join(options))
+
+
+def main(name: str, root: str, *keep: str) -> None:
+    socket.sethostname(name)
+    _mount_dev(Path(root, "dev"))
+    _mount_run_and_var(Path(root), [Path(path).resolve() for path in keep])
+    _cover_sysctls()
+    if not cgroups.unified():
+        _reroot_cgroups()
+    mount("", "/", flags=MS_SHARED | MS_REC)  # the kubelet insists; the machine's own mounts are no peers
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # the kernel then reaps the orphans that come to us
+    Path("/run/booted").touch()
+    while True:
+        signal.pause()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,125 @@
+/* A simulated libnvidia-ml. It answers from the folder `simulated` beside it: a folder for each GPU,
+ * a file for each fact. A missing file is NOT_SUPPORTED, and a file `error` is that folder's answer
+ * to every call. A handle is a folder's path, never freed: the callers are short-lived.
+ *
+ * It includes no headers, so that a bare compiler is enough to build it. */
+
+typedef unsigned long size_t;
+typedef struct { const char *file; void *base, *symbol, *address; } library_info;
+int dladdr(void *, library_info *), access(const char *, int), open(const char *, int, ...), close(int);
+int snprintf(char *, size_t, const char *, ...), sscanf(const char *, const char *, ...);
+long read(int, void *, size_t);
+char *strdup(const char *), *strrchr(const char *, int);
+unsigned long long strtoull(const char *, char **, int);
+
+enum { SUCCESS = 0, INVALID_ARGUMENT = 2, NOT_SUPPORTED = 3, NOT_FOUND = 6, PATH = 4096, GPUS = 64, MIGS = 7 };
+typedef const char *handle;
+typedef struct { char legacy_id[16]; unsigned domain, bus, device, pci_id, subsystem; char id[32]; } pci_info;
+typedef struct { unsigned long long total, free, used; } memory_info;
+
+static char top[PATH];
+
+static int read_file(handle folder, const char *name, char *out, unsigned size) {
+    char path[PATH];
+    snprintf(path, PATH, "%s/%s", folder, name);
+    int file = open(path, 0);
+    if (file < 0) return NOT_SUPPORTED;
+    long length = read(file, out, size);
+    close(file);
+    out[length > 0 ? length - 1 : 0] = 0; /* in place of the newline */
+    return SUCCESS;
+}
+
+static int text(handle folder, const char *name, char *out, unsigned size) {
+    char code[16];
+    if (read_file(folder, "error", code, sizeof code) == SUCCESS) return strtoull(code, 0, 10);
+    return read_file(folder, name, out, size);
+}
+
+static int number(handle folder, const char *name, unsigned *out) {
+    char digits[32];
+    int result = text(folder, name, digits, sizeof digits);
+    if (result == SUCCESS) *out = strtoull(digits, 0, 10);
+    return result;
+}
+
+static handle child(handle folder, const char *kind, unsigned index) {
+    char path[PATH];
+    snprintf(path, PATH, "%s/%s%u", folder, kind, index);
+    return access(path, 0) == 0 ? strdup(path) : 0;
+}
+
+int nvmlInitWithFlags(unsigned flags) {
+    library_info self;
+    char version[80];
+    dladdr(top, &self);
+    snprintf(top, PATH, "%.*s/simulated", (int)(strrchr(self.file, '/') - self.file), self.file);
+    return text(top, "version", version, sizeof version);
+}
+
+int nvmlSystemGetDriverVersion(char *out, unsigned size) { return text(top, "version", out, size); }
+
+int nvmlDeviceGetCount_v2(unsigned *count) {
+    *count = 0;
+    for (unsigned minor = 0; minor < GPUS; minor++) *count += child(top, "gpu", minor) != 0;
+    return SUCCESS;
+}
+
+/* Indexes count down while minors count up. They differ on real machines too. */
+int nvmlDeviceGetHandleByIndex_v2(unsigned index, handle *out) {
+    for (unsigned minor = GPUS; minor-- > 0;)
+        if ((*out = child(top, "gpu", minor)) && index-- == 0) return SUCCESS;
+    return INVALID_ARGUMENT;
+}
+
+int nvmlDeviceGetName(handle gpu, char *out, unsigned size) { return text(gpu, "name", out, size); }
+int nvmlDeviceGetUUID(handle gpu, char *out, unsigned size) { return text(gpu, "uuid", out, size); }
+int nvmlDeviceGetMinorNumber(handle gpu, unsigned *out) { return number(gpu, "minor", out); }
+
+int nvmlDeviceGetMemoryInfo(handle gpu, memory_info *out) {
+    char digits[32];
+    int result = text(gpu, "memory", digits, sizeof digits);
+    if (result == SUCCESS) out->total = out->free = strtoull(digits, 0, 10);
+    return result;
+}
+
+int nvmlDeviceGetPciInfo_v3(handle gpu, pci_info *out) {
+    char address[32];
+    unsigned function;
+    int result = text(gpu, "address", address, sizeof address);
+    if (result != SUCCESS) return result;
+    sscanf(address, "%x:%x:%x.%x", &out->domain, &out->bus, &out->device, &function);
+    snprintf(out->id, sizeof out->id, "%08X:%02X:%02X.%X", out->domain, out->bus, out->device, function);
+    number(gpu, "pci_id", &out->pci_id);
+    return SUCCESS;
+}
+
+int nvmlDeviceGetNvLinkState(handle gpu, unsigned link, unsigned *active) {
+    *active = 1;
+    return child(gpu, "link", link) ? SUCCESS : NOT_SUPPORTED;
+}
+
+int nvmlDeviceGetNvLinkRemoteDeviceType(handle gpu, unsigned link, unsigned *out) {
+    return number(child(gpu, "link", link), "type", out);
+}
+
+int nvmlDeviceGetNvLinkRemotePciInfo_v2(handle gpu, unsigned link, pci_info *out) {
+    return nvmlDeviceGetPciInfo_v3(child(gpu, "link", link), out);
+}
+
+int nvmlDeviceGetMigMode(handle gpu, unsigned *current, unsigned *pending) {
+    number(gpu, "mig_mode", pending);
+    return number(gpu, "mig_mode", current);
+}
+
+int nvmlDeviceGetMaxMigDeviceCount(handle gpu, unsigned *out) {
+    *out = MIGS;
+    return SUCCESS;
+}
+
+int nvmlDeviceGetMigDeviceHandleByIndex(handle gpu, unsigned index, handle *out) {
+    return (*out = child(gpu, "mig", index)) ? SUCCESS : NOT_FOUND;
+}
+
+int nvmlDeviceGetGpuInstanceId(handle mig, unsigned *out) { return number(mig, "gpu_instance", out); }
+int nvmlDeviceGetComputeInstanceId(handle mig, unsigned *out) { return number(mig, "compute_instance", out); }

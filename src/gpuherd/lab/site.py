@@ -1,0 +1,118 @@
+"""A lab's folder, and running things in it."""
+
+import json
+import subprocess
+import sys
+from collections.abc import Callable, Iterable
+from functools import cached_property
+from pathlib import Path
+from typing import Any, TypeVar
+
+from gpuherd.lab.pki import Authority
+from gpuherd.lab.process import Process, wait_until
+from gpuherd.lab.tools import Tools
+from gpuherd.model.codec import Record, decode
+from gpuherd.model.errors import HerdError
+
+T = TypeVar("T")
+
+FORMAT_VERSION = 1
+NAMESPACE = "gpuherd"
+# Inside the lab's network the API server holds the `kubernetes` Service's address: no kube-proxy is needed.
+SERVICE_ADDRESS = "10.96.0.1"
+DRA_GATES = (
+    "DRAConsumableCapacity",
+    "DRADeviceTaints",
+    "DRAExtendedResource",
+    "DRAPartitionableDevices",
+    "ResourceHealthStatus",
+)
+
+
+class Config(Record, frozen=True):
+    version: int
+    kubernetes: str
+    gates: tuple[str, ...]
+    kubelets: bool  # with them, the lab has a network namespace of its own
+    port: int  # the API server's, on the machine's loopback
+
+
+def python(module: str, *arguments: str) -> list[str]:
+    return [sys.executable, "-P", "-m", module, *arguments]
+
+
+class Site:
+    def __init__(self, folder: Path) -> None:
+        self.dir = folder
+        self.config = decode((folder / "lab.json").read_bytes(), Config)
+        self.tools = Tools(self.config.kubernetes)
+        self.kubeconfig = folder / "kubeconfig"
+        self.audit_log = folder / "logs" / "audit.log"
+        self.server = f"https://127.0.0.1:{self.config.port}"
+        self.inner_server = f"https://{SERVICE_ADDRESS}" if self.config.kubelets else self.server
+        self.gates_flag = "--feature-gates=" + ",".join(f"{gate}=true" for gate in self.config.gates)
+        # Not the caller's environment: its proxies and its kubeconfig are no business of the lab's.
+        self.env = {"PATH": self.tools.path, "HOME": str(folder), "LANG": "C.UTF-8"}
+
+    @cached_property
+    def authority(self) -> Authority:
+        return Authority(self.dir / "pki")
+
+    def process(self, name: str) -> Process:
+        return Process(self.dir, name)
+
+    def in_network(self, *command: str) -> list[str]:
+        if not self.config.kubelets:
+            return list(command)
+        gateway = self.process("gateway")
+        gateway.check()
+        return ["nsenter", f"--net=/proc/{gateway.pid}/ns/net", *command]
+
+    def start(self, name: str, *command: str) -> None:
+        self.process(name).start(self.in_network(*command), self.env, self.dir)
+
+    def wait(self, what: str, check: Callable[[], T | None], needs: Iterable[str]) -> T:
+        """Wait for `check`, but not once one of the processes that it `needs` has ended."""
+
+        def attempt() -> T | None:
+            for name in needs:
+                self.process(name).check()
+            return check()
+
+        return wait_until(what, attempt)
+
+    def run(self, command: list[str], stdin: str = "") -> str:
+        try:
+            done = subprocess.run(
+                command, input=stdin, capture_output=True, text=True, env=self.env, timeout=180
+            )
+        except (OSError, subprocess.TimeoutExpired) as error:
+            raise HerdError(str(error)) from error
+        if done.returncode:
+            raise HerdError(f"{command[0]}: {done.stderr.strip() or f'exit code {done.returncode}'}")
+        return done.stdout
+
+    def succeeds(self, command: list[str]) -> bool:
+        try:
+            self.run(command)
+        except HerdError:
+            return False
+        return True
+
+    def kubectl_command(self, *arguments: str) -> list[str]:
+        return ["kubectl", f"--kubeconfig={self.kubeconfig}", *arguments]
+
+    def kubectl(self, *arguments: str, stdin: str = "") -> str:
+        return self.run(self.kubectl_command(*arguments), stdin)
+
+    def apply(self, *objects: dict[str, Any]) -> None:
+        listed = json.dumps({"apiVersion": "v1", "kind": "List", "items": objects})
+        self.kubectl("apply", "--server-side", "--force-conflicts", "--filename=-", stdin=listed)
+
+    def get(self, *arguments: str) -> Any:
+        return json.loads(self.kubectl("get", "--output=json", *arguments))
+
+    def token(self, account: str, *options: str) -> str:
+        return self.kubectl(
+            "create", "token", account, f"--namespace={NAMESPACE}", "--duration=2160h", *options
+        ).strip()

@@ -1,0 +1,60 @@
+"""Taking a lab down, even if the command that made it was killed."""
+
+import os
+import shutil
+import subprocess
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from gpuherd.lab import cgroups
+from gpuherd.lab.process import Process
+
+MARKER = "lab.json"
+
+
+def take_down(folder: Path) -> bool:
+    """Say whether there was a lab. Namespaces and mounts go with the processes that hold them."""
+    if not (folder / MARKER).exists():
+        return False
+    # A node's process 1 goes first, and takes the others with it.
+    for process in sorted(Process.all(folder), key=lambda process: not process.name.endswith(".init")):
+        process.stop()
+    for record in folder.glob("nodes/*/cgroups"):
+        for line in record.read_text().splitlines():
+            cgroups.remove(Path(line))
+    # The marker goes last, so that an interrupted removal can be taken up again.
+    for entry in sorted(folder.iterdir(), key=lambda entry: entry.name == MARKER):
+        shutil.rmtree(entry) if entry.is_dir() and not entry.is_symlink() else entry.unlink()
+    folder.rmdir()
+    return True
+
+
+@contextmanager
+def taken_down_on_exit(folder: Path) -> Iterator[Callable[[], None]]:
+    """Take the lab down when the block ends, unless the function that it yields has been called.
+
+    A janitor process does the same when its pipe closes, which covers SIGKILL and a second Ctrl-C.
+    """
+    command = [sys.executable, "-P", "-m", __name__, str(folder)]
+    kept = False
+
+    def keep() -> None:
+        nonlocal kept
+        kept = True
+
+    with subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, start_new_session=True
+    ) as janitor:
+        try:
+            yield keep
+        finally:
+            if not kept:
+                take_down(folder)
+            janitor.kill()
+
+
+if __name__ == "__main__":
+    os.read(0, 1)
+    take_down(Path(sys.argv[1]))

@@ -1,0 +1,119 @@
+"""The programs that the lab runs, fetched on first use and cached."""
+
+import asyncio
+import fcntl
+import hashlib
+import os
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+
+from gpuherd.lab import packages
+from gpuherd.model.errors import HerdError
+from gpuherd.support.child import output_of
+
+Progress = Callable[[str], None]
+
+# Debian 12's containerd has no CDI. Debian 13's builds run on 12 as well.
+_NEWER_SUITE = {"bookworm": "trixie"}
+
+
+def cache_dir() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "gpuherd"
+
+
+class Tools:
+    """Kubernetes, runc and the CNI plugins come from conda-forge. It has no containerd or busybox.
+
+    Those come from the distribution where it has apt, and must be on the PATH elsewhere.
+    """
+
+    def __init__(self, kubernetes: str) -> None:
+        self._kubernetes = kubernetes
+        self._conda = cache_dir() / f"kubernetes-{kubernetes}"
+        self._system = cache_dir() / "system"
+        self.kubectl_dir = self._conda / "bin"
+        self.cni_dir = self._conda / "lib/cni"
+        folders = (self._system / "usr/bin", self._system / "bin", self._conda / "bin")
+        self.path = os.pathsep.join(
+            [*map(str, folders), os.environ.get("PATH", os.defpath), "/usr/sbin", "/sbin"]
+        )
+
+    def fetch(self, progress: Progress) -> None:
+        name, release = packages.distribution()
+        system = ["containerd", "busybox-static"]
+        conda = [f"kubernetes-{part}=={self._kubernetes}" for part in ("server", "node", "client")]
+        conda += ["runc", "cni-plugins"]
+        # Debian's etcd is new enough for streamed lists. With conda-forge's, clients page instead.
+        if name == "debian":
+            system.append("etcd-server")
+        else:
+            conda.append("etcd")
+
+        def install_kubernetes(prefix: Path) -> None:
+            progress(f"Downloading Kubernetes {self._kubernetes} (first use only)")
+            asyncio.run(_install_from_conda(conda, prefix))
+
+        def unpack_system(prefix: Path) -> None:
+            progress("Downloading containerd (first use only)")
+            packages.unpack(system, prefix, _NEWER_SUITE.get(release))
+
+        _once(self._conda, install_kubernetes)
+        if release:
+            _once(self._system, unpack_system)
+
+    def find(self, program: str) -> str:
+        if found := shutil.which(program, path=self.path):
+            return found
+        raise HerdError(
+            f"the lab needs {program}, and cannot fetch it on this distribution; please install it"
+        )
+
+
+def shared_library(source: Path) -> Path:
+    """Build a C file that includes no headers, with the machine's compiler or else with tcc."""
+
+    def build(folder: Path) -> None:
+        compiler = shutil.which("cc") or _tcc()
+        command = [compiler, "-shared", "-fPIC", "-nostdlib", "-o", str(folder / "library.so"), str(source)]
+        output_of("the C compiler", command, 120)
+
+    folder = cache_dir() / f"{source.stem}-{hashlib.sha256(source.read_bytes()).hexdigest()[:12]}"
+    return _once(folder, build) / "library.so"
+
+
+def _tcc() -> str:
+    if not packages.distribution()[1]:
+        raise HerdError("simulating NVIDIA's driver needs a C compiler; please install gcc")
+    return str(_once(cache_dir() / "tcc", lambda prefix: packages.unpack(["tcc"], prefix)) / "usr/bin/tcc")
+
+
+def _once(folder: Path, fill: Callable[[Path], None]) -> Path:
+    """Fill `folder` unless that has been done. An attempt that was interrupted starts over."""
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with (folder.parent / f".{folder.name}.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not (folder / ".complete").exists():
+            shutil.rmtree(folder, ignore_errors=True)
+            folder.mkdir()
+            fill(folder)
+            (folder / ".complete").touch()
+    return folder
+
+
+async def _install_from_conda(specs: list[str], prefix: Path) -> None:
+    import rattler  # a large library, and needed on first use only
+
+    downloads = cache_dir() / "downloads"
+    try:
+        records = await rattler.solve(
+            ["conda-forge"],
+            specs,
+            gateway=rattler.Gateway(cache_dir=downloads / "index"),
+            virtual_packages=rattler.VirtualPackage.detect(),
+        )
+        await rattler.install(records, prefix, cache_dir=downloads / "packages", show_progress=False)
+    except Exception as error:  # rattler's errors have no common base
+        raise HerdError(
+            f"cannot fetch {specs[0]} from conda-forge: {' '.join(str(error).split())[:300]}"
+        ) from error

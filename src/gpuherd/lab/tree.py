@@ -1,0 +1,52 @@
+"""Writing a simulated machine's files."""
+
+import itertools
+import os
+import shutil
+import stat
+from pathlib import Path
+
+# Linux keeps these major numbers for local use, so a simulated node never opens a real device.
+DRM_MAJOR = 120
+COMPUTE_MAJOR = 121
+
+
+class Tree:
+    """Paths are relative to the machine's root."""
+
+    def __init__(self, root: Path) -> None:
+        self.root = root
+
+    def write(self, folder: str, **files: object) -> None:
+        (self.root / folder).mkdir(parents=True, exist_ok=True)
+        for name, value in files.items():
+            (self.root / folder / name).write_text(f"{value}\n")
+
+    def link(self, path: str, target: str) -> None:
+        """A relative link, as in sysfs."""
+        link = self._cleared(path)
+        link.symlink_to(os.path.relpath(self.root / target, link.parent))
+
+    def device(self, path: str, major: int, minor: int) -> None:
+        node = self._cleared(path)
+        try:
+            os.mknod(node, stat.S_IFCHR | 0o666, os.makedev(major, minor))
+        except PermissionError:
+            node.touch()  # without root no container runs, and discovery needs only the name
+
+    def remove(self, path: str | Path) -> None:
+        found = self.root / path
+        if found.is_dir() and not found.is_symlink():
+            shutil.rmtree(found)
+        else:
+            found.unlink(missing_ok=True)
+
+    def first_free(self, pattern: str) -> int:
+        """The lowest number that, put into `pattern`, names nothing yet. Kernels number devices so."""
+        return next(n for n in itertools.count() if not os.path.lexists(self.root / pattern.format(n)))
+
+    def _cleared(self, path: str) -> Path:
+        found = self.root / path
+        found.parent.mkdir(parents=True, exist_ok=True)
+        found.unlink(missing_ok=True)
+        return found
