@@ -1,4 +1,4 @@
-# Each target sets up what it needs in .venv. PYTHON picks the interpreter, ARGS goes to pytest.
+# Each target sets up what it needs in .venv. PYTHON picks the interpreter, ARGS goes to pytest or the benchmark.
 PYTHON ?= $(shell for name in python3 python3.14 python3.13 python3.12 python3.11; do \
 	$$name -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && echo $$name && break; done)
 BIN := .venv/bin
@@ -30,7 +30,7 @@ generate: .venv/.dev  ## write the CRDs and the gRPC code
 	$(BIN)/python scripts/generate.py
 
 bench: .venv/.runtime  ## measure the agent
-	@$(BIN)/python bench/agent.py
+	@$(BIN)/python bench/agent.py $(ARGS)
 
 lock:  ## move constraints.txt to the newest versions
 	scripts/lock $(PYTHON)

@@ -57,7 +57,7 @@ class Intel:
         # Intel puts an integrated GPU at 00:02, but so may a hypervisor put a discrete one.
         likely_integrated = device.address.startswith("0000:00:02.")
         memory = (files.number(f"{card}/lmem_total_bytes") or 0) * tiles
-        integrated = False
+        integrated, memory_error = False, None
         if memory <= 0:
             try:
                 memory = self._ask_driver(files, nodes[-1], driver)
@@ -65,15 +65,13 @@ class Intel:
             except OSError as error:
                 integrated = likely_integrated
                 if not integrated:
-                    files.problems.append(
-                        f"{device.address}: memory unknown, since the DRM query on {nodes[-1]} failed "
-                        f"({error.strerror}); set a memory override for {device.id}"
-                    )
+                    memory_error = f"the DRM query on {nodes[-1]} failed ({error.strerror})"
         return replace(
             device.as_gpu(self.name, driver),
             product=_PRODUCTS.get(device.id),
             driver_version=driver_version(files, driver),
             memory_bytes=memory if memory > 0 else None,
+            memory_error=memory_error,
             integrated=integrated,
             tiles=1 if integrated else tiles,  # an integrated GPU's second GT is its media engine
             device_nodes=nodes,

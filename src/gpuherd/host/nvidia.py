@@ -78,7 +78,7 @@ class Nvidia:
         groups = _link_groups(report.gpus)
         links = drm.by_path_links(files)
         shared = tuple(node for node in _SHARED_NODES if files.exists(node))
-        for found in report.gpus:
+        for found in sorted(report.gpus, key=lambda found: found.address):
             card = cards.get(found.address) or PciDevice(
                 found.address, "", found.pci_id, DISPLAY_CLASS, _DRIVER, None, None
             )

@@ -80,9 +80,9 @@ class Process:
             os.close(gate)
             os.close(opener)
 
-    def start_again(self) -> None:
+    def start_again(self, *more_arguments: str) -> None:
         launch = decode(self._record.read_bytes(), _Launch)
-        self.start(launch.command, launch.env, Path(launch.cwd), forks=launch.forks)
+        self.start([*launch.command, *more_arguments], launch.env, Path(launch.cwd), forks=launch.forks)
 
     @property
     def running(self) -> bool:

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 from gpuherd.lab.pki import Authority
 from gpuherd.lab.process import Process, wait_until
+from gpuherd.lab.teardown import MARKER
 from gpuherd.lab.tools import Tools
 from gpuherd.model.codec import Record, decode
 from gpuherd.model.errors import HerdError
@@ -44,7 +45,7 @@ def python(module: str, *arguments: str) -> list[str]:
 class Site:
     def __init__(self, folder: Path) -> None:
         self.dir = folder
-        self.config = decode((folder / "lab.json").read_bytes(), Config)
+        self.config = decode((folder / MARKER).read_bytes(), Config)
         self.tools = Tools(self.config.kubernetes)
         self.kubeconfig = folder / "kubeconfig"
         self.audit_log = folder / "logs" / "audit.log"

@@ -11,7 +11,7 @@ from pathlib import Path
 from gpuherd.lab import cgroups
 from gpuherd.lab.process import Process
 
-MARKER = "lab.json"
+MARKER = "gpuherd-lab.json"  # only a folder that has it is ever deleted
 
 
 def take_down(folder: Path) -> bool:

@@ -36,6 +36,7 @@ class Gpu(Record, frozen=True, kw_only=True):
     driver_version: str | None = None
     uuid: str | None = None
     memory_bytes: int | None = None
+    memory_error: str | None = None  # why a driver that should know the memory did not say
     integrated: bool = False
     tiles: int = 1
     profile: str | None = None  # a partition's shape: 1g.10gb, cpx_nps4
@@ -58,11 +59,16 @@ class Inventory(Record, frozen=True):
     on_bus: frozenset[str] = frozenset()  # the PCI addresses that are there, with a driver or without
 
     def with_memory(self, overrides: Mapping[str, Quantity]) -> "Inventory":
-        """Fill in, by PCI ID, the memory that no driver reported."""
+        """Fill in, by PCI ID, the memory that no driver reported. What is then still missing is a problem."""
         gpus = tuple(
             replace(gpu, memory_bytes=int(overrides[gpu.pci_id]))
             if gpu.memory_bytes is None and gpu.type == "gpu" and gpu.pci_id in overrides
             else gpu
             for gpu in self.gpus
         )
-        return replace(self, gpus=gpus)
+        unknown = tuple(
+            f"{gpu.pci_address}: memory unknown: {gpu.memory_error}; set a memory override for {gpu.pci_id}"
+            for gpu in gpus
+            if gpu.memory_error and gpu.memory_bytes is None
+        )
+        return replace(self, gpus=gpus, problems=self.problems + unknown)

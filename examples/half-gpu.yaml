@@ -1,0 +1,31 @@
+# A pod with 8 GiB of any GPU: half of a 16 GiB card.
+apiVersion: resource.k8s.io/v1
+kind: ResourceClaimTemplate
+metadata:
+  name: half-gpu
+spec:
+  spec:
+    devices:
+      requests:
+        - name: gpu
+          exactly:
+            deviceClassName: gpu.gpuherd.io
+            capacity:
+              requests:
+                memory: 8Gi
+---
+apiVersion: v1
+kind: Pod
+metadata:
+  name: half-gpu
+spec:
+  resourceClaims:
+    - name: gpu
+      resourceClaimTemplateName: half-gpu
+  containers:
+    - name: main
+      image: lab/busybox:1  # the lab's image; elsewhere, use your own
+      command: [sh, -c, "ls -d /dev/* /dev/dri/* | grep -E 'dri/|kfd|nvidia'; trap exit TERM; sleep 1d & wait"]
+      resources:
+        claims:
+          - name: gpu

@@ -1,0 +1,95 @@
+import os
+import secrets
+from dataclasses import replace
+
+import pytest
+
+from gpuherd.kube.client import Client
+from gpuherd.kube.credentials import Credentials
+from gpuherd.lab.cards import DEFAULT_NODES, GIB, Mig, a100, flex_170, iris_xe, mi210
+from gpuherd.lab.lab import Lab, Plan, why_no_kubelets
+from tests.cluster.relay import Relay
+from tests.cluster.tenant import Tenant
+
+NODES = {
+    "intel": (iris_xe(), *(flex_170(f"0000:0{bus}:00.0") for bus in range(3, 7))),
+    "nvidia": (
+        *DEFAULT_NODES["nvidia"],
+        replace(a100("0000:47:00.0"), mig=(Mig("3g.20gb", 20 * GIB, 1), Mig("3g.20gb", 20 * GIB, 2))),
+    ),
+    "amd": (*DEFAULT_NODES["amd"], replace(mi210("0000:a3:00.0"), partitions=2)),
+}
+
+
+def need_root():
+    if reason := why_no_kubelets():
+        pytest.skip(f"no kubelets: {reason}")
+
+
+def lab_fixture(name, **plan):
+    @pytest.fixture(scope="session", name=name)
+    def fixture(tmp_path_factory):
+        if plan.get("kubelets", True):
+            need_root()
+        with Lab.temporary(tmp_path_factory.mktemp(name), Plan(**plan)) as lab:
+            yield lab
+
+    return fixture
+
+
+_gated = lab_fixture("gated", nodes=NODES, max_shares=8)
+_default = lab_fixture("default_gates", nodes=NODES, max_shares=8, dra_gates=False)
+_control_plane = lab_fixture("control_plane", nodes={}, kubelets=False)
+
+
+@pytest.fixture(params=["gated", "default_gates"])
+def lab(request):
+    """Real kubelets, with DRA's gates on and with the defaults. `only` narrows that to one."""
+    return request.getfixturevalue(request.param)
+
+
+def only(name):
+    return pytest.mark.parametrize("lab", [name], indirect=True)
+
+
+@pytest.fixture
+def tenant(lab):
+    tenant = Tenant(lab, f"test-{secrets.token_hex(3)}")
+    yield tenant
+    tenant.leave()
+
+
+@pytest.fixture
+def namespace(control_plane):
+    name = f"test-{secrets.token_hex(3)}"
+    control_plane.kubectl("create", "namespace", name)
+    return name
+
+
+@pytest.fixture
+async def client(control_plane):
+    async with Client(Credentials.find(str(control_plane.kubeconfig)), "test") as client:
+        yield client
+
+
+@pytest.fixture
+async def relay(control_plane, tmp_path):
+    """A client whose connections to the real API server can be cut or frozen."""
+    async with Relay(control_plane, tmp_path) as relay:
+        yield relay
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    """Show the programs' logs with a failure, since the lab is gone by the time that anyone looks."""
+    report = yield
+    if report.failed:
+        labs = {found.dir for found in getattr(item, "funcargs", {}).values() if isinstance(found, Lab)}
+        for log in (
+            log
+            for folder in labs
+            for name in ("*.agent", "controller*")
+            for log in folder.glob(f"logs/{name}.log")
+        ):
+            report.sections.append((log.name, os.linesep.join(log.read_text().splitlines()[-25:])))
+    return report

@@ -1,0 +1,75 @@
+"""What an administrator can see of the lab."""
+
+import json
+
+from gpuherd.lab.process import wait_until
+from tests.helpers import run_json
+
+
+def published(lab, node):
+    slices = lab.get("resourceslices", f"--field-selector=spec.nodeName={node}")["items"]
+    return {device["name"]: device for found in slices for device in found["spec"]["devices"]}
+
+
+def offered(lab, node):
+    return sorted(name for name in published(lab, node) if name.startswith("gpu-"))
+
+
+def listed_gpus(lab, *flags):
+    items = run_json("get", "gpus", "--kubeconfig", lab.kubeconfig, *flags)["items"]
+    return {(item["node"], item["name"]): item for item in items}
+
+
+def wait_condition(lab, target, type_, status, reason=None):
+    def check():
+        found = lab.get(target)
+        current = found.get("status", {}).get("observedGeneration") == found["metadata"]["generation"]
+        for entry in found["status"]["conditions"] if current else ():
+            if (entry["type"], entry["status"], entry["reason"]) == (
+                type_,
+                status,
+                reason or entry["reason"],
+            ):
+                return entry
+        return None
+
+    return wait_until(f"{target} to have {type_}={status}", check)
+
+
+def patch(lab, target, *flags, **fields):
+    lab.kubectl("patch", target, "--type=merge", f"--patch={json.dumps(fields)}", *flags)
+
+
+def set_pool(lab, **spec):
+    patch(lab, "gpupool/default", spec=spec)
+    wait_condition(lab, "gpupool/default", "Ready", "True")
+
+
+class Audit:
+    """The requests of one service account from now on, or from line `since`, as the API server logs them."""
+
+    def __init__(self, lab, account, node="", since=None):
+        self._log = lab.audit_log
+        self._start = len(self._lines()) if since is None else since
+        self._user = f"system:serviceaccount:gpuherd:{account}"
+        self._node = node
+
+    def _lines(self):
+        return self._log.read_text().split("\n")[:-1]  # the last one may be half written
+
+    def requests(self):
+        entries = (json.loads(line) for line in self._lines()[self._start :])
+        return [
+            (entry["verb"], entry.get("objectRef", {}).get("resource", entry["requestURI"]))
+            for entry in entries
+            if entry["user"]["username"] == self._user
+            and entry["userAgent"].endswith(f"{self._node})")
+            and entry["stage"] == ("ResponseStarted" if entry["verb"] == "watch" else "ResponseComplete")
+        ]
+
+    def writes(self):
+        return [entry for entry in self.requests() if entry[0] not in ("get", "list", "watch")]
+
+
+def wait_logged(process, words, since=0):
+    wait_until(f"{process.name} to log {words!r}", lambda: words in process.log.read_text()[since:])

@@ -1,0 +1,47 @@
+import os
+import tarfile
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from gpuherd.lab.hardware import Machine
+
+settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
+settings.load_profile("seeded")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    report = yield
+    if report.skipped and os.environ.get("CI"):
+        report.outcome = "failed"
+        report.longrepr = f"nothing may be skipped in CI: {report.longrepr[2]}"
+    return report
+
+
+@pytest.fixture
+def machine(tmp_path):
+    (tmp_path / "node").mkdir()
+    return Machine(tmp_path / "node")
+
+
+@pytest.fixture
+def samples():
+    if not os.environ.get("GPUHERD_SAMPLES"):
+        pytest.skip("GPUHERD_SAMPLES does not name a folder of captures")
+    return Path(os.environ["GPUHERD_SAMPLES"])
+
+
+@pytest.fixture
+def unpack(samples, tmp_path):
+    """Unpacks a capture, and returns its top folder."""
+
+    def unpack(name):
+        with tarfile.open(samples / f"{name}.tar.gz") as archive:
+            archive.extraction_filter = lambda member, _: member  # some links point outside, as captured
+            archive.extractall(tmp_path / "capture")
+        (top,) = (tmp_path / "capture").iterdir()
+        return top
+
+    return unpack

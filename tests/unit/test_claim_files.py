@@ -1,0 +1,61 @@
+import json
+
+import pytest
+
+from gpuherd.kubelet.cdi import ClaimFiles
+from gpuherd.model.errors import HerdError
+from gpuherd.sharing.by_path import links_by_request, used_together
+from tests.helpers import claim, gpu, grant
+
+TWO = claim("c", grant(3, "first"), grant(4, "second"))
+
+
+def cards(**numbers):
+    found = [
+        gpu(int(bus[1:]), device_nodes=(f"/dev/dri/card{n}",), by_path={bus: f"card{n}"})
+        for bus, n in numbers.items()
+    ]
+    return {one.name: one for one in found}
+
+
+@pytest.fixture
+def write(tmp_path):
+    files = ClaimFiles(tmp_path / "cdi", tmp_path / "links")
+    return lambda gpus, held=TWO: files.write(held, gpus, links_by_request(held, [], gpus))
+
+
+def nodes_in(tmp_path):
+    devices = [
+        device for path in (tmp_path / "cdi").iterdir() for device in json.loads(path.read_text())["devices"]
+    ]
+    return {
+        device["name"]: [node["path"] for node in device["containerEdits"]["deviceNodes"]]
+        for device in devices
+    }
+
+
+def test_files_follow_the_hardware(write, tmp_path):
+    assert write(cards(b3=0, b4=1))
+    assert not write(cards(b3=0, b4=1))
+    assert write(cards(b3=1, b4=0))
+    assert nodes_in(tmp_path) == {"uid-c-first": ["/dev/dri/card1"], "uid-c-second": ["/dev/dri/card0"]}
+    assert str((tmp_path / "links/uid-c/first/b3").readlink()) == "../card1"
+
+
+def test_a_lost_gpus_nodes_are_not_left_for_another_to_inherit(write, tmp_path):
+    write(cards(b3=0, b4=1))
+    write(cards(b4=0))
+    assert nodes_in(tmp_path) == {"uid-c-second": ["/dev/dri/card0"]}
+    write({})
+    assert nodes_in(tmp_path) == {}
+
+
+def test_with_no_pod_to_read_every_request_gets_every_link(write, tmp_path):
+    write(cards(b3=0, b4=1), claim("c", *TWO.grants, used_together=used_together(None, [TWO])))
+    assert sorted(path.name for path in (tmp_path / "links/uid-c/second").iterdir()) == ["b3", "b4"]
+
+
+@pytest.mark.parametrize("uid", ["", "..", "../../etc", "a/b"])
+def test_a_uid_is_never_a_path(tmp_path, uid):
+    with pytest.raises(HerdError, match="not a valid claim UID"):
+        ClaimFiles(tmp_path, tmp_path).remove(uid)

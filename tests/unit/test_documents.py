@@ -1,0 +1,38 @@
+import pytest
+
+from gpuherd.support.documents import MAX_BYTES, parse_documents
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        b"a: [1]\n",
+        b"\xef\xbb\xbfa: [1]\r\n",
+        "a: [1]\r\n".encode("utf-16"),
+        b"---\n# nothing\n---\na: [1]\n...\n",
+        b'{\n\t"a": [1]\n}',
+    ],
+)
+def test_files_as_people_save_them(content):
+    assert parse_documents(content) == [{"a": [1]}]
+
+
+def alias_bomb():
+    levels = [f"l{n}: &l{n} [{', '.join([f'*l{n - 1}'] * 9)}]" for n in range(1, 12)]
+    return "\n".join(["l0: &l0 [x]", *levels]).encode()
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        pytest.param(b"a: 1\n b: 2\n", "line 2", id="syntax"),
+        pytest.param(b"a: \xff", "can't decode", id="encoding"),
+        pytest.param(b"a: !!python/name:os.system", "constructor", id="code"),
+        pytest.param(b"[" * 100 + b"]" * 100, "nested", id="depth"),
+        pytest.param(b"#" * (MAX_BYTES + 1), "larger than", id="size"),
+        pytest.param(alias_bomb(), "more than 500000 values", id="aliases"),
+    ],
+)
+def test_refusals_name_the_cause(content, cause):
+    with pytest.raises(ValueError, match=cause):
+        parse_documents(content)

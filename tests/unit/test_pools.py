@@ -1,0 +1,117 @@
+from datetime import UTC, datetime, timedelta
+
+import pytest
+from msgspec.structs import replace
+
+from gpuherd.model.api import GpuPool, GpuPoolSpec, HerdNode, HerdNodeSpec
+from gpuherd.model.core import Node, NodeMeta, NodeStatus
+from gpuherd.model.gpu import Inventory
+from gpuherd.model.meta import ObjectMeta, find_condition
+from gpuherd.model.quantity import Quantity
+from gpuherd.pools.membership import claimants, node_spec, rivals, settings_of
+from gpuherd.pools.node_status import Findings, node_status, offered
+from gpuherd.pools.pool_status import Member, pool_status
+from tests.helpers import gpu
+
+NOW = datetime(2026, 1, 1, tzinfo=UTC)
+
+
+def pool(name, max_shares=1, **selector):
+    return GpuPool(
+        metadata=ObjectMeta(name, generation=1),
+        spec=GpuPoolSpec(max_shares=max_shares, node_selector=selector),
+    )
+
+
+def reported(node, inventory, findings=None, now=NOW):
+    return replace(node, status=node_status(node, inventory, findings or Findings(), now))
+
+
+def herd_node(spec=None, name="n"):
+    return HerdNode(metadata=ObjectMeta(name, generation=1), spec=spec or HerdNodeSpec(mode="DRA"))
+
+
+@pytest.mark.parametrize(
+    ("labels", "names"),
+    [({}, ["rest"]), ({"a": "2"}, ["rest"]), ({"a": "1"}, ["one"]), ({"a": "1", "b": ""}, ["one", "both"])],
+)
+def test_a_pool_with_no_selector_takes_what_is_left(labels, names):
+    pools = [pool("rest"), pool("one", a="1"), pool("both", a="1", b="")]
+    assert [found.name for found in claimants(Node(NodeMeta("n", labels=labels)), pools)] == names
+
+
+def test_a_node_in_two_pools_keeps_its_settings_and_one_in_none_is_observed():
+    present = HerdNodeSpec(mode="DRA", max_shares=7, pool="old")
+    assert node_spec([pool("a"), pool("b")], (), present) == present
+    assert node_spec([pool("a"), pool("b")], (), None).mode == node_spec([], (), present).mode == "Observe"
+
+
+def test_a_node_that_another_stack_serves_offers_nothing():
+    amounts = {"nvidia.com/mig-1g.5gb": 7, "amd.com/gpu": 0, "gpu.intel.com/millicores": 1000, "cpu": 8}
+    node = Node(NodeMeta("n"), NodeStatus({name: Quantity(amount) for name, amount in amounts.items()}))
+    served_by = rivals(node, ["gpu.intel.com", "dra.net"])
+    assert served_by == ("gpu.intel.com", "nvidia.com/mig-1g.5gb")
+    assert offered(node_spec([pool("a")], served_by, None), Inventory((gpu(),))) == []
+
+
+@pytest.mark.parametrize(
+    ("now_found", "health"),
+    [
+        (Inventory(), ["Lost"]),
+        (
+            Inventory(problems=("0000:03:00.0: no driver",), on_bus=frozenset({"0000:03:00.0"})),
+            ["Unavailable"],
+        ),
+        (Inventory((gpu(problem="no CDI spec"),)), ["Unavailable"]),
+        (Inventory((gpu(name="gpu-0000-03-00-0-part0", type="partition"),)), ["Healthy"]),
+        (Inventory((gpu(4, physical_function="0000:03:00.0"),)), ["Healthy"]),
+    ],
+)
+def test_a_missing_gpu_stays_listed_unless_it_was_only_divided(now_found, health):
+    node = reported(reported(herd_node(), Inventory((gpu(),))), now_found)
+    assert [found.health for found in node.status.gpus] == health
+    assert [found.max_shares for found in node.status.gpus] == [health == ["Healthy"]]
+
+
+def test_the_same_facts_give_the_same_status_later():
+    node = reported(herd_node(), Inventory((gpu(),)))
+    later = NOW + timedelta(hours=1)
+    assert reported(node, Inventory((gpu(),)), now=later) == node
+    ready, degraded = reported(node, Inventory(), now=later).status.conditions
+    assert (ready.last_transition_time, degraded.last_transition_time) == (NOW, later)
+
+
+@pytest.mark.parametrize(
+    ("spec", "findings", "reason"),
+    [
+        (HerdNodeSpec(mode="DevicePlugin"), Findings(), "ModeNotSupported"),
+        (HerdNodeSpec(mode="DRA", served_by=("amd.com/gpu",)), Findings(), "ServedElsewhere"),
+        (None, Findings(dra_served=False), "DRANotServed"),
+        (None, Findings(publish_error="forbidden"), "PublishFailed"),
+        (None, Findings(registration_error="no kubelet"), "NotRegistered"),
+    ],
+)
+def test_why_a_node_is_not_ready(spec, findings, reason):
+    ready = reported(herd_node(spec), Inventory((gpu(),)), findings).status.conditions[0]
+    assert (ready.status, ready.reason) == ("False", reason)
+
+
+def test_a_pool_does_not_judge_a_node_by_a_report_on_other_settings():
+    before, after = pool("p", 1), pool("p", 4)
+    node = reported(herd_node(settings_of(before)), Inventory((gpu(),)))
+    updated = replace(node, spec=settings_of(after), metadata=ObjectMeta("n", generation=2))
+    ready = [
+        pool_status(settings, [Member("n", state, ("p",))], NOW).ready_nodes
+        for settings, state in [(before, node), (after, node), (after, updated), (after, None)]
+    ]
+    assert ready == [1, 0, 0, 0]
+
+
+def test_a_pools_message_stays_short_in_a_large_fleet():
+    shared = pool("p", 4)
+    node = reported(herd_node(settings_of(shared)), Inventory((gpu(),)), Findings(shares_dropped=True))
+    status = pool_status(shared, [Member(f"n{number:04}", node, ("p",)) for number in range(5000)], NOW)
+    assert (status.nodes, status.ready_nodes, status.gpus) == (5000, 5000, 5000)
+    assert find_condition(status.conditions, "Sharing").message.startswith(
+        "node n0000 (and 4999 more nodes): GPUs are"
+    )
