@@ -70,8 +70,16 @@ def measure(lab: Lab, rest: float) -> list[tuple[str, str, str]]:
     stored = json.dumps(lab.get("herdnode/bench", "--show-managed-fields"), separators=(",", ":"))
     return [
         ("Agent memory, resident", f"{megabytes(agent, 'VmRSS'):.1f} MB", ""),
-        ("Agent memory, peak", f"{peak:.1f} MB", f"{TARGET_MB} MB: {'met' if peak <= TARGET_MB else 'MISSED'}"),
-        ("NVML's process, peak (simulated NVML)", f"{nvml_peak(node.root / LIBRARIES / 'libnvidia-ml.so.1'):.1f} MB", ""),
+        (
+            "Agent memory, peak",
+            f"{peak:.1f} MB",
+            f"{TARGET_MB} MB: {'met' if peak <= TARGET_MB else 'MISSED'}",
+        ),
+        (
+            "NVML's process, peak (simulated NVML)",
+            f"{nvml_peak(node.root / LIBRARIES / 'libnvidia-ml.so.1'):.1f} MB",
+            "",
+        ),
         ("Agent CPU at rest", f"{(cpu_seconds(agent) - cpu) / rest:.2%} of a core", ""),
         (f"Agent requests in {rest:g} s at rest", str(len(agent_requests(lab) - requests)), "4 an hour"),
         ("HerdNode as JSON", f"{len(stored) / 1000:.1f} KB", "12 KB"),

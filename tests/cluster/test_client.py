@@ -2,8 +2,12 @@
 
 import asyncio
 import json
+import ssl
 import sys
+import time
+from contextlib import ExitStack
 from datetime import UTC, datetime, timedelta
+from http.client import HTTPSConnection
 
 import pytest
 import yaml
@@ -11,6 +15,7 @@ import yaml
 from gpuherd.kube.client import Client, Selection
 from gpuherd.kube.credentials import Credentials
 from gpuherd.kube.errors import ApiError, UnreachableError
+from gpuherd.lab.process import wait_until
 from gpuherd.model.core import Lease, LeaseSpec, Node
 from gpuherd.model.meta import ObjectMeta
 from tests.cluster.relay import eventually
@@ -91,41 +96,59 @@ async def test_a_server_that_another_authority_signed_is_not_trusted(control_pla
             await client.version()
 
 
-async def test_a_throttled_request_waits_as_told_and_then_succeeds(control_plane, tmp_path):
-    lab, api = control_plane, "flowcontrol.apiserver.k8s.io/v1"
+@pytest.fixture
+def throttled_token(control_plane):
+    """A token whose requests get 429: its priority level has one seat, and an unfinished request holds that."""
+    lab, token = control_plane, control_plane.token("gpuherd-agent")
     limited = {"nominalConcurrencyShares": 0, "borrowingLimitPercent": 0, "limitResponse": {"type": "Reject"}}
+    anything = {"verbs": ["*"], "apiGroups": ["*"], "resources": ["*"], "clusterScope": True}
     rule = {
         "subjects": [
             {"kind": "ServiceAccount", "serviceAccount": {"namespace": "gpuherd", "name": "gpuherd-agent"}}
         ],
-        "nonResourceRules": [{"verbs": ["*"], "nonResourceURLs": ["/version"]}],
+        "resourceRules": [anything],
+        "nonResourceRules": [{"verbs": ["*"], "nonResourceURLs": ["*"]}],
     }
-    schema = {"matchingPrecedence": 2, "priorityLevelConfiguration": {"name": "none"}, "rules": [rule]}
-    objects = {"PriorityLevelConfiguration": {"type": "Limited", "limited": limited}, "FlowSchema": schema}
-    lab.apply(
-        *(
-            {"apiVersion": api, "kind": kind, "metadata": {"name": "none"}, "spec": spec}
-            for kind, spec in objects.items()
-        )
-    )
-    token = lab.token("gpuherd-agent")
-    probe = lab.authority.write_kubeconfig(tmp_path / "probe", lab.server, token)
-    await eventually(
-        lambda: (
-            not lab.succeeds(
-                ["kubectl", f"--kubeconfig={probe}", "get", "--raw=/version", "--request-timeout=1s"]
-            )
-        )
+    specs = {
+        "PriorityLevelConfiguration": {"type": "Limited", "limited": limited},
+        "FlowSchema": {
+            "matchingPrecedence": 2,
+            "priorityLevelConfiguration": {"name": "tight"},
+            "rules": [rule],
+        },
+    }
+    common = {"apiVersion": "flowcontrol.apiserver.k8s.io/v1", "metadata": {"name": "tight"}}
+    lab.apply(*(common | {"kind": kind, "spec": spec} for kind, spec in specs.items()))
+    tls, headers = (
+        ssl.create_default_context(cafile=lab.authority.certificate),
+        {"Authorization": f"Bearer {token}"},
     )
 
-    async with client_with(lab, tmp_path, {"token": token}) as client:
-        audit, began = Audit(lab, "gpuherd-agent", "test"), asyncio.get_running_loop().time()
+    with ExitStack() as connections:
+
+        def send(method, path, **more):
+            connection = HTTPSConnection("127.0.0.1", lab.config.port, context=tls)
+            connections.callback(connection.close)
+            connection.request(method, path, headers=headers | more)
+            return connection
+
+        def seat_taken():
+            send("POST", "/apis/authentication.k8s.io/v1/selfsubjectreviews", **{"Content-Length": "99"})
+            with send("GET", "/version").getresponse() as response:
+                return response.status == 429
+
+        wait_until("the API server to throttle", seat_taken, seconds=20)
+        yield token
+    lab.kubectl("delete", "flowschema/tight", "--ignore-not-found")
+
+
+async def test_a_throttled_request_waits_as_told_and_then_succeeds(control_plane, throttled_token, tmp_path):
+    async with client_with(control_plane, tmp_path, {"token": throttled_token}) as client:
+        audit, began = Audit(control_plane, "gpuherd-agent", "test"), time.monotonic()
         version = asyncio.create_task(client.version())
         await eventually(lambda: len(audit.requests()) >= 2)
-        assert (
-            asyncio.get_running_loop().time() - began >= 1
-        )  # the least Retry-After; our own back-off is shorter
-        lab.kubectl("delete", "flowschema", "none")
+        assert time.monotonic() - began >= 1  # the least Retry-After; our own back-off is shorter
+        control_plane.kubectl("delete", "flowschema/tight")
         assert await version == (1, 34)
 
 

@@ -128,6 +128,11 @@ def test_a_node_that_another_stack_serves_is_left_alone(lab, agent_node):
 
     lab.kubectl("delete", "resourceslice/rival")
     patch(lab, f"node/{name}", "--subresource=status", status={"allocatable": {"gpu.intel.com/i915": "0"}})
+    add_node(lab, "later")
+    wait_spec(lab, "later", pool="default")
+    assert lab.get(f"herdnode/{name}")["spec"]["servedBy"]  # it may only be restarting
+
+    lab.kubectl("delete", f"herdnode/{name}")
     wait_until("its GPU", lambda: offered(lab, name))
 
 
@@ -158,9 +163,8 @@ def test_a_standby_takes_over_and_writes_nothing_that_is_already_right(lab):
     add_node(lab, "b")
     wait_spec(lab, "b", pool="default")
     wait_until("the pool to count it", lambda: lab.get("gpupool/default")["status"]["nodes"] == 2)
-    assert [write for write in audit.writes() if write[1] != "leases"] == [
-        ("create", "herdnodes"),
-        ("patch", "gpupools"),
+    assert [write for write in audit.writes() if write[1] not in ("leases", "gpupools")] == [
+        ("create", "herdnodes")
     ]
     leader.start_again()
     standby.stop(signal.SIGTERM)

@@ -186,3 +186,21 @@ async def test_a_kind_that_is_not_served_is_empty_only_if_optional(client, caplo
         await optional.synced.wait()
         await eventually(lambda: "watching unserveds" in caplog.text)
         assert (optional.served, required.synced.is_set()) == (False, False)
+
+
+async def test_a_404_does_not_empty_a_kind_that_has_been_served(
+    client, relay, namespace, monkeypatch, caplog
+):
+    await create(client, namespace, "a")
+    async with watching(relay.client, Selection(Lease, namespace), recheck_absent=3600) as informer:
+        await informer.synced.wait()
+        with monkeypatch.context() as older_server:
+            older_server.setattr(Lease, "api_version", "coordination.k8s.io/v99")
+            await relay.cut()
+            relay.refusing = False
+            await eventually(
+                lambda: "could not find" in caplog.text or "404" in caplog.text or not informer.served
+            )
+        assert names(informer) == "a"
+        await create(client, namespace, "b")
+        await eventually(lambda: names(informer) == "ab")

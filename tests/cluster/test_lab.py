@@ -18,6 +18,8 @@ from gpuherd.lab.teardown import take_down
 from tests.cluster.conftest import need_root
 from tests.helpers import GPUHERD, ROOT, run, run_json, scan
 
+INTERRUPTIBLE = ["env", "--default-signal=INT"]  # a job in a shell's background inherits that it is ignored
+
 
 @pytest.fixture
 def state(tmp_path, monkeypatch):
@@ -86,7 +88,7 @@ def test_an_interruption_leaves_nothing_behind(state, command, step, how):
     need_root()
     before = traces(state)
     with subprocess.Popen(
-        [*GPUHERD, *command.split()], stderr=subprocess.PIPE, text=True, process_group=0
+        [*INTERRUPTIBLE, *GPUHERD, *command.split()], stderr=subprocess.PIPE, text=True, process_group=0
     ) as child:
         assert any(step in line for line in child.stderr)
         wait_until("a node's cgroup", lambda: traces(state)["cgroups"] != before["cgroups"])

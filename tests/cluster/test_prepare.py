@@ -50,7 +50,8 @@ async def test_only_our_own_results_are_prepared_and_each_claim_has_its_own_answ
     assert "has no GPU placeholder-0" in placeholder.error
     assert "no GPU allocated on node intel" in elsewhere.error
     assert "is gone" in earlier.error
-    assert await agent.NodePrepareResources(ClaimList(claims=claims)) == answer
+    again = (await agent.NodePrepareResources(ClaimList(claims=claims))).claims[claims[0].uid]
+    assert again.devices[0].cdi_device_ids[-1] == mixed.devices[0].cdi_device_ids[-1]
 
     for _ in range(2):
         released = await agent.NodeUnprepareResources(ClaimList(claims=claims))

@@ -1,5 +1,7 @@
 from dataclasses import replace
 
+import pytest
+
 from gpuherd.lab.cards import mi210
 from tests.helpers import GIB, scan
 
@@ -52,3 +54,17 @@ def test_without_kfd_a_gpu_still_serves_graphics(machine):
     gpus, (problem,) = scan(machine)
     assert gpus["gpu-0000-63-00-0"].device_nodes == ("/dev/dri/card0", "/dev/dri/renderD128")
     assert "/dev/kfd is missing" in problem
+
+
+@pytest.mark.parametrize(
+    ("unreadable", "left"), [([1], ["part1", "part2"]), ([2, 3], ["part0"]), ([1, 2, 3], [])]
+)
+def test_a_divided_card_is_never_taken_for_a_whole_one(machine, unreadable, left):
+    machine.plug(replace(CARD, partitions=3))
+    for number in unreadable:
+        path = f"sys/class/kfd/kfd/topology/nodes/{number}/properties"
+        machine.tree.remove(path)
+        machine.tree.write(path)
+    gpus, problems = scan(machine)
+    assert list(gpus) == [f"gpu-0000-63-00-0-{part}" for part in left]
+    assert "properties: cannot be read" in problems[0]

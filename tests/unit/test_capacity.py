@@ -2,6 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from gpuherd.model.claims import Grant
 from gpuherd.sharing.capacity import overbooking
 from tests.helpers import GIB, claim, gpu, grant
 
@@ -47,3 +48,22 @@ def test_what_is_admitted_never_exceeds_the_gpu(sizes, max_shares):
         assert (overbooking(new, [one for one, _ in admitted.values()], gpu(), max_shares) is None) is fits
         if fits:
             admitted[number] = new, size or 16
+
+
+@pytest.mark.parametrize(
+    ("held", "wanted", "memory"),
+    [
+        (grant(millicores=1000), grant(memory=GIB, millicores=0), GIB),
+        (grant(memory=GIB, millicores=0), grant(millicores=1000), None),
+    ],
+)
+def test_a_gpu_is_not_sold_again_when_its_memory_becomes_known_or_unknown(held, wanted, memory):
+    assert "team/old" in overbooking(claim("new", wanted), [claim("old", held)], gpu(memory_bytes=memory), 4)
+
+
+@pytest.mark.parametrize(
+    ("held", "wanted", "fits"), [("", "-part1", False), ("-part1", "", False), ("-part1", "-part10", True)]
+)
+def test_a_card_and_its_partitions_exclude_each_other(held, wanted, fits):
+    old, new = (claim(suffix, Grant("gpu", WHOLE.gpu + suffix)) for suffix in (held, wanted))
+    assert (overbooking(new, [old], gpu(name=WHOLE.gpu + wanted), 1) is None) is fits

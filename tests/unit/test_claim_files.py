@@ -1,8 +1,10 @@
 import json
 
 import pytest
+from msgspec.structs import replace
 
-from gpuherd.kubelet.cdi import ClaimFiles
+from gpuherd.kubelet.cdi import ClaimFiles, cdi_ids, last_answer
+from gpuherd.model.cdi import Edits
 from gpuherd.model.errors import HerdError
 from gpuherd.sharing.by_path import links_by_request, used_together
 from tests.helpers import claim, gpu, grant
@@ -31,6 +33,7 @@ def nodes_in(tmp_path):
     return {
         device["name"]: [node["path"] for node in device["containerEdits"]["deviceNodes"]]
         for device in devices
+        if "." not in device["name"]
     }
 
 
@@ -59,3 +62,21 @@ def test_with_no_pod_to_read_every_request_gets_every_link(write, tmp_path):
 def test_a_uid_is_never_a_path(tmp_path, uid):
     with pytest.raises(HerdError, match="not a valid claim UID"):
         ClaimFiles(tmp_path, tmp_path).remove(uid)
+
+
+def test_links_are_left_to_a_toolkit_that_makes_its_own():
+    gpus = cards(b3=0, b4=1)
+    gpus[gpu(3).name] = replace(gpus[gpu(3).name], toolkit_edits=Edits())
+    assert links_by_request(TWO, [], gpus) == {"first": {}, "second": {"b4": "card1"}}
+    together = replace(TWO, used_together=used_together(None, [TWO]))
+    assert links_by_request(together, [], gpus)["second"] == {"b3": "card0", "b4": "card1"}
+
+
+def test_each_answer_leads_with_new_ids_and_the_old_ones_stay_valid(write, tmp_path):
+    pair = claim("c", grant(3), grant(4))
+    answers = [ids for number in (1, 2, 3) for ids in cdi_ids(replace(pair, answers=number))]
+    write(cards(b3=0, b4=1), replace(pair, answers=3))
+    (spec,) = (json.loads(path.read_text()) for path in (tmp_path / "cdi").iterdir())
+    assert len({ids[0] for ids in answers}) == 6
+    assert {f"{spec['kind']}={device['name']}" for device in spec["devices"]} == set().union(*answers)
+    assert last_answer(set().union(*answers)) == 3

@@ -2,15 +2,18 @@
 
 import json
 import os
+import signal
 from dataclasses import replace
 
 import pytest
 import yaml
 
-from gpuherd.host import nvidia_driver
+from gpuherd.host import nvidia, nvidia_driver
 from gpuherd.host.discovery import Discovery
 from gpuherd.lab.cards import Mig, a100, flex_170
-from gpuherd.lab.nvidia import DRIVER_ROOT, FACTS, LIBRARIES
+from gpuherd.lab.nvidia import DRIVER_ROOT, FACTS, LIBRARIES, uuid_of
+from gpuherd.support.backoff import Backoff
+from gpuherd.support.child import ChildError, output_of
 from tests.helpers import GIB, scan
 
 FIRST, SECOND = a100("0000:07:00.0"), a100("0000:8f:00.0")
@@ -193,3 +196,67 @@ def test_a_damaged_spec_is_named_and_made_anew(machine):
     gpus, (problem,) = scan(machine)
     assert gpus["gpu-0000-07-00-0"].problem is None
     assert problem.startswith("/etc/cdi/nvidia.yaml: not a usable CDI spec")
+
+
+@pytest.fixture
+def always_asking(machine, monkeypatch):
+    """Scans as they are when the last answer has aged."""
+    monkeypatch.setattr(nvidia, "_REFRESH_SECONDS", 0)
+    monkeypatch.setattr(Backoff, "next", lambda _: 0)
+    return Discovery(machine.tree.root).scan
+
+
+@pytest.mark.parametrize(("path", "content"), [(CTK, "#!/bin/sh\nexit 1"), (f"{FACTS}/error", "999")])
+def test_a_failed_refresh_takes_no_gpu_away(machine, always_asking, path, content):
+    machine.plug(FIRST, SECOND)
+    before = always_asking().gpus
+    (machine.tree.root / path).write_text(content + "\n")
+    assert always_asking().gpus == before
+
+
+def test_a_gpu_that_stops_nvidia_ctk_costs_no_other_its_spec(machine):
+    machine.plug(FIRST, SECOND)
+    script = machine.tree.root / CTK
+    guard = f'case "$*" in *--device-id={uuid_of(SECOND)}*) ;; *) exit 1 ;; esac\n'
+    script.write_text(script.read_text().replace("for argument", guard + "for argument"))
+    assert scan(machine)[0]["gpu-0000-8f-00-0"].problem is None
+
+
+def test_a_lasting_failure_reads_the_same_each_time(machine, always_asking):
+    machine.plug(FIRST)
+    script = """printf 'time="%s" level=error msg="no driver"' $$ >&2; exit 1"""
+    (machine.tree.root / CTK).write_text(f"#!/bin/sh\n{script}")
+    assert always_asking() == always_asking()
+    assert always_asking().gpus[0].problem.endswith("nvidia-ctk failed: no driver")
+
+
+def test_a_spec_from_before_the_uvm_node_existed_is_stale(machine):
+    machine.plug(FIRST)
+    save_spec(machine)
+    path = machine.tree.root / "etc/cdi/nvidia.yaml"
+    path.write_text(path.read_text().replace("nvidia-uvm", "nvidiactl"))
+    assert "/dev/nvidia-uvm" in node_paths(scan(machine)[0]["gpu-0000-07-00-0"])
+    machine.tree.remove("dev/nvidia-uvm")
+    assert "/dev/nvidia-uvm is missing" in scan(machine)[1][0]
+
+
+@pytest.mark.parametrize(("owner", "current"), [(FIRST, True), (SECOND, False)])
+def test_a_mig_device_may_have_its_own_cards_graphics_node(machine, owner, current):
+    machine.plug(SLICED, SECOND)
+    machine.tree.write(f"sys/bus/pci/devices/{owner.address}/drm/card1")
+    machine.tree.write("dev/dri", card1="")
+    facts = machine.tree.root / FACTS / "cdi.json"
+    facts.write_text(
+        facts.read_text().replace('"deviceNodes": [', '"deviceNodes": [{"path": "/dev/dri/card1"},')
+    )
+    assert (scan(machine)[0]["gpu-0000-07-00-0-mig-1-0"].problem is None) is current
+
+
+def test_children_that_outlive_their_killing_do_not_pile_up(monkeypatch):
+    survivors = []
+    monkeypatch.setattr(os, "killpg", lambda pid, _: survivors.append(pid))
+    for _ in range(3):
+        with pytest.raises(ChildError, match=r"gave no answer within 0\.1 s"):
+            output_of("a stuck program", ["sleep", "60"], 0.1)
+    os.kill(survivors[0], signal.SIGKILL)
+    assert len(survivors) == 1

@@ -9,7 +9,7 @@ from gpuherd.model.gpu import Inventory
 from gpuherd.model.meta import ObjectMeta, find_condition
 from gpuherd.model.quantity import Quantity
 from gpuherd.pools.membership import claimants, node_spec, rivals, settings_of
-from gpuherd.pools.node_status import Findings, node_status, offered
+from gpuherd.pools.node_status import Findings, node_status, offered, shares_were_dropped
 from gpuherd.pools.pool_status import Member, pool_status
 from tests.helpers import gpu
 
@@ -115,3 +115,13 @@ def test_a_pools_message_stays_short_in_a_large_fleet():
     assert find_condition(status.conditions, "Sharing").message.startswith(
         "node n0000 (and 4999 more nodes): GPUs are"
     )
+
+
+def test_a_rival_that_is_only_restarting_does_not_lose_its_node():
+    served = node_spec([pool("a")], ("nvidia.com/gpu",), None)
+    for pools in ([pool("a")], [pool("b"), pool("c")], []):
+        assert node_spec(pools, (), served).served_by == ("nvidia.com/gpu",)
+
+
+def test_dropped_shares_are_remembered_even_where_the_pool_no_longer_shares():
+    assert shares_were_dropped(reported(herd_node(), Inventory((gpu(),)), Findings(shares_dropped=True)))

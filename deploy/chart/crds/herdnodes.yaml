@@ -87,8 +87,7 @@ spec:
                 description: The pool that these settings come from.
                 type: string
               servedBy:
-                description: Other plugins and drivers that offer this node's GPUs. gpuherd then offers
-                  none.
+                description: Other stacks that have served this node's GPUs. gpuherd then offers none.
                 type: array
                 items:
                   type: string

@@ -12,7 +12,7 @@ from gpuherd.agent.state import StateFile
 from gpuherd.kube.client import Client
 from gpuherd.kube.errors import ApiError, KubeError
 from gpuherd.kubelet import checkpoint
-from gpuherd.kubelet.cdi import ClaimFiles
+from gpuherd.kubelet.cdi import ClaimFiles, last_answer
 from gpuherd.model.claims import ClaimId, Grant, PreparedClaim
 from gpuherd.model.core import Pod
 from gpuherd.model.dra import ResourceClaim
@@ -91,9 +91,10 @@ class Claims:
         if self._recovered:
             return
         async with self._lock:
-            held = checkpoint.prepared_claims(self._kubelet_dir) or ()
-            for claim in held:
+            held = checkpoint.prepared_claims(self._kubelet_dir) or {}
+            for claim, ids in held.items():
                 if claim.uid not in self._prepared and (found := (await self._read([claim])).get(claim.uid)):
+                    found = replace(found, answers=last_answer(ids))
                     self._state.update(claims={**self._prepared, claim.uid: found})
                     log.info("recovered %s from the kubelet's checkpoint", claim)
             self._recovered = True
@@ -155,6 +156,7 @@ class Claims:
             self._check_usable(name)
             if not known or known.grants != claim.grants:
                 await self._check_room(claim, name)
+        claim = replace(claim, answers=known.answers + 1 if known else 1)
         self._state.update(claims={**self._prepared, claim_id.uid: claim})
         self._write_files(claim, wanted)
         log.info("prepared %s with %s", claim_id, ", ".join(grant.gpu for grant in claim.grants))

@@ -20,6 +20,7 @@ from gpuherd.kubelet.cdi import ClaimFiles
 from gpuherd.kubelet.dra_plugin import DraPlugin, plugin_dir
 from gpuherd.model.api import READY, HerdNode
 from gpuherd.model.errors import HerdError
+from gpuherd.model.gpu import Gpu
 from gpuherd.model.meta import find_condition
 from gpuherd.model.versions import KubeVersion
 from gpuherd.pools.node_status import NOT_REGISTERED, Findings, node_status, offered, shares_were_dropped
@@ -113,10 +114,19 @@ class Agent:
         await self._claims.recover()
         await self._hardware.scanned.wait()
         inventory = self._hardware.inventory
+        # After an outage, the server may be back with another version or other gates.
+        recoveries = self._herd_nodes.recoveries
+        shares_dropped = shares_were_dropped(node) and recoveries == self._recoveries
+        if self._version is None or recoveries != self._recoveries:
+            if self._version:
+                self._slices.informer.recheck()
+            self._version, self._recoveries = await self._client.version(), recoveries
         refusal: ApiError | None = None
-        shares_dropped = shares_were_dropped(node)
         try:
-            shares_dropped = self._slices.informer.served and await self._offer(node, shares_dropped)
+            if self._slices.informer.served:
+                shares_dropped = await self._offer(
+                    node, offered(node.spec, inventory), self._version, shares_dropped
+                )
         except ApiError as error:
             if error.outdated:
                 raise
@@ -133,21 +143,17 @@ class Agent:
         if refusal:
             raise refusal
 
-    async def _offer(self, node: HerdNode, shares_dropped: bool) -> bool:
+    async def _offer(
+        self, node: HerdNode, gpus: list[Gpu], version: KubeVersion, shares_dropped: bool
+    ) -> bool:
         """Publish the GPUs, and say whether the cluster turned out unable to share them."""
-        gpus = offered(node.spec, self._hardware.inventory)
-        recoveries = self._herd_nodes.recoveries
-        # After an outage, the server may be back with another version or other gates.
-        restarted = recoveries != self._recoveries
-        if self._version is None or restarted:
-            self._version, self._recoveries = await self._client.version(), recoveries
         # A GPU stays shareable while shares are out, or the scheduler would take it for a free one.
         wants_shares = bool(gpus) and (node.spec.max_shares > 1 or self._claims.any_shared)
-        whole = layout(gpus, None, self._version)
+        whole = layout(gpus, None, version)
         if wants_shares:
-            if shares_dropped and not restarted and self._slices.match(whole):
+            if shares_dropped and self._slices.match(whole):
                 return True
-            shared = layout(gpus, node.spec.max_shares, self._version)
+            shared = layout(gpus, node.spec.max_shares, version)
             if not self._slices.match(shared):
                 await self._slices.publish(shared, node.metadata.owner_references)
             if self._slices.shareable:

@@ -13,6 +13,7 @@ _DRIVER = "amdgpu"
 _KFD = "/dev/kfd"
 _TOPOLOGY = "/sys/class/kfd/kfd/topology/nodes"
 _PLATFORM = "/sys/devices/platform"
+_DIVIDED = ("DPX", "TPX", "QPX", "CPX")
 # gfx_target_version of the processors with a GPU inside: gfx902, gfx909, gfx90c and so on.
 _APUS = {90002, 90009, 90012, 100303, 100305, 100306, 110003, 110500, 110501, 110502, 110503}
 
@@ -58,10 +59,15 @@ class Amd:
                 card = self._card(files, device, first, nodes)
                 slot = device.address.rpartition(".")[0]
                 others = [node for node in kfd if node.slot == slot and node.render_node not in card_nodes]
-                if first and others:
-                    gpus += _partitions(files, device, card, [first, *others], {nodes[-1]: nodes, **platform})
-                else:
-                    gpus.append(card)
+                mode = files.text(f"{device.path}/current_compute_partition")
+                # If kfd cannot be read, the mode still tells that the card's own nodes are only a part of it.
+                if others or mode in _DIVIDED:
+                    parts = [first, *others] if first else others
+                    gpus += _partitions(files, device, card, parts, {nodes[-1]: nodes, **platform})
+                    if not first:
+                        files.problems.append(f"{device.address}: kfd does not list all its partitions")
+                    continue
+                gpus.append(card)
                 if not (first and compute):
                     lack = "kfd does not list it" if compute else f"{_KFD} is missing"
                     files.problems.append(f"{device.address}: {lack}, so it serves graphics and video only")

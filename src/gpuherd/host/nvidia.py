@@ -19,6 +19,8 @@ _DRIVER = "nvidia"
 _CAPABILITIES = "/proc/driver/nvidia/capabilities"
 _SHARED_NODES = ("/dev/nvidiactl", "/dev/nvidia-uvm", "/dev/nvidia-uvm-tools", "/dev/nvidia-modeset")
 _REFRESH_SECONDS = 300.0
+# With nothing under the roots, the loader may still know NVML: NixOS, LD_LIBRARY_PATH.
+_ON_LOADER_PATH = Driver("", LIBRARY)
 
 
 class Nvidia:
@@ -28,6 +30,7 @@ class Nvidia:
     def __init__(self, driver_root: str | None, cdi_dir: Path | None) -> None:
         self._roots = (driver_root,) if driver_root else DEFAULT_ROOTS
         self._cdi_dir = cdi_dir
+        self._toolkit = nvidia_toolkit.Toolkit()
         # Asking NVML costs a process and wakes every GPU, so its answer stands until cheap signs change.
         self._signs: object = None
         self._expiry = 0.0
@@ -44,7 +47,14 @@ class Nvidia:
         specs = nvidia_toolkit.spec_files(files, self._cdi_dir)
         signs = (cards, driver, _file_signs(files, driver, specs))
         if signs != self._signs or time.monotonic() >= self._expiry:
-            self._answer = self._ask(HostFiles(files.root), cards, driver, specs)
+            try:
+                self._answer = self._ask(HostFiles(files.root), cards, driver or _ON_LOADER_PATH, specs)
+            except ChildError as error:
+                which = ", ".join(card.address for card in cards) or "NVIDIA"
+                cause = error if driver else f"no {LIBRARY} under {' or '.join(self._roots)}"
+                # With no other sign of a change, one failed read is no reason to take GPUs away.
+                kept = self._answer.gpus if signs == self._signs else ()
+                self._answer = Inventory(kept, (f"{which}: waiting for NVIDIA's driver: {cause}",))
             if signs != self._signs or not self._answer.problems:
                 self._retry.reset()
             self._signs = signs
@@ -54,23 +64,19 @@ class Nvidia:
         files.problems += self._answer.problems
         return list(self._answer.gpus)
 
-    def _ask(
-        self, files: HostFiles, cards: list[PciDevice], driver: Driver | None, specs: list[Path]
-    ) -> Inventory:
-        which = ", ".join(card.address for card in cards) or "NVIDIA"
-        try:
-            # With nothing under the roots, the loader may still know NVML: NixOS, WSL, LD_LIBRARY_PATH.
-            report = (driver or Driver("", LIBRARY)).read_nvml()
-        except ChildError as error:
-            cause = error if driver else f"no {LIBRARY} under {' or '.join(self._roots)}"
-            return Inventory(problems=(f"{which}: waiting for NVIDIA's driver: {cause}",))
+    def _ask(self, files: HostFiles, cards: list[PciDevice], driver: Driver, specs: list[Path]) -> Inventory:
+        report = driver.read_nvml()
+        if report.gpus and not files.exists("/dev/nvidia-uvm"):
+            files.problems.append(
+                "/dev/nvidia-uvm is missing, so CUDA will fail; run `nvidia-modprobe -u -c=0`"
+            )
         files.problems += report.problems
         known = {gpu.address for gpu in report.gpus}
         files.problems += [
             f"{card.address}: NVML does not list it" for card in cards if card.address not in known
         ]
         gpus = list(self._gpus(files, {card.address: card for card in cards}, report))
-        gpus = nvidia_toolkit.with_edits(files, driver or Driver("", LIBRARY), specs, gpus)
+        gpus = self._toolkit.with_edits(files, driver, specs, gpus)
         files.problems += [f"{gpu.name}: not offered: {gpu.problem}" for gpu in gpus if gpu.problem]
         return Inventory(gpus=tuple(gpus), problems=tuple(files.problems))
 

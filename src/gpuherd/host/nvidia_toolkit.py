@@ -5,12 +5,15 @@ kind, where a second definition of a name would make the runtime refuse both.
 """
 
 import re
+import time
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 import msgspec
 from msgspec.structs import replace
 
+from gpuherd.host.drm import drm_nodes
 from gpuherd.host.files import HostFiles
 from gpuherd.host.nvidia_driver import Driver
 from gpuherd.model.cdi import CdiSpec, Edits, merged
@@ -28,7 +31,7 @@ _PROGRAMS = (
     "/usr/local/bin/nvidia-ctk",
 )
 _VERSIONED_LIBRARY = re.compile(r"/lib(?:cuda|nvidia-ml)\.so\.(\d+\.[\d.]+)$")
-_OWN_NODE = re.compile(r"/dev/(nvidia\d+|nvidia-caps/nvidia-cap\d+)")
+_VITAL_NODE = re.compile(r"/dev/nvidia(\d+|ctl|-uvm|-caps/nvidia-cap\d+)")
 
 
 def spec_files(files: HostFiles, cdi_dir: Path | None) -> list[Path]:
@@ -38,21 +41,45 @@ def spec_files(files: HostFiles, cdi_dir: Path | None) -> list[Path]:
     return [path for path in found if path.suffix in (".json", ".yaml")]
 
 
-def with_edits(files: HostFiles, driver: Driver, paths: list[Path], gpus: list[Gpu]) -> list[Gpu]:
-    """Give each GPU its edits from a current spec, or else the reason why there is none."""
-    specs = list(_read_specs(files, paths))
-    failure = "nvidia-ctk made none that matches it"
-    if not all(_edits_for(files, specs, gpu) for gpu in gpus):
+class Toolkit:
+    def __init__(self) -> None:
+        # By UUID. Kept while it is current, so that a later failure of nvidia-ctk takes no GPU away.
+        self._generated: dict[str | None, Edits] = {}
+
+    def with_edits(self, files: HostFiles, driver: Driver, paths: list[Path], gpus: list[Gpu]) -> list[Gpu]:
+        """Give each GPU its edits from a current spec, or else the reason why there is none."""
+        saved = list(_read_specs(files, paths))
+
+        def edits_for(gpu: Gpu) -> Edits | None:
+            candidates = (*_entries(saved, gpu), self._generated.get(gpu.uuid))
+            return next((edits for edits in candidates if edits and _is_current(files, edits, gpu)), None)
+
+        lacking = [gpu for gpu in gpus if not edits_for(gpu)]
+        failure = lacking and self._generate(files, driver, lacking)
+        return [
+            replace(gpu, toolkit_edits=edits)
+            if (edits := edits_for(gpu))
+            else replace(gpu, problem=f"it has no current CDI spec, and {failure}")
+            for gpu in gpus
+        ]
+
+    def _generate(self, files: HostFiles, driver: Driver, gpus: list[Gpu]) -> str:
+        """Run nvidia-ctk, and say why a GPU may still be without a spec afterwards."""
+        failure = "nvidia-ctk made none that matches it"
+        deadline = time.monotonic() + _TIMEOUT
+        specs: list[CdiSpec] = []
         try:
-            specs += _generate(files, driver)
+            specs = _run_ctk(files, driver)
         except ChildError as error:
-            failure = str(error)
-    return [
-        replace(gpu, toolkit_edits=edits)
-        if (edits := _edits_for(files, specs, gpu))
-        else replace(gpu, problem=f"it has no current CDI spec, and {failure}")
-        for gpu in gpus
-    ]
+            # Its log lines carry the time, which would make the same failure look new at each try.
+            failure = re.sub(r'time=".*? msg="(.*?)"?$', r"\1", str(error))
+            # It stops at the first GPU that it cannot read. Newer versions can be given just one.
+            for gpu in gpus:
+                with suppress(ChildError):
+                    if time.monotonic() < deadline:
+                        specs += _run_ctk(files, driver, f"--device-id={gpu.uuid}")
+        self._generated |= {gpu.uuid: edits for gpu in gpus for edits in _entries(specs, gpu)}
+        return failure
 
 
 def _read_specs(files: HostFiles, paths: list[Path]) -> Iterator[CdiSpec]:
@@ -69,31 +96,31 @@ def _parse(content: bytes) -> list[CdiSpec]:
     return [spec for spec in specs if spec.kind == _KIND]
 
 
-def _edits_for(files: HostFiles, specs: list[CdiSpec], gpu: Gpu) -> Edits | None:
-    entries = (
+def _entries(specs: list[CdiSpec], gpu: Gpu) -> list[Edits]:
+    return [
         merged([spec.container_edits, device.container_edits])
         for spec in specs
         for device in spec.devices
         if device.name == gpu.uuid
-    )
-    return next((edits for edits in entries if _is_current(files, edits, gpu)), None)
+    ]
 
 
 def _is_current(files: HostFiles, edits: Edits, gpu: Gpu) -> bool:
     """A spec goes stale with a driver upgrade, a MIG change, or a boot that renumbers the GPUs."""
     versions = {found[1] for mount in edits.mounts if (found := _VERSIONED_LIBRARY.search(mount.host_path))}
     named = {node.path for node in edits.device_nodes}
+    own_dri = drm_nodes(files, f"/sys/bus/pci/devices/{gpu.pci_address}")
     needed = [mount.host_path for mount in edits.mounts]
     needed += [node.host_path or node.path for node in edits.device_nodes]
     return (
         versions <= {gpu.driver_version}
-        and set(filter(_OWN_NODE.fullmatch, named)) == set(filter(_OWN_NODE.fullmatch, gpu.device_nodes))
-        and all(path in gpu.device_nodes for path in named if path.startswith("/dev/dri/"))
+        and set(filter(_VITAL_NODE.fullmatch, named)) == set(filter(_VITAL_NODE.fullmatch, gpu.device_nodes))
+        and all(path in own_dri for path in named if path.startswith("/dev/dri/"))
         and all(files.exists(path) for path in needed)
     )
 
 
-def _generate(files: HostFiles, driver: Driver) -> list[CdiSpec]:
+def _run_ctk(files: HostFiles, driver: Driver, *flags: str) -> list[CdiSpec]:
     program = next((path for path in _PROGRAMS if files.exists(path)), None)
     if not program:
         raise ChildError("nvidia-ctk is not installed on the node")
@@ -108,6 +135,7 @@ def _generate(files: HostFiles, driver: Driver) -> list[CdiSpec]:
         f"--driver-root={files.local(driver.root)}",
         f"--dev-root={files.local(dev_root)}",
         f"--nvidia-ctk-path={hook if files.exists(hook) else program.removesuffix('.real')}",
+        *flags,
     ]
     output = output_of("nvidia-ctk", command, _TIMEOUT, {"LD_PRELOAD": driver.library})
     try:

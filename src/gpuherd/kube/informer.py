@@ -16,6 +16,7 @@ from gpuherd.kube.errors import ApiError, KubeError, UnreachableError
 from gpuherd.model.codec import Record, decode
 from gpuherd.model.meta import ApiObject
 from gpuherd.support.backoff import Backoff
+from gpuherd.support.tasks import wait_for_event
 
 log = logging.getLogger(__name__)
 
@@ -67,6 +68,7 @@ class Informer(Generic[K]):
         self._page_size = page_size
         self._version = ""  # where the next watch starts; empty while a list is due
         self._failing = False
+        self._recheck = asyncio.Event()
 
     async def run(self) -> None:
         backoff = Backoff()
@@ -81,7 +83,12 @@ class Informer(Generic[K]):
                 wait = self._handle(error)
             if time.monotonic() - started > _HEALTHY_SECONDS:
                 backoff.reset()
-            await asyncio.sleep(backoff.next(wait))
+            await wait_for_event(self._recheck, backoff.next(wait))
+
+    def recheck(self) -> None:
+        """If the kind was not served, ask again now."""
+        if not self.served:
+            self._recheck.set()
 
     def remember(self, written: K) -> K:
         """Cache the answer to our own write, so that it is not made again before its event arrives."""
@@ -97,7 +104,9 @@ class Informer(Generic[K]):
     def _handle(self, error: KubeError) -> float:
         """Decide how to carry on, and return the least time to wait."""
         if isinstance(error, ApiError):
-            if error.not_found and self._recheck_absent is not None:
+            # For a kind that was there, 404 more likely comes from a proxy or an older server.
+            was_served = self.synced.is_set() and self.served
+            if error.not_found and self._recheck_absent is not None and not was_served:
                 self.served = False
                 self._replace({}, "")
                 return self._recheck_absent * random.uniform(1, 1.5)

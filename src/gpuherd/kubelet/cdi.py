@@ -2,7 +2,7 @@
 
 import re
 import shutil
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -17,8 +17,27 @@ from gpuherd.support.files import write_atomically
 KIND = f"{DRIVER}/claim"
 
 
-def cdi_id(claim: PreparedClaim, request: str) -> str:
-    return f"{KIND}={claim.request_key(request)}"
+def cdi_ids(claim: PreparedClaim) -> list[list[str]]:
+    """For each grant, the IDs to give the kubelet now: a tag, and with a request's first grant, its edits.
+
+    A kubelet that prepares a claim again, as after a reboot, adds the answer to the earlier ones
+    (kubernetes/kubernetes#140471). It puts each device's first ID into the pod's status, and two
+    equal IDs get that status refused for good. So each answer leads with tags that are new.
+    """
+    edits = {request: [claim.request_key(request)] for request in claim.requests}
+    return [
+        [f"{KIND}={name}" for name in (_tag(claim, claim.answers, index), *edits.pop(grant.request, ()))]
+        for index, grant in enumerate(claim.grants)
+    ]
+
+
+def last_answer(ids: Iterable[str]) -> int:
+    """Which answer the newest of these IDs came with."""
+    return max((int(tag[1]) for one in ids if (tag := re.search(r"\.(\d{1,9})\.\d+$", one))), default=0)
+
+
+def _tag(claim: PreparedClaim, answer: int, index: int) -> str:
+    return f"{claim.request_key(claim.grants[index].request)}.{answer}.{index}"
 
 
 class ClaimFiles:
@@ -46,6 +65,10 @@ class ClaimFiles:
             if all(name in gpus for name in names):
                 by_path = self._link_folder(claim.id.uid, request, links[request])
                 devices[claim.request_key(request)] = merged([*(gpus[name].edits for name in names), by_path])
+        for index, grant in enumerate(claim.grants):
+            if edits := devices.get(claim.request_key(grant.request)):
+                harmless = Edits(device_nodes=edits.device_nodes[:1])  # CDI wants every name to do something
+                devices |= {_tag(claim, answer + 1, index): harmless for answer in range(claim.answers)}
         path = self._spec_path(claim.id.uid)
         content = encode(spec_of(KIND, devices)) if devices else None
         if content == (path.read_bytes() if path.exists() else None):

@@ -11,8 +11,12 @@ from gpuherd.model.dra import DRIVER
 log = logging.getLogger(__name__)
 
 
+class _Device(msgspec.Struct):
+    ids: list[str] | None = msgspec.field(name="CDIDeviceIDs")
+
+
 class _DriverState(msgspec.Struct, rename="pascal"):
-    devices: list[msgspec.Raw] | None
+    devices: list[_Device] | None
 
 
 class _Claim(msgspec.Struct, rename="pascal"):
@@ -31,8 +35,8 @@ class _Checkpoint(msgspec.Struct, rename="pascal"):
     data: str
 
 
-def prepared_claims(kubelet_dir: Path) -> list[ClaimId] | None:
-    """The claims for which the kubelet holds devices of ours, or None if that cannot be known."""
+def prepared_claims(kubelet_dir: Path) -> dict[ClaimId, list[str]] | None:
+    """The CDI IDs of ours that the kubelet holds, by claim, or None if that cannot be known."""
     path = kubelet_dir / "dra_manager_state"
     try:
         data = msgspec.json.decode(msgspec.json.decode(path.read_bytes(), type=_Checkpoint).data, type=_Data)
@@ -43,8 +47,10 @@ def prepared_claims(kubelet_dir: Path) -> list[ClaimId] | None:
     except (OSError, ValueError) as error:
         log.warning("%s cannot be read: %s", path, error)
         return None
-    return [
-        ClaimId(uid=claim.uid, namespace=claim.namespace, name=claim.claim_name)
+    return {
+        ClaimId(claim.uid, claim.namespace, claim.claim_name): [
+            one for each in devices for one in each.ids or ()
+        ]
         for claim in data.claim_info_state_list or ()
-        if DRIVER in claim.driver_state and claim.driver_state[DRIVER].devices
-    ]
+        if DRIVER in claim.driver_state and (devices := claim.driver_state[DRIVER].devices)
+    }

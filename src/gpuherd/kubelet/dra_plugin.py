@@ -8,7 +8,7 @@ from typing import Protocol
 
 from grpclib.server import Server, Stream
 
-from gpuherd.kubelet.cdi import cdi_id
+from gpuherd.kubelet.cdi import cdi_ids
 from gpuherd.kubelet.proto import dra_pb2, registration_pb2
 from gpuherd.kubelet.proto.dra_grpc import DRAPluginBase
 from gpuherd.kubelet.proto.registration_grpc import RegistrationBase
@@ -95,16 +95,11 @@ class _ClaimService(DRAPluginBase):
     def _result(self, outcome: PreparedClaim | HerdError) -> dra_pb2.PrepareResult:
         if isinstance(outcome, HerdError):
             return dra_pb2.PrepareResult(error=str(outcome))
-        # One CDI device holds all of a request's GPUs, so the first of them carries its ID.
-        ids = {request: [cdi_id(outcome, request)] for request in outcome.requests}
         devices = [
             dra_pb2.Device(
-                request_names=[grant.request],
-                pool_name=self._pool,
-                device_name=grant.gpu,
-                cdi_device_ids=ids.pop(grant.request, []),
+                request_names=[grant.request], pool_name=self._pool, device_name=grant.gpu, cdi_device_ids=ids
             )
-            for grant in outcome.grants
+            for grant, ids in zip(outcome.grants, cdi_ids(outcome), strict=True)
         ]
         return dra_pb2.PrepareResult(devices=devices)
 

@@ -25,6 +25,13 @@ def unified() -> bool:
     return (_ROOT / "cgroup.controllers").exists()
 
 
+def can_hold_pods() -> bool:
+    """Not in a container on v2, whose top cgroup is no real root and already has processes."""
+    return not (
+        unified() and (_ROOT / "cgroup.type").exists() and (_ROOT / "cgroup.procs").read_text().strip()
+    )
+
+
 def hierarchies() -> list[Hierarchy]:
     mounts = (line.split() for line in Path("/proc/self/mounts").read_text().splitlines())
     return [

@@ -12,6 +12,7 @@ from typing import Any
 
 import yaml
 
+from gpuherd.lab import cgroups
 from gpuherd.lab.cards import DEFAULT_NODES, Card
 from gpuherd.lab.control_plane import free_ports, start_control_plane
 from gpuherd.lab.node import LabNode
@@ -42,6 +43,8 @@ def why_no_kubelets() -> str | None:
         ["unshare", "--net", "--mount", "--pid", "--fork", "true"], capture_output=True
     ).returncode:
         return "root may not create namespaces here"
+    if not cgroups.can_hold_pods():
+        return "this container's cgroup cannot hold pods"
     return None
 
 

@@ -69,7 +69,7 @@ class HerdNodeSpec(Settings, frozen=True):
     pool: Annotated[str, Meta(description="The pool that these settings come from.")] = ""
     served_by: Annotated[
         tuple[str, ...],
-        Meta(description="Other plugins and drivers that offer this node's GPUs. gpuherd then offers none."),
+        Meta(description="Other stacks that have served this node's GPUs. gpuherd then offers none."),
     ] = ()
 
 

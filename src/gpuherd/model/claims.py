@@ -40,6 +40,7 @@ class PreparedClaim(Record, frozen=True):
     grants: tuple[Grant, ...]
     # Sets of requests, by `request_key`, that one container uses together. They can span claims.
     used_together: tuple[tuple[str, ...], ...] = ()
+    answers: int = 1  # how often the kubelet has been told that it is prepared
 
     @property
     def requests(self) -> list[str]:

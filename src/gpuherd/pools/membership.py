@@ -33,7 +33,11 @@ def rivals(node: Node, slice_drivers: Iterable[str]) -> tuple[str, ...]:
 
 
 def node_spec(pools: list[GpuPool], served_by: tuple[str, ...], present: HerdNodeSpec | None) -> HerdNodeSpec:
-    """A node in no pool is only observed. One in several keeps what it has, until a person decides."""
+    """A node in no pool is only observed. One in several keeps what it has, until a person decides.
+
+    A rival that was seen once is remembered. It offers nothing while it restarts, yet its pods run on.
+    """
+    served_by = tuple(sorted({*served_by, *(present.served_by if present else ())}))
     if len(pools) == 1:
         return replace(settings_of(pools[0]), served_by=served_by)
     return replace(present if pools and present else HerdNodeSpec(), served_by=served_by)

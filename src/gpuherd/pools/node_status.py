@@ -54,7 +54,7 @@ def node_status(node: HerdNode, inventory: Inventory, findings: Findings, now: d
         if troubles
         else condition(DEGRADED, False, "NoProblems"),
     ]
-    if on_offer and node.spec.max_shares > 1:
+    if on_offer and (node.spec.max_shares > 1 or findings.shares_dropped):
         conditions.append(_sharing(findings))
     return HerdNodeStatus(
         observed_generation=node.metadata.generation,
@@ -101,7 +101,10 @@ def _ready(spec: HerdNodeSpec, on_offer: int, findings: Findings) -> Condition:
     if spec.mode == "Observe":
         return condition(READY, True, "Observing")
     if spec.served_by:
-        message = f"its GPUs are offered as {', '.join(spec.served_by)}, so gpuherd offers none"
+        message = (
+            f"its GPUs are served as {', '.join(spec.served_by)}, so gpuherd offers none; "
+            "once that stack and its pods are gone, delete the HerdNode to take over"
+        )
         return condition(READY, False, "ServedElsewhere", message)
     if spec.mode != "DRA":
         return condition(READY, False, "ModeNotSupported", f"this version has no mode {spec.mode}; use DRA")

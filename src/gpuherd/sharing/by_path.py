@@ -51,5 +51,7 @@ def links_by_request(
         own = claim.request_key(request)
         keys = {own}.union(*(group for group in claim.used_together if own in group))
         cards = [gpus[name] for key, name in granted if key in keys and name in gpus]
+        if all(card.toolkit_edits for card in cards):
+            cards = []  # the toolkit's hook makes them, and our folder would be read-only to it
         links[request] = {link: node for card in cards for link, node in card.by_path.items()}
     return links

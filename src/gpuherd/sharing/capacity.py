@@ -26,23 +26,34 @@ def taken(grants: Iterable[Grant], whole: Mapping[str, int]) -> Counter[str]:
 
 
 def holders(gpu: str, claims: Iterable[PreparedClaim]) -> list[PreparedClaim]:
-    return [claim for claim in claims if any(grant.gpu == gpu and not grant.admin for grant in claim.grants)]
+    return [claim for claim in claims if _occupying(gpu, claim)]
 
 
 def overbooking(
     new: PreparedClaim, prepared: Iterable[PreparedClaim], gpu: Gpu, max_shares: int
 ) -> str | None:
     """Why `new` must not have its part of `gpu`. Schedulers under load have allocated a device twice."""
-    if not holders(gpu.name, [new]):
+    if not _occupying(gpu.name, new):
         return None
     others = [claim for claim in holders(gpu.name, prepared) if claim.id.uid != new.id.uid]
+    grants = [grant for claim in (new, *others) for grant in _occupying(gpu.name, claim)]
+    held = f"is already held by claim {', '.join(str(claim.id) for claim in others[:3])}"
     whole = capacity(gpu.memory_bytes, max_shares)
-    total = taken(
-        (grant for claim in (new, *others) for grant in claim.grants if grant.gpu == gpu.name), whole
-    )
+    total = taken(grants, whole)
     for name, limit in whole.items():
         if total[name] > limit:
-            held = f"is already held by claim {', '.join(str(claim.id) for claim in others[:3])}"
             excess = f"{name} would come to {Quantity(total[name])} of {Quantity(limit)}"
             return f"{gpu.name} {held if others else 'is too small'}: {excess}"
+    # Amounts cannot be added up across a new partitioning, or once a GPU's memory is known or lost.
+    if others and len({(grant.gpu, MEMORY in grant.amounts) for grant in grants}) > 1:
+        return f"{gpu.name} {held}, from when it was offered in another form"
     return None
+
+
+def _occupying(gpu: str, claim: PreparedClaim) -> list[Grant]:
+    """The claim's grants of that GPU, of the card that it is part of, or of its parts."""
+    return [
+        grant
+        for grant in claim.grants
+        if not grant.admin and (f"{gpu}-".startswith(f"{grant.gpu}-") or grant.gpu.startswith(f"{gpu}-"))
+    ]

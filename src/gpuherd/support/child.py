@@ -14,10 +14,17 @@ class ChildError(HerdError):
     """The child could not start, failed, or ran out of time."""
 
 
+# By label, a child that was killed and may not be dead yet.
+_killed: dict[str, subprocess.Popen[bytes]] = {}
+
+
 def output_of(
     label: str, command: Sequence[str], timeout: float, env: Mapping[str, str] | None = None
 ) -> bytes:
     """Run `command` and return what it printed. `env` adds to the present environment."""
+    too_slow = ChildError(f"{label} gave no answer within {timeout:g} s")
+    if label in _killed and _killed[label].poll() is None:
+        raise too_slow  # another would only get stuck behind it
     try:
         child = subprocess.Popen(
             command,
@@ -35,8 +42,11 @@ def output_of(
         with suppress(ProcessLookupError):
             os.killpg(child.pid, signal.SIGKILL)
         # A process stuck inside a driver outlives SIGKILL, so the caller must not wait for it.
-        threading.Thread(target=child.communicate, daemon=True).start()
-        raise ChildError(f"{label} gave no answer within {timeout:g} s") from None
+        reaper = threading.Thread(target=child.communicate, daemon=True)
+        reaper.start()
+        reaper.join(1.0)
+        _killed[label] = child
+        raise too_slow from None
     if child.returncode < 0:
         raise ChildError(f"{label} crashed: {signal.strsignal(-child.returncode)}")
     if child.returncode:
