@@ -31,7 +31,7 @@ def lab_fixture(name, **plan):
     def fixture(tmp_path_factory):
         if plan.get("kubelets", True):
             need_root()
-        with Lab.temporary(tmp_path_factory.mktemp(name), Plan(**plan)) as lab:
+        with Lab.temporary(tmp_path_factory.mktemp(name), Plan(scan_interval=1.0, **plan)) as lab:
             yield lab
 
     return fixture

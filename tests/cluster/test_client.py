@@ -98,7 +98,7 @@ async def test_a_server_that_another_authority_signed_is_not_trusted(control_pla
 
 @pytest.fixture
 def throttled_token(control_plane):
-    """A token whose requests get 429: its priority level has one seat, and an unfinished request holds that."""
+    """A token whose requests get 429: an unfinished request holds the one seat of its priority level."""
     lab, token = control_plane, control_plane.token("gpuherd-agent")
     limited = {"nominalConcurrencyShares": 0, "borrowingLimitPercent": 0, "limitResponse": {"type": "Reject"}}
     anything = {"verbs": ["*"], "apiGroups": ["*"], "resources": ["*"], "clusterScope": True}

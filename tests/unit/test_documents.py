@@ -17,6 +17,10 @@ def test_files_as_people_save_them(content):
     assert parse_documents(content) == [{"a": [1]}]
 
 
+def test_json_is_read_as_json():
+    assert parse_documents(rb'{"a": "\ud83d\ude00", "b": 1e3}') == [{"a": "\U0001f600", "b": 1000}]
+
+
 def alias_bomb():
     levels = [f"l{n}: &l{n} [{', '.join([f'*l{n - 1}'] * 9)}]" for n in range(1, 12)]
     return "\n".join(["l0: &l0 [x]", *levels]).encode()
@@ -28,7 +32,8 @@ def alias_bomb():
         pytest.param(b"a: 1\n b: 2\n", "line 2", id="syntax"),
         pytest.param(b"a: \xff", "can't decode", id="encoding"),
         pytest.param(b"a: !!python/name:os.system", "constructor", id="code"),
-        pytest.param(b"[" * 100 + b"]" * 100, "nested", id="depth"),
+        pytest.param(b"a: " + b"[" * 100 + b"]" * 100, "nested", id="depth"),
+        pytest.param(b'{"a":' * 100_000, "nest", id="JSON depth"),
         pytest.param(b"#" * (MAX_BYTES + 1), "larger than", id="size"),
         pytest.param(alias_bomb(), "more than 500000 values", id="aliases"),
     ],

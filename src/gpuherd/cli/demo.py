@@ -20,7 +20,7 @@ def demo() -> None:
 
     The cluster is real and the GPUs are simulated. Nothing is left behind but cached downloads.
 
-    Example: sudo gpuherd demo
+    Example: gpuherd demo
     """
     warn_if_no_kubelets()
     with steps() as progress, Lab.temporary(state_dir() / f"demo-{os.getpid()}", Plan(), progress) as lab:

@@ -12,7 +12,7 @@ from typing import Any
 
 import yaml
 
-from gpuherd.lab import cgroups
+from gpuherd.lab import cgroups, packages
 from gpuherd.lab.cards import DEFAULT_NODES, Card
 from gpuherd.lab.control_plane import free_ports, start_control_plane
 from gpuherd.lab.node import LabNode
@@ -43,6 +43,8 @@ def why_no_kubelets() -> str | None:
         ["unshare", "--net", "--mount", "--pid", "--fork", "true"], capture_output=True
     ).returncode:
         return "root may not create namespaces here"
+    if not packages.distribution()[1] and not (shutil.which("containerd") and shutil.which("busybox")):
+        return "containerd and a static busybox are not installed, and there is no apt to fetch them"
     if not cgroups.can_hold_pods():
         return "this container's cgroup cannot hold pods"
     return None
@@ -55,6 +57,7 @@ class Plan:
     dra_gates: bool = True
     kubelets: bool = field(default_factory=lambda: why_no_kubelets() is None)
     max_shares: int = 4
+    scan_interval: float = 5.0
 
 
 class Lab(Site):
@@ -147,7 +150,9 @@ def _claim(folder: Path, plan: Plan, progress: Progress) -> Path:
         raise InputError(f"{folder} is in use for something else; choose a new or empty folder")
     Tools(plan.kubernetes).fetch(progress)
     gates = DRA_GATES if plan.dra_gates and KubeVersion.parse(plan.kubernetes) >= (1, 34) else ()
-    config = Config(FORMAT_VERSION, plan.kubernetes, gates, plan.kubelets, port=free_ports(1)[0])
+    config = Config(
+        FORMAT_VERSION, plan.kubernetes, gates, plan.kubelets, plan.scan_interval, port=free_ports(1)[0]
+    )
     folder.mkdir(parents=True, exist_ok=True)
     folder.chmod(0o700)  # it holds keys
     with (folder / MARKER).open("xb") as marker:

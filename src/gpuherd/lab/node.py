@@ -99,6 +99,7 @@ class LabNode:
         site = self._site
         token = site.token("gpuherd-agent", "--bound-object-kind=Node", f"--bound-object-name={self.name}")
         command = python("gpuherd", "agent", f"--node-name={self.name}", f"--root={self.root}")
+        command.append(f"--scan-interval={site.config.scan_interval}")
         if site.config.kubelets:  # as in a pod
             account = self.root / "run/secrets/kubernetes.io/serviceaccount"
             account.mkdir(parents=True, exist_ok=True)

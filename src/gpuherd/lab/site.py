@@ -35,6 +35,7 @@ class Config(Record, frozen=True):
     kubernetes: str
     gates: tuple[str, ...]
     kubelets: bool  # with them, the lab has a network namespace of its own
+    scan_interval: float  # the agents'
     port: int  # the API server's, on the machine's loopback
 
 

@@ -1,6 +1,7 @@
 """Reading YAML and JSON that someone else wrote."""
 
 import json
+from contextlib import suppress
 from typing import Any
 
 import yaml
@@ -17,8 +18,8 @@ def parse_documents(content: bytes) -> list[Any]:
     if len(content) > MAX_BYTES:
         raise ValueError(f"larger than {MAX_BYTES // 2**20} MiB")
     text = content.decode(json.detect_encoding(content))
-    if text.lstrip().startswith("{"):
-        text = text.replace("\t", " ")  # JSON may be indented with tabs, and has none inside strings
+    with suppress(json.JSONDecodeError, RecursionError):
+        return [json.loads(text)]  # PyYAML refuses some JSON, such as tabs and surrogate pairs
     try:
         _check_size(text)
         return [document for document in yaml.load_all(text, _Loader) if document is not None]
