@@ -25,7 +25,7 @@ spec:
   containers:
     - name: main
       image: lab/busybox:1  # the lab's image; elsewhere, use your own
-      command: [sh, -c, "ls -d /dev/* /dev/dri/* | grep -E 'dri/|kfd|nvidia'; trap exit TERM; sleep 1d & wait"]
+      command: [sh, -c, "find /dev -type c | grep -E 'dri/|kfd|nvidia'; trap exit TERM; sleep 1d & wait"]
       resources:
         claims:
           - name: gpu

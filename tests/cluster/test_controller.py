@@ -136,6 +136,25 @@ def test_a_node_that_another_stack_serves_is_left_alone(lab, agent_node):
     wait_until("its GPU", lambda: offered(lab, name))
 
 
+def test_a_refused_write_is_reported_and_tried_again(lab, agent_node):
+    rules = lab.get("clusterrole/gpuherd-agent")["rules"]
+    read_only = [
+        rule | {"verbs": ["list", "watch"]} if "resourceslices" in rule["resources"] else rule
+        for rule in rules
+    ]
+    patch(lab, "clusterrole/gpuherd-agent", rules=read_only)
+    as_agent = "--as=system:serviceaccount:gpuherd:gpuherd-agent"
+    wait_until(
+        "the refusal",
+        lambda: not lab.succeeds(lab.kubectl_command("auth", "can-i", "create", "resourceslices", as_agent)),
+    )
+    lab.kubectl("delete", "resourceslices", "--all")
+    refusal = wait_condition(lab, "gpupool/default", "Ready", "False", "PublishFailed")
+    assert 'cannot create resource "resourceslices"' in refusal["message"]
+    patch(lab, "clusterrole/gpuherd-agent", rules=rules)
+    wait_until("its GPU", lambda: offered(lab, agent_node.name))
+
+
 def test_more_gpus_than_one_slice_holds(lab, agent_node):
     cards = [replace(mi210(f"0000:{bus:02x}:00.0"), partitions=8) for bus in range(16, 24)]
     agent_node.machine.plug(*cards)

@@ -32,7 +32,7 @@ def warn_if_no_kubelets() -> None:
 
 @click.group()
 def lab() -> None:
-    """Run a real Kubernetes cluster with simulated GPUs on this machine."""
+    """Run a real local cluster with simulated GPUs."""
 
 
 @lab.command()
