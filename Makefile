@@ -4,10 +4,13 @@ PYTHON ?= $(shell for name in python3 python3.14 python3.13 python3.12 python3.1
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: demo test quick lint format generate bench lock
+.PHONY: demo image test quick lint format generate bench lock
 
 demo: .venv/.runtime  ## run pods on simulated GPUs in a real cluster
 	@$(BIN)/gpuherd demo
+
+image: .venv/.runtime  ## build the Containerfile into dist/gpuherd.tar, with no engine; needs root
+	@$(BIN)/python scripts/build_image.py dist/gpuherd.tar
 
 test: lint  ## every check and test; those on kubelets need root
 	$(BIN)/pytest $(ARGS)
@@ -26,7 +29,7 @@ format: .venv/.dev
 	$(BIN)/ruff format
 	$(BIN)/ruff check --fix
 
-generate: .venv/.dev  ## write the CRDs and the gRPC code
+generate: .venv/.dev  ## write the CRDs, the roles, the kustomize base and the gRPC code
 	$(BIN)/python scripts/generate.py
 
 bench: .venv/.runtime  ## measure the agent

@@ -1,6 +1,7 @@
 """Writes the files that are derived from others. With --check, fails if any is out of date."""
 
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -8,18 +9,88 @@ from pathlib import Path
 
 import yaml
 
+from gpuherd import __version__
+from gpuherd.lab.tools import HELM, from_conda
 from gpuherd.model.crds import crds
+from gpuherd.model.permissions import RULES, Rule
 
 ROOT = Path(__file__).resolve().parent.parent
+CHART = ROOT / "deploy/chart"
+KUSTOMIZE = ROOT / "deploy/kustomize"
+WHEN = {
+    "always": "always",
+    "serve": "unless `observeOnly`",
+    "gpuDevicePlugins": "`gpuDevicePlugins`",
+    "serve+gpuDevicePlugins": "`gpuDevicePlugins`, unless `observeOnly`",
+}
+
+
+def header(source: str) -> str:
+    return f"# Generated from {source} by `make generate`.\n"
+
+
+def dump(data: object) -> str:
+    return yaml.safe_dump(data, sort_keys=False, width=100)
 
 
 def crd_files() -> dict[Path, str]:
-    header = "# Generated from src/gpuherd/model/api.py by `make generate`.\n"
+    source = header("src/gpuherd/model/api.py")
+    return {CHART / f"crds/{crd['spec']['names']['plural']}.yaml": source + dump(crd) for crd in crds()}
+
+
+def chart_files() -> dict[Path, str]:
+    def entry(rule: Rule) -> dict[str, object]:
+        first = rule.permissions[0]
+        grant = {"apiGroups": [first.group], "resources": [first.resource], "verbs": rule.verbs.split()}
+        return {
+            "kind": "Role" if rule.namespaced else "ClusterRole",
+            "when": rule.feature.split("+"),
+            "why": rule.reason,
+            "rule": grant | ({"resourceNames": [rule.name]} if rule.name else {}),
+        }
+
+    rules = {program: list(map(entry, listed)) for program, listed in RULES.items()}
+    listing = yaml.safe_dump(rules, sort_keys=False, default_flow_style=None, width=100)
+    about = (CHART / "Chart.yaml").read_text()
     return {
-        ROOT / "deploy/chart/crds" / f"{crd['spec']['names']['plural']}.yaml": header
-        + yaml.safe_dump(crd, sort_keys=False, width=100)
-        for crd in crds()
+        CHART / "rules.yaml": header("src/gpuherd/model/permissions.py") + listing,
+        CHART / "Chart.yaml": re.sub(r"(?m)^(version|appVersion): .*", rf"\1: {__version__}", about),
     }
+
+
+def doc_files() -> dict[Path, str]:
+    def row(rule: Rule) -> str:
+        first = rule.permissions[0]
+        limits = f" named `{rule.name}`" * bool(rule.name) + " in its namespace" * rule.namespaced
+        cells = (f"`{first.target}`{limits}", rule.verbs.replace(" ", ", "), WHEN[rule.feature], rule.reason)
+        return f"| {' | '.join(cells)} |\n"
+
+    page = ROOT / "docs/security.md"
+    text = page.read_text()
+    for program, rules in RULES.items():
+        table = "| Resource | Verbs | When | Why |\n|---|---|---|---|\n" + "".join(map(row, rules))
+        before, heading, rest = text.partition(f"### The {program}'s\n\n")
+        text = before + heading + table + re.sub(r"\A(\|.*\n)*", "", rest)
+    return {page: text}
+
+
+def kustomize_files() -> dict[Path, str]:
+    """The chart with its default values. The CRDs are a base of their own, to be applied first."""
+    helm = from_conda([HELM], print) / "bin/helm"
+    flags = ["--namespace=gpuherd", "--set=createNamespace=true"]
+    rendered = subprocess.run(
+        [helm, "template", "gpuherd", CHART, *flags], stdout=subprocess.PIPE, check=True
+    )
+    objects = [found for found in yaml.safe_load_all(rendered.stdout) if found]
+    definitions = {path.name: path.read_text() for path in sorted(CHART.glob("crds/*.yaml"))}
+    base = {"apiVersion": "kustomize.config.k8s.io/v1beta1", "kind": "Kustomization"}
+    files = {
+        "kustomization.yaml": dump(base | {"resources": ["crds", "gpuherd.yaml"]}),
+        "gpuherd.yaml": "---\n".join(map(dump, objects)),
+        "crds/kustomization.yaml": dump(base | {"resources": list(definitions)}),
+        **{f"crds/{name}": text.partition("\n")[2] for name, text in definitions.items()},
+    }
+    return {KUSTOMIZE / name: header("deploy/chart") + text for name, text in files.items()}
 
 
 def grpc_files() -> dict[Path, str]:
@@ -35,14 +106,14 @@ def grpc_files() -> dict[Path, str]:
 
 
 def main() -> None:
-    files = crd_files() | grpc_files()
-    outdated = [path for path, content in files.items() if not path.exists() or path.read_text() != content]
-    if "--check" in sys.argv and outdated:
-        sys.exit(
-            f"out of date, run `make generate`: {', '.join(str(path.relative_to(ROOT)) for path in outdated)}"
-        )
-    for path in outdated:
-        path.write_text(files[path])
+    for derive in (crd_files, chart_files, kustomize_files, doc_files, grpc_files):  # each may read the last
+        for path, content in derive().items():
+            if path.exists() and path.read_text() == content:
+                continue
+            if "--check" in sys.argv:
+                sys.exit(f"{path.relative_to(ROOT)} is out of date; run `make generate`")
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(content)
 
 
 if __name__ == "__main__":

@@ -4,7 +4,7 @@ import pytest
 from msgspec.structs import replace
 
 from gpuherd.model.api import GpuPool, GpuPoolSpec, HerdNode, HerdNodeSpec
-from gpuherd.model.core import Node, NodeMeta, NodeStatus
+from gpuherd.model.core import Node, NodeStatus
 from gpuherd.model.gpu import Inventory
 from gpuherd.model.meta import ObjectMeta, find_condition
 from gpuherd.model.quantity import Quantity
@@ -37,7 +37,7 @@ def herd_node(spec=None, name="n"):
 )
 def test_a_pool_with_no_selector_takes_what_is_left(labels, names):
     pools = [pool("rest"), pool("one", a="1"), pool("both", a="1", b="")]
-    assert [found.name for found in claimants(Node(NodeMeta("n", labels=labels)), pools)] == names
+    assert [found.name for found in claimants(Node(ObjectMeta("n", labels=labels)), pools)] == names
 
 
 def test_a_node_in_two_pools_keeps_its_settings_and_one_in_none_is_observed():
@@ -48,10 +48,10 @@ def test_a_node_in_two_pools_keeps_its_settings_and_one_in_none_is_observed():
 
 def test_a_node_that_another_stack_serves_offers_nothing():
     amounts = {"nvidia.com/mig-1g.5gb": 7, "amd.com/gpu": 0, "gpu.intel.com/millicores": 1000, "cpu": 8}
-    node = Node(NodeMeta("n"), NodeStatus({name: Quantity(amount) for name, amount in amounts.items()}))
+    node = Node(ObjectMeta("n"), NodeStatus({name: Quantity(amount) for name, amount in amounts.items()}))
     served_by = rivals(node, ["gpu.intel.com", "dra.net"])
     assert served_by == ("gpu.intel.com", "nvidia.com/mig-1g.5gb")
-    assert offered(node_spec([pool("a")], served_by, None), Inventory((gpu(),))) == []
+    assert offered(node_spec([pool("a")], served_by, None), Inventory((gpu(),)), Findings()) == []
 
 
 @pytest.mark.parametrize(

@@ -89,6 +89,25 @@ spec:
                 x-kubernetes-validations:
                 - rule: self.all(key, key.matches('^[0-9a-f]{4}:[0-9a-f]{4}$'))
                   message: each key must match ^[0-9a-f]{4}:[0-9a-f]{4}$
+              vendor:
+                description: Offer only this vendor's GPUs, and take no node whose GPUs are all others'.
+                type: string
+                enum:
+                - amd
+                - intel
+                - nvidia
+              allowIDs:
+                description: Offer only GPUs with these PCI IDs (8086:56a0). Empty allows all.
+                type: array
+                items:
+                  type: string
+                  pattern: ^[0-9a-f]{4}:[0-9a-f]{4}$
+              denyIDs:
+                description: Never offer GPUs with these PCI IDs, even if allowed.
+                type: array
+                items:
+                  type: string
+                  pattern: ^[0-9a-f]{4}:[0-9a-f]{4}$
               nodeSelector:
                 description: Labels that a node must have. Empty takes the nodes that no other pool selects.
                 type: object

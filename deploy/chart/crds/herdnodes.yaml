@@ -83,6 +83,25 @@ spec:
                 x-kubernetes-validations:
                 - rule: self.all(key, key.matches('^[0-9a-f]{4}:[0-9a-f]{4}$'))
                   message: each key must match ^[0-9a-f]{4}:[0-9a-f]{4}$
+              vendor:
+                description: Offer only this vendor's GPUs, and take no node whose GPUs are all others'.
+                type: string
+                enum:
+                - amd
+                - intel
+                - nvidia
+              allowIDs:
+                description: Offer only GPUs with these PCI IDs (8086:56a0). Empty allows all.
+                type: array
+                items:
+                  type: string
+                  pattern: ^[0-9a-f]{4}:[0-9a-f]{4}$
+              denyIDs:
+                description: Never offer GPUs with these PCI IDs, even if allowed.
+                type: array
+                items:
+                  type: string
+                  pattern: ^[0-9a-f]{4}:[0-9a-f]{4}$
               pool:
                 description: The pool that these settings come from.
                 type: string
@@ -116,6 +135,8 @@ spec:
                       type: string
                     pciAddress:
                       type: string
+                    pciID:
+                      type: string
                     physicalFunction:
                       type: string
                     uuid:
@@ -130,7 +151,7 @@ spec:
                       - Lost
                       - Unavailable
                     message:
-                      description: Why the GPU is not healthy.
+                      description: Why the GPU is not healthy, or its pool leaves it out.
                       type: string
                     maxShares:
                       description: How many claims may hold it; absent if not offered.

@@ -1,31 +1,38 @@
-"""The agent's wiring and its two loops: one follows the hardware, the other the API server."""
+"""The agent's wiring and its two loops: one follows the node, the other the API server."""
 
 import asyncio
 import logging
+import shutil
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
 
+from msgspec import structs
+
 from gpuherd.agent.claims import Claims
 from gpuherd.agent.hardware import Hardware
+from gpuherd.agent.runtime import RuntimeCheck
 from gpuherd.agent.slices import Slices
 from gpuherd.agent.state import StateFile, exclusive_use
 from gpuherd.host.discovery import Discovery
+from gpuherd.kube.access import PermissionCheck
 from gpuherd.kube.client import Client, Selection
 from gpuherd.kube.credentials import Credentials
 from gpuherd.kube.errors import ApiError, KubeError
 from gpuherd.kube.informer import Informer
 from gpuherd.kubelet.cdi import ClaimFiles
 from gpuherd.kubelet.dra_plugin import DraPlugin, plugin_dir
-from gpuherd.model.api import READY, HerdNode
+from gpuherd.model import permissions
+from gpuherd.model.api import NOT_REGISTERED, READY, HerdNode, HerdNodeStatus
 from gpuherd.model.errors import HerdError
-from gpuherd.model.gpu import Gpu
+from gpuherd.model.install import UNINSTALL_ANNOTATION
 from gpuherd.model.meta import find_condition
 from gpuherd.model.versions import KubeVersion
-from gpuherd.pools.node_status import NOT_REGISTERED, Findings, node_status, offered, shares_were_dropped
-from gpuherd.sharing.devices import layout
+from gpuherd.pools.membership import observing
+from gpuherd.pools.node_status import Findings, node_status, offered, shares_were_dropped
 from gpuherd.support.backoff import Backoff
+from gpuherd.support.probes import Address, serve_probes
 from gpuherd.support.tasks import wait_for_event
 
 log = logging.getLogger(__name__)
@@ -39,14 +46,19 @@ class Options:
     root: Path
     kubelet_dir: Path
     cdi_dir: Path
+    runtime_socket: str | None
     nvidia_driver_root: str | None
     scan_interval: float
+    observe_only: bool
+    health_address: Address | None
 
 
 async def run_agent(options: Options, credentials: Credentials) -> None:
     with exclusive_use(plugin_dir(options.kubelet_dir)):
         async with Client(credentials, f"agent {options.node_name}") as client:
-            await Agent(options, client).run()
+            agent = Agent(options, client)
+            async with serve_probes(options.health_address, agent.why_unready):
+                await agent.run()
 
 
 class Agent:
@@ -57,11 +69,16 @@ class Agent:
         self._started = time.monotonic()
         self._version: KubeVersion | None = None
         self._recoveries = 0
+        self._uninstalling = False
+        self._trouble = "it has yet to report on its node"
+        # What was last sent, and what the server made of it. An outdated CRD drops fields every time.
+        self._stored_as: tuple[HerdNodeStatus, HerdNodeStatus] | None = None
 
         name, wake, home = options.node_name, self._changed.set, plugin_dir(options.kubelet_dir)
         self._state = StateFile(home)
         discovery = Discovery(options.root, options.nvidia_driver_root, options.cdi_dir)
         self._hardware = Hardware(discovery, self._state, wake)
+        self._runtime = RuntimeCheck(options.root, options.runtime_socket, options.cdi_dir, wake)
         files = ClaimFiles(options.cdi_dir, home / "by-path")
         self._claims = Claims(name, client, self._state, self._hardware, files, options.kubelet_dir)
         self._plugin = DraPlugin(options.kubelet_dir, name, self._claims, wake)
@@ -69,30 +86,43 @@ class Agent:
             client, Selection(HerdNode, fields=f"metadata.name={name}"), lambda _: wake()
         )
         self._slices = Slices(name, client, wake)
+        wanted = permissions.needed("agent", permissions.features(observe_only=options.observe_only))
+        self._permissions = PermissionCheck(client, wanted, "", wake)
+
+    def why_unready(self) -> str:
+        """Only the agent's own troubles. A pool's or the cluster's must not hold up a rolling upgrade."""
+        return self._permissions.why_unready or self._trouble
 
     async def run(self) -> None:
         try:
             await self._plugin.listen()  # first of all: the kubelet must not wait for the API server
             async with asyncio.TaskGroup() as tasks:
+                tasks.create_task(self._permissions.run())
                 tasks.create_task(self._herd_nodes.run())
                 tasks.create_task(self._slices.informer.run())
-                tasks.create_task(self._follow_hardware())
+                tasks.create_task(self._follow_node())
                 tasks.create_task(self._follow_cluster())
+                await self._slices.informer.synced.wait()
+                self._changed.set()  # an empty list brings no event
         finally:
             self._plugin.close()  # slices and CDI files stay: pods run on while the agent is replaced
+            if self._uninstalling and not self._state.current.claims:
+                shutil.rmtree(plugin_dir(self._options.kubelet_dir), ignore_errors=True)
 
-    async def _follow_hardware(self) -> None:
+    async def _follow_node(self) -> None:
         while True:
+            await self._runtime.refresh()  # before the first scan, which lets the first offer go ahead
             await self._hardware.rescan()
             self._claims.restore()
             await self._plugin.listen()
             await asyncio.sleep(self._options.scan_interval)
 
     async def _follow_cluster(self) -> None:
+        await self._permissions.checked.wait()
         await self._herd_nodes.synced.wait()
         if not self._herd_nodes.items:
-            log.warning("waiting for the controller to create HerdNode %s", self._options.node_name)
-        await self._slices.informer.synced.wait()
+            self._trouble = f"waiting for the controller to create HerdNode {self._options.node_name}"
+            log.warning("%s", self._trouble)
         backoff = Backoff()
         while True:
             try:
@@ -100,6 +130,8 @@ class Agent:
             except HerdError as error:
                 lost_race = isinstance(error, ApiError) and error.outdated
                 log.log(logging.DEBUG if lost_race else logging.WARNING, "will try again: %s", error)
+                if not isinstance(error, KubeError) or (isinstance(error, ApiError) and error.refused):
+                    self._trouble = str(error)
                 await asyncio.sleep(backoff.next(error.retry_after if isinstance(error, KubeError) else 0.0))
             else:
                 backoff.reset()
@@ -110,66 +142,69 @@ class Agent:
         node = self._herd_nodes.items.get(self._options.node_name)
         if node is None:
             return  # the last settings hold, and slices have no owner to be given
+        if not (self._slices.informer.synced.is_set() or self._permissions.refusal):
+            return
+        if self._options.observe_only:
+            node = structs.replace(node, spec=observing(node.spec))
         self._state.update(settings=node.spec)
-        await self._claims.recover()
+        self._uninstalling = UNINSTALL_ANNOTATION in node.metadata.annotations
         await self._hardware.scanned.wait()
         inventory = self._hardware.inventory
-        # After an outage, the server may be back with another version or other gates.
+        shares_dropped = shares_were_dropped(node) and self._herd_nodes.recoveries == self._recoveries
+        version = await self._server_version()
+        findings, refusal = self._findings(node, shares_dropped), None
+        try:
+            if self._slices.informer.synced.is_set() and findings.dra_served:
+                await self._claims.recover()
+                # A GPU stays shareable while shares are out, or the scheduler would take it for a free one.
+                shares = node.spec.max_shares if node.spec.max_shares > 1 or self._claims.any_shared else None
+                gpus, owners = offered(node.spec, inventory, findings), node.metadata.owner_references
+                dropped = await self._slices.offer(gpus, shares, version, owners, shares_dropped)
+                findings = replace(findings, shares_dropped=dropped)
+        except ApiError as error:
+            if error.outdated:
+                raise
+            findings, refusal = replace(findings, publish_error=str(error)), error
+        findings = replace(findings, prepared_claims=len(self._state.current.claims))
+        await self._report(node, node_status(node, inventory, findings, datetime.now(UTC)))
+        if refusal:
+            raise refusal
+        needs_kubelet = findings.dra_served and node.spec.mode == "DRA"
+        self._trouble = self._registration_error() if needs_kubelet else ""
+
+    async def _server_version(self) -> KubeVersion:
+        """After an outage, the server may be back with another version or other gates."""
         recoveries = self._herd_nodes.recoveries
-        shares_dropped = shares_were_dropped(node) and recoveries == self._recoveries
         if self._version is None or recoveries != self._recoveries:
             if self._version:
                 self._slices.informer.recheck()
             self._version, self._recoveries = await self._client.version(), recoveries
-        refusal: ApiError | None = None
-        try:
-            if self._slices.informer.served:
-                shares_dropped = await self._offer(
-                    node, offered(node.spec, inventory), self._version, shares_dropped
-                )
-        except ApiError as error:
-            if error.outdated:
-                raise
-            refusal = error
-        findings = Findings(
+        return self._version
+
+    async def _report(self, node: HerdNode, status: HerdNodeStatus) -> None:
+        if status != node.status and self._stored_as != (status, node.status):
+            written = self._herd_nodes.remember(await self._client.update(node, {"/status": status}))
+            self._stored_as = status, written.status
+
+    def _findings(self, node: HerdNode, shares_dropped: bool) -> Findings:
+        ready = find_condition(node.status.conditions, READY)
+        # A restart must not cost two writes, so silence from the kubelet is news only after a while.
+        settled = (
+            self._plugin.refusal
+            or (ready and ready.reason == NOT_REGISTERED)
+            or time.monotonic() - self._started > _REGISTRATION_GRACE
+        )
+        return Findings(
             dra_served=self._slices.informer.served,
             shares_dropped=shares_dropped,
-            publish_error=str(refusal or ""),
-            registration_error=self._registration_error(node),
+            registration_error=self._registration_error() if settled else "",
+            missing_permissions=self._permissions.refusal,
+            runtime_problem=self._runtime.problem,
+            uninstalling=self._uninstalling,
         )
-        status = node_status(node, inventory, findings, datetime.now(UTC))
-        if status != node.status:
-            self._herd_nodes.remember(await self._client.update(node, {"/status": status}))
-        if refusal:
-            raise refusal
 
-    async def _offer(
-        self, node: HerdNode, gpus: list[Gpu], version: KubeVersion, shares_dropped: bool
-    ) -> bool:
-        """Publish the GPUs, and say whether the cluster turned out unable to share them."""
-        # A GPU stays shareable while shares are out, or the scheduler would take it for a free one.
-        wants_shares = bool(gpus) and (node.spec.max_shares > 1 or self._claims.any_shared)
-        whole = layout(gpus, None, version)
-        if wants_shares:
-            if shares_dropped and self._slices.match(whole):
-                return True
-            shared = layout(gpus, node.spec.max_shares, version)
-            if not self._slices.match(shared):
-                await self._slices.publish(shared, node.metadata.owner_references)
-            if self._slices.shareable:
-                return False
-        if not self._slices.match(whole):
-            await self._slices.publish(whole, node.metadata.owner_references)
-        return wants_shares
-
-    def _registration_error(self, node: HerdNode) -> str:
+    def _registration_error(self) -> str:
         if self._plugin.registered:
             return ""
-        if self._plugin.refusal:
-            return f"the kubelet refused the agent: {self._plugin.refusal}"
-        ready = find_condition(node.status.conditions, READY)
-        if (
-            ready and ready.reason == NOT_REGISTERED
-        ) or time.monotonic() - self._started > _REGISTRATION_GRACE:
-            return f"no kubelet has registered the agent; is its folder {self._options.kubelet_dir}?"
-        return ""
+        silence = f"no kubelet has registered the agent; is its folder {self._options.kubelet_dir}?"
+        return self._plugin.refusal or silence

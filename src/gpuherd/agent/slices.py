@@ -1,4 +1,4 @@
-"""Keeping the node's ResourceSlices equal to a layout."""
+"""Keeping the node's ResourceSlices equal to its GPUs."""
 
 import hashlib
 import logging
@@ -7,8 +7,10 @@ from collections.abc import Callable
 from gpuherd.kube.client import Client, Selection
 from gpuherd.kube.informer import Informer
 from gpuherd.model.dra import DRIVER, Device, ResourceSlice, SlicePool, SliceSpec
+from gpuherd.model.gpu import Gpu
 from gpuherd.model.meta import ObjectMeta, OwnerReference
-from gpuherd.sharing.devices import Layout
+from gpuherd.model.versions import KubeVersion
+from gpuherd.sharing.devices import Layout, layout
 
 log = logging.getLogger(__name__)
 
@@ -24,13 +26,36 @@ class Slices:
         # By slice: what was last sent, and what the server made of it. Sending it again would not help.
         self._stored_as: dict[str, tuple[Devices, Devices]] = {}
 
+    async def offer(
+        self,
+        gpus: list[Gpu],
+        max_shares: int | None,
+        version: KubeVersion,
+        owners: tuple[OwnerReference, ...],
+        shares_dropped: bool,
+    ) -> bool:
+        """Publish the GPUs, whole with no `max_shares`, and say whether the cluster cannot share them."""
+        wants_shares = bool(gpus and max_shares)
+        whole = layout(gpus, None, version)
+        if wants_shares:
+            if shares_dropped and self._match(whole):
+                return True
+            shared = layout(gpus, max_shares, version)
+            if not self._match(shared):
+                await self._publish(shared, owners)
+            if self._shareable:
+                return False
+        if not self._match(whole):
+            await self._publish(whole, owners)
+        return wants_shares
+
     @property
-    def shareable(self) -> bool:
+    def _shareable(self) -> bool:
         """Whether the server has kept `allowMultipleAllocations`. A disabled gate drops it silently."""
         stored = self.informer.items.values()
         return any(device.allow_multiple_allocations for found in stored for device in found.spec.devices)
 
-    def match(self, layout: Layout) -> bool:
+    def _match(self, layout: Layout) -> bool:
         stored, wanted = self.informer.items, self._named(layout)
         pools = {found.spec.pool for found in stored.values()}
         return (
@@ -44,7 +69,7 @@ class Slices:
             )
         )
 
-    async def publish(self, layout: Layout, owners: tuple[OwnerReference, ...]) -> None:
+    async def _publish(self, layout: Layout, owners: tuple[OwnerReference, ...]) -> None:
         """Write every slice under a new generation, so that the scheduler never mixes old and new."""
         stored, wanted = dict(self.informer.items), self._named(layout)
         generation = max((found.spec.pool.generation for found in stored.values()), default=0) + 1

@@ -27,8 +27,16 @@ _FOLDER = click.Path(file_okay=False, path_type=Path)
 @click.option(
     "--cdi-dir", type=_FOLDER, default="/var/run/cdi", help="Where the runtime looks for CDI specs."
 )
+@click.option(
+    "--runtime-socket",
+    metavar="FILE",
+    callback=options.matching("/.*", "an absolute path"),
+    help="The node's CRI socket, which is asked about CDI.  [default: the usual places]",
+)
 @options.nvidia_driver_root
 @click.option("--scan-interval", type=click.FloatRange(0.1, 3600), default=5.0, help="Seconds between scans.")
+@options.observe_only
+@options.health_address
 @options.cluster
 @options.log_level
 def agent(kubeconfig: str | None, context: str | None, **flags: Any) -> None:

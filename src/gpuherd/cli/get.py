@@ -14,6 +14,7 @@ from gpuherd.model.codec import to_plain
 from gpuherd.model.core import Node
 from gpuherd.model.dra import ResourceClaim
 from gpuherd.model.errors import HerdError, InputError
+from gpuherd.model.install import NOT_INSTALLED
 from gpuherd.sharing.usage import GpuUsage, usage
 
 _PODS_SHOWN = 2
@@ -65,26 +66,19 @@ async def read_gpus(credentials: Credentials, selector: str = "", namespace: str
         try:
             nodes = await client.list(Selection(HerdNode))
         except ApiError as error:
-            raise (
-                HerdError("gpuherd is not installed in this cluster") if error.not_found else error
-            ) from None
+            raise (HerdError(NOT_INSTALLED) if error.not_found else error) from None
         if selector:
             try:
                 chosen = {node.name for node in await client.list(Selection(Node, labels=selector))}
             except ApiError as error:
                 raise InputError(f"--selector: {error}") if error.code == 400 else error from None
             nodes = [node for node in nodes if node.name in chosen]
-        try:
-            claims = await client.list(Selection(ResourceClaim, namespace))
-        except ApiError as error:
-            if not error.not_found:
-                raise
-            claims = []  # a cluster without DRA
+        claims = await client.list_if_served(Selection(ResourceClaim, namespace))
     return usage(nodes, claims)
 
 
 def print_gpus(found: list[GpuUsage], *, wide: bool = False, headers: bool = True) -> None:
-    header = ("NODE", "NAME", "HEALTH", "SHARES", "MEMORY", "PODS", "POOL", "PRODUCT", "MESSAGE")
+    header = ("NODE", "NAME", "HEALTH", "SHARES", "MEMORY", "PODS", "POOL", "PCI ID", "PRODUCT", "MESSAGE")
     rows = [*([header] if headers else []), *(_row(gpu, wide) for gpu in found)]
     print_table(row if wide else row[:6] for row in rows)
 
@@ -94,4 +88,15 @@ def _row(gpu: GpuUsage, wide: bool) -> tuple[object, ...]:
     memory = gpu.memory_bytes and f"{size(gpu.allocated_memory_bytes)}/{size(gpu.memory_bytes)}"
     shown = gpu.pods if wide else gpu.pods[:_PODS_SHOWN]
     pods = ",".join(shown) + (f",+{len(gpu.pods) - len(shown)}" if shown != gpu.pods else "")
-    return gpu.node, gpu.name, gpu.health, shares, memory, pods, gpu.pool, gpu.product, gpu.message
+    return (
+        gpu.node,
+        gpu.name,
+        gpu.health,
+        shares,
+        memory,
+        pods,
+        gpu.pool,
+        gpu.pci_id,
+        gpu.product,
+        gpu.message,
+    )

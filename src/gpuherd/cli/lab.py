@@ -47,19 +47,28 @@ def lab() -> None:
     help="The version to run.",
 )
 @click.option("--default-gates", is_flag=True, help="Leave DRA's alpha feature gates off.")
-def up(folder: Path, kubernetes: str, default_gates: bool) -> None:
+@click.option(
+    "--image",
+    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    help="Install the chart with Helm, and run gpuherd as pods from this image archive.",
+)
+@click.option("--no-install", is_flag=True, help="With --image: load it, and leave installing to you.")
+def up(folder: Path, kubernetes: str, default_gates: bool, image: Path | None, no_install: bool) -> None:
     """Start the lab, with an Intel, an NVIDIA and an AMD node.
 
     Standard output is for the shell. Example: eval "$(gpuherd lab up)"
     """
-    warn_if_no_kubelets()
+    if no_install and not image:
+        raise click.UsageError("--no-install needs --image")
+    if not image:
+        warn_if_no_kubelets()
+    plan = Plan(kubernetes=kubernetes, dra_gates=not default_gates, image=image, install=not no_install)
     with steps() as progress:
-        started = Lab.up(folder, Plan(kubernetes=kubernetes, dra_gates=not default_gates), progress)
+        started = Lab.up(folder, plan, progress)
         progress("The lab is up. To use it:")
     click.echo(f"export KUBECONFIG={shlex.quote(str(started.kubeconfig))}")
-    click.echo(
-        f'export PATH="$PATH":{shlex.quote(str(started.tools.kubectl_dir))}  # kubectl, if you have none'
-    )
+    folders = shlex.quote(f"{started.tools.kubectl_dir}:{started.tools.helm_dir}")
+    click.echo(f'export PATH="$PATH":{folders}  # kubectl and helm, if you have none')
 
 
 @lab.command()

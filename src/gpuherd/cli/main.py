@@ -9,7 +9,7 @@ from gpuherd import __version__
 from gpuherd.cli.output import complain
 from gpuherd.model.errors import HerdError, InputError
 
-_COMMANDS = ("agent", "controller", "demo", "discover", "get", "lab")
+_COMMANDS = ("agent", "controller", "demo", "discover", "doctor", "get", "lab", "status", "uninstall")
 
 
 class _Commands(click.Group):

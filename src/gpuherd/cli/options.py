@@ -41,6 +41,23 @@ nvidia_driver_root = click.option(
 )
 
 
+def _address(_: click.Context, __: click.Parameter, value: str | None) -> tuple[str, int] | None:
+    if value is None:
+        return None
+    found = re.fullmatch(r"(?:\[([0-9a-fA-F:.]+)\]|([\w.-]*)):([0-9]{1,5})", value)
+    if not found or not 0 < int(found[3]) < 2**16:
+        raise click.BadParameter(f"{value!r} is not HOST:PORT, as in :8081 or [::1]:8081")
+    return found[1] or found[2], int(found[3])
+
+
+health_address = click.option(
+    "--health-address", metavar="HOST:PORT", callback=_address, help="Serve /healthz and /readyz here."
+)
+observe_only = click.option(
+    "--observe-only", is_flag=True, help="Report GPUs but offer none, whatever the pools say."
+)
+
+
 def cluster(command: F) -> F:
     command = click.option("--context", metavar="NAME", help="The kubeconfig context to use.")(command)
     return click.option("--kubeconfig", metavar="FILE", help="The kubeconfig file to use.")(command)

@@ -1,6 +1,9 @@
 """Printing results and complaints. Text from a machine or a cluster never reaches the terminal raw."""
 
 import json
+import shutil
+import sys
+import textwrap
 from collections.abc import Iterable, Sequence
 
 import click
@@ -28,6 +31,16 @@ def print_table(rows: Iterable[Sequence[object]]) -> None:
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for row in cells:
         click.echo("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+
+
+def print_wrapped(text: str, indent: str = "") -> None:
+    """Wrapped in a terminal. In a pipe it stays one line, for grep."""
+    width = shutil.get_terminal_size().columns if sys.stdout.isatty() else sys.maxsize
+    lines = textwrap.wrap(
+        plain(text), max(width - len(indent), 20), break_long_words=False, break_on_hyphens=False
+    )
+    for line in lines:
+        click.echo(indent + line)
 
 
 def size(amount: int | None) -> str | None:

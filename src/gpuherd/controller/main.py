@@ -5,45 +5,65 @@ import logging
 import secrets
 import socket
 from collections import defaultdict
+from dataclasses import dataclass
 from datetime import UTC, datetime
+from typing import Any
 
+from msgspec.structs import replace
+
+from gpuherd.controller.device_plugins import DevicePlugins
 from gpuherd.controller.queue import WorkQueue
+from gpuherd.kube.access import PermissionCheck
 from gpuherd.kube.client import Client, Selection
 from gpuherd.kube.credentials import Credentials
 from gpuherd.kube.election import Election
 from gpuherd.kube.errors import KubeError
 from gpuherd.kube.informer import Informer
-from gpuherd.model.api import GpuPool, GpuPoolSpec, HerdNode
+from gpuherd.model import permissions
+from gpuherd.model.api import MISSING_PERMISSION, READY, GpuPool, GpuPoolSpec, HerdNode, Mode
 from gpuherd.model.core import Node
 from gpuherd.model.dra import DRIVER, DeviceClass, SliceSummary
-from gpuherd.model.meta import ObjectMeta
-from gpuherd.pools.membership import claimants, node_spec, rivals
-from gpuherd.pools.pool_status import Member, pool_status
+from gpuherd.model.install import LEASE_NAME
+from gpuherd.model.meta import Condition, ObjectMeta, condition
+from gpuherd.pools.membership import claimants, node_spec, observing, rivals
+from gpuherd.pools.pool_status import Member, pool_status, with_condition
 from gpuherd.sharing.devices import DEVICE_CLASS
+from gpuherd.support.probes import Address, serve_probes
 
 log = logging.getLogger(__name__)
 
-LEASE_NAME = "gpuherd-controller"
 _NODE_WORKERS = 8
 _STATUS_PAUSE = 1.0  # gathers a burst of node reports into one write
 _RECHECK_DRA = 300.0
 
 
-async def run_controller(namespace: str, credentials: Credentials) -> None:
+@dataclass(frozen=True)
+class Options:
+    namespace: str
+    observe_only: bool
+    gpu_device_plugins: Mode | None
+    health_address: Address | None
+
+
+async def run_controller(options: Options, credentials: Credentials) -> None:
     async with Client(credentials, "controller") as client:
-        await Controller(client, namespace).run()
+        controller = Controller(client, options)
+        async with serve_probes(options.health_address, controller.why_unready):
+            await controller.run()
 
 
 class Controller:
     """A standby keeps its caches and queues too, so that taking over costs the API server no list."""
 
-    def __init__(self, client: Client, namespace: str) -> None:
+    def __init__(self, client: Client, options: Options) -> None:
         self._client = client
+        self._observe_only = options.observe_only
         identity = f"{socket.gethostname()}_{secrets.token_hex(4)}"
-        self._election = Election(client, ObjectMeta(name=LEASE_NAME, namespace=namespace), identity)
+        self._election = Election(client, ObjectMeta(name=LEASE_NAME, namespace=options.namespace), identity)
         self._node_queue = WorkQueue("node", self._reconcile_node)
         self._status_queue = WorkQueue("pool", self._report_pools)
         self._class_queue = WorkQueue("DeviceClass", self._ensure_class)
+        self._refusal_queue = WorkQueue("pool", self._report_refusal)
         self._pool_specs: dict[str, GpuPoolSpec] = {}
         self._slice_drivers: dict[str, dict[str, str]] = {}  # node -> slice -> another project's driver
 
@@ -55,37 +75,66 @@ class Controller:
         ours = Selection(DeviceClass, fields=f"metadata.name={DRIVER}")
         self._classes = Informer(client, ours, self._class_changed, recheck_absent=_RECHECK_DRA)
 
+        self._informers: list[Informer[Any]] = [self._nodes, self._herd_nodes, self._pools, self._slices]
+        self._queues = [self._status_queue, *[self._node_queue] * _NODE_WORKERS]
+        if not options.observe_only:
+            self._informers.append(self._classes)
+            self._queues.append(self._class_queue)
+        self._plugins: DevicePlugins | None = None
+        if mode := options.gpu_device_plugins:
+            self._plugins = DevicePlugins(client, self._writer, self._pools, mode, self._report_soon)
+            self._informers.append(self._plugins.informer)
+            self._queues.append(self._plugins.queue)
+        enabled = permissions.features(observe_only=options.observe_only, gpu_device_plugins=bool(mode))
+        wanted = permissions.needed("controller", enabled)
+        self._permissions = PermissionCheck(client, wanted, options.namespace, self._permissions_checked)
+
+    def why_unready(self) -> str:
+        reading = not all(informer.synced.is_set() for informer in self._informers)
+        return self._permissions.why_unready or ("it is still reading the cluster" if reading else "")
+
     async def run(self) -> None:
-        informers = (self._nodes, self._herd_nodes, self._pools, self._slices, self._classes)
         async with asyncio.TaskGroup() as tasks:
-            for informer in informers:
+            tasks.create_task(self._permissions.run())
+            tasks.create_task(self._refusal_queue.work())
+            for informer in self._informers:
                 tasks.create_task(informer.run())
             # Half a picture would look like nodes without a pool, and withdraw their GPUs.
-            for informer in informers:
+            for informer in self._informers:
                 await informer.synced.wait()
             log.info("read %d nodes and %d pools", len(self._nodes.items), len(self._pools.items))
+            if self._plugins and not self._plugins.informer.served:
+                log.warning("the cluster has no GpuDevicePlugin CRD; see gpuDevicePlugins.installCRD")
             await self._election.run(self._lead)
 
     async def _lead(self) -> None:
         async with asyncio.TaskGroup() as tasks:
-            for queue in (self._status_queue, self._class_queue, *[self._node_queue] * _NODE_WORKERS):
+            for queue in self._queues:
                 tasks.create_task(queue.work())
             while True:
                 self._class_queue.add(DRIVER)  # an upgrade can bring the API, and no event tells of that
                 await asyncio.sleep(_RECHECK_DRA)
 
-    @property
     def _writer(self) -> Client:
         if not self._election.leading:
             raise KubeError("the Lease is no longer ours")
         return self._client
 
-    def _node_changed(self, node: Node | HerdNode) -> None:
-        self._node_queue.add(node.name)
+    def _report_soon(self) -> None:
         self._status_queue.add("statuses")
 
-    def _pool_changed(self, _: GpuPool) -> None:
-        self._status_queue.add("statuses")
+    def _permissions_checked(self) -> None:
+        self._report_soon()
+        self._refusal_queue.add("statuses")
+
+    def _node_changed(self, node: Node | HerdNode) -> None:
+        self._node_queue.add(node.name)
+        self._report_soon()
+
+    def _pool_changed(self, pool: GpuPool) -> None:
+        self._report_soon()
+        if self._plugins:
+            self._plugins.pool_changed(pool)
         specs = {name: pool.spec for name, pool in self._pools.items.items()}
         if specs != self._pool_specs:
             self._pool_specs = specs
@@ -109,16 +158,20 @@ class Controller:
         node, present = self._nodes.items.get(name), self._herd_nodes.items.get(name)
         if node is None:
             return  # the garbage collector removes its HerdNode
-        pools = claimants(node, self._pools.items.values())
+        pools = claimants(node, self._pools.items.values(), present)
         served_by = rivals(node, self._slice_drivers.get(name, {}).values())
         spec = node_spec(pools, served_by, present.spec if present else None)
+        if self._observe_only:
+            spec = observing(spec)
         owners = (node.as_owner(),)
         if present is None:
-            written = await self._writer.create(
+            written = await self._writer().create(
                 HerdNode(metadata=ObjectMeta(name, owner_references=owners), spec=spec)
             )
         elif (present.spec, present.metadata.owner_references) != (spec, owners):
-            written = await self._writer.update(present, {"/spec": spec, "/metadata/ownerReferences": owners})
+            written = await self._writer().update(
+                present, {"/spec": spec, "/metadata/ownerReferences": owners}
+            )
         else:
             return
         self._herd_nodes.remember(written)
@@ -126,19 +179,37 @@ class Controller:
 
     async def _report_pools(self, _: str) -> None:
         pools = list(self._pools.items.values())
+        if self._observe_only:
+            pools = [replace(pool, spec=observing(pool.spec)) for pool in pools]
         members: dict[str, list[Member]] = defaultdict(list)
         for name, node in self._nodes.items.items():
-            wanting = tuple(sorted(pool.name for pool in claimants(node, pools)))
+            report = self._herd_nodes.items.get(name)
+            wanting = tuple(sorted(pool.name for pool in claimants(node, pools, report)))
             for pool_name in wanting:
-                members[pool_name].append(Member(name, self._herd_nodes.items.get(name), wanting))
+                members[pool_name].append(Member(name, report, wanting))
         for pool in pools:
-            status = pool_status(pool, members[pool.name], datetime.now(UTC))
+            findings = [*(self._plugins.conditions(pool) if self._plugins else ()), *self._refusals]
+            status = pool_status(pool, members[pool.name], datetime.now(UTC), findings)
             if status != pool.status:
-                self._pools.remember(await self._writer.update(pool, {"/status": status}))
+                self._pools.remember(await self._writer().update(pool, {"/status": status}))
+            if self._plugins and not self._observe_only:
+                await self._plugins.report(pool, status, members[pool.name])
         await asyncio.sleep(_STATUS_PAUSE)
+
+    @property
+    def _refusals(self) -> list[Condition]:
+        text = self._permissions.refusal
+        return [condition(READY, False, MISSING_PERMISSION, f"the controller's {text}")] if text else []
+
+    async def _report_refusal(self, _: str) -> None:
+        """The one write that needs no Lease, since what is missing may be the right to take it."""
+        for refusal in self._refusals:
+            for pool in list(self._pools.items.values()):
+                if (status := with_condition(pool, refusal, datetime.now(UTC))) != pool.status:
+                    self._pools.remember(await self._client.update(pool, {"/status": status}))
 
     async def _ensure_class(self, name: str) -> None:
         """Made here, since only the running cluster knows if it has DRA. One that exists is left as it is."""
         if self._classes.served and name not in self._classes.items:
-            self._classes.remember(await self._writer.create(DEVICE_CLASS))
+            self._classes.remember(await self._writer().create(DEVICE_CLASS))
             log.info("created DeviceClass %s", name)

@@ -11,7 +11,7 @@ from gpuherd.host.files import HostFiles
 from gpuherd.host.nvidia_driver import DEFAULT_ROOTS, LIBRARY, Driver
 from gpuherd.host.nvml_report import MigDevice, NvmlGpu, NvmlReport
 from gpuherd.host.pci import DISPLAY_CLASS, PciDevice
-from gpuherd.model.gpu import Gpu, Inventory, gpu_name
+from gpuherd.model.gpu import NO_NVIDIA_DRIVER, Gpu, Inventory, gpu_name
 from gpuherd.support.backoff import Backoff
 from gpuherd.support.child import ChildError
 
@@ -54,7 +54,7 @@ class Nvidia:
                 cause = error if driver else f"no {LIBRARY} under {' or '.join(self._roots)}"
                 # With no other sign of a change, one failed read is no reason to take GPUs away.
                 kept = self._answer.gpus if signs == self._signs else ()
-                self._answer = Inventory(kept, (f"{which}: waiting for NVIDIA's driver: {cause}",))
+                self._answer = Inventory(kept, (f"{which}: {NO_NVIDIA_DRIVER}: {cause}",))
             if signs != self._signs or not self._answer.problems:
                 self._retry.reset()
             self._signs = signs

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from gpuherd.host.files import HostFiles
-from gpuherd.model.gpu import PCI_ID_PATTERN, Gpu, gpu_name
+from gpuherd.model.gpu import PCI_ID_PATTERN, Gpu, driver_problem, gpu_name
 
 _ADDRESS = r"[0-9a-f]{4,8}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]"
 DISPLAY_CLASS = 0x03
@@ -37,8 +37,7 @@ class PciDevice:
         )
 
     def driver_problem(self, *wanted: str) -> str:
-        bound = f"is bound to {self.driver}" if self.driver else "has no driver bound"
-        return f"{self.address}: GPU {self.id} {bound}; it needs {' or '.join(wanted)}"
+        return driver_problem(self.address, self.id, self.driver, wanted)
 
 
 def pci_devices(files: HostFiles) -> list[PciDevice]:

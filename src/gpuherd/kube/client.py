@@ -1,6 +1,6 @@
 """Typed requests to the API server."""
 
-from collections.abc import AsyncGenerator, AsyncIterator, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Generic, Self, TypeVar
 from urllib.parse import quote
@@ -61,9 +61,14 @@ class _VersionInfo(Record, frozen=True):
     git_version: str
 
 
+class _Review(Record, frozen=True):
+    status: msgspec.Raw
+
+
 class Client:
     def __init__(self, credentials: Credentials, program: str) -> None:
         self._transport = Transport(credentials, program)
+        self.forbidden = self._transport.forbidden
 
     async def __aenter__(self) -> Self:
         return self
@@ -90,10 +95,26 @@ class Client:
         )
         return await self._call("PATCH", path, type(seen), body=patch)
 
-    async def delete(self, seen: ApiObject) -> None:
-        """Delete exactly what was seen: not a later version, nor a successor of the same name."""
+    async def annotate(self, seen: ApiObject, key: str, value: str | None) -> None:
+        """Set or remove one annotation, whatever else has changed."""
+        path = _path(type(seen), seen.metadata.namespace, seen.name)
+        await self._call("PATCH", path, Record, body={"metadata": {"annotations": {key: value}}})
+
+    async def review(self, api_version: str, kind: str, spec: object, status: type[T]) -> T:
+        """Ask a question of one of the review kinds. The server stores nothing."""
+        body = {"apiVersion": api_version, "kind": kind, "spec": spec}
+        answer = await self._call("POST", f"/apis/{api_version}/{kind.lower()}s", _Review, body=body)
+        return _parse(answer.status, status)
+
+    async def delete(self, seen: ApiObject, *, any_version: bool = False, foreground: bool = False) -> None:
+        """Delete what was seen, and never a successor of the same name.
+
+        In the `foreground`, the object stays until all that it owns is gone.
+        """
+        version = None if any_version else seen.metadata.resource_version
         body = {
-            "preconditions": {"uid": seen.metadata.uid, "resourceVersion": seen.metadata.resource_version}
+            "preconditions": {"uid": seen.metadata.uid, "resourceVersion": version},
+            "propagationPolicy": "Foreground" if foreground else None,
         }
         await self._call("DELETE", _path(type(seen), seen.metadata.namespace, seen.name), Record, body=body)
 
@@ -111,6 +132,15 @@ class Client:
         return [
             _parse(item, selection.kind) async for page in self.pages(selection) for item in page.items or ()
         ]
+
+    async def list_if_served(self, selection: Selection[K]) -> Sequence[K]:
+        """Nothing, where the cluster lacks the kind."""
+        try:
+            return await self.list(selection)
+        except ApiError as error:
+            if error.not_found:
+                return []
+            raise
 
     async def watch(self, selection: Selection[K], options: Mapping[str, str]) -> AsyncGenerator[WatchEvent]:
         """Events until the server ends the watch. The caller bounds the time."""
@@ -134,12 +164,13 @@ class Client:
         query: Mapping[str, str] | None = None,
         body: object = None,
     ) -> T:
+        patch_type = "json-patch" if isinstance(body, list) else "merge-patch"
         async with self._transport.open(
             method,
             path,
             query=query,
             body=None if body is None else encode(body),
-            content_type="application/json-patch+json" if method == "PATCH" else "application/json",
+            content_type=f"application/{patch_type}+json" if method == "PATCH" else "application/json",
         ) as response:
             return _parse(await response.read(), shape)
 

@@ -47,6 +47,15 @@ class ApiError(KubeError):
         return self.code == HTTPStatus.NOT_FOUND
 
     @property
+    def forbidden(self) -> bool:
+        return self.code == HTTPStatus.FORBIDDEN
+
+    @property
+    def refused(self) -> bool:
+        """The request itself is at fault, so sending it again will not help."""
+        return self.code in (HTTPStatus.BAD_REQUEST, HTTPStatus.FORBIDDEN, HTTPStatus.UNPROCESSABLE_ENTITY)
+
+    @property
     def outdated(self) -> bool:
         """The object changed, appeared or went since it was read. A newer read settles it."""
         return self.code in (HTTPStatus.CONFLICT, HTTPStatus.NOT_FOUND)

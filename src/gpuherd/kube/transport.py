@@ -25,6 +25,7 @@ _KEEPALIVE = {"TCP_KEEPIDLE": 30, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 3, "TCP_USE
 
 class Transport:
     def __init__(self, credentials: Credentials, program: str) -> None:
+        self.forbidden = asyncio.Event()  # set at each 403
         self._credentials = credentials
         self._session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(socket_factory=_probing_socket),
@@ -81,6 +82,8 @@ class Transport:
             elif 0 < refusal.retry_after <= _LONGEST_WAIT and not refusal.expired and attempt < _ATTEMPTS:
                 await asyncio.sleep(backoff.next(refusal.retry_after))
             else:
+                if refusal.forbidden:
+                    self.forbidden.set()
                 raise refusal
 
 

@@ -1,8 +1,10 @@
 """The gRPC side of a DRA driver: its two sockets, registration, prepare and unprepare."""
 
 import logging
+import os
 import socket
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Protocol
 
@@ -36,16 +38,26 @@ class DraPlugin(RegistrationBase):
         self, kubelet_dir: Path, pool: str, handler: ClaimHandler, on_change: Callable[[], None]
     ) -> None:
         self.registered = False
-        self.refusal = ""  # the kubelet's reason, if it turned us down
+        self.refusal = ""  # why we are not registered, where that is known
         self._on_change = on_change
         self._service = _Socket(plugin_dir(kubelet_dir) / "dra.sock", _ClaimService(pool, handler))
         self._registration = _Socket(kubelet_dir / "plugins_registry" / f"{DRIVER}-reg.sock", self)
 
     async def listen(self) -> None:
         """Listen, or listen again if a socket was deleted. A new socket makes the kubelet register us."""
-        if not (self._service.intact and self._registration.intact):
+        if self._service.intact and self._registration.intact:
+            return
+        try:
             await self._service.open()
             await self._registration.open()
+        except HerdError as error:  # no cause to end: it may mend, and meanwhile it is reported
+            if str(error) != self.refusal:
+                log.error("%s", error)
+            self._note(False, str(error))
+
+    def _note(self, registered: bool, refusal: str) -> None:
+        self.registered, self.refusal = registered, refusal
+        self._on_change()
 
     def close(self) -> None:
         self._registration.close()
@@ -66,12 +78,12 @@ class DraPlugin(RegistrationBase):
         self, stream: Stream[registration_pb2.RegistrationStatus, registration_pb2.StatusReceipt]
     ) -> None:
         if status := await stream.recv_message():
-            self.registered, self.refusal = status.plugin_registered, status.error
-            if self.registered:
+            if status.plugin_registered:
+                self._note(True, "")
                 log.info("registered with the kubelet")
             else:
-                log.error("the kubelet refused to register us: %s", self.refusal)
-            self._on_change()
+                self._note(False, f"the kubelet refused the agent: {status.error}")
+                log.error("%s", self.refusal)
         await stream.send_message(registration_pb2.StatusReceipt())
 
 
@@ -119,7 +131,7 @@ class _Socket:
 
     @property
     def intact(self) -> bool:
-        return self._server is not None and self.path.is_socket()
+        return self._server is not None and os.path.exists(self.path)  # noqa: PTH110 - Path's raises on EACCES
 
     async def open(self) -> None:
         self.close()
@@ -132,7 +144,8 @@ class _Socket:
             listener.listen()
         except OSError as error:
             listener.close()
-            raise HerdError(f"cannot listen on {self.path}: {error.strerror or error}") from error
+            hint = "; it needs root and, under SELinux, the type spc_t" * isinstance(error, PermissionError)
+            raise HerdError(f"cannot listen on {self.path}: {error.strerror or error}{hint}") from error
         self._server = Server([self._service])
         await self._server.start(sock=listener)
 
@@ -140,4 +153,5 @@ class _Socket:
         if self._server:
             self._server.close()
             self._server = None
-            self.path.unlink(missing_ok=True)
+            with suppress(OSError):
+                self.path.unlink()

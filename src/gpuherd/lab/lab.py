@@ -8,11 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
-import yaml
-
-from gpuherd.lab import cgroups, packages
+from gpuherd.lab import cgroups, chart, packages
 from gpuherd.lab.cards import DEFAULT_NODES, Card
 from gpuherd.lab.control_plane import free_ports, start_control_plane
 from gpuherd.lab.node import LabNode
@@ -20,14 +17,11 @@ from gpuherd.lab.process import Process
 from gpuherd.lab.site import DRA_GATES, FORMAT_VERSION, NAMESPACE, Config, Site, python
 from gpuherd.lab.teardown import MARKER, take_down, taken_down_on_exit
 from gpuherd.lab.tools import Progress, Tools
-from gpuherd.model.api import API_VERSION
 from gpuherd.model.codec import encode
-from gpuherd.model.crds import crds
 from gpuherd.model.errors import InputError
 from gpuherd.model.versions import KubeVersion
 
 KUBERNETES = "1.34.3"
-POOL = "default"
 
 
 def state_dir() -> Path:
@@ -58,6 +52,8 @@ class Plan:
     kubelets: bool = field(default_factory=lambda: why_no_kubelets() is None)
     max_shares: int = 4
     scan_interval: float = 5.0
+    image: Path | None = None  # run the programs as pods, from this archive
+    install: bool = True  # with an image: False leaves installing to the caller
 
 
 class Lab(Site):
@@ -83,27 +79,26 @@ class Lab(Site):
     def node(self, name: str) -> LabNode:
         return LabNode(self, name)
 
-    def start_controller(self, name: str = "controller") -> Process:
+    def start_controller(self, name: str = "controller", *flags: str) -> Process:
         token = self.token("gpuherd-controller")
         kubeconfig = self.authority.write_kubeconfig(
             self.dir / f"pki/{name}.kubeconfig", self.inner_server, token
         )
-        self.start(
-            name, *python("gpuherd", "controller", f"--kubeconfig={kubeconfig}", f"--namespace={NAMESPACE}")
-        )
+        command = python("gpuherd", "controller", f"--kubeconfig={kubeconfig}", f"--namespace={NAMESPACE}")
+        self.start(name, *command, *flags)
         return self.process(name)
 
     def _start(self, plan: Plan, progress: Progress) -> None:
         progress(f"Starting the control plane of Kubernetes {plan.kubernetes}")
         start_control_plane(self)
 
-        progress("Installing gpuherd")
-        rbac = yaml.safe_load_all(Path(__file__).with_name("rbac.yaml").read_text())
-        self.apply(*crds(), *rbac)
-        self._wait("the CRDs", lambda: all(_holds(crd, "Established") for crd in self.get("crds")["items"]))
-        pool = {"apiVersion": API_VERSION, "kind": "GpuPool", "metadata": {"name": POOL}}
-        self.apply(pool | {"spec": {"maxShares": plan.max_shares}})
-        self.start_controller()
+        values = {"defaultPool": {"spec": {"maxShares": plan.max_shares}}}
+        if plan.image:
+            shutil.copy(plan.image, self.dir / self.config.image)  # a node does not see all of this machine
+        else:
+            progress("Installing gpuherd")
+            chart.install_without_pods(self, values)
+            self.start_controller()
 
         if plan.nodes:
             progress(f"Starting nodes with simulated GPUs: {', '.join(plan.nodes)}")
@@ -112,37 +107,38 @@ class Lab(Site):
                 self.node(name).machine.plug(*cards)
             with ThreadPoolExecutor() as threads:
                 list(threads.map(LabNode.boot, map(self.node, plan.nodes)))
+        self._wait("the nodes", self._takes_pods)
+        if plan.image and plan.install:
+            progress("Installing gpuherd with Helm")
+            chart.install(self, values | chart.image_values(plan.image))
+        if plan.install:
             progress("Waiting for the agents to report")
-        self._wait("the nodes and their agents", lambda: self._settled(plan))
+            self._wait("the agents", lambda: self._settled(plan))
 
     def _wait(self, what: str, check: Callable[[], bool]) -> None:
         self.wait(what, check, needs=[process.name for process in Process.all(self.dir)])
 
+    def _takes_pods(self) -> bool:
+        found = self.get("nodes,serviceaccounts")["items"]
+        nodes = [item for item in found if item["kind"] == "Node"]
+        # No pod can be made before its namespace has a service account.
+        return len(found) > len(nodes) and all(chart.holds(node, "Ready") for node in nodes)
+
     def _settled(self, plan: Plan) -> bool:
-        found = self.get("nodes,herdnodes,gpupools,serviceaccounts")["items"]
-        nodes, herd_nodes, (pool,), accounts = (
-            [item for item in found if item["kind"] == kind]
-            for kind in ("Node", "HerdNode", "GpuPool", "ServiceAccount")
-        )
-        gpus = [gpu for node in herd_nodes for gpu in node.get("status", {}).get("gpus", ())]
-        return (
-            bool(accounts)  # no pod can be made before its namespace has one
-            and all(_holds(node, "Ready") for node in nodes)
-            and sum("status" in node for node in herd_nodes)
-            == pool.get("status", {}).get("nodes")
-            == len(plan.nodes)
-            and pool["status"]["gpus"] == sum(gpu["health"] == "Healthy" for gpu in gpus)
-        )
-
-
-def _holds(found: dict[str, Any], condition: str) -> bool:
-    conditions = found.get("status", {}).get("conditions") or ()
-    return any((entry["type"], entry["status"]) == (condition, "True") for entry in conditions)
+        pool, *herd_nodes = self.get("gpupools,herdnodes")["items"]
+        reports = [node["status"] for node in herd_nodes if "status" in node]
+        healthy = sum(gpu["health"] == "Healthy" for report in reports for gpu in report.get("gpus", ()))
+        counted = [pool.get("status", {}).get(key) for key in ("nodes", "gpus")]
+        return len(reports) == len(plan.nodes) and counted == [len(reports), healthy]
 
 
 def _claim(folder: Path, plan: Plan, progress: Progress) -> Path:
     """Make `folder` a lab's. It is deleted with the lab, so it must hold nothing else."""
     folder = folder.resolve()
+    if plan.image:
+        chart.image_values(plan.image)
+        if not plan.kubelets:
+            raise InputError(f"an image needs kubelets: {why_no_kubelets()}")
     if any(process.running for process in Process.all(folder)):
         raise InputError(f"a lab is already up in {folder}; see `gpuherd lab status` and `gpuherd lab down`")
     take_down(folder)  # one that the machine's restart has left behind
@@ -151,7 +147,13 @@ def _claim(folder: Path, plan: Plan, progress: Progress) -> Path:
     Tools(plan.kubernetes).fetch(progress)
     gates = DRA_GATES if plan.dra_gates and KubeVersion.parse(plan.kubernetes) >= (1, 34) else ()
     config = Config(
-        FORMAT_VERSION, plan.kubernetes, gates, plan.kubelets, plan.scan_interval, port=free_ports(1)[0]
+        FORMAT_VERSION,
+        plan.kubernetes,
+        gates,
+        plan.kubelets,
+        plan.scan_interval,
+        port=free_ports(1)[0],
+        image="image.tar" if plan.image else "",
     )
     folder.mkdir(parents=True, exist_ok=True)
     folder.chmod(0o700)  # it holds keys

@@ -12,7 +12,7 @@ from gpuherd.lab import cgroups
 from gpuherd.lab.hardware import Machine
 from gpuherd.lab.image import IMAGE, write_image
 from gpuherd.lab.process import Process
-from gpuherd.lab.site import NAMESPACE, SERVICE_ADDRESS, Site, python
+from gpuherd.lab.site import NAMESPACE, SERVICE_ADDRESS, SIMULATED_ROOT, Site, python
 from gpuherd.lab.tools import cache_dir
 
 _CONTAINERD_CONFIG = """\
@@ -67,14 +67,16 @@ class LabNode:
         if self._site.config.kubelets:
             self._start_init()
             self._start_inside(self.containerd, "containerd", f"--config={self.dir / 'containerd.toml'}")
-            load = ["ctr", "--namespace=k8s.io", "images", "import", f"--snapshotter={self._snapshotter()}"]
-            load = self.inside(*load, str(self.dir / "busybox.tar"))
+            load = self._loading(self.dir / "busybox.tar")
             listening = (self.root / "run/containerd/containerd.sock").exists
             self._site.wait(
                 "containerd", lambda: listening() and self._site.succeeds(load), [self.containerd.name]
             )
+            if self._site.config.image:
+                self._site.run(self._loading(self._site.dir / self._site.config.image))
             self.start_kubelet()
-        self.start_agent()
+        if not self._site.config.image:
+            self.start_agent()
 
     def power_off(self) -> None:
         """End every process at once, and lose /run, as a machine does."""
@@ -95,11 +97,11 @@ class LabNode:
             self._site.gates_flag,
         )
 
-    def start_agent(self) -> None:
+    def start_agent(self, *flags: str) -> None:
         site = self._site
         token = site.token("gpuherd-agent", "--bound-object-kind=Node", f"--bound-object-name={self.name}")
         command = python("gpuherd", "agent", f"--node-name={self.name}", f"--root={self.root}")
-        command.append(f"--scan-interval={site.config.scan_interval}")
+        command += [f"--scan-interval={site.config.scan_interval}", *flags]
         if site.config.kubelets:  # as in a pod
             account = self.root / "run/secrets/kubernetes.io/serviceaccount"
             account.mkdir(parents=True, exist_ok=True)
@@ -117,6 +119,10 @@ class LabNode:
         self.init.check()
         namespaces = ["--mount", "--pid", "--uts", "--ipc", "--net", "--cgroup"]
         return ["nsenter", f"--target={self.init.pid}", *namespaces, *command]
+
+    def _loading(self, archive: Path) -> list[str]:
+        flags = [f"--snapshotter={self._snapshotter()}", str(archive)]
+        return self.inside("ctr", "--namespace=k8s.io", "images", "import", *flags)
 
     def _start_inside(self, process: Process, *command: str) -> None:
         process.start(self.inside(*command), self._site.env, self.dir, forks=True)
@@ -152,6 +158,7 @@ class LabNode:
         for folder in ("dev", "var/log", "var/lib/cni/net.d"):
             (self.root / folder).mkdir(parents=True, exist_ok=True)
         (self.root / "var/run").symlink_to("../run")
+        (self.root / SIMULATED_ROOT.lstrip("/")).symlink_to(self.root)
         write_image(self.dir / "busybox.tar", site.tools.find("busybox"))
 
         ipam = {"type": "host-local", "subnet": pod_range, "routes": [{"dst": "0.0.0.0/0"}]}

@@ -54,19 +54,23 @@ def unpack(packages: Sequence[str], target: Path, suite: str | None = None) -> N
             output_of("dpkg-deb", ["dpkg-deb", "--extract", str(archive), str(target)], _TIMEOUT)
 
 
+def mirrors(release: str) -> list[tuple[str, str]]:
+    """The address and component of each of apt's sources for `release`."""
+    query = ["apt-get", "indextargets", "--no-release-info", "--format=$(REPO_URI) $(RELEASE) $(COMPONENT)"]
+    listed = output_of("apt-get", [*query, "Identifier: Packages"], 60).decode().splitlines()
+    entries = (entry for entry in map(str.split, listed) if len(entry) == 3 and entry[1] == release)
+    return sorted(
+        {(mirror, component) for mirror, _, component in entries if component in ("main", "universe")}
+    )
+
+
 def _sources(suite: str | None) -> list[str]:
     _, own = distribution()
-    query = ["apt-get", "indextargets", "--no-release-info", "--format=$(REPO_URI) $(RELEASE) $(COMPONENT)"]
-    listed = [
-        line.split()
-        for line in output_of("apt-get", [*query, "Identifier: Packages"], 60).decode().splitlines()
-    ]
-    wanted = (own,) if suite else (own, f"{own}-updates")
-    lines = {
+    lines = [
         f"deb {mirror} {suite or release} {component}\n"
-        for mirror, release, component in (entry for entry in listed if len(entry) == 3)
-        if release in wanted and component in ("main", "universe")
-    }
+        for release in ((own,) if suite else (own, f"{own}-updates"))
+        for mirror, component in mirrors(release)
+    ]
     if not lines:
         raise HerdError(f"apt's sources name no mirror for {own or 'this distribution'}")
-    return sorted(lines)
+    return lines

@@ -21,6 +21,7 @@ FORMAT_VERSION = 1
 NAMESPACE = "gpuherd"
 # Inside the lab's network the API server holds the `kubernetes` Service's address: no kube-proxy is needed.
 SERVICE_ADDRESS = "10.96.0.1"
+SIMULATED_ROOT = "/var/lib/simulated"  # on each node: what an agent's pod takes for the node's root
 DRA_GATES = (
     "DRAConsumableCapacity",
     "DRADeviceTaints",
@@ -37,6 +38,7 @@ class Config(Record, frozen=True):
     kubelets: bool  # with them, the lab has a network namespace of its own
     scan_interval: float  # the agents'
     port: int  # the API server's, on the machine's loopback
+    image: str = ""  # an archive that each node loads; with one, the programs do not run as processes
 
 
 def python(module: str, *arguments: str) -> list[str]:
@@ -106,6 +108,9 @@ class Site:
 
     def kubectl(self, *arguments: str, stdin: str = "") -> str:
         return self.run(self.kubectl_command(*arguments), stdin)
+
+    def helm(self, *arguments: str, stdin: str = "") -> str:
+        return self.run(["helm", f"--kubeconfig={self.kubeconfig}", *arguments], stdin)
 
     def apply(self, *objects: dict[str, Any]) -> None:
         listed = json.dumps({"apiVersion": "v1", "kind": "List", "items": objects})

@@ -16,6 +16,7 @@ Progress = Callable[[str], None]
 
 # Debian 12's containerd has no CDI. Debian 13's builds run on 12 as well.
 _NEWER_SUITE = {"bookworm": "trixie"}
+HELM = "kubernetes-helm==3.19.0"
 
 
 def cache_dir() -> Path:
@@ -23,7 +24,7 @@ def cache_dir() -> Path:
 
 
 class Tools:
-    """Kubernetes, runc and the CNI plugins come from conda-forge. It has no containerd or busybox.
+    """Kubernetes, Helm, runc and the CNI plugins come from conda-forge. It has no containerd or busybox.
 
     Those come from the distribution where it has apt, and must be on the PATH elsewhere.
     """
@@ -33,8 +34,9 @@ class Tools:
         self._conda = cache_dir() / f"kubernetes-{kubernetes}"
         self._system = cache_dir() / "system"
         self.kubectl_dir = self._conda / "bin"
+        self.helm_dir = _conda_prefix([HELM]) / "bin"
         self.cni_dir = self._conda / "lib/cni"
-        folders = (self._system / "usr/bin", self._system / "bin", self._conda / "bin")
+        folders = (self._system / "usr/bin", self._system / "bin", self.kubectl_dir, self.helm_dir)
         self.path = os.pathsep.join(
             [*map(str, folders), os.environ.get("PATH", os.defpath), "/usr/sbin", "/sbin"]
         )
@@ -58,9 +60,10 @@ class Tools:
             progress("Downloading containerd (first use only)")
             packages.unpack(system, prefix, _NEWER_SUITE.get(release))
 
-        _once(self._conda, install_kubernetes)
+        once(self._conda, install_kubernetes)
+        from_conda([HELM], progress)
         if release:
-            _once(self._system, unpack_system)
+            once(self._system, unpack_system)
 
     def find(self, program: str) -> str:
         if found := shutil.which(program, path=self.path):
@@ -68,6 +71,20 @@ class Tools:
         raise HerdError(
             f"the lab needs {program}, and cannot fetch it on this distribution; please install it"
         )
+
+
+def from_conda(specs: list[str], progress: Progress) -> Path:
+    """A cached prefix with these packages in it."""
+
+    def install(prefix: Path) -> None:
+        progress(f"Downloading {' and '.join(specs).replace('==', ' ')} (first use only)")
+        asyncio.run(_install_from_conda(specs, prefix))
+
+    return once(_conda_prefix(specs), install)
+
+
+def _conda_prefix(specs: list[str]) -> Path:
+    return cache_dir() / "+".join(specs).replace("==", "-")
 
 
 def shared_library(source: Path) -> Path:
@@ -79,16 +96,16 @@ def shared_library(source: Path) -> Path:
         output_of("the C compiler", command, 120)
 
     folder = cache_dir() / f"{source.stem}-{hashlib.sha256(source.read_bytes()).hexdigest()[:12]}"
-    return _once(folder, build) / "library.so"
+    return once(folder, build) / "library.so"
 
 
 def _tcc() -> str:
     if not packages.distribution()[1]:
         raise HerdError("simulating NVIDIA's driver needs a C compiler; please install gcc")
-    return str(_once(cache_dir() / "tcc", lambda prefix: packages.unpack(["tcc"], prefix)) / "usr/bin/tcc")
+    return str(once(cache_dir() / "tcc", lambda prefix: packages.unpack(["tcc"], prefix)) / "usr/bin/tcc")
 
 
-def _once(folder: Path, fill: Callable[[Path], None]) -> Path:
+def once(folder: Path, fill: Callable[[Path], None]) -> Path:
     """Fill `folder` unless that has been done. An attempt that was interrupted starts over."""
     folder.parent.mkdir(parents=True, exist_ok=True)
     with (folder.parent / f".{folder.name}.lock").open("w") as lock:

@@ -19,21 +19,45 @@ READY = "Ready"
 SHARING = "Sharing"
 CONFLICT = "Conflict"
 DEGRADED = "Degraded"
+FIELDS_IGNORED = "FieldsIgnored"
+
+# The reasons that other programs act on.
+MISSING_PERMISSION = "MissingPermission"
+NOT_REGISTERED = "NotRegistered"
+RUNTIME_WITHOUT_CDI = "RuntimeWithoutCDI"
+PUBLISH_FAILED = "PublishFailed"
+DRA_NOT_SERVED = "DRANotServed"
+SERVED_ELSEWHERE = "ServedElsewhere"
+UNINSTALLING = "Uninstalling"
+
+MAX_SHARES = 1000
+PciId = Annotated[str, Meta(pattern=PCI_ID_PATTERN)]
 
 
 class Settings(Record, frozen=True):
     """What a pool decides for its nodes."""
 
     mode: Annotated[Mode, Meta(description="How GPUs are offered. Observe offers none.")] = "DRA"
-    max_shares: Annotated[int, Meta(ge=1, le=1000, description="How many claims may hold one GPU.")] = 1
+    max_shares: Annotated[int, Meta(ge=1, le=MAX_SHARES, description="How many claims may hold one GPU.")] = 1
     fractional: Annotated[bool, Meta(description="DevicePlugin only: pods also ask for amounts.")] = False
     on_fault: Annotated[
         Literal["Report", "Taint", "Evict"], Meta(description="What is done about a faulty GPU.")
     ] = "Taint"
     memory_overrides: Annotated[
-        dict[Annotated[str, Meta(pattern=PCI_ID_PATTERN)], Quantity],
+        dict[PciId, Quantity],
         Meta(max_length=64, description="Memory by PCI ID (8086:56a0), for GPUs whose driver reports none."),
     ] = field(default_factory=dict)
+    vendor: Annotated[
+        Literal["intel", "nvidia", "amd"] | None,
+        Meta(description="Offer only this vendor's GPUs, and take no node whose GPUs are all others'."),
+    ] = None
+    allow_ids: Annotated[
+        tuple[PciId, ...],
+        Meta(description="Offer only GPUs with these PCI IDs (8086:56a0). Empty allows all."),
+    ] = field(default=(), name="allowIDs")
+    deny_ids: Annotated[
+        tuple[PciId, ...], Meta(description="Never offer GPUs with these PCI IDs, even if allowed.")
+    ] = field(default=(), name="denyIDs")
 
 
 class GpuPoolSpec(Settings, frozen=True):
@@ -79,11 +103,12 @@ class GpuStatus(Record, frozen=True, kw_only=True):
     type: GpuType = "gpu"
     product: str | None = None
     pci_address: str
+    pci_id: str | None = field(default=None, name="pciID")
     physical_function: str | None = None
     uuid: str | None = None
     memory_bytes: int | None = None
     health: Health
-    message: Annotated[str, Meta(description="Why the GPU is not healthy.")] = ""
+    message: Annotated[str, Meta(description="Why the GPU is not healthy, or its pool leaves it out.")] = ""
     max_shares: Annotated[int, Meta(description="How many claims may hold it; absent if not offered.")] = 0
 
 

@@ -3,16 +3,17 @@
 from msgspec import field
 
 from gpuherd.model.codec import Record
-from gpuherd.model.meta import ApiObject, ObjectMeta, OwnerReference
+from gpuherd.model.meta import ApiObject
 from gpuherd.model.quantity import Quantity
 
 
-class NodeMeta(ObjectMeta, frozen=True):
-    labels: dict[str, str] = field(default_factory=dict)
+class NodeInfo(Record, frozen=True):
+    container_runtime_version: str = ""  # containerd://1.7.24
 
 
 class NodeStatus(Record, frozen=True):
     allocatable: dict[str, Quantity] = field(default_factory=dict)
+    node_info: NodeInfo = NodeInfo()
 
 
 class Node(ApiObject, frozen=True):
@@ -20,17 +21,7 @@ class Node(ApiObject, frozen=True):
     kind = "Node"
     plural = "nodes"
 
-    metadata: NodeMeta
     status: NodeStatus = NodeStatus()
-
-    def as_owner(self) -> OwnerReference:
-        return OwnerReference(
-            api_version=self.api_version,
-            kind=self.kind,
-            name=self.name,
-            uid=self.metadata.uid,
-            controller=True,
-        )
 
 
 class ContainerClaim(Record, frozen=True):
@@ -57,7 +48,13 @@ class PodSpec(Record, frozen=True):
     resource_claims: tuple[PodClaim, ...] = ()
 
 
+class PodCondition(Record, frozen=True):
+    type: str
+    status: str
+
+
 class PodStatus(Record, frozen=True):
+    conditions: tuple[PodCondition, ...] = ()
     resource_claim_statuses: tuple[PodClaim, ...] = ()
 
 
@@ -68,6 +65,25 @@ class Pod(ApiObject, frozen=True):
 
     spec: PodSpec
     status: PodStatus = PodStatus()
+
+    @property
+    def ready(self) -> bool:
+        return PodCondition("Ready", "True") in self.status.conditions
+
+
+class EventSubject(Record, frozen=True):
+    name: str = ""
+    uid: str = ""
+
+
+class Event(ApiObject, frozen=True):
+    api_version = "v1"
+    kind = "Event"
+    plural = "events"
+
+    involved_object: EventSubject
+    reason: str = ""
+    message: str = ""
 
 
 class LeaseSpec(Record, frozen=True):

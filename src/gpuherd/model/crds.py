@@ -102,7 +102,7 @@ def _schema(info: types.Type) -> Schema:
         case types.IntType():
             return _given(type="integer", format="int64", minimum=info.ge, maximum=info.le)
         case types.StrType():
-            return {"type": "string"}
+            return _given(type="string", pattern=info.pattern)
         case types.BoolType():
             return {"type": "boolean"}
         case types.DateTimeType():
@@ -117,7 +117,7 @@ def _struct_schema(info: types.StructType) -> Schema:
     for member in info.fields:
         properties[member.encode_name] = schema = _schema(member.type)
         # Settings show their defaults, so that `kubectl get` and validation rules see them.
-        if info.cls.__name__.endswith("Spec") and member.default not in (msgspec.NODEFAULT, "", ()):
+        if info.cls.__name__.endswith("Spec") and member.default not in (msgspec.NODEFAULT, None, "", ()):
             schema["default"] = member.default
     required = [member.encode_name for member in info.fields if member.required]
     rules = {"x-kubernetes-validations": _RULES.get(info.cls)}

@@ -1,6 +1,7 @@
 """A GPU as discovery finds it."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Mapping
 from typing import Literal
 
 from msgspec import field
@@ -12,12 +13,24 @@ from gpuherd.model.quantity import Quantity
 
 GpuType = Literal["gpu", "partition"]
 PCI_ID_PATTERN = "^[0-9a-f]{4}:[0-9a-f]{4}$"
+NO_NVIDIA_DRIVER = "waiting for NVIDIA's driver"
 
 
 def gpu_name(pci_address: str, suffix: str = "") -> str:
     """A name that survives a reboot and the loss of other GPUs, which an index would not."""
     name = "gpu-" + pci_address.replace(":", "-").replace(".", "-")
     return f"{name}-{suffix}" if suffix else name
+
+
+def driver_problem(address: str, pci_id: str, bound: str | None, wanted: Iterable[str]) -> str:
+    state = f"is bound to {bound}" if bound else "has no driver bound"
+    return f"{address}: GPU {pci_id} {state}; it needs {' or '.join(wanted)}"
+
+
+def lacks_driver(problem: str) -> str | None:
+    """The GPU's PCI ID, if `problem` comes from `driver_problem`."""
+    found = re.match(r"\S+: GPU (\S+) (is bound to|has no driver bound)", problem)
+    return found[1] if found else None
 
 
 class Gpu(Record, frozen=True, kw_only=True):

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from datetime import datetime
 from typing import Annotated, ClassVar, Literal
 
-from msgspec import Meta
+from msgspec import Meta, field
 from msgspec.structs import replace
 
 from gpuherd.model.codec import Record
@@ -26,7 +26,10 @@ class ObjectMeta(Record, frozen=True):
     uid: str = ""
     resource_version: str = ""
     generation: int = 0
+    labels: dict[str, str] = field(default_factory=dict)
+    annotations: dict[str, str] = field(default_factory=dict)
     owner_references: tuple[OwnerReference, ...] = ()
+    deletion_timestamp: str = ""
 
 
 class ApiObject(Record, frozen=True):
@@ -49,6 +52,9 @@ class ApiObject(Record, frozen=True):
     def key(self) -> str:
         """`namespace/name`, or the name alone for a cluster-scoped object."""
         return f"{self.metadata.namespace}/{self.name}" if self.metadata.namespace else self.name
+
+    def as_owner(self) -> OwnerReference:
+        return OwnerReference(self.api_version, self.kind, self.name, self.metadata.uid, controller=True)
 
 
 class Condition(Record, frozen=True):

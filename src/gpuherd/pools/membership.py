@@ -2,12 +2,15 @@
 
 import re
 from collections.abc import Collection, Iterable
+from typing import TypeVar
 
 from msgspec.structs import replace
 
-from gpuherd.model.api import GpuPool, HerdNodeSpec, Settings
+from gpuherd.model.api import GpuPool, HerdNode, HerdNodeSpec, Settings
 from gpuherd.model.core import Node
 from gpuherd.model.quantity import Quantity
+
+S = TypeVar("S", bound=Settings)
 
 _RIVAL_DRIVERS = {"gpu.intel.com", "gpu.nvidia.com", "gpu.amd.com"}
 _RIVAL_RESOURCE = re.compile(
@@ -15,8 +18,10 @@ _RIVAL_RESOURCE = re.compile(
 )
 
 
-def claimants(node: Node, pools: Collection[GpuPool]) -> list[GpuPool]:
+def claimants(node: Node, pools: Collection[GpuPool], report: HerdNode | None = None) -> list[GpuPool]:
     """The pools that want the node. More than one is a conflict."""
+    if vendors := {gpu.vendor for gpu in report.status.gpus} if report else None:
+        pools = [pool for pool in pools if pool.spec.vendor in (None, *vendors)]
     labels = node.metadata.labels.items()
     selecting = [
         pool for pool in pools if pool.spec.node_selector and pool.spec.node_selector.items() <= labels
@@ -41,6 +46,11 @@ def node_spec(pools: list[GpuPool], served_by: tuple[str, ...], present: HerdNod
     if len(pools) == 1:
         return replace(settings_of(pools[0]), served_by=served_by)
     return replace(present if pools and present else HerdNodeSpec(), served_by=served_by)
+
+
+def observing(settings: S) -> S:
+    """What is left of any settings in an install that only observes."""
+    return replace(settings, mode="Observe")
 
 
 def settings_of(pool: GpuPool) -> HerdNodeSpec:

@@ -6,32 +6,61 @@ from datetime import datetime
 
 from msgspec.structs import replace
 
-from gpuherd.model.api import DEGRADED, READY, SHARING, GpuStatus, HerdNode, HerdNodeSpec, HerdNodeStatus
-from gpuherd.model.gpu import Gpu, Inventory
+from gpuherd.model.api import (
+    DEGRADED,
+    DRA_NOT_SERVED,
+    MISSING_PERMISSION,
+    NOT_REGISTERED,
+    PUBLISH_FAILED,
+    READY,
+    RUNTIME_WITHOUT_CDI,
+    SERVED_ELSEWHERE,
+    SHARING,
+    UNINSTALLING,
+    GpuStatus,
+    HerdNode,
+    HerdNodeSpec,
+    HerdNodeStatus,
+)
+from gpuherd.model.gpu import Gpu, Inventory, lacks_driver
 from gpuherd.model.meta import Condition, condition, find_condition, stamped
 
-NOT_REGISTERED = "NotRegistered"
 _MAX_PROBLEMS = 20
 _MAX_TEXT = 400
 
 
 @dataclass(frozen=True)
 class Findings:
-    """How offering the GPUs went."""
+    """What the agent knows beside its hardware and its settings."""
 
     dra_served: bool = True
     shares_dropped: bool = False
     publish_error: str = ""
     registration_error: str = ""
+    missing_permissions: str = ""
+    runtime_problem: str = ""
+    uninstalling: bool = False
+    prepared_claims: int = 0
 
 
-def offered(spec: HerdNodeSpec, inventory: Inventory) -> list[Gpu]:
-    """The GPUs that go into ResourceSlices."""
-    return (
-        [gpu for gpu in inventory.gpus if not gpu.problem]
-        if spec.mode == "DRA" and not spec.served_by
-        else []
-    )
+def offered(spec: HerdNodeSpec, inventory: Inventory, findings: Findings) -> list[Gpu]:
+    """The GPUs that go into ResourceSlices. A runtime without CDI would start their pods with none."""
+    if spec.mode != "DRA" or spec.served_by or not findings.dra_served:
+        return []
+    if findings.runtime_problem or findings.uninstalling:
+        return []
+    return [gpu for gpu in inventory.gpus if not gpu.problem and not exclusion(spec, gpu.pci_id, gpu.vendor)]
+
+
+def exclusion(spec: HerdNodeSpec, pci_id: str, vendor: str | None = None) -> str:
+    """Why the pool leaves a GPU out, if it does."""
+    if pci_id in spec.deny_ids:
+        return f"{pci_id} is in the pool's denyIDs"
+    if spec.allow_ids and pci_id not in spec.allow_ids:
+        return f"{pci_id} is not in the pool's allowIDs"
+    if spec.vendor and vendor and vendor != spec.vendor:
+        return f"the pool's vendor is {spec.vendor}"
+    return ""
 
 
 def shares_were_dropped(node: HerdNode) -> bool:
@@ -42,14 +71,19 @@ def shares_were_dropped(node: HerdNode) -> bool:
 
 
 def node_status(node: HerdNode, inventory: Inventory, findings: Findings, now: datetime) -> HerdNodeStatus:
-    on_offer = {gpu.name for gpu in offered(node.spec, inventory)} if findings.dra_served else set()
+    on_offer = {gpu.name for gpu in offered(node.spec, inventory, findings)}
     shares = 1 if findings.shares_dropped else node.spec.max_shares
-    gpus = [_present(gpu, shares if gpu.name in on_offer else 0) for gpu in inventory.gpus]
+    gpus = [_present(gpu, node.spec, shares if gpu.name in on_offer else 0) for gpu in inventory.gpus]
     gpus += _missing(node.status.gpus, inventory)
-    problems = [problem[:_MAX_TEXT] for problem in inventory.problems[:_MAX_PROBLEMS]]
+    problems = [
+        problem[:_MAX_TEXT]
+        for problem in inventory.problems
+        # A GPU that the pool leaves out needs no driver. It may be meant for a virtual machine.
+        if not ((pci_id := lacks_driver(problem)) and exclusion(node.spec, pci_id))
+    ][:_MAX_PROBLEMS]
     troubles = [f"{gpu.name}: {gpu.message}" for gpu in gpus if gpu.health == "Lost"] + problems
     conditions = [
-        _ready(node.spec, len(on_offer), findings),
+        _ready(node.spec, inventory, len(on_offer), findings),
         condition(DEGRADED, True, "GpuProblems", troubles[0])
         if troubles
         else condition(DEGRADED, False, "NoProblems"),
@@ -64,18 +98,19 @@ def node_status(node: HerdNode, inventory: Inventory, findings: Findings, now: d
     )
 
 
-def _present(gpu: Gpu, max_shares: int) -> GpuStatus:
+def _present(gpu: Gpu, spec: HerdNodeSpec, max_shares: int) -> GpuStatus:
     return GpuStatus(
         name=gpu.name,
         vendor=gpu.vendor,
         type=gpu.type,
         product=(gpu.product or gpu.pci_id)[:_MAX_TEXT],
         pci_address=gpu.pci_address,
+        pci_id=gpu.pci_id,
         physical_function=gpu.physical_function,
         uuid=gpu.uuid and gpu.uuid[:_MAX_TEXT],
         memory_bytes=gpu.memory_bytes,
         health="Unavailable" if gpu.problem else "Healthy",
-        message=(gpu.problem or "")[:_MAX_TEXT],
+        message=(gpu.problem or exclusion(spec, gpu.pci_id, gpu.vendor))[:_MAX_TEXT],
         max_shares=max_shares,
     )
 
@@ -95,9 +130,17 @@ def _missing(reported: tuple[GpuStatus, ...], inventory: Inventory) -> Iterator[
             yield replace(gpu, health="Lost", message="it is no longer on the PCI bus", max_shares=0)
 
 
-def _ready(spec: HerdNodeSpec, on_offer: int, findings: Findings) -> Condition:
+def _ready(spec: HerdNodeSpec, inventory: Inventory, on_offer: int, findings: Findings) -> Condition:
+    if findings.uninstalling and findings.prepared_claims:
+        return condition(
+            READY, False, "ClaimsRemain", f"{findings.prepared_claims} claim(s) are still prepared"
+        )
+    if findings.uninstalling and not findings.publish_error:
+        return condition(READY, False, UNINSTALLING, "`gpuherd uninstall` has withdrawn its GPUs")
+    if findings.missing_permissions:
+        return condition(READY, False, MISSING_PERMISSION, findings.missing_permissions)
     if findings.publish_error:
-        return condition(READY, False, "PublishFailed", findings.publish_error[:_MAX_TEXT])
+        return condition(READY, False, PUBLISH_FAILED, findings.publish_error[:_MAX_TEXT])
     if spec.mode == "Observe":
         return condition(READY, True, "Observing")
     if spec.served_by:
@@ -105,12 +148,14 @@ def _ready(spec: HerdNodeSpec, on_offer: int, findings: Findings) -> Condition:
             f"its GPUs are served as {', '.join(spec.served_by)}, so gpuherd offers none; "
             "once that stack and its pods are gone, delete the HerdNode to take over"
         )
-        return condition(READY, False, "ServedElsewhere", message)
+        return condition(READY, False, SERVED_ELSEWHERE, message)
     if spec.mode != "DRA":
         return condition(READY, False, "ModeNotSupported", f"this version has no mode {spec.mode}; use DRA")
     if not findings.dra_served:
         message = "the cluster does not serve resource.k8s.io/v1; mode DRA needs Kubernetes 1.34 or later"
-        return condition(READY, False, "DRANotServed", message)
+        return condition(READY, False, DRA_NOT_SERVED, message)
+    if findings.runtime_problem and inventory.gpus:
+        return condition(READY, False, RUNTIME_WITHOUT_CDI, findings.runtime_problem[:_MAX_TEXT])
     if findings.registration_error:
         return condition(READY, False, NOT_REGISTERED, findings.registration_error[:_MAX_TEXT])
     return condition(READY, True, "GpusOffered" if on_offer else "NoGpus")

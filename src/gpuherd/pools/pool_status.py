@@ -10,7 +10,7 @@ from gpuherd.model.api import CONFLICT, DEGRADED, READY, SHARING, GpuPool, GpuPo
 from gpuherd.model.meta import Condition, condition, find_condition, stamped
 from gpuherd.pools.membership import settings_of
 
-_WAITING = condition(READY, False, "WaitingForAgent", "its agent has not reported on these settings")
+WAITING = condition(READY, False, "WaitingForAgent", "its agent has not reported on these settings")
 
 
 class Member(NamedTuple):
@@ -19,7 +19,10 @@ class Member(NamedTuple):
     pools: tuple[str, ...]  # all that select it
 
 
-def pool_status(pool: GpuPool, members: Sequence[Member], now: datetime) -> GpuPoolStatus:
+def pool_status(
+    pool: GpuPool, members: Sequence[Member], now: datetime, overrides: Sequence[Condition] = ()
+) -> GpuPoolStatus:
+    """`overrides` are the controller's own findings, which go before what the nodes say."""
     members = sorted(members, key=lambda member: member.name)
     contested = {
         member.name: condition(
@@ -37,8 +40,9 @@ def pool_status(pool: GpuPool, members: Sequence[Member], now: datetime) -> GpuP
         return {name: one for name, one in found.items() if one and one.status == status}
 
     unready = contested | nodes_where(READY, "False")
+    all_well = "Observing" if pool.spec.mode == "Observe" else "NodesReady"
     conditions = [
-        _summary(READY, False, unready) or condition(READY, True, "NodesReady" if members else "NoNodes"),
+        _summary(READY, False, unready) or condition(READY, True, all_well if members else "NoNodes"),
         _summary(CONFLICT, True, contested) or condition(CONFLICT, False, "NoConflict"),
         _summary(DEGRADED, True, nodes_where(DEGRADED, "True")) or condition(DEGRADED, False, "NoProblems"),
     ]
@@ -52,8 +56,21 @@ def pool_status(pool: GpuPool, members: Sequence[Member], now: datetime) -> GpuP
         nodes=len(members),
         ready_nodes=len(members) - len(unready),
         gpus=sum(gpu.health == "Healthy" for node in own for gpu in node.status.gpus),
-        conditions=stamped(conditions, pool.status.conditions if pool.status else (), now),
+        conditions=stamped(
+            _overridden(conditions, overrides), pool.status.conditions if pool.status else (), now
+        ),
     )
+
+
+def with_condition(pool: GpuPool, new: Condition, now: datetime) -> GpuPoolStatus:
+    """The pool's status with one condition set, for a controller that cannot work the rest out."""
+    old = pool.status or GpuPoolStatus(observed_generation=0, nodes=0, ready_nodes=0, gpus=0)
+    conditions = stamped(_overridden(old.conditions, [new]), old.conditions, now)
+    return replace(old, observed_generation=pool.metadata.generation, conditions=conditions)
+
+
+def _overridden(conditions: Sequence[Condition], overrides: Sequence[Condition]) -> list[Condition]:
+    return list({found.type: found for found in (*conditions, *overrides)}.values())
 
 
 def _report(pool: GpuPool, node: HerdNode | None) -> tuple[Condition, ...]:
@@ -64,7 +81,7 @@ def _report(pool: GpuPool, node: HerdNode | None) -> tuple[Condition, ...]:
         and node.status.observed_generation == node.metadata.generation
     ):
         return node.status.conditions
-    return (_WAITING,)
+    return (WAITING,)
 
 
 def _summary(type_: str, holds: bool, nodes: dict[str, Condition]) -> Condition | None:

@@ -19,6 +19,7 @@ from gpuherd.model.dra import (
     ValidRange,
 )
 from gpuherd.model.gpu import Gpu
+from gpuherd.model.install import MADE_BY_CONTROLLER
 from gpuherd.model.meta import ObjectMeta
 from gpuherd.model.quantity import Quantity
 from gpuherd.model.versions import KubeVersion, semver
@@ -30,7 +31,7 @@ _LEAST_MEMORY = 2**20
 _STRING_BYTES = 64
 
 DEVICE_CLASS = DeviceClass(
-    metadata=ObjectMeta(name=DRIVER),
+    metadata=ObjectMeta(name=DRIVER, labels=MADE_BY_CONTROLLER),
     spec=DeviceClassSpec(
         selectors=(
             Selector(

@@ -3,6 +3,8 @@
 from collections import defaultdict
 from collections.abc import Iterable
 
+from msgspec import field
+
 from gpuherd.model.api import Health, HerdNode
 from gpuherd.model.claims import Grant
 from gpuherd.model.codec import Record
@@ -19,6 +21,7 @@ class GpuUsage(Record, frozen=True):
     message: str
     vendor: str
     product: str | None
+    pci_id: str | None = field(name="pciID")
     pool: str | None
     memory_bytes: int | None
     allocated_memory_bytes: int | None
@@ -44,6 +47,7 @@ def usage(nodes: Iterable[HerdNode], claims: Iterable[ResourceClaim]) -> list[Gp
             message=gpu.message,
             vendor=gpu.vendor,
             product=gpu.product,
+            pci_id=gpu.pci_id,
             pool=node.spec.pool or None,
             memory_bytes=gpu.memory_bytes,
             allocated_memory_bytes=used[MEMORY] if gpu.memory_bytes else None,

@@ -1,0 +1,131 @@
+# Generated from src/gpuherd/model/permissions.py by `make generate`.
+agent:
+- kind: ClusterRole
+  when: [always]
+  why: Follow its node's settings.
+  rule:
+    apiGroups: [gpuherd.io]
+    resources: [herdnodes]
+    verbs: [list, watch]
+- kind: ClusterRole
+  when: [always]
+  why: Report its GPUs and conditions.
+  rule:
+    apiGroups: [gpuherd.io]
+    resources: [herdnodes/status]
+    verbs: [patch]
+- kind: ClusterRole
+  when: [always]
+  why: Compare its slices with the hardware, and withdraw them.
+  rule:
+    apiGroups: [resource.k8s.io]
+    resources: [resourceslices]
+    verbs: [list, watch, delete]
+- kind: ClusterRole
+  when: [serve]
+  why: Offer its GPUs to the scheduler.
+  rule:
+    apiGroups: [resource.k8s.io]
+    resources: [resourceslices]
+    verbs: [create, patch]
+- kind: ClusterRole
+  when: [serve]
+  why: Learn which GPUs a claim got, when the kubelet prepares it.
+  rule:
+    apiGroups: [resource.k8s.io]
+    resources: [resourceclaims]
+    verbs: [get]
+- kind: ClusterRole
+  when: [serve]
+  why: Learn which containers use which request, for a pod with several.
+  rule:
+    apiGroups: ['']
+    resources: [pods]
+    verbs: [get]
+controller:
+- kind: ClusterRole
+  when: [always]
+  why: Match pools to nodes, and notice another device plugin.
+  rule:
+    apiGroups: ['']
+    resources: [nodes]
+    verbs: [list, watch]
+- kind: ClusterRole
+  when: [always]
+  why: Follow the pools.
+  rule:
+    apiGroups: [gpuherd.io]
+    resources: [gpupools]
+    verbs: [list, watch]
+- kind: ClusterRole
+  when: [always]
+  why: Report on each pool.
+  rule:
+    apiGroups: [gpuherd.io]
+    resources: [gpupools/status]
+    verbs: [patch]
+- kind: ClusterRole
+  when: [always]
+  why: Give each node its settings, and read its report.
+  rule:
+    apiGroups: [gpuherd.io]
+    resources: [herdnodes]
+    verbs: [list, watch, create, patch]
+- kind: ClusterRole
+  when: [always]
+  why: Notice another DRA driver.
+  rule:
+    apiGroups: [resource.k8s.io]
+    resources: [resourceslices]
+    verbs: [list, watch]
+- kind: Role
+  when: [always]
+  why: Elect a leader. RBAC cannot tie a create to a name.
+  rule:
+    apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    verbs: [create]
+- kind: Role
+  when: [always]
+  why: Hold or await the Lease.
+  rule:
+    apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    verbs: [list, watch, patch]
+    resourceNames: [gpuherd-controller]
+- kind: ClusterRole
+  when: [serve]
+  why: Notice that the class is missing.
+  rule:
+    apiGroups: [resource.k8s.io]
+    resources: [deviceclasses]
+    verbs: [list, watch]
+    resourceNames: [gpu.gpuherd.io]
+- kind: ClusterRole
+  when: [serve]
+  why: Make the class, once the cluster has DRA.
+  rule:
+    apiGroups: [resource.k8s.io]
+    resources: [deviceclasses]
+    verbs: [create]
+- kind: ClusterRole
+  when: [gpuDevicePlugins]
+  why: Follow Intel's objects.
+  rule:
+    apiGroups: [deviceplugin.intel.com]
+    resources: [gpudeviceplugins]
+    verbs: [list, watch]
+- kind: ClusterRole
+  when: [gpuDevicePlugins]
+  why: Keep a pool for each of Intel's objects.
+  rule:
+    apiGroups: [gpuherd.io]
+    resources: [gpupools]
+    verbs: [create, patch]
+- kind: ClusterRole
+  when: [serve, gpuDevicePlugins]
+  why: Report on them.
+  rule:
+    apiGroups: [deviceplugin.intel.com]
+    resources: [gpudeviceplugins/status]
+    verbs: [patch]

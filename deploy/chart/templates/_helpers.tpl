@@ -1,0 +1,82 @@
+{{/*
+A cluster has one gpuherd, so names are fixed. Nothing here looks at the cluster or the clock: equal values
+give equal output. Each helper takes a list of the chart's context and a program's name.
+*/}}
+
+{{- define "gpuherd.selector" -}}
+app.kubernetes.io/name: gpuherd
+app.kubernetes.io/component: {{ last . }}
+{{- end }}
+
+{{- define "gpuherd.metadata" -}}
+name: gpuherd-{{ last . }}
+labels:
+  {{- include "gpuherd.selector" . | nindent 2 }}
+{{- end }}
+
+{{- define "gpuherd.namespacedMetadata" -}}
+{{ include "gpuherd.metadata" . }}
+namespace: {{ (first .).Release.Namespace | quote }}
+{{- end }}
+
+{{- define "gpuherd.podMetadata" -}}
+{{- $own := index (first .).Values (last .) -}}
+labels:
+  {{- merge (include "gpuherd.selector" . | fromYaml) ($own.podLabels | default dict) | toYaml | nindent 2 }}
+{{- with $own.podAnnotations }}
+annotations:
+  {{- toYaml . | nindent 2 }}
+{{- end }}
+{{- end }}
+
+{{- define "gpuherd.pod" -}}
+{{- $values := (first .).Values -}}
+serviceAccountName: gpuherd-{{ last . }}
+enableServiceLinks: false
+{{- $given := pick (index $values (last .)) "priorityClassName" "nodeSelector" "tolerations" "affinity" }}
+{{- range $field, $value := set $given "imagePullSecrets" $values.imagePullSecrets }}
+{{- if $value }}
+{{ dict $field $value | toYaml }}
+{{- end }}
+{{- end }}
+{{- end }}
+
+{{- define "gpuherd.container" -}}
+{{- $root := first . -}}
+{{- $own := index $root.Values (last .) -}}
+name: {{ last . }}
+{{- with $root.Values.image }}
+{{- if .digest }}
+image: "{{ .repository }}@{{ .digest }}"
+{{- else }}
+image: "{{ .repository }}:{{ .tag | default $root.Chart.AppVersion }}"
+{{- end }}
+imagePullPolicy: {{ .pullPolicy }}
+{{- end }}
+terminationMessagePolicy: FallbackToLogsOnError
+ports:
+  - {name: health, containerPort: {{ $own.healthPort }}}
+{{- range $probe, $path := dict "readinessProbe" "/readyz" "livenessProbe" "/healthz" }}
+{{ $probe }}:
+  {{- merge (dict "httpGet" (dict "path" $path "port" "health")) (index $own $probe | default dict) | toYaml | nindent 2 }}
+{{- end }}
+resources:
+  {{- $own.resources | default dict | toYaml | nindent 2 }}
+{{- end }}
+
+{{- define "gpuherd.args" -}}
+{{- $values := (first .).Values -}}
+- {{ last . }}
+- --health-address=:{{ (index $values (last .)).healthPort }}
+- --log-level={{ $values.logLevel }}
+{{- if $values.observeOnly }}
+- --observe-only
+{{- end }}
+{{- end }}
+
+{{/* The annotations that keep Helm, Argo CD and Flux from deleting an object. */}}
+{{- define "gpuherd.keep" -}}
+helm.sh/resource-policy: keep
+argocd.argoproj.io/sync-options: Prune=false,Delete=false
+kustomize.toolkit.fluxcd.io/prune: disabled
+{{- end }}

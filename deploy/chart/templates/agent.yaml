@@ -1,0 +1,61 @@
+{{- $agent := list . "agent" -}}
+{{- $kubelet := clean .Values.kubeletDir -}}
+{{- $cdi := clean .Values.cdiDir -}}
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  {{- include "gpuherd.namespacedMetadata" $agent | nindent 2 }}
+spec:
+  selector:
+    matchLabels:
+      {{- include "gpuherd.selector" $agent | nindent 6 }}
+  updateStrategy:
+    type: RollingUpdate
+    rollingUpdate:
+      maxSurge: 0  # a node has one agent at a time
+      maxUnavailable: {{ .Values.agent.maxUnavailable }}
+  template:
+    metadata:
+      {{- include "gpuherd.podMetadata" $agent | nindent 6 }}
+    spec:
+      {{- include "gpuherd.pod" $agent | nindent 6 }}
+      containers:
+        - {{ include "gpuherd.container" $agent | indent 10 | trim }}
+          args:
+            {{- include "gpuherd.args" $agent | nindent 12 }}
+            - --root=/host
+            {{- range $flag, $path := dict "kubelet-dir" $kubelet "cdi-dir" $cdi "runtime-socket" .Values.runtimeSocket "nvidia-driver-root" .Values.nvidiaDriverRoot }}
+            {{- if $path }}
+            {{- /* The kubelet would expand $(NAME) in an argument. */}}
+            - {{ printf "--%s=%s" $flag $path | replace "$" "$$" | quote }}
+            {{- end }}
+            {{- end }}
+          env:
+            - name: NODE_NAME
+              valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
+          terminationMessagePath: /run/termination-log  # /dev is the node's
+          securityContext:
+            privileged: true  # to open the GPUs' device nodes
+            runAsUser: 0
+            runAsGroup: 0
+            readOnlyRootFilesystem: true
+            {{- with .Values.agent.seLinuxOptions }}
+            seLinuxOptions:
+              {{- toYaml . | nindent 14 }}
+            {{- end }}
+          # With HostToContainer, a driver that is mounted later shows, and a volume that is unmounted is let go.
+          volumeMounts:
+            - {name: root, mountPath: /host, readOnly: true, mountPropagation: HostToContainer}
+            - {name: dev, mountPath: /dev}
+            - {name: kubelet, mountPath: {{ quote $kubelet }}, readOnly: true, mountPropagation: HostToContainer}
+            - {name: plugins, mountPath: {{ print $kubelet "/plugins" | quote }}, mountPropagation: HostToContainer}
+            - {name: registry, mountPath: {{ print $kubelet "/plugins_registry" | quote }}}
+            - {name: cdi, mountPath: {{ quote $cdi }}}
+      # The kubelet's folders must exist, so that a wrong kubeletDir stops the pod with an Event that names it.
+      volumes:
+        - {name: root, hostPath: {path: {{ quote .Values.hostRoot }}, type: Directory}}
+        - {name: dev, hostPath: {path: /dev, type: Directory}}
+        - {name: kubelet, hostPath: {path: {{ quote $kubelet }}, type: Directory}}
+        - {name: plugins, hostPath: {path: {{ print $kubelet "/plugins" | quote }}, type: Directory}}
+        - {name: registry, hostPath: {path: {{ print $kubelet "/plugins_registry" | quote }}, type: Directory}}
+        - {name: cdi, hostPath: {path: {{ quote $cdi }}, type: DirectoryOrCreate}}

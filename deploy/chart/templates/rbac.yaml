@@ -1,0 +1,35 @@
+{{- $on := dict "always" true "serve" (not .Values.observeOnly) "gpuDevicePlugins" .Values.gpuDevicePlugins.enabled -}}
+{{- range $program, $entries := .Files.Get "rules.yaml" | fromYaml }}
+{{- $owner := list $ $program }}
+---
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  {{- include "gpuherd.namespacedMetadata" $owner | nindent 2 }}
+{{- range $kind := list "ClusterRole" "Role" }}
+{{- $rules := list }}
+{{- range $entry := $entries }}
+{{- $wanted := eq $entry.kind $kind }}
+{{- range $entry.when }}{{ $wanted = and $wanted (index $on .) }}{{ end }}
+{{- if $wanted }}{{ $rules = append $rules $entry.rule }}{{ end }}
+{{- end }}
+{{- if $rules }}
+{{- $metadata := include (eq $kind "Role" | ternary "gpuherd.namespacedMetadata" "gpuherd.metadata") $owner }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: {{ $kind }}
+metadata:
+  {{- $metadata | nindent 2 }}
+rules:
+  {{- toYaml $rules | nindent 2 }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: {{ $kind }}Binding
+metadata:
+  {{- $metadata | nindent 2 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: {{ $kind }}, name: gpuherd-{{ $program }}}
+subjects:
+  - {kind: ServiceAccount, name: gpuherd-{{ $program }}, namespace: {{ quote $.Release.Namespace }}}
+{{- end }}
+{{- end }}
+{{- end }}

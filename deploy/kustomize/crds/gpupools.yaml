@@ -1,0 +1,174 @@
+# Generated from deploy/chart by `make generate`.
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: gpupools.gpuherd.io
+spec:
+  group: gpuherd.io
+  scope: Cluster
+  names:
+    kind: GpuPool
+    plural: gpupools
+    categories:
+    - gpuherd
+  versions:
+  - name: v1alpha1
+    served: true
+    storage: true
+    subresources:
+      status: {}
+    additionalPrinterColumns:
+    - name: Mode
+      type: string
+      jsonPath: .spec.mode
+    - name: Shares
+      type: integer
+      jsonPath: .spec.maxShares
+    - name: Nodes
+      type: integer
+      jsonPath: .status.nodes
+    - name: GPUs
+      type: integer
+      jsonPath: .status.gpus
+    - name: Ready
+      type: string
+      jsonPath: .status.conditions[?(@.type=="Ready")].status
+    - name: Reason
+      type: string
+      jsonPath: .status.conditions[?(@.type=="Ready")].reason
+    - name: Age
+      type: date
+      jsonPath: .metadata.creationTimestamp
+    schema:
+      openAPIV3Schema:
+        type: object
+        properties:
+          metadata:
+            type: object
+          spec:
+            type: object
+            properties:
+              mode:
+                description: How GPUs are offered. Observe offers none.
+                type: string
+                enum:
+                - DRA
+                - DevicePlugin
+                - Observe
+                default: DRA
+              maxShares:
+                description: How many claims may hold one GPU.
+                type: integer
+                format: int64
+                minimum: 1
+                maximum: 1000
+                default: 1
+              fractional:
+                description: 'DevicePlugin only: pods also ask for amounts.'
+                type: boolean
+                default: false
+              onFault:
+                description: What is done about a faulty GPU.
+                type: string
+                enum:
+                - Evict
+                - Report
+                - Taint
+                default: Taint
+              memoryOverrides:
+                description: Memory by PCI ID (8086:56a0), for GPUs whose driver reports none.
+                type: object
+                additionalProperties:
+                  x-kubernetes-int-or-string: true
+                  anyOf:
+                  - type: integer
+                  - type: string
+                  pattern: ^[1-9][0-9]{0,14}$|^[1-9][0-9]{0,5}(\.[0-9]{1,3})?([KMGT]i|[kMGT])$
+                  minimum: 1
+                maxProperties: 64
+                x-kubernetes-validations:
+                - rule: self.all(key, key.matches('^[0-9a-f]{4}:[0-9a-f]{4}$'))
+                  message: each key must match ^[0-9a-f]{4}:[0-9a-f]{4}$
+              vendor:
+                description: Offer only this vendor's GPUs, and take no node whose GPUs are all others'.
+                type: string
+                enum:
+                - amd
+                - intel
+                - nvidia
+              allowIDs:
+                description: Offer only GPUs with these PCI IDs (8086:56a0). Empty allows all.
+                type: array
+                items:
+                  type: string
+                  pattern: ^[0-9a-f]{4}:[0-9a-f]{4}$
+              denyIDs:
+                description: Never offer GPUs with these PCI IDs, even if allowed.
+                type: array
+                items:
+                  type: string
+                  pattern: ^[0-9a-f]{4}:[0-9a-f]{4}$
+              nodeSelector:
+                description: Labels that a node must have. Empty takes the nodes that no other pool selects.
+                type: object
+                additionalProperties:
+                  type: string
+            x-kubernetes-validations:
+            - rule: '!has(self.fractional) || !self.fractional || self.mode == ''DevicePlugin'''
+              message: fractional needs mode DevicePlugin; in mode DRA, set maxShares
+            default: {}
+          status:
+            type: object
+            properties:
+              observedGeneration:
+                type: integer
+                format: int64
+              nodes:
+                description: Nodes in the pool.
+                type: integer
+                format: int64
+              readyNodes:
+                description: Those that run with the pool's present settings.
+                type: integer
+                format: int64
+              gpus:
+                description: Healthy GPUs on the pool's nodes.
+                type: integer
+                format: int64
+              conditions:
+                type: array
+                items:
+                  type: object
+                  properties:
+                    type:
+                      type: string
+                    status:
+                      type: string
+                      enum:
+                      - 'False'
+                      - 'True'
+                      - Unknown
+                    reason:
+                      type: string
+                    message:
+                      type: string
+                    lastTransitionTime:
+                      type: string
+                      format: date-time
+                  required:
+                  - type
+                  - status
+                  - reason
+                x-kubernetes-list-type: map
+                x-kubernetes-list-map-keys:
+                - type
+            required:
+            - observedGeneration
+            - nodes
+            - readyNodes
+            - gpus
+          apiVersion:
+            type: string
+          kind:
+            type: string
+        description: A set of nodes, and how their GPUs are handed out.

@@ -1,0 +1,514 @@
+# Generated from deploy/chart by `make generate`.
+apiVersion: v1
+kind: Namespace
+metadata:
+  name: gpuherd
+  labels:
+    pod-security.kubernetes.io/enforce: privileged
+    pod-security.kubernetes.io/warn: privileged
+    pod-security.kubernetes.io/audit: privileged
+  annotations:
+    helm.sh/resource-policy: keep
+    argocd.argoproj.io/sync-options: Prune=false,Delete=false
+    kustomize.toolkit.fluxcd.io/prune: disabled
+---
+apiVersion: v1
+kind: ResourceQuota
+metadata:
+  name: gpuherd-critical-pods
+  namespace: gpuherd
+  labels:
+    app.kubernetes.io/name: gpuherd
+spec:
+  hard:
+    pods: 1G
+  scopeSelector:
+    matchExpressions:
+    - scopeName: PriorityClass
+      operator: In
+      values:
+      - system-node-critical
+      - system-cluster-critical
+---
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: gpuherd-agent
+  labels:
+    app.kubernetes.io/name: gpuherd
+    app.kubernetes.io/component: agent
+  namespace: gpuherd
+---
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: gpuherd-controller
+  labels:
+    app.kubernetes.io/name: gpuherd
+    app.kubernetes.io/component: controller
+  namespace: gpuherd
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: gpuherd-agent
+  labels:
+    app.kubernetes.io/name: gpuherd
+    app.kubernetes.io/component: agent
+rules:
+- apiGroups:
+  - gpuherd.io
+  resources:
+  - herdnodes
+  verbs:
+  - list
+  - watch
+- apiGroups:
+  - gpuherd.io
+  resources:
+  - herdnodes/status
+  verbs:
+  - patch
+- apiGroups:
+  - resource.k8s.io
+  resources:
+  - resourceslices
+  verbs:
+  - list
+  - watch
+  - delete
+- apiGroups:
+  - resource.k8s.io
+  resources:
+  - resourceslices
+  verbs:
+  - create
+  - patch
+- apiGroups:
+  - resource.k8s.io
+  resources:
+  - resourceclaims
+  verbs:
+  - get
+- apiGroups:
+  - ''
+  resources:
+  - pods
+  verbs:
+  - get
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: gpuherd-controller
+  labels:
+    app.kubernetes.io/name: gpuherd
+    app.kubernetes.io/component: controller
+rules:
+- apiGroups:
+  - ''
+  resources:
+  - nodes
+  verbs:
+  - list
+  - watch
+- apiGroups:
+  - gpuherd.io
+  resources:
+  - gpupools
+  verbs:
+  - list
+  - watch
+- apiGroups:
+  - gpuherd.io
+  resources:
+  - gpupools/status
+  verbs:
+  - patch
+- apiGroups:
+  - gpuherd.io
+  resources:
+  - herdnodes
+  verbs:
+  - list
+  - watch
+  - create
+  - patch
+- apiGroups:
+  - resource.k8s.io
+  resources:
+  - resourceslices
+  verbs:
+  - list
+  - watch
+- apiGroups:
+  - resource.k8s.io
+  resourceNames:
+  - gpu.gpuherd.io
+  resources:
+  - deviceclasses
+  verbs:
+  - list
+  - watch
+- apiGroups:
+  - resource.k8s.io
+  resources:
+  - deviceclasses
+  verbs:
+  - create
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: gpuherd-agent
+  labels:
+    app.kubernetes.io/name: gpuherd
+    app.kubernetes.io/component: agent
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: ClusterRole
+  name: gpuherd-agent
+subjects:
+- kind: ServiceAccount
+  name: gpuherd-agent
+  namespace: gpuherd
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: gpuherd-controller
+  labels:
+    app.kubernetes.io/name: gpuherd
+    app.kubernetes.io/component: controller
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: ClusterRole
+  name: gpuherd-controller
+subjects:
+- kind: ServiceAccount
+  name: gpuherd-controller
+  namespace: gpuherd
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: gpuherd-controller
+  labels:
+    app.kubernetes.io/name: gpuherd
+    app.kubernetes.io/component: controller
+  namespace: gpuherd
+rules:
+- apiGroups:
+  - coordination.k8s.io
+  resources:
+  - leases
+  verbs:
+  - create
+- apiGroups:
+  - coordination.k8s.io
+  resourceNames:
+  - gpuherd-controller
+  resources:
+  - leases
+  verbs:
+  - list
+  - watch
+  - patch
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: gpuherd-controller
+  labels:
+    app.kubernetes.io/name: gpuherd
+    app.kubernetes.io/component: controller
+  namespace: gpuherd
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: Role
+  name: gpuherd-controller
+subjects:
+- kind: ServiceAccount
+  name: gpuherd-controller
+  namespace: gpuherd
+---
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: gpuherd-agent
+  labels:
+    app.kubernetes.io/name: gpuherd
+    app.kubernetes.io/component: agent
+  namespace: gpuherd
+spec:
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: gpuherd
+      app.kubernetes.io/component: agent
+  updateStrategy:
+    type: RollingUpdate
+    rollingUpdate:
+      maxSurge: 0
+      maxUnavailable: 10%
+  template:
+    metadata:
+      labels:
+        app.kubernetes.io/component: agent
+        app.kubernetes.io/name: gpuherd
+    spec:
+      serviceAccountName: gpuherd-agent
+      enableServiceLinks: false
+      nodeSelector:
+        kubernetes.io/os: linux
+      priorityClassName: system-node-critical
+      tolerations:
+      - operator: Exists
+      containers:
+      - name: agent
+        image: gpuherd:0.1.0
+        imagePullPolicy: IfNotPresent
+        terminationMessagePolicy: FallbackToLogsOnError
+        ports:
+        - name: health
+          containerPort: 8081
+        livenessProbe:
+          failureThreshold: 4
+          httpGet:
+            path: /healthz
+            port: health
+          periodSeconds: 30
+          timeoutSeconds: 10
+        readinessProbe:
+          httpGet:
+            path: /readyz
+            port: health
+          periodSeconds: 5
+          timeoutSeconds: 5
+        resources:
+          limits:
+            memory: 512Mi
+          requests:
+            cpu: 10m
+            memory: 80Mi
+        args:
+        - agent
+        - --health-address=:8081
+        - --log-level=info
+        - --root=/host
+        - --cdi-dir=/var/run/cdi
+        - --kubelet-dir=/var/lib/kubelet
+        env:
+        - name: NODE_NAME
+          valueFrom:
+            fieldRef:
+              fieldPath: spec.nodeName
+        terminationMessagePath: /run/termination-log
+        securityContext:
+          privileged: true
+          runAsUser: 0
+          runAsGroup: 0
+          readOnlyRootFilesystem: true
+          seLinuxOptions:
+            type: spc_t
+        volumeMounts:
+        - name: root
+          mountPath: /host
+          readOnly: true
+          mountPropagation: HostToContainer
+        - name: dev
+          mountPath: /dev
+        - name: kubelet
+          mountPath: /var/lib/kubelet
+          readOnly: true
+          mountPropagation: HostToContainer
+        - name: plugins
+          mountPath: /var/lib/kubelet/plugins
+          mountPropagation: HostToContainer
+        - name: registry
+          mountPath: /var/lib/kubelet/plugins_registry
+        - name: cdi
+          mountPath: /var/run/cdi
+      volumes:
+      - name: root
+        hostPath:
+          path: /
+          type: Directory
+      - name: dev
+        hostPath:
+          path: /dev
+          type: Directory
+      - name: kubelet
+        hostPath:
+          path: /var/lib/kubelet
+          type: Directory
+      - name: plugins
+        hostPath:
+          path: /var/lib/kubelet/plugins
+          type: Directory
+      - name: registry
+        hostPath:
+          path: /var/lib/kubelet/plugins_registry
+          type: Directory
+      - name: cdi
+        hostPath:
+          path: /var/run/cdi
+          type: DirectoryOrCreate
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: gpuherd-controller
+  labels:
+    app.kubernetes.io/name: gpuherd
+    app.kubernetes.io/component: controller
+  namespace: gpuherd
+spec:
+  replicas: 2
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: gpuherd
+      app.kubernetes.io/component: controller
+  template:
+    metadata:
+      labels:
+        app.kubernetes.io/component: controller
+        app.kubernetes.io/name: gpuherd
+    spec:
+      serviceAccountName: gpuherd-controller
+      enableServiceLinks: false
+      nodeSelector:
+        kubernetes.io/os: linux
+      priorityClassName: system-cluster-critical
+      tolerations:
+      - effect: NoSchedule
+        key: node-role.kubernetes.io/control-plane
+        operator: Exists
+      topologySpreadConstraints:
+      - maxSkew: 1
+        topologyKey: kubernetes.io/hostname
+        whenUnsatisfiable: ScheduleAnyway
+        labelSelector:
+          matchLabels:
+            app.kubernetes.io/name: gpuherd
+            app.kubernetes.io/component: controller
+      securityContext:
+        runAsNonRoot: true
+        seccompProfile:
+          type: RuntimeDefault
+      containers:
+      - name: controller
+        image: gpuherd:0.1.0
+        imagePullPolicy: IfNotPresent
+        terminationMessagePolicy: FallbackToLogsOnError
+        ports:
+        - name: health
+          containerPort: 8081
+        livenessProbe:
+          failureThreshold: 4
+          httpGet:
+            path: /healthz
+            port: health
+          periodSeconds: 30
+          timeoutSeconds: 10
+        readinessProbe:
+          httpGet:
+            path: /readyz
+            port: health
+          periodSeconds: 5
+          timeoutSeconds: 5
+        resources:
+          limits:
+            memory: 1Gi
+          requests:
+            cpu: 50m
+            memory: 128Mi
+        args:
+        - controller
+        - --health-address=:8081
+        - --log-level=info
+        securityContext:
+          allowPrivilegeEscalation: false
+          readOnlyRootFilesystem: true
+          capabilities:
+            drop:
+            - ALL
+---
+apiVersion: gpuherd.io/v1alpha1
+kind: GpuPool
+metadata:
+  name: default
+  labels:
+    app.kubernetes.io/name: gpuherd
+  annotations:
+    helm.sh/resource-policy: keep
+    argocd.argoproj.io/sync-options: SkipDryRunOnMissingResource=true
+spec:
+  maxShares: 1
+  mode: DRA
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: gpuherd-agent
+  labels:
+    app.kubernetes.io/name: gpuherd
+    app.kubernetes.io/component: agent
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+    - apiGroups:
+      - gpuherd.io
+      apiVersions:
+      - '*'
+      operations:
+      - CREATE
+      - UPDATE
+      - DELETE
+      resources:
+      - herdnodes
+      - herdnodes/status
+    - apiGroups:
+      - resource.k8s.io
+      apiVersions:
+      - '*'
+      operations:
+      - CREATE
+      - UPDATE
+      - DELETE
+      resources:
+      - resourceslices
+  matchConditions:
+  - name: from-an-agent
+    expression: request.userInfo.username.matches('^system:serviceaccount:[^:]+:.*gpuherd-agent')
+  variables:
+  - name: node
+    expression: request.userInfo.?extra[?'authentication.kubernetes.io/node-name'][?0].orValue('')
+  - name: slices
+    expression: 'request.resource.resource == ''resourceslices'' ? [dyn(object), dyn(oldObject)].filter(s,
+      s != null) : []'
+  - name: prefix
+    expression: 'size(variables.node) > 200 ? variables.node.substring(0, 150) : variables.node + ''-gpu.gpuherd.io-'''
+  validations:
+  - expression: variables.node != ''
+    message: a gpuherd agent needs a token that is bound to its pod or its node
+    reason: Forbidden
+  - expression: request.resource.resource != 'herdnodes' || request.name == variables.node
+    messageExpression: '''the gpuherd agent of node '' + variables.node + '' may write only its own HerdNode'''
+    reason: Forbidden
+  - expression: "variables.slices.all(s,\n  s.spec.driver == 'gpu.gpuherd.io' &&\n  s.spec.?nodeName.orValue('')\
+      \ == variables.node &&\n  s.spec.pool.name == variables.node &&\n  s.metadata.name.startsWith(variables.prefix))"
+    messageExpression: '''the gpuherd agent of node '' + variables.node + '' may write only its own ResourceSlices'''
+    reason: Forbidden
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: gpuherd-agent
+  labels:
+    app.kubernetes.io/name: gpuherd
+    app.kubernetes.io/component: agent
+spec:
+  policyName: gpuherd-agent
+  validationActions:
+  - Deny

@@ -1,0 +1,6 @@
+# Generated from deploy/chart by `make generate`.
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+resources:
+- crds
+- gpuherd.yaml

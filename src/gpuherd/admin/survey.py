@@ -1,0 +1,103 @@
+"""Reading a cluster for `status`, `doctor` and `uninstall`."""
+
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from typing import Any
+
+from gpuherd.diagnosis.survey import Component, Survey, UnreadError
+from gpuherd.kube.access import is_allowed
+from gpuherd.kube.client import Client, Selection
+from gpuherd.kube.errors import ApiError
+from gpuherd.model.api import GpuPool, HerdNode
+from gpuherd.model.core import Event, Lease, Node, Pod
+from gpuherd.model.crds import crds
+from gpuherd.model.dra import DRIVER, DeviceClass, ResourceClaim, ResourceSlice, SliceSummary
+from gpuherd.model.errors import HerdError
+from gpuherd.model.install import CHART_OBJECTS, LEASE_NAME, NOT_INSTALLED
+from gpuherd.model.intel import GpuDevicePlugin
+from gpuherd.model.manifests import (
+    SUPPORTING_KINDS,
+    AdmissionPolicy,
+    ClusterRoleBinding,
+    Crd,
+    DaemonSet,
+    Deployment,
+    PolicyBinding,
+    RoleBinding,
+    ServiceAccount,
+)
+from gpuherd.model.meta import ApiObject
+from gpuherd.model.permissions import Permission
+
+_FOR_ALL = (Crd, Deployment, DaemonSet, ServiceAccount, Lease, GpuPool, HerdNode)
+_FIELDS: dict[type[ApiObject], list[str]] = {
+    Crd: [f"metadata.name={crd['metadata']['name']}" for crd in crds()],
+    Lease: [f"metadata.name={LEASE_NAME}"],
+    DeviceClass: [f"metadata.name={DRIVER}"],
+    ResourceSlice: [f"spec.driver={DRIVER}"],
+    SliceSummary: [f"spec.driver!={DRIVER}"],
+}
+
+
+async def read(client: Client, kinds: Iterable[type[ApiObject]]) -> Survey:
+    """Of each kind, what concerns gpuherd."""
+    survey = Survey()
+    for kind in kinds:
+        labels = CHART_OBJECTS if kind in (*SUPPORTING_KINDS, Deployment, DaemonSet, Pod) else ""
+        selections = [Selection(kind, fields=fields, labels=labels) for fields in _FIELDS.get(kind, [""])]
+        survey.objects[kind] = await _list(client, selections)
+    return survey
+
+
+async def read_for_status(client: Client) -> Survey:
+    return _if_installed(await read(client, (*_FOR_ALL, ResourceClaim)))
+
+
+async def read_for_doctor(client: Client) -> Survey:
+    more = (
+        ClusterRoleBinding,
+        RoleBinding,
+        AdmissionPolicy,
+        PolicyBinding,
+        Node,
+        SliceSummary,
+        GpuDevicePlugin,
+        Pod,
+    )
+    survey = _if_installed(await read(client, (*_FOR_ALL, *more)))
+    with suppress(UnreadError):  # the checks report it
+        namespaces = {component.namespace for component in survey.components}
+        survey.objects[Event] = await _list(
+            client, [Selection(Event, name, "type=Warning") for name in namespaces]
+        )
+        for component in survey.components:
+            survey.missing[component.namespace, component.account] = await _missing(client, component)
+    return survey
+
+
+def _if_installed(survey: Survey) -> Survey:
+    if not any(survey.objects[kind] for kind in _FOR_ALL if kind is not Lease):
+        raise HerdError(NOT_INSTALLED)
+    return survey
+
+
+async def _list(client: Client, selections: Iterable[Selection[Any]]) -> Sequence[Any] | str:
+    try:
+        return [found for selection in selections for found in await client.list_if_served(selection)]
+    except ApiError as error:
+        if not error.forbidden:
+            raise
+        return str(error)
+
+
+async def _missing(client: Client, component: Component) -> list[Permission] | str:
+    try:
+        return [
+            permission
+            for permission in component.needs
+            if not await is_allowed(client, permission, component.namespace, component.account)
+        ]
+    except ApiError as error:
+        if not error.forbidden:
+            raise
+        return str(error)

@@ -1,0 +1,118 @@
+"""Taking gpuherd out of a cluster."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from functools import partial
+
+from gpuherd.admin.survey import read
+from gpuherd.diagnosis.findings import some_of
+from gpuherd.diagnosis.removal import REMOVED_KINDS, Removal, allocations, plan_removal, yet_to_withdraw
+from gpuherd.kube.client import Client, Selection
+from gpuherd.kube.errors import ApiError
+from gpuherd.model.api import HerdNode
+from gpuherd.model.dra import ResourceClaim
+from gpuherd.model.errors import HerdError
+from gpuherd.model.install import UNINSTALL_ANNOTATION
+from gpuherd.model.meta import ApiObject
+from gpuherd.support.backoff import Backoff
+
+_WORKERS = 16
+
+
+async def plan_uninstall(client: Client) -> Removal:
+    await _refuse_if_allocated(client)
+    return plan_removal(await read(client, REMOVED_KINDS))
+
+
+async def _refuse_if_allocated(client: Client) -> None:
+    if held := allocations(await client.list_if_served(Selection(ResourceClaim))):
+        raise HerdError(f"GPUs are still allocated to {some_of('claim', held)}; delete their pods first")
+
+
+class Uninstall:
+    """Up to the first deletion all can be taken back, and is if anything fails. After that, run it again."""
+
+    def __init__(self, client: Client, progress: Callable[[str], None], seconds: float, force: bool) -> None:
+        self._client = client
+        self._progress = progress
+        self._seconds = seconds
+        self._force = force
+
+    async def carry_out(self, removal: Removal) -> None:
+        await (self._withdraw() if removal.has_agents else _refuse_if_allocated(self._client))
+        self._progress("Stopping the programs")
+        await self._delete(removal.workloads, foreground=True)
+        self._progress("Removing the rest")
+        await self._delete(removal.supporting)
+        await self._delete(removal.definitions)
+        # Read anew, now that nothing can make more.
+        await self._delete(plan_removal(await read(self._client, REMOVED_KINDS)).made_at_run_time)
+
+    async def _withdraw(self) -> None:
+        """The agents stop offering, so that no pod gets a GPU between the last look and their end."""
+
+        async def pending() -> list[str]:
+            waiting = yet_to_withdraw(await self._mark("true"))  # marked each time, since nodes may join
+            await _refuse_if_allocated(self._client)  # last, so that it also covers the last withdrawal
+            return waiting
+
+        self._progress("Withdrawing the GPUs")
+        try:
+            await self._wait("no agent has withdrawn its GPUs and let go of its claims on", "node", pending)
+        except BaseException:
+            self._progress("Offering the GPUs again; nothing was removed")
+            await self._mark(None)
+            raise
+
+    async def _mark(self, value: str | None) -> Sequence[HerdNode]:
+        nodes = await self._client.list_if_served(Selection(HerdNode))
+        unmarked = (node for node in nodes if node.metadata.annotations.get(UNINSTALL_ANNOTATION) != value)
+        await _for_each(unmarked, partial(self._client.annotate, key=UNINSTALL_ANNOTATION, value=value))
+        return nodes
+
+    async def _delete(self, objects: Sequence[ApiObject], *, foreground: bool = False) -> None:
+        await _for_each(objects, partial(self._client.delete, any_version=True, foreground=foreground))
+        remaining = list(objects)
+
+        async def pending() -> list[str]:
+            present: list[ApiObject] = []
+
+            async def look(seen: ApiObject) -> None:
+                found = await self._client.get(type(seen), seen.name, seen.metadata.namespace)
+                if found.metadata.uid == seen.metadata.uid:
+                    present.append(seen)
+
+            await _for_each(remaining, look)
+            remaining[:] = present
+            return sorted(f"{found.kind} {found.key}" for found in remaining)
+
+        await self._wait("the cluster has not finished deleting", "object", pending)
+
+    async def _wait(self, trouble: str, noun: str, pending: Callable[[], Awaitable[list[str]]]) -> None:
+        deadline, backoff = time.monotonic() + self._seconds, Backoff(first=0.2, limit=5.0)
+        while (names := await pending()) and time.monotonic() < deadline:  # noqa: ASYNC110 - it polls a server
+            await asyncio.sleep(backoff.next())
+        if names:
+            complaint = f"after {self._seconds:g} s, {trouble} {some_of(noun, names)}"
+            if not self._force:
+                raise HerdError(f"{complaint}; --force goes on regardless")
+            self._progress(f"Going on, though {complaint}")
+
+
+async def _for_each(objects: Iterable[ApiObject], request: Callable[[ApiObject], Awaitable[None]]) -> None:
+    """A few at a time. An object that is gone, or has a successor, needs nothing more."""
+    queue = iter(objects)
+
+    async def work() -> None:
+        for found in queue:
+            try:
+                await request(found)
+            except ApiError as error:
+                if not error.outdated:
+                    raise
+
+    outcomes = await asyncio.gather(*(work() for _ in range(_WORKERS)), return_exceptions=True)
+    for outcome in outcomes:
+        if isinstance(outcome, BaseException):
+            raise outcome

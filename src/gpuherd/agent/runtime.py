@@ -1,0 +1,48 @@
+"""The agent's view of its container runtime."""
+
+import logging
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from gpuherd.host.files import HostFiles
+from gpuherd.kubelet.cri import USUAL_SOCKETS, ask_runtime
+from gpuherd.model.errors import HerdError
+
+log = logging.getLogger(__name__)
+
+
+class RuntimeCheck:
+    """Asks once for each start of the runtime. One that does not answer keeps its last verdict."""
+
+    def __init__(self, root: Path, socket: str | None, cdi_dir: Path, on_change: Callable[[], None]) -> None:
+        self.problem = ""
+        self._files = HostFiles(root)
+        self._sockets = (socket,) if socket else USUAL_SOCKETS
+        self._cdi_dir = str(cdi_dir)
+        self._on_change = on_change
+        self._answered: dict[Path, int] = {}
+
+    async def refresh(self) -> None:
+        present = {}
+        for path in map(self._files.local, self._sockets):
+            with suppress(OSError):
+                present[path] = path.stat().st_ctime_ns
+        if present == self._answered:
+            return
+        for path in present:
+            try:
+                runtime = await ask_runtime(path)
+            except HerdError as error:
+                log.debug("cannot ask the container runtime: %s", error)
+                return
+            if runtime:
+                self._answered = present
+                self._note(runtime.cdi_problem(self._cdi_dir))
+                return
+
+    def _note(self, problem: str) -> None:
+        if problem != self.problem:
+            log.log(logging.WARNING if problem else logging.INFO, "%s", problem or "the runtime now has CDI")
+            self.problem = problem
+            self._on_change()

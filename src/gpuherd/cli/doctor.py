@@ -1,0 +1,66 @@
+"""`gpuherd doctor`."""
+
+import asyncio
+from collections import Counter
+from datetime import UTC, datetime
+
+import click
+
+from gpuherd.admin.survey import read_for_doctor
+from gpuherd.cli import options
+from gpuherd.cli.output import plain, print_data, print_wrapped
+from gpuherd.diagnosis.doctor import diagnose
+from gpuherd.diagnosis.findings import Finding, some_of
+from gpuherd.diagnosis.survey import Survey
+from gpuherd.kube.client import Client
+from gpuherd.kube.credentials import Credentials
+
+_OF_ONE_KIND = 5
+
+
+@click.command()
+@click.option("--ignore", metavar="CODE", multiple=True, help="Leave out the findings with this code.")
+@options.output
+@options.cluster
+def doctor(ignore: tuple[str, ...], output: str | None, kubeconfig: str | None, context: str | None) -> int:
+    """Find what is wrong with the install, and give the fix.
+
+    It changes nothing, and exits 1 if it finds an error.
+
+    Example: gpuherd doctor --ignore RivalLabeller
+    """
+    survey = asyncio.run(_read(Credentials.find(kubeconfig, context)))
+    findings = [found for found in diagnose(survey, datetime.now(UTC)) if found.code not in ignore]
+    errors = sum(found.severity == "error" for found in findings)
+    if output in ("json", "yaml"):
+        listed = [found._asdict() | {"nodes": list(found.nodes)} for found in findings]
+        print_data({"healthy": not errors, "findings": listed}, output)
+    else:
+        _print(findings, len(findings) if output == "wide" else _OF_ONE_KIND)
+        click.echo(f"{errors or 'No'} problem{'s' * (errors != 1)} found.")
+    return 1 if errors else 0
+
+
+async def _read(credentials: Credentials) -> Survey:
+    async with Client(credentials, "cli") as client:
+        return await read_for_doctor(client)
+
+
+def _print(findings: list[Finding], limit: int) -> None:
+    seen = Counter[str]()
+    for found in findings:
+        seen[found.code] += 1
+        if seen[found.code] > limit:
+            continue
+        print_wrapped(
+            f"{found.severity}: {found.code}" + f" on {some_of('node', found.nodes)}" * bool(found.nodes)
+        )
+        print_wrapped(found.message, indent="  ")
+        if found.fix.startswith("kubectl "):
+            click.echo(plain(f"  fix: {found.fix}"))  # in one piece, to be copied
+        else:
+            print_wrapped(f"fix: {found.fix}", indent="  ")
+        click.echo()
+    for code, count in seen.items():
+        if count > limit:
+            click.echo(plain(f"{count - limit} more of {code}; -o wide shows all"))

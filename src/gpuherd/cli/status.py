@@ -1,0 +1,85 @@
+"""`gpuherd status`."""
+
+import asyncio
+from collections.abc import Sequence
+from datetime import UTC, datetime
+
+import click
+
+from gpuherd.admin.survey import read_for_status
+from gpuherd.cli import options
+from gpuherd.cli.output import complain, plain, print_data, print_table, print_wrapped
+from gpuherd.diagnosis.findings import some_of
+from gpuherd.diagnosis.summary import ComponentRow, Summary, summarise
+from gpuherd.diagnosis.survey import Survey
+from gpuherd.kube.client import Client
+from gpuherd.kube.credentials import Credentials
+from gpuherd.model.codec import to_plain
+
+_ROWS = 5  # of each table, so that any fleet fits one screen
+
+
+@click.command()
+@options.output
+@options.cluster
+def status(output: str | None, kubeconfig: str | None, context: str | None) -> None:
+    """Show components, pools, GPUs and conditions on one screen.
+
+    Example: gpuherd status
+    """
+    survey = asyncio.run(_read(Credentials.find(kubeconfig, context)))
+    summary = summarise(survey, datetime.now(UTC))
+    if output in ("json", "yaml"):
+        print_data(to_plain(summary), output)
+    else:
+        _print(summary, None if output == "wide" else _ROWS)
+    if unread := [kind.plural for kind, found in survey.objects.items() if isinstance(found, str)]:
+        complain(f"This is not the whole picture: you may not list {', '.join(unread)}.")
+
+
+async def _read(credentials: Credentials) -> Survey:
+    async with Client(credentials, "cli") as client:
+        return await read_for_status(client)
+
+
+def _print(summary: Summary, limit: int | None) -> None:
+    def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
+        if rows:
+            print_table([header, *rows[:limit]])
+            if limit and len(rows) > limit:
+                click.echo(f"and {len(rows) - limit} more; -o wide shows all")
+            click.echo()
+
+    nodes = summary.nodes
+    click.echo(f"Nodes:   {nodes.total}, of which {nodes.with_gpus} with GPUs and {nodes.ready} ready")
+    click.echo(plain(f"Leader:  {summary.leader or 'none'}") + "\n")
+    table(
+        ("COMPONENT", "NAMESPACE", "READY", "UP-TO-DATE", "IMAGE"), list(map(_row, summary.components or ()))
+    )
+    pools = [
+        (pool.name, pool.mode, pool.max_shares, _ratio(pool.ready_nodes, pool.nodes), pool.reason)
+        for pool in summary.pools
+    ]
+    table(("POOL", "MODE", "SHARES", "READY", "STATUS"), pools)
+    gpus = [
+        (gpu.vendor, gpu.product, gpu.total, gpu.healthy, gpu.offered, gpu.in_use) for gpu in summary.gpus
+    ]
+    table(("VENDOR", "PRODUCT", "GPUS", "HEALTHY", "OFFERED", "IN USE"), gpus)
+    for found in summary.conditions[:limit]:
+        where = some_of("node", found.nodes) if found.nodes else some_of("pool", found.pools)
+        print_wrapped(f"{found.type}={found.status} {found.reason} on {where}")
+        print_wrapped(found.message, indent="  ")
+    more = len(summary.conditions) - len(summary.conditions[:limit])
+    if summary.conditions:
+        click.echo(f"and {more} more. " * bool(more) + "`gpuherd doctor` gives the fixes.")
+    else:
+        click.echo("No node or pool reports trouble.")
+
+
+def _row(component: ComponentRow) -> tuple[object, ...]:
+    ready = _ratio(component.ready, component.desired) or "no pods"
+    return component.name, component.namespace, ready, component.up_to_date, component.image
+
+
+def _ratio(part: int | None, whole: int | None) -> str | None:
+    return None if whole is None else f"{part}/{whole}"

@@ -1,0 +1,73 @@
+"""`gpuherd uninstall`."""
+
+import asyncio
+import shlex
+import sys
+from itertools import groupby
+
+import click
+
+from gpuherd.admin.uninstall import Uninstall, plan_uninstall
+from gpuherd.cli import options
+from gpuherd.cli.output import complain, plain, print_table
+from gpuherd.cli.progress import steps
+from gpuherd.diagnosis.removal import Removal
+from gpuherd.kube.client import Client
+from gpuherd.kube.credentials import Credentials
+
+_NAMES_SHOWN = 20
+
+
+@click.command()
+@click.option("--dry-run", is_flag=True, help="List what would go, and change nothing.")
+@click.option("-y", "--yes", is_flag=True, help="Do not ask. It asks only in a terminal.")
+@click.option("--timeout", type=click.FloatRange(1), default=120, help="Seconds to wait at each step.")
+@click.option("--force", is_flag=True, help="Go on past nodes that do not answer, never past allocations.")
+@options.cluster
+def uninstall(
+    dry_run: bool, yes: bool, timeout: float, force: bool, kubeconfig: str | None, context: str | None
+) -> None:
+    """Remove what gpuherd made, with its CRDs and so all pools.
+
+    It refuses while any GPU is allocated.
+
+    Example: gpuherd uninstall --dry-run
+    """
+    credentials = Credentials.find(kubeconfig, context)
+
+    async def plan() -> Removal:
+        async with Client(credentials, "cli") as client:
+            return await plan_uninstall(client)
+
+    async def carry_out() -> None:
+        async with Client(credentials, "cli") as client:
+            with steps() as progress:
+                await Uninstall(client, progress, timeout, force).carry_out(removal)
+
+    removal = asyncio.run(plan())
+    if not removal.removed:
+        complain("Nothing of gpuherd is in this cluster.")
+        return
+    _print(removal)
+    if dry_run:
+        return
+    if not yes and sys.stdin.isatty():
+        click.confirm(plain(f"Remove these from {credentials.access.server}?"), abort=True, err=True)
+    asyncio.run(carry_out())
+    complain("gpuherd is removed.")
+    if not removal.has_agents:
+        complain(
+            "No agent was there to clear its node: plugins/gpu.gpuherd.io stays in the kubelets' folders."
+        )
+    for namespace, name in removal.helm_releases:
+        complain(f"To clear Helm's record of it: {shlex.join(['helm', 'uninstall', name, '-n', namespace])}")
+
+
+def _print(removal: Removal) -> None:
+    rows = [("ACTION", "KIND", "NAME")]
+    for action, objects in (("remove", removal.removed), ("keep", removal.adopted)):
+        for kind, group in groupby(objects, lambda found: found.kind):
+            names = [found.key for found in group]
+            shown = names if len(names) <= _NAMES_SHOWN else [f"({len(names)} of them)"]
+            rows += [(action, kind, name) for name in shown]
+    print_table([*rows, *(("keep", "Namespace", name) for name in removal.namespaces)])

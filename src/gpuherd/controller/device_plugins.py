@@ -1,0 +1,84 @@
+"""Keeping a pool for each of Intel's GpuDevicePlugin objects, and reporting back on it."""
+
+import logging
+from collections.abc import Callable, Sequence
+
+from gpuherd.controller.queue import WorkQueue
+from gpuherd.kube.client import Client, Selection
+from gpuherd.kube.informer import Informer
+from gpuherd.model.api import GpuPool, GpuPoolStatus, Mode
+from gpuherd.model.codec import to_plain
+from gpuherd.model.install import MADE_BY_CONTROLLER
+from gpuherd.model.intel import GpuDevicePlugin
+from gpuherd.model.meta import Condition, ObjectMeta
+from gpuherd.pools.device_plugin import POOL_PREFIX, plugin_status, read_plugin
+from gpuherd.pools.pool_status import Member
+
+log = logging.getLogger(__name__)
+
+_RECHECK_CRD = 20.0
+
+
+class DevicePlugins:
+    """The pool is owned by the object, so the garbage collector removes it."""
+
+    def __init__(
+        self,
+        client: Client,
+        writer: Callable[[], Client],
+        pools: Informer[GpuPool],
+        mode: Mode,
+        on_change: Callable[[], None],
+    ) -> None:
+        self.queue = WorkQueue("GpuDevicePlugin", self._reconcile)
+        self.informer = Informer(
+            client, Selection(GpuDevicePlugin), self._changed, recheck_absent=_RECHECK_CRD
+        )
+        self._writer = writer
+        self._pools = pools
+        self._mode = mode
+        self._on_change = on_change
+
+    def pool_changed(self, pool: GpuPool) -> None:
+        if pool.name.startswith(POOL_PREFIX):
+            self.queue.add(pool.name.removeprefix(POOL_PREFIX))
+
+    def conditions(self, pool: GpuPool) -> list[Condition]:
+        plugin = self._source(pool)
+        return read_plugin(plugin, self._mode, pool.spec).conditions if plugin else []
+
+    async def report(self, pool: GpuPool, status: GpuPoolStatus, members: Sequence[Member]) -> None:
+        plugin, wanted = self._source(pool), plugin_status(status, members)
+        if plugin and wanted and to_plain(wanted) != plugin.status:
+            self.informer.remember(await self._writer().update(plugin, {"/status": wanted}))
+
+    def _changed(self, plugin: GpuDevicePlugin) -> None:
+        self.queue.add(plugin.name)
+        self._on_change()
+
+    def _source(self, pool: GpuPool) -> GpuDevicePlugin | None:
+        plugin = self.informer.items.get(pool.name.removeprefix(POOL_PREFIX))
+        return plugin if plugin and plugin.as_owner() in pool.metadata.owner_references else None
+
+    async def _reconcile(self, name: str) -> None:
+        plugin, present = self.informer.items.get(name), self._pools.items.get(POOL_PREFIX + name)
+        if plugin is None or plugin.metadata.deletion_timestamp:
+            return
+        if present and not self._source(present):
+            log.warning("GpuDevicePlugin %s is not served: pool %s is someone else's", name, present.name)
+            return
+        spec, conditions = read_plugin(plugin, self._mode, present.spec if present else None)
+        if present is None:
+            metadata = ObjectMeta(
+                POOL_PREFIX + name, labels=MADE_BY_CONTROLLER, owner_references=(plugin.as_owner(),)
+            )
+            written = await self._writer().create(GpuPool(metadata=metadata, spec=spec))
+        elif present.spec != spec:
+            written = await self._writer().update(present, {"/spec": spec})
+        else:
+            return
+        self._pools.remember(written)
+        log.info("GpuDevicePlugin %s is served as pool %s", name, written.name)
+        for found in conditions:
+            if found.message:
+                log.warning("pool %s: %s", written.name, found.message)

@@ -1,0 +1,36 @@
+"""All the checks, causes before their effects."""
+
+from collections.abc import Callable, Iterable
+from datetime import datetime
+from functools import partial
+
+from gpuherd.diagnosis import install, nodes
+from gpuherd.diagnosis.findings import Finding, merged
+from gpuherd.diagnosis.survey import Survey, UnreadError
+from gpuherd.model.api import MISSING_PERMISSION
+
+
+def diagnose(survey: Survey, now: datetime) -> list[Finding]:
+    checks: list[Callable[[Survey], Iterable[Finding]]] = [
+        install.stale_crds,
+        install.wrong_bindings,
+        install.missing_permissions,
+        install.unconfined_agents,
+        install.unready_components,
+        partial(install.no_leader, now=now),
+        nodes.pool_problems,
+        nodes.unserved_plugins,
+        nodes.rival_stacks,
+        nodes.old_runtimes,
+        nodes.agent_reports,
+    ]
+    findings: list[Finding] = []
+    for check in checks:
+        try:
+            findings += check(survey)
+        except UnreadError as error:
+            findings.append(Finding("NotChecked", str(error), "run doctor as a user who may do that"))
+    if any(found.code == MISSING_PERMISSION and not found.nodes for found in findings):
+        # The agents' own reports would only repeat it.
+        findings = [found for found in findings if not (found.code == MISSING_PERMISSION and found.nodes)]
+    return sorted(merged(findings), key=lambda found: found.severity)

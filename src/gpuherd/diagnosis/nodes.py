@@ -1,0 +1,145 @@
+"""What can be wrong with nodes and pools."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from gpuherd.diagnosis.findings import Finding
+from gpuherd.diagnosis.install import APPLY_AGAIN
+from gpuherd.diagnosis.survey import Survey
+from gpuherd.model import api
+from gpuherd.model.api import GpuPool, HerdNode
+from gpuherd.model.core import Node
+from gpuherd.model.dra import SliceSummary
+from gpuherd.model.gpu import NO_NVIDIA_DRIVER, lacks_driver
+from gpuherd.model.install import UNINSTALL_ANNOTATION
+from gpuherd.model.intel import GpuDevicePlugin
+from gpuherd.model.meta import find_condition
+from gpuherd.model.runtime import Runtime
+from gpuherd.pools.device_plugin import INVALID_PLUGIN, POOL_PREFIX
+from gpuherd.pools.membership import claimants, rivals
+
+# By the reason of a node's Ready condition. Where there is no fix, the message ends with it.
+_FIXES = {
+    api.MISSING_PERMISSION: f"{APPLY_AGAIN}; the agent checks again within a minute",
+    api.NOT_REGISTERED: "set the chart's kubeletDir to the kubelet's --root-dir, and see the kubelet's log",
+    api.PUBLISH_FAILED: "see the agent's log, and any admission policy or quota that the message names",
+    api.DRA_NOT_SERVED: "use Kubernetes 1.34 or later with DynamicResourceAllocation on, or set mode Observe",
+}
+_LABELLERS = {
+    "nfd.node.kubernetes.io/feature-labels": "node-feature-discovery",
+    "nvidia.com/gfd.timestamp": "NVIDIA's gpu-feature-discovery",
+    "amd.com/gpu.device-id": "AMD's node labeller",
+    "beta.amd.com/gpu.device-id": "AMD's node labeller",
+}
+
+
+def agent_reports(survey: Survey) -> Iterator[Finding]:
+    for node in survey.of(HerdNode):
+        yield from (finding._replace(nodes=(node.name,)) for finding in _reported(node))
+
+
+def _reported(node: HerdNode) -> Iterator[Finding]:
+    status = node.status
+    ready, sharing = (find_condition(status.conditions, type_) for type_ in (api.READY, api.SHARING))
+    if UNINSTALL_ANNOTATION in node.metadata.annotations:
+        fix = f"run it again, or take it back: kubectl annotate herdnodes --all {UNINSTALL_ANNOTATION}-"
+        yield Finding(api.UNINSTALLING, "`gpuherd uninstall` has begun and not finished", fix)
+    elif not ready or status.observed_generation != node.metadata.generation:
+        if node.spec.pool:
+            fix = "see that an agent runs there; if none should, narrow the pool's nodeSelector"
+            yield Finding("NoReport", f"no agent has reported on the settings of pool {node.spec.pool}", fix)
+    elif ready.status == "False" and ready.reason != api.SERVED_ELSEWHERE:
+        yield _split(ready.reason, ready.message)
+    if sharing and sharing.status == "False":
+        yield _split("GateDisabled", sharing.message)
+    for problem in status.problems:
+        if lacks_driver(problem) or NO_NVIDIA_DRIVER in problem:
+            fix = "install and load that driver" + ", or put the ID in the pool's denyIDs" * bool(
+                lacks_driver(problem)
+            )
+            yield Finding("GpuWithoutDriver", problem, fix)
+        else:
+            yield Finding("GpuProblem", problem, "look it up under Problems in docs/discovery.md")
+    for gpu in (gpu for gpu in status.gpus if gpu.health == "Lost"):
+        yield Finding(
+            "GpuLost", f"{gpu.name}: {gpu.message}", "repair it; if it is gone for good, delete the HerdNode"
+        )
+
+
+def _split(code: str, text: str) -> Finding:
+    if code in _FIXES:
+        return Finding(code, text, _FIXES[code])
+    cause, _, fix = text.partition("; ")
+    return Finding(code, cause, fix or "see the agent's log")
+
+
+def old_runtimes(survey: Survey) -> Iterator[Finding]:
+    """The kubelet reports the version, so this holds even where the agent cannot reach the runtime."""
+    using_dra = {node.name for node in survey.of(HerdNode) if node.spec.mode == "DRA" and node.status.gpus}
+    for node in survey.of(Node):
+        name, _, version = node.status.node_info.container_runtime_version.partition("://")
+        if node.name in using_dra and (problem := Runtime(name, version).cdi_problem()):
+            yield _split(api.RUNTIME_WITHOUT_CDI, problem)._replace(nodes=(node.name,))
+
+
+def rival_stacks(survey: Survey) -> Iterator[Finding]:
+    """On a node that gpuherd only observes, another stack is as it should be."""
+    specs = {node.name: node.spec for node in survey.of(HerdNode)}
+    drivers = defaultdict(list)
+    for found in survey.of(SliceSummary):
+        drivers[found.spec.node_name].append(found.spec.driver)
+    for node in survey.of(Node):
+        spec = specs.get(node.name, api.HerdNodeSpec())
+        here = Finding("", "", "", (node.name,), "note" if spec.mode == "Observe" else "error")
+        take_over, effect = "`kubectl delete herdnode NODE`", "so gpuherd offers no GPU there"
+        if offering := rivals(node, drivers[node.name]):
+            message = f"another plugin or driver offers {', '.join(offering)}, {effect}"
+            fix = f"remove it and its pods, then {take_over}; or put the node in a pool of mode Observe"
+            yield here._replace(code="RivalPlugin", message=message, fix=fix)
+        elif spec.served_by:
+            message = f"another plugin or driver has offered {', '.join(spec.served_by)}, {effect}"
+            yield here._replace(
+                code="RivalPlugin", message=message, fix=f"once its pods are gone too, {take_over}"
+            )
+        marks = {*node.metadata.labels, *node.metadata.annotations}
+        for labeller in sorted({name for key, name in _LABELLERS.items() if key in marks}):
+            fix = "remove it once nothing selects on its labels; to keep it, pass --ignore RivalLabeller"
+            yield here._replace(code="RivalLabeller", message=f"{labeller} writes labels there", fix=fix)
+
+
+def pool_problems(survey: Survey) -> Iterator[Finding]:
+    """Overlaps are worked out anew, so that they show with the controller down too."""
+    pools, reports = survey.of(GpuPool), {node.name: node for node in survey.of(HerdNode)}
+    for node in survey.of(Node):
+        report = reports.get(node.name)
+        names = sorted(pool.name for pool in claimants(node, pools, report))
+        if len(names) > 1:
+            message = f"pools {' and '.join(names)} overlap, so neither's settings apply"
+            yield Finding(
+                "OverlappingPools", message, "change a nodeSelector so that each node is in one", (node.name,)
+            )
+        elif not names and report and report.status.gpus:
+            yield Finding(
+                "NoPool",
+                "no pool selects it, so its GPUs are only observed",
+                "make a GpuPool for it",
+                (node.name,),
+                "note",
+            )
+    for pool in pools:
+        edit = f"kubectl edit gpudeviceplugin {pool.name.removeprefix(POOL_PREFIX)}"
+        for found in pool.status.conditions if pool.status else ():
+            if found.reason == INVALID_PLUGIN:
+                yield Finding(INVALID_PLUGIN, found.message, edit)
+            elif (found.type, found.status) == (api.FIELDS_IGNORED, "True"):
+                yield Finding(found.type, f"pool {pool.name}: {found.message}", edit, severity="note")
+
+
+def unserved_plugins(survey: Survey) -> Iterator[Finding]:
+    if not any(component.has_flag("--gpu-device-plugins") for component in survey.components):
+        return
+    owners = {owner for pool in survey.of(GpuPool) for owner in pool.metadata.owner_references}
+    for plugin in survey.of(GpuDevicePlugin):
+        if plugin.as_owner() not in owners:
+            fix = f"delete any pool of yours named {POOL_PREFIX}{plugin.name}; else see the controller's log"
+            yield Finding("PluginNotServed", f"GpuDevicePlugin {plugin.name} has no pool", fix)

@@ -1,0 +1,158 @@
+"""What `status` shows. No field has a default, so that JSON never leaves one out."""
+
+from collections import defaultdict
+from contextlib import suppress
+from datetime import datetime
+
+from gpuherd.diagnosis.install import leader
+from gpuherd.diagnosis.survey import Component, Survey, UnreadError
+from gpuherd.model.api import READY, SHARING, GpuPool, HerdNode
+from gpuherd.model.codec import Record
+from gpuherd.model.dra import ResourceClaim
+from gpuherd.model.meta import Condition, find_condition
+from gpuherd.pools.pool_status import WAITING
+from gpuherd.sharing.usage import GpuUsage, usage
+
+
+class ComponentRow(Record, frozen=True):
+    name: str
+    namespace: str
+    desired: int | None  # None: it does not run as pods
+    ready: int | None
+    up_to_date: int | None
+    image: str | None
+
+
+class PoolRow(Record, frozen=True):
+    name: str
+    mode: str
+    max_shares: int
+    nodes: int | None
+    ready_nodes: int | None
+    reason: str | None
+
+
+class NodeCounts(Record, frozen=True):
+    total: int
+    with_gpus: int
+    ready: int
+
+
+class GpuRow(Record, frozen=True):
+    vendor: str
+    product: str | None
+    total: int
+    healthy: int
+    offered: int
+    in_use: int | None
+
+
+class ConditionRow(Record, frozen=True):
+    type: str
+    status: str
+    reason: str
+    message: str  # the first one's
+    nodes: list[str]
+    pools: list[str]
+
+
+class Summary(Record, frozen=True):
+    components: list[ComponentRow] | None  # None: not readable
+    leader: str | None
+    pools: list[PoolRow]
+    nodes: NodeCounts
+    gpus: list[GpuRow]
+    conditions: list[ConditionRow]
+
+
+def summarise(survey: Survey, now: datetime) -> Summary:
+    nodes, pools = (sorted(survey.of(HerdNode), key=lambda node: node.name), survey.of(GpuPool))
+    components, holder, claims = None, None, None
+    with suppress(UnreadError):
+        components = list(map(_component, survey.components))
+    with suppress(UnreadError):
+        holder = leader(survey, now)
+    with suppress(UnreadError):
+        claims = survey.of(ResourceClaim)
+    reports = {node.name: _conditions(node) for node in nodes}
+    counts = NodeCounts(
+        total=len(nodes),
+        with_gpus=sum(bool(node.status.gpus) for node in nodes),
+        ready=sum(
+            not any(one.type == READY and _is_trouble(one) for one in found) for found in reports.values()
+        ),
+    )
+    return Summary(
+        components=components,
+        leader=holder,
+        pools=list(map(_pool, pools)),
+        nodes=counts,
+        gpus=_gpus(usage(nodes, claims or ()), claims is not None),
+        conditions=_troubles(reports, {pool.name: pool.status.conditions for pool in pools if pool.status}),
+    )
+
+
+def _component(component: Component) -> ComponentRow:
+    workload, container = component.workload, component.container
+    return ComponentRow(
+        name=component.program,
+        namespace=component.namespace,
+        desired=workload.desired if workload else None,
+        ready=workload.ready if workload else None,
+        up_to_date=workload.up_to_date if workload else None,
+        image=container.image if container else None,
+    )
+
+
+def _pool(pool: GpuPool) -> PoolRow:
+    status = pool.status
+    ready = find_condition(status.conditions, READY) if status else None
+    return PoolRow(
+        name=pool.name,
+        mode=pool.spec.mode,
+        max_shares=pool.spec.max_shares,
+        nodes=status.nodes if status else None,
+        ready_nodes=status.ready_nodes if status else None,
+        reason=ready.reason if ready else None,
+    )
+
+
+def _gpus(gpus: list[GpuUsage], use_known: bool) -> list[GpuRow]:
+    models = defaultdict(list)
+    for gpu in gpus:
+        models[gpu.vendor, gpu.product or ""].append(gpu)
+    return [
+        GpuRow(
+            vendor,
+            product or None,
+            total=len(same),
+            healthy=sum(gpu.health == "Healthy" for gpu in same),
+            offered=sum(gpu.max_shares > 0 for gpu in same),
+            in_use=sum(gpu.allocated_shares > 0 for gpu in same) if use_known else None,
+        )
+        for (vendor, product), same in sorted(models.items(), key=lambda entry: (-len(entry[1]), entry[0]))
+    ]
+
+
+def _conditions(node: HerdNode) -> tuple[Condition, ...]:
+    return (
+        node.status.conditions if node.status.observed_generation == node.metadata.generation else (WAITING,)
+    )
+
+
+def _is_trouble(found: Condition) -> bool:
+    return (found.status == "True") != (found.type in (READY, SHARING))
+
+
+def _troubles(
+    nodes: dict[str, tuple[Condition, ...]], pools: dict[str, tuple[Condition, ...]]
+) -> list[ConditionRow]:
+    """Each kind of trouble once, with the nodes and pools that have it."""
+    rows: dict[tuple[str, str], ConditionRow] = {}
+    for holders in (nodes, pools):
+        for name, conditions in holders.items():
+            for found in filter(_is_trouble, conditions):
+                new = ConditionRow(found.type, found.status, found.reason, found.message, [], [])
+                row = rows.setdefault((found.type, found.reason), new)
+                (row.nodes if holders is nodes else row.pools).append(name)
+    return list(rows.values())

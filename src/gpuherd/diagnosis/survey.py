@@ -1,0 +1,83 @@
+"""One reading of a cluster."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import TypeVar, cast
+
+from gpuherd.model import permissions
+from gpuherd.model.errors import HerdError
+from gpuherd.model.install import COMPONENT_LABEL, PROGRAMS, Program
+from gpuherd.model.manifests import DaemonSet, Deployment, ProgramContainer, ServiceAccount, Workload
+from gpuherd.model.meta import ApiObject
+from gpuherd.model.permissions import Permission
+
+T = TypeVar("T")
+K = TypeVar("K", bound=ApiObject)
+
+
+class UnreadError(HerdError):
+    """The survey lacks this, so nothing may be concluded from its absence."""
+
+
+def _known(entry: T | str) -> T:
+    if isinstance(entry, str):
+        raise UnreadError(entry)
+    return entry
+
+
+@dataclass(frozen=True)
+class Component:
+    program: Program
+    namespace: str
+    account: str
+    workload: Workload | None  # None: it runs outside the cluster, if at all
+
+    @property
+    def container(self) -> ProgramContainer | None:
+        containers = self.workload.spec.template.spec.containers if self.workload else ()
+        return next((found for found in containers if found.name == self.program), None)
+
+    def has_flag(self, flag: str) -> bool:
+        return any(arg.partition("=")[0] == flag for arg in (self.container.args if self.container else ()))
+
+    @property
+    def needs(self) -> list[Permission]:
+        enabled = permissions.features(
+            observe_only=self.has_flag("--observe-only"),
+            gpu_device_plugins=self.has_flag("--gpu-device-plugins"),
+        )
+        return permissions.needed(self.program, enabled)
+
+
+@dataclass
+class Survey:
+    """Each entry is what was read, or why it could not be."""
+
+    objects: dict[type[ApiObject], Sequence[ApiObject] | str] = field(default_factory=dict)
+    missing: dict[tuple[str, str], list[Permission] | str] = field(
+        default_factory=dict
+    )  # by namespace, account
+
+    def of(self, kind: type[K]) -> Sequence[K]:
+        return cast("Sequence[K]", _known(self.objects[kind]))
+
+    def missing_for(self, component: Component) -> list[Permission]:
+        return _known(self.missing[component.namespace, component.account])
+
+    @property
+    def components(self) -> list[Component]:
+        """A workload says where a program runs, and as whom. Without one, its service account has to."""
+        found = []
+        for program in PROGRAMS:
+            workloads: list[Workload] = [*self.part(program, Deployment), *self.part(program, DaemonSet)]
+            found += [
+                Component(program, one.metadata.namespace, one.spec.template.spec.service_account_name, one)
+                for one in workloads
+            ] or [
+                Component(program, one.metadata.namespace, one.name, None)
+                for one in self.part(program, ServiceAccount)
+            ]
+        return found
+
+    def part(self, program: Program, kind: type[K]) -> list[K]:
+        return [found for found in self.of(kind) if found.metadata.labels.get(COMPONENT_LABEL) == program]

@@ -1,0 +1,51 @@
+"""Asking containerd about CDI. With that off, as 1.7 has it by default, it starts a pod without its GPU."""
+
+import os
+from pathlib import Path
+
+import msgspec
+from grpclib import GRPCError, Status
+from grpclib.client import Channel
+from grpclib.exceptions import ProtocolError, StreamTerminatedError
+
+from gpuherd.kubelet.proto import cri_pb2
+from gpuherd.kubelet.proto.cri_grpc import RuntimeServiceStub
+from gpuherd.model.codec import Record, decode
+from gpuherd.model.errors import HerdError
+from gpuherd.model.runtime import Runtime
+
+# A distribution's own comes first, since a containerd for Docker may run beside it.
+USUAL_SOCKETS = (
+    "/run/k3s/containerd/containerd.sock",  # RKE2's too
+    "/run/k0s/containerd.sock",
+    "/var/snap/microk8s/common/run/containerd.sock",
+    "/run/crio/crio.sock",
+    "/run/containerd/containerd.sock",
+)
+_TIMEOUT = 2.0
+
+
+class _Config(Record, frozen=True):
+    enable_cdi: bool | None = msgspec.field(default=None, name="enableCDI")
+    cdi_spec_dirs: tuple[str, ...] | None = None
+
+
+async def ask_runtime(socket: Path) -> Runtime | None:
+    """None if no CRI is served there. Raises HerdError if there is no telling."""
+    try:
+        handle = os.open(socket, os.O_PATH)  # under --root, the path may be longer than a socket's can be
+        try:
+            async with Channel(path=f"/proc/self/fd/{handle}") as channel:
+                service = RuntimeServiceStub(channel)
+                version = await service.Version(cri_pb2.VersionRequest(), timeout=_TIMEOUT)
+                status = await service.Status(cri_pb2.StatusRequest(verbose=True), timeout=_TIMEOUT)
+        finally:
+            os.close(handle)
+        config = decode(status.info.get("config", "{}"), _Config)
+    except (FileNotFoundError, ConnectionRefusedError):
+        return None
+    except (OSError, GRPCError, ProtocolError, StreamTerminatedError, msgspec.DecodeError) as error:
+        if isinstance(error, GRPCError) and error.status is Status.UNIMPLEMENTED:
+            return None
+        raise HerdError(f"{socket}: {str(error) or 'no answer in time'}") from error
+    return Runtime(version.runtime_name, version.runtime_version, config.enable_cdi, config.cdi_spec_dirs)

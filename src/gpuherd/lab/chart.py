@@ -1,0 +1,59 @@
+"""Installing gpuherd in the lab, from its own chart."""
+
+import json
+import tarfile
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from gpuherd.lab.site import NAMESPACE, SIMULATED_ROOT, Site
+from gpuherd.model.errors import InputError
+
+_IN_WHEEL = Path(__file__).with_name("helm")
+CHART = _IN_WHEEL if _IN_WHEEL.exists() else Path(__file__).parents[3] / "deploy/chart"
+
+
+def image_values(archive: Path) -> dict[str, Any]:
+    """The values that run the image in `archive` on the simulated machines."""
+    try:
+        with tarfile.open(archive) as tar:
+            manifest = tar.extractfile("manifest.json")
+            repository, _, tag = json.loads(manifest.read() if manifest else "")[0]["RepoTags"][0].rpartition(
+                ":"
+            )
+    except (OSError, tarfile.TarError, LookupError, TypeError, ValueError) as error:
+        raise InputError(
+            f"{archive} is not a tagged image archive, as `make image` and `docker save` write"
+        ) from error
+    return {"image": {"repository": repository, "tag": tag}, "hostRoot": SIMULATED_ROOT}
+
+
+def install(site: Site, values: dict[str, Any]) -> None:
+    flags = [f"--namespace={NAMESPACE}", "--create-namespace", "--values=-"]
+    site.helm("install", "gpuherd", str(CHART), *flags, stdin=json.dumps(values))
+
+
+def install_without_pods(site: Site, values: dict[str, Any]) -> None:
+    """Everything else: the lab runs the programs as processes, under the chart's service accounts."""
+    flags = [
+        f"--namespace={NAMESPACE}",
+        f"--kube-version={site.config.kubernetes}",
+        "--include-crds",
+        "--values=-",
+    ]
+    values = {"createNamespace": True, "criticalPodQuota": False} | values
+    rendered = site.helm("template", "gpuherd", str(CHART), *flags, stdin=json.dumps(values))
+    objects = [found for found in yaml.safe_load_all(rendered) if found]
+    site.apply(*(found for found in objects if found["kind"] not in ("DaemonSet", "Deployment", "GpuPool")))
+    site.wait(
+        "the CRDs",
+        lambda: all(holds(crd, "Established") for crd in site.get("crds")["items"]),
+        ["kube-apiserver"],
+    )
+    site.apply(*(found for found in objects if found["kind"] == "GpuPool"))
+
+
+def holds(found: dict[str, Any], condition: str) -> bool:
+    conditions = found.get("status", {}).get("conditions") or ()
+    return any((entry["type"], entry["status"]) == (condition, "True") for entry in conditions)

@@ -1,0 +1,23 @@
+"""The names and marks by which the parts of an install are known."""
+
+from typing import Literal, get_args
+
+Program = Literal["controller", "agent"]
+PROGRAMS: tuple[Program, ...] = get_args(Program)
+
+NOT_INSTALLED = "gpuherd is not installed in this cluster"
+LEASE_NAME = "gpuherd-controller"
+
+# The chart puts both on all that it makes for a program.
+NAME_LABEL = "app.kubernetes.io/name"
+COMPONENT_LABEL = "app.kubernetes.io/component"
+CHART_OBJECTS = f"{NAME_LABEL}=gpuherd"
+
+# On what the controller made, where it could also have found one that someone else made.
+MADE_BY_CONTROLLER = {"app.kubernetes.io/managed-by": "gpuherd"}
+
+# On a HerdNode: offer nothing, and when stopped, leave no file behind.
+UNINSTALL_ANNOTATION = "gpuherd.io/uninstall"
+
+# The admission policy knows an agent by this, anywhere in its service account's name.
+AGENT_ACCOUNT = "gpuherd-agent"

@@ -1,0 +1,98 @@
+"""What each program may ask of the API server, and why.
+
+The chart's roles and the docs' tables are generated from this. The programs and `doctor` check against it.
+"""
+
+from collections.abc import Collection, Iterable
+from itertools import groupby
+from typing import Literal, NamedTuple
+
+from gpuherd.model.api import GpuPool, HerdNode
+from gpuherd.model.core import Lease, Node, Pod
+from gpuherd.model.dra import DRIVER, DeviceClass, ResourceClaim, ResourceSlice
+from gpuherd.model.install import LEASE_NAME, Program
+from gpuherd.model.intel import GpuDevicePlugin
+from gpuherd.model.meta import ApiObject
+
+Feature = Literal["always", "serve", "gpuDevicePlugins", "serve+gpuDevicePlugins"]
+
+
+class Permission(NamedTuple):
+    verb: str
+    group: str
+    resource: str  # with its subresource: herdnodes/status
+    name: str  # empty: any
+    namespaced: bool  # in the program's own namespace only
+
+    @property
+    def target(self) -> str:
+        """As `kubectl auth can-i` spells it."""
+        resource, slash, subresource = self.resource.partition("/")
+        return f"{resource}{'.' * bool(self.group)}{self.group}{slash}{subresource}"
+
+
+class Rule(NamedTuple):
+    kind: type[ApiObject]
+    verbs: str
+    reason: str
+    feature: Feature = "always"
+    subresource: str = ""
+    name: str = ""
+    namespaced: bool = False
+
+    @property
+    def permissions(self) -> list[Permission]:
+        group = self.kind.api_version.rpartition("/")[0]
+        resource = f"{self.kind.plural}/{self.subresource}".rstrip("/")
+        return [Permission(verb, group, resource, self.name, self.namespaced) for verb in self.verbs.split()]
+
+
+RULES: dict[Program, tuple[Rule, ...]] = {
+    "agent": (
+        Rule(HerdNode, "list watch", "Follow its node's settings."),
+        Rule(HerdNode, "patch", "Report its GPUs and conditions.", subresource="status"),
+        Rule(ResourceSlice, "list watch delete", "Compare its slices with the hardware, and withdraw them."),
+        Rule(ResourceSlice, "create patch", "Offer its GPUs to the scheduler.", "serve"),
+        Rule(ResourceClaim, "get", "Learn which GPUs a claim got, when the kubelet prepares it.", "serve"),
+        Rule(Pod, "get", "Learn which containers use which request, for a pod with several.", "serve"),
+    ),
+    "controller": (
+        Rule(Node, "list watch", "Match pools to nodes, and notice another device plugin."),
+        Rule(GpuPool, "list watch", "Follow the pools."),
+        Rule(GpuPool, "patch", "Report on each pool.", subresource="status"),
+        Rule(HerdNode, "list watch create patch", "Give each node its settings, and read its report."),
+        Rule(ResourceSlice, "list watch", "Notice another DRA driver."),
+        Rule(Lease, "create", "Elect a leader. RBAC cannot tie a create to a name.", namespaced=True),
+        Rule(Lease, "list watch patch", "Hold or await the Lease.", name=LEASE_NAME, namespaced=True),
+        Rule(DeviceClass, "list watch", "Notice that the class is missing.", "serve", name=DRIVER),
+        Rule(DeviceClass, "create", "Make the class, once the cluster has DRA.", "serve"),
+        Rule(GpuDevicePlugin, "list watch", "Follow Intel's objects.", "gpuDevicePlugins"),
+        Rule(GpuPool, "create patch", "Keep a pool for each of Intel's objects.", "gpuDevicePlugins"),
+        Rule(GpuDevicePlugin, "patch", "Report on them.", "serve+gpuDevicePlugins", subresource="status"),
+    ),
+}
+
+
+def features(*, observe_only: bool, gpu_device_plugins: bool = False) -> set[str]:
+    switches = {"always": True, "serve": not observe_only, "gpuDevicePlugins": gpu_device_plugins}
+    return {name for name, on in switches.items() if on}
+
+
+def needed(program: Program, enabled: Collection[str]) -> list[Permission]:
+    rules = (rule for rule in RULES[program] if all(name in enabled for name in rule.feature.split("+")))
+    return [permission for rule in rules for permission in rule.permissions]
+
+
+def refusal(user: str, missing: Iterable[Permission], namespace: str) -> str:
+    """One line that names the account, and each verb and resource that it lacks."""
+
+    def target(permission: Permission) -> str:
+        return permission.target + f" in namespace {namespace}" * permission.namespaced
+
+    prefix, _, account = user.partition("system:serviceaccount:")
+    who = f"user {user}" if prefix or not account else f"service account {account.replace(':', '/')}"
+    lacks = (
+        f"{', '.join(permission.verb for permission in group)} {name}"
+        for name, group in groupby(sorted(missing, key=target), target)
+    )
+    return f"{who} may not {'; '.join(lacks)}"

@@ -1,0 +1,101 @@
+"""Reading Intel's GpuDevicePlugin as a pool."""
+
+import re
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import msgspec
+
+from gpuherd.model.api import FIELDS_IGNORED, MAX_SHARES, READY, GpuPoolSpec, GpuPoolStatus, Mode
+from gpuherd.model.codec import Record
+from gpuherd.model.intel import GpuDevicePlugin, GpuDevicePluginStatus
+from gpuherd.model.meta import Condition, condition
+from gpuherd.pools.pool_status import Member
+
+POOL_PREFIX = "gpudeviceplugin-"
+INVALID_PLUGIN = "InvalidPlugin"
+
+_DEFAULT_SELECTOR = {"kubernetes.io/arch": "amd64"}  # the operator's
+_FROM_THE_CHART = "the chart sets it for the agent"
+_WHY_IGNORED = {
+    "image": _FROM_THE_CHART,
+    "initImage": "the agent needs none",
+    "tolerations": _FROM_THE_CHART,
+    "logLevel": _FROM_THE_CHART,
+    "preferredAllocationPolicy": "the scheduler picks the GPU",
+    "enableMonitoring": "there is no monitoring resource",
+    "monitoringMode": "there is no monitoring resource",
+    "bypathMode": "a container gets the links of its own GPUs",
+    "resourceManager": "claims name their amounts",
+}
+# Values that ask for nothing, or for what gpuherd does anyway.
+_NO_DIFFERENCE = {"preferredAllocationPolicy": "none", "bypathMode": "single", "monitoringMode": "single"}
+
+
+class _Used(Record, frozen=True):
+    node_selector: dict[str, str] | None = None
+    shared_dev_num: int = 1
+    allow_ids: str = msgspec.field(default="", name="allowIDs")
+    deny_ids: str = msgspec.field(default="", name="denyIDs")
+
+
+class Reading(NamedTuple):
+    spec: GpuPoolSpec
+    conditions: list[Condition]
+
+
+def read_plugin(plugin: GpuDevicePlugin, mode: Mode, present: GpuPoolSpec | None) -> Reading:
+    """An object that is wrong changes nothing. If it is new, its nodes are only observed."""
+    notes = [_ignored(plugin.spec)]
+    selector = _DEFAULT_SELECTOR
+    try:
+        used = msgspec.convert(plugin.spec, _Used)
+        selector = used.node_selector or selector
+        if not 0 <= used.shared_dev_num <= MAX_SHARES:
+            raise ValueError(f"sharedDevNum must be from 1 to {MAX_SHARES}")
+        allowed, denied = _pci_ids("allowIDs", used.allow_ids), _pci_ids("denyIDs", used.deny_ids)
+    except (ValueError, msgspec.ValidationError) as error:
+        wrong = condition(READY, False, INVALID_PLUGIN, f"GpuDevicePlugin {plugin.name}: {error}")
+        kept = present or GpuPoolSpec(mode="Observe", vendor="intel", node_selector=selector)
+        return Reading(kept, [*notes, wrong])
+    spec = GpuPoolSpec(
+        mode=mode,
+        max_shares=used.shared_dev_num or 1,
+        vendor="intel",
+        allow_ids=allowed,
+        deny_ids=denied,
+        node_selector=selector,
+    )
+    return Reading(spec, notes)
+
+
+def plugin_status(pool: GpuPoolStatus, members: Sequence[Member]) -> GpuDevicePluginStatus | None:
+    """None while Intel's own plugin serves one of the nodes: its operator would write the status back."""
+    reports = [member.herd_node for member in members if member.herd_node]
+    if any(name.startswith("gpu.intel.com/") for node in reports for name in node.spec.served_by):
+        return None
+    return GpuDevicePluginStatus(
+        desired_number_scheduled=pool.nodes,
+        number_ready=pool.ready_nodes,
+        node_names=tuple(sorted(node.name for node in reports if node.status.conditions)),
+    )
+
+
+def _pci_ids(field: str, listed: str) -> tuple[str, ...]:
+    entries = [entry.strip() for entry in listed.split(",")] if listed else []
+    for entry in entries:
+        if not re.fullmatch("0x[0-9a-f]{4}", entry):
+            raise ValueError(f"{field}: {entry[:40]!r} is not a device ID such as 0x56a0")
+    return tuple(f"8086:{entry[2:]}" for entry in entries)
+
+
+def _ignored(spec: dict[str, Any]) -> Condition:
+    names = sorted(spec.keys() - set(_Used.__struct_encode_fields__))
+    notes = [
+        f"{name[:60]} ({_WHY_IGNORED.get(name, 'unknown to gpuherd')})"
+        for name in names[:20]
+        if spec[name] and spec[name] != _NO_DIFFERENCE.get(name)
+    ]
+    if not notes:
+        return condition(FIELDS_IGNORED, False, "AllFieldsUsed")
+    return condition(FIELDS_IGNORED, True, "NoMeaningHere", f"these have no effect: {'; '.join(notes)}")

@@ -1,0 +1,42 @@
+"""The endpoints that a kubelet probes."""
+
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from http import HTTPStatus
+
+from aiohttp import web
+
+from gpuherd.model.errors import HerdError
+
+Address = tuple[str, int]  # an empty host means every address, IPv4 and IPv6
+
+
+@asynccontextmanager
+async def serve_probes(address: Address | None, why_unready: Callable[[], str]) -> AsyncIterator[None]:
+    """`/healthz` answers while the event loop runs. No outage elsewhere fails it: no restart would help."""
+    if address is None:
+        yield
+        return
+    host, port = address
+
+    async def healthz(_: web.Request) -> web.Response:
+        return web.Response(text="ok\n")
+
+    async def readyz(_: web.Request) -> web.Response:
+        cause = why_unready()
+        return web.Response(
+            text=f"{cause or 'ok'}\n", status=HTTPStatus.SERVICE_UNAVAILABLE if cause else HTTPStatus.OK
+        )
+
+    app = web.Application()
+    app.add_routes([web.get("/healthz", healthz), web.get("/readyz", readyz)])
+    runner = web.AppRunner(app, access_log=None, shutdown_timeout=1.0)
+    await runner.setup()
+    try:
+        try:
+            await web.TCPSite(runner, host or None, port).start()
+        except OSError as error:
+            raise HerdError(f"cannot serve probes on {host}:{port}: {error.strerror}") from error
+        yield
+    finally:
+        await runner.cleanup()
