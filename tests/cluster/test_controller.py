@@ -10,7 +10,7 @@ from gpuherd.lab.control_plane import wait_for_api_server
 from gpuherd.lab.lab import Lab, Plan
 from gpuherd.lab.process import wait_until
 from gpuherd.model.errors import HerdError
-from tests.cluster.views import Audit, listed_gpus, offered, patch, wait_condition, wait_logged
+from tests.cluster.views import Audit, add_pool, listed_gpus, offered, patch, wait_condition, wait_logged
 
 
 @pytest.fixture(scope="module")
@@ -29,12 +29,6 @@ def tidy(lab):
 
 def add_node(lab, name, **labels):
     lab.apply({"apiVersion": "v1", "kind": "Node", "metadata": {"name": name, "labels": labels}})
-
-
-def add_pool(lab, name, **spec):
-    lab.apply(
-        {"apiVersion": "gpuherd.io/v1alpha1", "kind": "GpuPool", "metadata": {"name": name}, "spec": spec}
-    )
 
 
 def wait_spec(lab, node, **fields):
@@ -87,6 +81,7 @@ def test_a_node_in_two_pools_keeps_its_settings_and_both_say_so(lab):
     [
         ({"mode": "dra"}, "spec.mode: Unsupported value"),
         ({"maxShares": 0}, "spec.maxShares"),
+        ({"denyIDs": ["0x56a0"]}, "spec.denyIDs"),
         ({"fractional": True}, "fractional needs mode DevicePlugin"),
         ({"memoryOverrides": {"0x56a0": "8Gi"}}, "each key must match"),
         ({"memoryOverrides": {"8086:56a0": "8GB"}}, "8086:56a0"),
@@ -137,22 +132,44 @@ def test_a_node_that_another_stack_serves_is_left_alone(lab, agent_node):
 
 
 def test_a_refused_write_is_reported_and_tried_again(lab, agent_node):
-    rules = lab.get("clusterrole/gpuherd-agent")["rules"]
-    read_only = [
-        rule | {"verbs": ["list", "watch"]} if "resourceslices" in rule["resources"] else rule
-        for rule in rules
-    ]
-    patch(lab, "clusterrole/gpuherd-agent", rules=read_only)
-    as_agent = "--as=system:serviceaccount:gpuherd:gpuherd-agent"
-    wait_until(
-        "the refusal",
-        lambda: not lab.succeeds(lab.kubectl_command("auth", "can-i", "create", "resourceslices", as_agent)),
+    policy = {"apiVersion": "admissionregistration.k8s.io/v1", "metadata": {"name": "frozen"}}
+    rule = {
+        "apiGroups": ["*"],
+        "apiVersions": ["*"],
+        "operations": ["CREATE"],
+        "resources": ["resourceslices"],
+    }
+    spec = {
+        "matchConstraints": {"resourceRules": [rule]},
+        "validations": [{"expression": "false", "message": "no new slices today"}],
+    }
+    binding = {"policyName": "frozen", "validationActions": ["Deny"]}
+    lab.apply(
+        policy | {"kind": "ValidatingAdmissionPolicy", "spec": spec},
+        policy | {"kind": "ValidatingAdmissionPolicyBinding", "spec": binding},
     )
-    lab.kubectl("delete", "resourceslices", "--all")
+    wait_until("the policy to hold", lambda: not lab.kubectl("delete", "resourceslices", "--all", "-oname"))
     refusal = wait_condition(lab, "gpupool/default", "Ready", "False", "PublishFailed")
-    assert 'cannot create resource "resourceslices"' in refusal["message"]
-    patch(lab, "clusterrole/gpuherd-agent", rules=rules)
+    assert "no new slices today" in refusal["message"]
+    lab.kubectl("delete", "validatingadmissionpolicy,validatingadmissionpolicybinding", "frozen")
     wait_until("its GPU", lambda: offered(lab, agent_node.name))
+
+
+def test_pci_ids_are_allowed_and_denied_with_no_restart(lab, agent_node):
+    name, pid = agent_node.name, agent_node.agent.pid
+    intel, amd = "gpu-0000-03-00-0", "gpu-0000-63-00-0"
+    agent_node.machine.plug(mi210("0000:63:00.0"))
+    for lists, expected in (
+        ({"denyIDs": ["8086:56c0"]}, [amd]),
+        ({"allowIDs": ["8086:56c0"]}, [intel]),
+        ({}, [intel, amd]),
+        ({"allowIDs": ["8086:56c0"], "denyIDs": ["8086:56c0"]}, []),
+    ):
+        add_pool(lab, "picky", nodeSelector={"kubernetes.io/hostname": name}, **lists)
+        wait_until(f"{expected} on offer", lambda: offered(lab, name) == expected)  # noqa: B023
+    wait_until("the report", lambda: not any(gpu["maxShares"] for gpu in listed_gpus(lab).values()))
+    assert listed_gpus(lab)[name, intel]["message"] == "8086:56c0 is in the pool's denyIDs"
+    assert agent_node.agent.pid == pid
 
 
 def test_more_gpus_than_one_slice_holds(lab, agent_node):

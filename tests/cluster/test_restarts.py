@@ -176,6 +176,7 @@ def test_an_agent_is_quiet_at_rest_and_writes_nothing_when_restarted(lab, tenant
     wait_until("its first comparison", lambda: ("get", "/version") in restart.requests())
     let_the_agent_go_round(node)
     assert sorted(restart.requests()) == [
+        ("create", "selfsubjectrulesreviews"),  # a question; nothing is stored
         ("get", "/version"),
         ("watch", "herdnodes"),
         ("watch", "resourceslices"),

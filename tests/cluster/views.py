@@ -3,7 +3,8 @@
 import json
 
 from gpuherd.lab.process import wait_until
-from tests.helpers import run_json
+from gpuherd.model.errors import HerdError
+from tests.helpers import ROOT, run, run_json
 
 
 def published(lab, node):
@@ -18,6 +19,35 @@ def offered(lab, node):
 def listed_gpus(lab, *flags):
     items = run_json("get", "gpus", "--kubeconfig", lab.kubeconfig, *flags)["items"]
     return {(item["node"], item["name"]): item for item in items}
+
+
+def findings(lab, *flags):
+    """What `doctor` names, by code. Its exit code must agree."""
+    done = run("doctor", "--kubeconfig", lab.kubeconfig, "-o", "json", *flags)
+    assert done.stdout, done.stderr
+    found = {finding["code"]: finding for finding in json.loads(done.stdout)["findings"]}
+    assert done.returncode == any(finding["severity"] == "error" for finding in found.values())
+    return found
+
+
+def wait_finding(lab, code, words=""):
+    def check():
+        found = findings(lab).get(code)
+        return found and words in found["message"] and found
+
+    return wait_until(f"doctor to name {code} with {words!r}", check)
+
+
+def wait_healthy(lab):
+    try:
+        wait_until("doctor to find nothing", lambda: not findings(lab))
+    except HerdError as error:
+        raise AssertionError(findings(lab)) from error
+
+
+def run_fix(lab, finding):
+    """Do what `doctor` says, as a user would paste it."""
+    lab.run(["env", f"--chdir={ROOT}", f"KUBECONFIG={lab.kubeconfig}", "sh", "-c", finding["fix"]])
 
 
 def wait_condition(lab, target, type_, status, reason=None):
@@ -38,6 +68,12 @@ def wait_condition(lab, target, type_, status, reason=None):
 
 def patch(lab, target, *flags, **fields):
     lab.kubectl("patch", target, "--type=merge", f"--patch={json.dumps(fields)}", *flags)
+
+
+def add_pool(lab, name, **spec):
+    lab.apply(
+        {"apiVersion": "gpuherd.io/v1alpha1", "kind": "GpuPool", "metadata": {"name": name}, "spec": spec}
+    )
 
 
 def set_pool(lab, **spec):
@@ -68,7 +104,8 @@ class Audit:
         ]
 
     def writes(self):
-        return [entry for entry in self.requests() if entry[0] not in ("get", "list", "watch")]
+        sent = (entry for entry in self.requests() if entry[0] not in ("get", "list", "watch"))
+        return [entry for entry in sent if not entry[1].endswith("reviews")]
 
 
 def wait_logged(process, words, since=0):

@@ -1,3 +1,4 @@
+import re
 from datetime import UTC, datetime, timedelta
 
 import pytest
@@ -6,8 +7,10 @@ from msgspec.structs import replace
 from gpuherd.model.api import GpuPool, GpuPoolSpec, HerdNode, HerdNodeSpec
 from gpuherd.model.core import Node, NodeStatus
 from gpuherd.model.gpu import Inventory
+from gpuherd.model.intel import GpuDevicePlugin, GpuDevicePluginStatus
 from gpuherd.model.meta import ObjectMeta, find_condition
 from gpuherd.model.quantity import Quantity
+from gpuherd.pools.device_plugin import plugin_status, read_plugin
 from gpuherd.pools.membership import claimants, node_spec, rivals, settings_of
 from gpuherd.pools.node_status import Findings, node_status, offered, shares_were_dropped
 from gpuherd.pools.pool_status import Member, pool_status
@@ -125,3 +128,44 @@ def test_a_rival_that_is_only_restarting_does_not_lose_its_node():
 
 def test_dropped_shares_are_remembered_even_where_the_pool_no_longer_shares():
     assert shares_were_dropped(reported(herd_node(), Inventory((gpu(),)), Findings(shares_dropped=True)))
+
+
+def plugin(**spec):
+    return GpuDevicePlugin(ObjectMeta("sample"), spec)
+
+
+def test_a_plugin_reads_as_a_pool_and_only_fields_that_ask_for_something_are_reported():
+    fields = {
+        "sharedDevNum": 4,
+        "allowIDs": "0x56c0, 0x56c1",
+        "enableMonitoring": False,
+        "bypathMode": "single",
+    }
+    spec, (ignored,) = read_plugin(plugin(**fields, resourceManager=True, novel=1), "DRA", None)
+    assert (spec.max_shares, spec.allow_ids) == (4, ("8086:56c0", "8086:56c1"))
+    assert re.findall(r"(\w+) \(", ignored.message) == ["novel", "resourceManager"]
+
+
+@pytest.mark.parametrize("wrong", [{"denyIDs": "0x56C0"}, {"sharedDevNum": 1001}, {"nodeSelector": ["a"]}])
+def test_a_wrong_plugin_changes_nothing_and_offers_nothing(wrong):
+    present = GpuPoolSpec(max_shares=3)
+    assert read_plugin(plugin(**wrong), "DRA", present).spec == present
+    spec, (_, invalid) = read_plugin(plugin(**wrong), "DRA", None)
+    assert spec.mode == "Observe"
+    assert next(iter(wrong)) in invalid.message
+
+
+def test_a_plugins_status_is_left_to_intels_operator_while_its_plugin_runs():
+    def status(*served_by):
+        node = reported(herd_node(replace(settings_of(pool("p")), served_by=served_by)), Inventory((gpu(),)))
+        members = [Member("n", node, ("p",))]
+        return plugin_status(pool_status(pool("p"), members, NOW), members)
+
+    assert status() == GpuDevicePluginStatus(1, 1, ("n",))
+    assert status("gpu.intel.com/i915") is None
+
+
+def test_a_pool_for_one_vendor_offers_no_others_gpus():
+    mixed = Inventory((gpu(), gpu(4, vendor="amd")))
+    spec = HerdNodeSpec(mode="DRA", vendor="intel")
+    assert offered(spec, mixed, Findings()) == [gpu()]

@@ -12,6 +12,7 @@ from msgspec import structs
 
 from gpuherd.agent.claims import Claims
 from gpuherd.agent.hardware import Hardware
+from gpuherd.agent.reporter import Reporter
 from gpuherd.agent.runtime import RuntimeCheck
 from gpuherd.agent.slices import Slices
 from gpuherd.agent.state import StateFile, exclusive_use
@@ -24,7 +25,7 @@ from gpuherd.kube.informer import Informer
 from gpuherd.kubelet.cdi import ClaimFiles
 from gpuherd.kubelet.dra_plugin import DraPlugin, plugin_dir
 from gpuherd.model import permissions
-from gpuherd.model.api import NOT_REGISTERED, READY, HerdNode, HerdNodeStatus
+from gpuherd.model.api import NOT_REGISTERED, READY, HerdNode
 from gpuherd.model.errors import HerdError
 from gpuherd.model.install import UNINSTALL_ANNOTATION
 from gpuherd.model.meta import find_condition
@@ -71,8 +72,6 @@ class Agent:
         self._recoveries = 0
         self._uninstalling = False
         self._trouble = "it has yet to report on its node"
-        # What was last sent, and what the server made of it. An outdated CRD drops fields every time.
-        self._stored_as: tuple[HerdNodeStatus, HerdNodeStatus] | None = None
 
         name, wake, home = options.node_name, self._changed.set, plugin_dir(options.kubelet_dir)
         self._state = StateFile(home)
@@ -85,6 +84,7 @@ class Agent:
         self._herd_nodes = Informer(
             client, Selection(HerdNode, fields=f"metadata.name={name}"), lambda _: wake()
         )
+        self._reporter = Reporter(client, self._herd_nodes)
         self._slices = Slices(name, client, wake)
         wanted = permissions.needed("agent", permissions.features(observe_only=options.observe_only))
         self._permissions = PermissionCheck(client, wanted, "", wake)
@@ -166,7 +166,7 @@ class Agent:
                 raise
             findings, refusal = replace(findings, publish_error=str(error)), error
         findings = replace(findings, prepared_claims=len(self._state.current.claims))
-        await self._report(node, node_status(node, inventory, findings, datetime.now(UTC)))
+        await self._reporter.report(node, node_status(node, inventory, findings, datetime.now(UTC)))
         if refusal:
             raise refusal
         needs_kubelet = findings.dra_served and node.spec.mode == "DRA"
@@ -180,11 +180,6 @@ class Agent:
                 self._slices.informer.recheck()
             self._version, self._recoveries = await self._client.version(), recoveries
         return self._version
-
-    async def _report(self, node: HerdNode, status: HerdNodeStatus) -> None:
-        if status != node.status and self._stored_as != (status, node.status):
-            written = self._herd_nodes.remember(await self._client.update(node, {"/status": status}))
-            self._stored_as = status, written.status
 
     def _findings(self, node: HerdNode, shares_dropped: bool) -> Findings:
         ready = find_condition(node.status.conditions, READY)

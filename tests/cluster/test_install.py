@@ -1,0 +1,228 @@
+"""The built image on real kubelets, from install to removal."""
+
+import json
+import subprocess
+import sys
+from contextlib import suppress
+
+import pytest
+
+from gpuherd.lab.cards import a100, flex_170
+from gpuherd.lab.lab import Lab, Plan
+from gpuherd.lab.process import wait_until
+from gpuherd.model.errors import HerdError
+from tests.cluster.conftest import need_root
+from tests.cluster.installs import agent_pod, helm, kustomize, picture, send, uninstall, wait_installed
+from tests.cluster.tenant import Tenant, nodes_of
+from tests.cluster.views import (
+    findings,
+    listed_gpus,
+    offered,
+    patch,
+    run_fix,
+    wait_condition,
+    wait_finding,
+    wait_healthy,
+)
+from tests.helpers import ROOT, run_json
+
+NODES = {"intel": [flex_170("0000:03:00.0")], "nvidia": [a100("0000:07:00.0")]}
+NAMESPACE = "gpu-system"
+SLICES = "/apis/resource.k8s.io/v1/resourceslices"
+INTEL_CRD = "gpudeviceplugins.deviceplugin.intel.com"
+
+
+@pytest.fixture(scope="module")
+def lab(tmp_path_factory):
+    need_root()
+    image = tmp_path_factory.mktemp("image") / "gpuherd.tar"
+    subprocess.run([sys.executable, ROOT / "scripts/build_image.py", image], check=True)
+    with Lab.temporary(
+        tmp_path_factory.mktemp("install"), Plan(nodes=NODES, image=image, install=False)
+    ) as lab:
+        image.unlink()
+        lab.kubectl("create", "namespace", NAMESPACE)
+        yield lab
+
+
+@pytest.fixture(scope="module")
+def tenant(lab):
+    return Tenant(lab, "team")
+
+
+@pytest.fixture(autouse=True)
+def tidy(lab, tenant):
+    yield
+    tenant.leave()
+    assert uninstall(lab, "--force", "--timeout=60").returncode == 0
+    lab.helm("uninstall", "herd", "-n", NAMESPACE, "--ignore-not-found")
+
+
+def wait_same(lab, before):
+    with suppress(HerdError):
+        wait_until("the garbage collector", lambda: picture(lab) == before, 60)
+    assert picture(lab) == before
+
+
+def check_confinement(lab, namespace):
+    """With the very token that the kubelet gave the agent of node `intel`."""
+    pod = agent_pod(lab, namespace, "intel")
+    token_file = "/var/run/secrets/kubernetes.io/serviceaccount/token"
+    token = lab.kubectl("exec", "-n", namespace, pod["metadata"]["name"], "--", "cat", token_file)
+    unbound = lab.kubectl("create", "token", "-n", namespace, pod["spec"]["serviceAccountName"]).strip()
+
+    def report(node, token=token):
+        path = f"/apis/gpuherd.io/v1alpha1/herdnodes/{node}/status"
+        send(lab, token, "PATCH", path, {"status": {"problems": ["forged"]}})
+
+    def publish(name="intel-gpu.gpuherd.io-9", pool="intel", **changes):
+        pool = {"name": pool, "generation": 1, "resourceSliceCount": 1}
+        spec = {"driver": "gpu.gpuherd.io", "nodeName": "intel", "pool": pool} | changes
+        send(lab, token, "POST", SLICES, {"metadata": {"name": name}, "spec": spec})
+
+    report("intel")
+    publish()
+    send(lab, token, "DELETE", f"{SLICES}/intel-gpu.gpuherd.io-0", {"dryRun": ["All"]})
+    with pytest.raises(HerdError, match="node intel may write only its own HerdNode"):
+        report("nvidia")
+    with pytest.raises(HerdError, match="bound to its pod or its node"):
+        report("intel", token=unbound)
+    theirs = f"{SLICES}/nvidia-gpu.gpuherd.io-0"
+    for forbidden in (
+        lambda: publish(nodeName="nvidia"),
+        lambda: publish(nodeName=None, allNodes=True),
+        lambda: publish(pool="nvidia"),
+        lambda: publish(driver="gpu.nvidia.com"),
+        lambda: publish(name="nvidia-gpu.gpuherd.io-1"),
+        lambda: send(lab, token, "PATCH", theirs, {"spec": {"devices": []}}),
+        lambda: send(lab, token, "DELETE", theirs, {"dryRun": ["All"]}),
+    ):
+        with pytest.raises(HerdError, match="node intel may write only its own ResourceSlices"):
+            forbidden()
+
+
+def check_gpu_pods_run(lab, tenant):
+    for node in NODES:
+        tenant.submit(node, node)
+    for node, (card,) in NODES.items():
+        tenant.wait_running(node)
+        assert tenant.sees(node) == nodes_of(lab.node(node), card.address)
+
+
+def test_helm_from_install_through_upgrade_to_removal(lab, tenant):
+    before = picture(lab)
+    helm(lab, NAMESPACE)
+    wait_installed(lab, NAMESPACE)
+    check_gpu_pods_run(lab, tenant)
+    check_confinement(lab, NAMESPACE)
+
+    summary = run_json("status", "--kubeconfig", lab.kubeconfig)
+    assert [(one["name"], one["ready"]) for one in summary["components"]] == [("controller", 1), ("agent", 2)]
+    assert [(one["vendor"], one["offered"], one["inUse"]) for one in summary["gpus"]] == [
+        ("intel", 1, 1),
+        ("nvidia", 1, 1),
+    ]
+    inside = "id -u; grep CapEff /proc/1/status; grep ' / ' /proc/mounts | cut -d' ' -f4 | cut -d, -f1"
+    seen = lab.kubectl("exec", "-n", NAMESPACE, summary["leader"], "--", "sh", "-c", inside)
+    assert seen.split() == ["65532", "CapEff:", "0" * 16, "ro"]
+
+    def untouched():
+        slices = [one["metadata"]["resourceVersion"] for one in lab.get("resourceslices")["items"]]
+        return slices, [tenant.containers(node) for node in NODES]
+
+    running, agent = untouched(), agent_pod(lab, NAMESPACE, "intel")["metadata"]["uid"]
+    helm(lab, NAMESPACE, logLevel="debug")
+    wait_installed(lab, NAMESPACE)
+    assert agent_pod(lab, NAMESPACE, "intel")["metadata"]["uid"] != agent
+    assert untouched() == running
+
+    refused = uninstall(lab, "--force")
+    assert (refused.returncode, refused.stdout) == (1, "")
+    assert "team/intel (pod intel)" in refused.stderr
+    assert untouched() == running
+
+    tenant.leave()
+    assert "DaemonSet" in uninstall(lab, "--dry-run").stdout
+    assert not findings(lab)
+    done = uninstall(lab)
+    assert done.returncode == 0, done.stderr
+    assert done.stderr.endswith(f"helm uninstall herd -n {NAMESPACE}\n")
+    lab.helm("uninstall", "herd", "-n", NAMESPACE)
+    wait_same(lab, before)
+
+
+def test_kustomize_into_another_namespace_from_install_to_removal(lab, tenant, tmp_path):
+    before = picture(lab)
+    kustomize(lab, "elsewhere", tmp_path)
+    wait_installed(lab, "elsewhere")
+    check_gpu_pods_run(lab, tenant)
+    check_confinement(lab, "elsewhere")
+    tenant.leave()
+    done = uninstall(lab)
+    assert done.returncode == 0, done.stderr
+    # The namespace stays, since others may have moved in. Only what Kubernetes puts into each is left in it.
+    kept = {
+        ("Namespace", None, "elsewhere"),
+        ("ServiceAccount", "elsewhere", "default"),
+        ("ConfigMap", "elsewhere", "kube-root-ca.crt"),
+    }
+    wait_same(lab, before | kept)
+
+
+def test_a_binding_to_the_wrong_namespace_leaves_no_pod_looking_healthy(lab):
+    helm(lab, NAMESPACE)
+    wait_installed(lab, NAMESPACE)
+    wrong = [{"kind": "ServiceAccount", "name": "gpuherd-agent", "namespace": "default"}]
+    patch(lab, "clusterrolebinding/gpuherd-agent", subjects=wrong)
+    lab.kubectl("delete", "pod", "-n", NAMESPACE, agent_pod(lab, NAMESPACE, "intel")["metadata"]["name"])
+
+    pod = agent_pod(lab, NAMESPACE, "intel")["metadata"]["name"]
+    unready = wait_finding(lab, "PodsUnready", "statuscode: 503")
+    assert unready["fix"] == f"kubectl -n {NAMESPACE} logs {pod}"
+    assert (
+        f"service account {NAMESPACE}/gpuherd-agent may not list, watch herdnodes.gpuherd.io"
+        in lab.kubectl("logs", "-n", NAMESPACE, pod)
+    )
+    run_fix(lab, findings(lab)["WrongBinding"])
+    wait_healthy(lab)
+
+
+def test_observing_offers_nothing_and_removal_keeps_what_is_others(lab):
+    theirs = {
+        "apiVersion": "resource.k8s.io/v1",
+        "kind": "DeviceClass",
+        "metadata": {"name": "gpu.gpuherd.io"},
+        "spec": {},
+    }
+    lab.apply(theirs)
+    before = picture(lab)
+    since = len(lab.audit_log.read_text().splitlines())
+    helm(lab, NAMESPACE, observeOnly=True, gpuDevicePlugins={"enabled": True, "installCRD": True})
+    wait_installed(lab, NAMESPACE)
+    wait_condition(lab, "gpupool/default", "Ready", "True", "Observing")
+    assert [(gpu["health"], gpu["maxShares"]) for gpu in listed_gpus(lab).values()] == [("Healthy", 0)] * 2
+    written = {
+        entry["objectRef"]["resource"]
+        for entry in map(json.loads, lab.audit_log.read_text().split("\n")[since:-1])
+        if ":gpuherd-" in entry["user"]["username"] and entry["verb"] not in ("get", "list", "watch")
+    }
+    assert {name for name in written if not name.endswith("reviews")} == {"herdnodes", "gpupools", "leases"}
+
+    helm(lab, NAMESPACE)
+    wait_until("the GPUs, once it no longer only observes", lambda: all(offered(lab, node) for node in NODES))
+    assert uninstall(lab).returncode == 0
+    lab.helm("uninstall", "herd", "-n", NAMESPACE)
+    wait_same(lab, before | {("CustomResourceDefinition", None, INTEL_CRD)})
+    lab.kubectl("delete", f"crd/{INTEL_CRD}", "deviceclass/gpu.gpuherd.io")
+
+
+def test_pod_security_and_a_wrong_kubelet_folder_are_named(lab):
+    lab.kubectl(
+        "label", "--overwrite", "namespace", NAMESPACE, "pod-security.kubernetes.io/enforce=restricted"
+    )
+    helm(lab, NAMESPACE, kubeletDir="/var/lib/elsewhere")
+    lab.kubectl(
+        "rollout", "status", "deployment/gpuherd-controller", "-n", NAMESPACE
+    )  # it meets `restricted`
+    run_fix(lab, wait_finding(lab, "PodsUnready", "violates PodSecurity"))
+    assert "kubeletDir" in wait_finding(lab, "PodsUnready", "/var/lib/elsewhere")["fix"]
