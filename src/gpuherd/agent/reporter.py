@@ -17,9 +17,7 @@ class Reporter:
     def __init__(self, client: Client, herd_nodes: Informer[HerdNode]) -> None:
         self._client = client
         self._herd_nodes = herd_nodes
-        self._stored_as: tuple[HerdNodeStatus, HerdNodeStatus] | None = (
-            None  # what was sent, and what was kept
-        )
+        self._stored_as: tuple[HerdNodeStatus, HerdNodeStatus] | None = None  # as sent, and as kept
         self._pause = Backoff(first=10.0, limit=300.0)
         self._resend_at = 0.0
 
