@@ -84,8 +84,15 @@ def kustomize_files() -> dict[Path, str]:
     objects = [found for found in yaml.safe_load_all(rendered.stdout) if found]
     definitions = {path.name: path.read_text() for path in sorted(CHART.glob("crds/*.yaml"))}
     base = {"apiVersion": "kustomize.config.k8s.io/v1beta1", "kind": "Kustomization"}
+    policy = {"group": "admissionregistration.k8s.io", "kind": "ValidatingAdmissionPolicy"}
+    in_binding = policy | {"kind": "ValidatingAdmissionPolicyBinding", "path": "spec/policyName"}
+    references = {"nameReference": [policy | {"fieldSpecs": [in_binding]}]}
     files = {
-        "kustomization.yaml": dump(base | {"resources": ["crds", "gpuherd.yaml"]}),
+        "kustomization.yaml": dump(
+            base | {"resources": ["crds", "gpuherd.yaml"], "configurations": ["names.yaml"]}
+        ),
+        "names.yaml": "# Older kustomize would rename the policy, but not in its binding.\n"
+        + dump(references),
         "gpuherd.yaml": "---\n".join(map(dump, objects)),
         "crds/kustomization.yaml": dump(base | {"resources": list(definitions)}),
         **{f"crds/{name}": text.partition("\n")[2] for name, text in definitions.items()},

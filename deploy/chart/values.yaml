@@ -41,7 +41,7 @@ logLevel: info
 
 agent:
   priorityClassName: system-node-critical
-  nodeSelector:  # if you narrow it, give the default pool the same
+  nodeSelector:
     kubernetes.io/os: linux
   tolerations:
     - operator: Exists

@@ -19,6 +19,7 @@ metadata:
   namespace: gpuherd
   labels:
     app.kubernetes.io/name: gpuherd
+    gpuherd.io/chart: 'true'
 spec:
   hard:
     pods: 1G
@@ -37,6 +38,7 @@ metadata:
   labels:
     app.kubernetes.io/name: gpuherd
     app.kubernetes.io/component: agent
+    gpuherd.io/chart: 'true'
   namespace: gpuherd
 ---
 apiVersion: v1
@@ -46,6 +48,7 @@ metadata:
   labels:
     app.kubernetes.io/name: gpuherd
     app.kubernetes.io/component: controller
+    gpuherd.io/chart: 'true'
   namespace: gpuherd
 ---
 apiVersion: rbac.authorization.k8s.io/v1
@@ -55,6 +58,7 @@ metadata:
   labels:
     app.kubernetes.io/name: gpuherd
     app.kubernetes.io/component: agent
+    gpuherd.io/chart: 'true'
 rules:
 - apiGroups:
   - gpuherd.io
@@ -104,6 +108,7 @@ metadata:
   labels:
     app.kubernetes.io/name: gpuherd
     app.kubernetes.io/component: controller
+    gpuherd.io/chart: 'true'
 rules:
 - apiGroups:
   - ''
@@ -164,6 +169,7 @@ metadata:
   labels:
     app.kubernetes.io/name: gpuherd
     app.kubernetes.io/component: agent
+    gpuherd.io/chart: 'true'
 roleRef:
   apiGroup: rbac.authorization.k8s.io
   kind: ClusterRole
@@ -180,6 +186,7 @@ metadata:
   labels:
     app.kubernetes.io/name: gpuherd
     app.kubernetes.io/component: controller
+    gpuherd.io/chart: 'true'
 roleRef:
   apiGroup: rbac.authorization.k8s.io
   kind: ClusterRole
@@ -196,6 +203,7 @@ metadata:
   labels:
     app.kubernetes.io/name: gpuherd
     app.kubernetes.io/component: controller
+    gpuherd.io/chart: 'true'
   namespace: gpuherd
 rules:
 - apiGroups:
@@ -222,6 +230,7 @@ metadata:
   labels:
     app.kubernetes.io/name: gpuherd
     app.kubernetes.io/component: controller
+    gpuherd.io/chart: 'true'
   namespace: gpuherd
 roleRef:
   apiGroup: rbac.authorization.k8s.io
@@ -239,12 +248,14 @@ metadata:
   labels:
     app.kubernetes.io/name: gpuherd
     app.kubernetes.io/component: agent
+    gpuherd.io/chart: 'true'
   namespace: gpuherd
 spec:
   selector:
     matchLabels:
       app.kubernetes.io/name: gpuherd
       app.kubernetes.io/component: agent
+      gpuherd.io/chart: 'true'
   updateStrategy:
     type: RollingUpdate
     rollingUpdate:
@@ -255,6 +266,7 @@ spec:
       labels:
         app.kubernetes.io/component: agent
         app.kubernetes.io/name: gpuherd
+        gpuherd.io/chart: 'true'
     spec:
       serviceAccountName: gpuherd-agent
       enableServiceLinks: false
@@ -361,6 +373,7 @@ metadata:
   labels:
     app.kubernetes.io/name: gpuherd
     app.kubernetes.io/component: controller
+    gpuherd.io/chart: 'true'
   namespace: gpuherd
 spec:
   replicas: 2
@@ -368,11 +381,13 @@ spec:
     matchLabels:
       app.kubernetes.io/name: gpuherd
       app.kubernetes.io/component: controller
+      gpuherd.io/chart: 'true'
   template:
     metadata:
       labels:
         app.kubernetes.io/component: controller
         app.kubernetes.io/name: gpuherd
+        gpuherd.io/chart: 'true'
     spec:
       serviceAccountName: gpuherd-controller
       enableServiceLinks: false
@@ -391,6 +406,7 @@ spec:
           matchLabels:
             app.kubernetes.io/name: gpuherd
             app.kubernetes.io/component: controller
+            gpuherd.io/chart: 'true'
       securityContext:
         runAsNonRoot: true
         seccompProfile:
@@ -453,6 +469,7 @@ metadata:
   labels:
     app.kubernetes.io/name: gpuherd
     app.kubernetes.io/component: agent
+    gpuherd.io/chart: 'true'
 spec:
   failurePolicy: Fail
   matchConstraints:
@@ -508,6 +525,7 @@ metadata:
   labels:
     app.kubernetes.io/name: gpuherd
     app.kubernetes.io/component: agent
+    gpuherd.io/chart: 'true'
 spec:
   policyName: gpuherd-agent
   validationActions:

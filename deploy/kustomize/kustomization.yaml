@@ -4,3 +4,5 @@ kind: Kustomization
 resources:
 - crds
 - gpuherd.yaml
+configurations:
+- names.yaml

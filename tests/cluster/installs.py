@@ -18,10 +18,10 @@ from tests.helpers import ROOT, run
 DERIVED = {"events", "events.events.k8s.io", "componentstatuses", "apiservices.apiregistration.k8s.io"}
 
 
-def helm(lab, namespace, **values):
+def helm(lab, namespace, *more_flags, **values):
     """Install or upgrade."""
     values = chart.image_values(lab.dir / lab.config.image) | {"controller": {"replicas": 1}} | values
-    flags = [f"--namespace={namespace}", "--values=-"]
+    flags = [f"--namespace={namespace}", "--values=-", *more_flags]
     lab.helm("upgrade", "--install", "herd", str(chart.CHART), *flags, stdin=json.dumps(values))
 
 

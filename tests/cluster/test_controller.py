@@ -148,7 +148,12 @@ def test_a_refused_write_is_reported_and_tried_again(lab, agent_node):
         policy | {"kind": "ValidatingAdmissionPolicy", "spec": spec},
         policy | {"kind": "ValidatingAdmissionPolicyBinding", "spec": binding},
     )
-    wait_until("the policy to hold", lambda: not lab.kubectl("delete", "resourceslices", "--all", "-oname"))
+
+    def refused():
+        lab.kubectl("delete", "resourceslices", "--all")  # until the policy holds, they come back
+        return "PublishFailed" in str(lab.get("herdnodes"))
+
+    wait_until("a refusal", refused)
     refusal = wait_condition(lab, "gpupool/default", "Ready", "False", "PublishFailed")
     assert "no new slices today" in refusal["message"]
     lab.kubectl("delete", "validatingadmissionpolicy,validatingadmissionpolicybinding", "frozen")

@@ -6,7 +6,16 @@ from gpuherd.lab import chart
 from gpuherd.lab.cards import flex_170, iris_xe, mi210
 from gpuherd.lab.lab import Lab, Plan
 from gpuherd.lab.process import wait_until
-from tests.cluster.views import add_pool, findings, offered, patch, published, wait_condition, wait_logged
+from tests.cluster.views import (
+    add_pool,
+    findings,
+    offered,
+    patch,
+    published,
+    wait_condition,
+    wait_finding,
+    wait_logged,
+)
 
 FLEX, IRIS = "gpu-0000-03-00-0", "gpu-0000-00-02-0"
 POOL = "gpupool/gpudeviceplugin-sample"
@@ -71,6 +80,25 @@ def test_it_serves_intel_nodes_reports_back_and_follows_edits(lab):
     add_plugin(lab, sharedDevNum=1)
     patch(lab, POOL, spec={"maxShares": 7})
     wait_until("the edit to be undone", lambda: lab.get(POOL)["spec"]["maxShares"] == 1)
+
+
+def test_another_vendors_gpu_on_its_node_is_named(lab):
+    add_plugin(lab, sharedDevNum=1)
+    extra = mi210("0000:63:00.0")
+    lab.node("intel").machine.plug(extra)
+    assert "node intel: its amd GPUs" in wait_finding(lab, "GpusLeftOut")["message"]
+    lab.node("intel").machine.unplug([extra])
+
+
+def test_a_status_that_intels_operator_writes_back_is_left_to_it(lab):
+    add_plugin(lab, sharedDevNum=1)
+    wait_until("its status", lambda: lab.get("gpudeviceplugin/sample").get("status"))
+    theirs = {"controlledDaemonSet": {"name": "intel-gpu-plugin"}, "desiredNumberScheduled": 9}
+    patch(lab, "gpudeviceplugin/sample", "--subresource=status", status=theirs)
+    for image in ("a", ""):  # the first round of reports is over once the second shows
+        add_plugin(lab, image=image)
+        wait_condition(lab, POOL, "FieldsIgnored", str(bool(image)))
+    assert lab.get("gpudeviceplugin/sample")["status"]["desiredNumberScheduled"] == 9
 
 
 def test_a_users_pool_of_that_name_is_left_alone(lab):

@@ -107,6 +107,15 @@ def test_a_runtime_without_cdi(lab, right, wrong, cause):
     wait_until("its GPU", lambda: offered(lab, "a"))
 
 
+def test_a_runtime_that_cannot_be_asked(lab):
+    node = lab.node("a")
+    node.agent.stop()
+    node.start_agent("--runtime-socket=/run/typo.sock")
+    assert wait_finding(lab, "RuntimeUnknown", "/run/typo.sock")["severity"] == "note"
+    node.agent.stop()
+    node.start_agent()
+
+
 def test_an_agent_that_its_kubelet_has_not_registered(lab):
     node = lab.node("a")
     node.agent.stop()
@@ -208,7 +217,7 @@ def test_an_uninstall_that_cannot_finish_is_taken_back(lab):
     node.agent.stop()
     done = run("uninstall", "--kubeconfig", lab.kubeconfig, "--timeout=1")
     assert done.returncode == 1
-    assert "node a; --force goes on" in done.stderr
+    assert "node a; run it again" in done.stderr
     node.start_agent()
     assert not findings(lab)
     assert offered(lab, "a")

@@ -1,6 +1,7 @@
 """The built image on real kubelets, from install to removal."""
 
 import json
+import os
 import subprocess
 import sys
 from contextlib import suppress
@@ -10,6 +11,7 @@ import pytest
 from gpuherd.lab.cards import a100, flex_170
 from gpuherd.lab.lab import Lab, Plan
 from gpuherd.lab.process import wait_until
+from gpuherd.lab.tools import Tools
 from gpuherd.model.errors import HerdError
 from tests.cluster.conftest import need_root
 from tests.cluster.installs import agent_pod, helm, kustomize, picture, send, uninstall, wait_installed
@@ -169,8 +171,19 @@ def test_kustomize_into_another_namespace_from_install_to_removal(lab, tenant, t
     wait_same(lab, before | kept)
 
 
+def test_an_older_kustomize_keeps_the_policy_bound(tmp_path):
+    tools = Tools("1.31.4")
+    tools.fetch(print)
+    base = os.path.relpath(ROOT / "deploy/kustomize", tmp_path)
+    (tmp_path / "kustomization.yaml").write_text(f"namePrefix: team-\nresources: [{base}]")
+    rendered = subprocess.check_output([tools.find("kubectl"), "kustomize", tmp_path], text=True)
+    assert "policyName: team-gpuherd-agent" in rendered
+
+
 def test_a_binding_to_the_wrong_namespace_leaves_no_pod_looking_healthy(lab):
-    helm(lab, NAMESPACE)
+    helm(lab, "default", controller={"replicas": 0}, agent={"nodeSelector": {"no": "node"}})
+    lab.helm("uninstall", "herd", "-n", "default")
+    helm(lab, NAMESPACE, "--take-ownership")  # of the pool, which Helm kept
     wait_installed(lab, NAMESPACE)
     wrong = [{"kind": "ServiceAccount", "name": "gpuherd-agent", "namespace": "default"}]
     patch(lab, "clusterrolebinding/gpuherd-agent", subjects=wrong)
@@ -194,7 +207,9 @@ def test_observing_offers_nothing_and_removal_keeps_what_is_others(lab):
         "metadata": {"name": "gpu.gpuherd.io"},
         "spec": {},
     }
-    lab.apply(theirs)
+    labels = {"app.kubernetes.io/name": "gpuherd", "app.kubernetes.io/component": "agent"}
+    reader = {"name": "gpuherd-agent-logs", "namespace": NAMESPACE, "labels": labels}
+    lab.apply(theirs, {"apiVersion": "v1", "kind": "ServiceAccount", "metadata": reader})
     before = picture(lab)
     since = len(lab.audit_log.read_text().splitlines())
     helm(lab, NAMESPACE, observeOnly=True, gpuDevicePlugins={"enabled": True, "installCRD": True})
@@ -208,11 +223,17 @@ def test_observing_offers_nothing_and_removal_keeps_what_is_others(lab):
     }
     assert {name for name in written if not name.endswith("reviews")} == {"herdnodes", "gpupools", "leases"}
 
-    helm(lab, NAMESPACE)
+    plugin = {"apiVersion": "deviceplugin.intel.com/v1", "kind": "GpuDevicePlugin", "metadata": {"name": "x"}}
+    lab.apply(plugin)
+    helm(lab, NAMESPACE, gpuDevicePlugins={"enabled": True})
     wait_until("the GPUs, once it no longer only observes", lambda: all(offered(lab, node) for node in NODES))
+    wait_until("its status", lambda: lab.get("gpudeviceplugin/x").get("status", {}).get("numberReady") == 1)
+    helm(lab, NAMESPACE)
+    assert findings(lab)["PluginNotServed"]["fix"] == "kubectl delete gpupool gpudeviceplugin-x"
     assert uninstall(lab).returncode == 0
+    assert lab.get("gpudeviceplugin/x")["status"] == {"desiredNumberScheduled": 0, "numberReady": 0}
     lab.helm("uninstall", "herd", "-n", NAMESPACE)
-    wait_same(lab, before | {("CustomResourceDefinition", None, INTEL_CRD)})
+    wait_same(lab, before | {("CustomResourceDefinition", None, INTEL_CRD), ("GpuDevicePlugin", None, "x")})
     lab.kubectl("delete", f"crd/{INTEL_CRD}", "deviceclass/gpu.gpuherd.io")
 
 

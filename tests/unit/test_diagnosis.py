@@ -10,18 +10,28 @@ from msgspec.structs import replace
 from gpuherd.cli import doctor, status
 from gpuherd.diagnosis import install, nodes
 from gpuherd.diagnosis.doctor import diagnose
-from gpuherd.diagnosis.removal import plan_removal
+from gpuherd.diagnosis.removal import has_withdrawn
 from gpuherd.diagnosis.summary import summarise
 from gpuherd.diagnosis.survey import Survey
-from gpuherd.model.api import GpuPool, HerdNode, HerdNodeSpec
-from gpuherd.model.core import Lease, LeaseSpec, Node, NodeInfo, NodeStatus
+from gpuherd.model.api import GpuPool, GpuPoolSpec, HerdNode, HerdNodeSpec
+from gpuherd.model.core import Lease, LeaseSpec, Node, NodeInfo, NodeStatus, Pod, PodSpec, PodStatus
 from gpuherd.model.crds import crds
 from gpuherd.model.gpu import Inventory
-from gpuherd.model.install import COMPONENT_LABEL
-from gpuherd.model.manifests import ClusterRole, Crd, RoleBinding, ServiceAccount
+from gpuherd.model.install import COMPONENT_LABEL, UNINSTALL_ANNOTATION
+from gpuherd.model.manifests import (
+    Crd,
+    Deployment,
+    RoleBinding,
+    ServiceAccount,
+    Template,
+    TemplateSpec,
+    WorkloadSpec,
+    WorkloadStatus,
+)
 from gpuherd.model.meta import ObjectMeta
 from gpuherd.model.runtime import Runtime
 from gpuherd.pools.node_status import Findings, node_status
+from gpuherd.pools.pool_status import Member, pool_status
 from tests.helpers import gpu
 
 NOW = datetime(2026, 1, 1, 12, tzinfo=UTC)
@@ -109,6 +119,56 @@ def test_a_lease_that_nobody_renews_has_no_leader(renewed, holder):
     assert install.leader(survey_of(Lease(ObjectMeta("l"), spec)), NOW) == holder
 
 
-def test_a_users_own_role_with_gpuherds_label_is_not_removed():
-    roles = [ClusterRole(ObjectMeta(name)) for name in ("gpuherd-viewers", "team-gpuherd-agent")]
-    assert plan_removal(survey_of(*roles)).removed == roles[1:]
+def codes(findings):
+    return [(found.code, found.severity) for found in findings]
+
+
+def test_a_program_that_is_missing_or_there_twice():
+    labels = {COMPONENT_LABEL: "agent"}
+    accounts = [ServiceAccount(ObjectMeta("gpuherd-agent", where, labels=labels)) for where in "ab"]
+    assert [found.message for found in install.unready_components(survey_of(*accounts))] == [
+        "the controller is not installed",
+        "the agent is installed in namespaces a, b",
+    ]
+
+
+@pytest.mark.parametrize(("phase", "named"), [("Pending", ["PodsUnready"]), ("Failed", [])])
+def test_an_upgrade_that_is_stuck_behind_ready_old_pods(phase, named):
+    metadata = ObjectMeta("new", "gpus", labels={COMPONENT_LABEL: "controller"})
+    workload = Deployment(
+        metadata, WorkloadSpec(Template(TemplateSpec(())), 1), WorkloadStatus(ready_replicas=1)
+    )
+    found = install.unready_components(survey_of(workload, Pod(metadata, PodSpec(), PodStatus(phase=phase))))
+    assert [one.code for one in found if one.code != "NotInstalled"] == named
+
+
+@pytest.mark.parametrize(
+    ("selector", "others", "severity"), [({}, 1, "note"), ({}, 0, "error"), ({"a": "b"}, 1, "error")]
+)
+def test_a_node_with_no_agent_is_excused_only_by_a_pool_with_no_selector(selector, others, severity):
+    pool = GpuPool(ObjectMeta("p"), GpuPoolSpec(node_selector=selector))
+    fleet = [
+        HerdNode(ObjectMeta("windows", generation=1), HerdNodeSpec(mode="DRA", pool="p")),
+        *[herd_node("n")] * others,
+    ]
+    assert codes(nodes.agent_reports(survey_of(pool, *fleet))) == [("NoReport", severity)]
+    if not selector:
+        ready = pool_status(pool, [Member(node.name, node, ("p",)) for node in fleet], NOW).conditions[0]
+        assert (ready.status == "True") == (severity == "note")
+
+
+def test_a_lost_gpu_a_node_in_no_pool_and_an_unfinished_uninstall():
+    node = herd_node("n")
+    lost = replace(node, status=node_status(node, Inventory(), Findings(), NOW))
+    marked = replace(node, metadata=ObjectMeta("m", annotations={UNINSTALL_ANNOTATION: "true"}))
+    assert codes(nodes.agent_reports(survey_of(lost, marked))) == [
+        ("GpuLost", "error"),
+        ("Uninstalling", "error"),
+    ]
+    assert codes(nodes.pool_problems(survey_of(node, Node(ObjectMeta("n"))))) == [("NoPool", "note")]
+
+
+def test_a_node_has_not_withdrawn_while_it_has_prepared_claims():
+    assert has_withdrawn(herd_node("n", uninstalling=True))
+    assert not has_withdrawn(herd_node("n", uninstalling=True, prepared_claims=1))
+    assert not has_withdrawn(herd_node("n", uninstalling=True, publish_error="forbidden"))

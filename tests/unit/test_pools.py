@@ -169,3 +169,17 @@ def test_a_pool_for_one_vendor_offers_no_others_gpus():
     mixed = Inventory((gpu(), gpu(4, vendor="amd")))
     spec = HerdNodeSpec(mode="DRA", vendor="intel")
     assert offered(spec, mixed, Findings()) == [gpu()]
+
+
+@pytest.mark.parametrize(
+    ("inventory", "names"),
+    [
+        (Inventory((gpu(),)), ["intel"]),
+        (Inventory(), []),
+        (Inventory(problems=("no driver yet",)), ["intel", "amd"]),
+    ],
+)
+def test_a_pool_for_one_vendor_takes_only_nodes_that_may_have_its_gpus(inventory, names):
+    pools = [GpuPool(ObjectMeta(vendor), GpuPoolSpec(vendor=vendor)) for vendor in ("intel", "amd")]
+    found = claimants(Node(ObjectMeta("n")), pools, reported(herd_node(), inventory))
+    assert [one.name for one in found] == names

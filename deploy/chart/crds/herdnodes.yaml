@@ -84,7 +84,7 @@ spec:
                 - rule: self.all(key, key.matches('^[0-9a-f]{4}:[0-9a-f]{4}$'))
                   message: each key must match ^[0-9a-f]{4}:[0-9a-f]{4}$
               vendor:
-                description: Offer only this vendor's GPUs, and take no node whose GPUs are all others'.
+                description: Offer only this vendor's GPUs, and take no node that has none of them.
                 type: string
                 enum:
                 - amd

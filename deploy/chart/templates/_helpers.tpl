@@ -1,11 +1,13 @@
 {{/*
 A cluster has one gpuherd, so names are fixed. Nothing here looks at the cluster or the clock: equal values
-give equal output. Each helper takes a list of the chart's context and a program's name.
+give equal output. `gpuherd uninstall` removes what has the label gpuherd.io/chart.
+Each helper takes a list of the chart's context and a program's name.
 */}}
 
 {{- define "gpuherd.selector" -}}
 app.kubernetes.io/name: gpuherd
 app.kubernetes.io/component: {{ last . }}
+gpuherd.io/chart: "true"
 {{- end }}
 
 {{- define "gpuherd.metadata" -}}

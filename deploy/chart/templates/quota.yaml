@@ -12,6 +12,7 @@ metadata:
   namespace: {{ quote .Release.Namespace }}
   labels:
     app.kubernetes.io/name: gpuherd
+    gpuherd.io/chart: "true"
 spec:
   hard: {pods: 1G}  # it only has to exist
   scopeSelector:

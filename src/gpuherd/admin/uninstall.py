@@ -1,19 +1,21 @@
 """Taking gpuherd out of a cluster."""
 
 import asyncio
+import math
 import time
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from functools import partial
 
 from gpuherd.admin.survey import read
 from gpuherd.diagnosis.findings import some_of
-from gpuherd.diagnosis.removal import REMOVED_KINDS, Removal, allocations, plan_removal, yet_to_withdraw
+from gpuherd.diagnosis.removal import REMOVED_KINDS, Removal, allocations, has_withdrawn, plan_removal
 from gpuherd.kube.client import Client, Selection
 from gpuherd.kube.errors import ApiError
 from gpuherd.model.api import HerdNode
 from gpuherd.model.dra import ResourceClaim
 from gpuherd.model.errors import HerdError
 from gpuherd.model.install import UNINSTALL_ANNOTATION
+from gpuherd.model.intel import GpuDevicePlugin, GpuDevicePluginStatus
 from gpuherd.model.meta import ApiObject
 from gpuherd.support.backoff import Backoff
 
@@ -39,27 +41,40 @@ class Uninstall:
         self._seconds = seconds
         self._force = force
 
-    async def carry_out(self, removal: Removal) -> None:
-        await (self._withdraw() if removal.has_agents else _refuse_if_allocated(self._client))
+    async def carry_out(self, removal: Removal) -> list[str]:
+        """Returns the nodes that no agent has cleared."""
+        await _refuse_if_allocated(self._client)  # the user may have been slow to agree
+        if removal.has_agents:
+            await self._withdraw()
+        nodes = await self._client.list_if_served(Selection(HerdNode))
         self._progress("Stopping the programs")
         await self._delete(removal.workloads, foreground=True)
         self._progress("Removing the rest")
         await self._delete(removal.supporting)
+        await self._clear_plugin_statuses(removal.served_plugins)
         await self._delete(removal.definitions)
         # Read anew, now that nothing can make more.
         await self._delete(plan_removal(await read(self._client, REMOVED_KINDS)).made_at_run_time)
+        return sorted(node.name for node in nodes if not has_withdrawn(node))
+
+    async def _clear_plugin_statuses(self, uids: set[str]) -> None:
+        """One that names a DaemonSet is from Intel's operator."""
+        idle = GpuDevicePluginStatus(desired_number_scheduled=0, number_ready=0)
+        for plugin in await self._client.list_if_served(Selection(GpuDevicePlugin)) if uids else ():
+            if plugin.metadata.uid in uids and plugin.status and not plugin.has_daemon_set:
+                await self._client.update(plugin, {"/status": idle})
 
     async def _withdraw(self) -> None:
         """The agents stop offering, so that no pod gets a GPU between the last look and their end."""
 
         async def pending() -> list[str]:
-            waiting = yet_to_withdraw(await self._mark("true"))  # marked each time, since nodes may join
-            await _refuse_if_allocated(self._client)  # last, so that it also covers the last withdrawal
-            return waiting
+            nodes = await self._mark("true")  # each time, since nodes may join
+            return sorted(node.name for node in nodes if node.status.conditions and not has_withdrawn(node))
 
         self._progress("Withdrawing the GPUs")
         try:
             await self._wait("no agent has withdrawn its GPUs and let go of its claims on", "node", pending)
+            await _refuse_if_allocated(self._client)
         except BaseException:
             self._progress("Offering the GPUs again; nothing was removed")
             await self._mark(None)
@@ -90,13 +105,18 @@ class Uninstall:
         await self._wait("the cluster has not finished deleting", "object", pending)
 
     async def _wait(self, trouble: str, noun: str, pending: Callable[[], Awaitable[list[str]]]) -> None:
-        deadline, backoff = time.monotonic() + self._seconds, Backoff(first=0.2, limit=5.0)
-        while (names := await pending()) and time.monotonic() < deadline:  # noqa: ASYNC110 - it polls a server
+        """The time counts from the last progress, so that it need not grow with the fleet."""
+        backoff, fewest, deadline = Backoff(first=0.2, limit=5.0), math.inf, 0.0
+        while names := await pending():
+            if len(names) < fewest:
+                fewest, deadline = len(names), time.monotonic() + self._seconds
+            elif time.monotonic() > deadline:
+                break
             await asyncio.sleep(backoff.next())
         if names:
             complaint = f"after {self._seconds:g} s, {trouble} {some_of(noun, names)}"
             if not self._force:
-                raise HerdError(f"{complaint}; --force goes on regardless")
+                raise HerdError(f"{complaint}; run it again, or go on regardless with --force")
             self._progress(f"Going on, though {complaint}")
 
 

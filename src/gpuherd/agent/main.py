@@ -195,6 +195,7 @@ class Agent:
             registration_error=self._registration_error() if settled else "",
             missing_permissions=self._permissions.refusal,
             runtime_problem=self._runtime.problem,
+            runtime_doubt=self._runtime.doubt,
             uninstalling=self._uninstalling,
         )
 

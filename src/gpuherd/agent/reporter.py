@@ -12,7 +12,7 @@ log = logging.getLogger(__name__)
 
 
 class Reporter:
-    """An outdated CRD drops fields, so what is stored never matches. That must not become a loop of writes."""
+    """An outdated CRD drops fields, so what is stored never matches. That must not become a write loop."""
 
     def __init__(self, client: Client, herd_nodes: Informer[HerdNode]) -> None:
         self._client = client

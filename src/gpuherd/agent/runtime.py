@@ -17,11 +17,12 @@ class RuntimeCheck:
 
     def __init__(self, root: Path, socket: str | None, cdi_dir: Path, on_change: Callable[[], None]) -> None:
         self.problem = ""
+        self.doubt = ""  # set until a runtime has answered
         self._files = HostFiles(root)
         self._sockets = (socket,) if socket else USUAL_SOCKETS
         self._cdi_dir = str(cdi_dir)
         self._on_change = on_change
-        self._answered: dict[Path, int] = {}
+        self._answered: dict[Path, int] | None = None
 
     async def refresh(self) -> None:
         present = {}
@@ -30,19 +31,25 @@ class RuntimeCheck:
                 present[path] = path.stat().st_ctime_ns
         if present == self._answered:
             return
+        cause = (
+            f"no runtime answers at {self._sockets[0] if len(self._sockets) == 1 else 'its usual sockets'}"
+        )
         for path in present:
             try:
                 runtime = await ask_runtime(path)
             except HerdError as error:
-                log.debug("cannot ask the container runtime: %s", error)
-                return
+                cause = str(error)
+                break
             if runtime:
                 self._answered = present
-                self._note(runtime.cdi_problem(self._cdi_dir))
+                self._note(runtime.cdi_problem(self._cdi_dir), "")
                 return
+        if self._answered is None:
+            self._note("", f"CDI may be off, since {cause}; set runtimeSocket in the chart")
 
-    def _note(self, problem: str) -> None:
-        if problem != self.problem:
-            log.log(logging.WARNING if problem else logging.INFO, "%s", problem or "the runtime now has CDI")
-            self.problem = problem
+    def _note(self, problem: str, doubt: str) -> None:
+        if (problem, doubt) != (self.problem, self.doubt):
+            news = problem or doubt
+            log.log(logging.WARNING if news else logging.INFO, "%s", news or "the runtime has CDI")
+            self.problem, self.doubt = problem, doubt
             self._on_change()

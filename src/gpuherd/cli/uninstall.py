@@ -11,9 +11,11 @@ from gpuherd.admin.uninstall import Uninstall, plan_uninstall
 from gpuherd.cli import options
 from gpuherd.cli.output import complain, plain, print_table
 from gpuherd.cli.progress import steps
+from gpuherd.diagnosis.findings import some_of
 from gpuherd.diagnosis.removal import Removal
 from gpuherd.kube.client import Client
 from gpuherd.kube.credentials import Credentials
+from gpuherd.model.dra import DRIVER
 
 _NAMES_SHOWN = 20
 
@@ -21,7 +23,7 @@ _NAMES_SHOWN = 20
 @click.command()
 @click.option("--dry-run", is_flag=True, help="List what would go, and change nothing.")
 @click.option("-y", "--yes", is_flag=True, help="Do not ask. It asks only in a terminal.")
-@click.option("--timeout", type=click.FloatRange(1), default=120, help="Seconds to wait at each step.")
+@click.option("--timeout", type=click.FloatRange(1), default=120, help="Seconds to wait without progress.")
 @click.option("--force", is_flag=True, help="Go on past nodes that do not answer, never past allocations.")
 @options.cluster
 def uninstall(
@@ -39,10 +41,10 @@ def uninstall(
         async with Client(credentials, "cli") as client:
             return await plan_uninstall(client)
 
-    async def carry_out() -> None:
+    async def carry_out() -> list[str]:
         async with Client(credentials, "cli") as client:
             with steps() as progress:
-                await Uninstall(client, progress, timeout, force).carry_out(removal)
+                return await Uninstall(client, progress, timeout, force).carry_out(removal)
 
     removal = asyncio.run(plan())
     if not removal.removed:
@@ -53,12 +55,12 @@ def uninstall(
         return
     if not yes and sys.stdin.isatty():
         click.confirm(plain(f"Remove these from {credentials.access.server}?"), abort=True, err=True)
-    asyncio.run(carry_out())
+    uncleared = asyncio.run(carry_out())
     complain("gpuherd is removed.")
-    if not removal.has_agents:
-        complain(
-            "No agent was there to clear its node: plugins/gpu.gpuherd.io stays in the kubelets' folders."
-        )
+    if uncleared:
+        complain(f"No agent cleared {some_of('node', uncleared)}; look for a leftover plugins/{DRIVER}.")
+    for namespace in removal.namespaces:
+        complain(f"Namespace {namespace} stays. If it is labelled to admit privileged pods, it still does.")
     for namespace, name in removal.helm_releases:
         complain(f"To clear Helm's record of it: {shlex.join(['helm', 'uninstall', name, '-n', namespace])}")
 

@@ -1,6 +1,7 @@
 """Keeping a pool for each of Intel's GpuDevicePlugin objects, and reporting back on it."""
 
 import logging
+import time
 from collections.abc import Callable, Sequence
 
 from gpuherd.controller.queue import WorkQueue
@@ -11,12 +12,13 @@ from gpuherd.model.codec import to_plain
 from gpuherd.model.install import MADE_BY_CONTROLLER
 from gpuherd.model.intel import GpuDevicePlugin
 from gpuherd.model.meta import Condition, ObjectMeta
-from gpuherd.pools.device_plugin import POOL_PREFIX, plugin_status, read_plugin
+from gpuherd.pools.device_plugin import POOL_PREFIX, left_out, plugin_status, read_plugin
 from gpuherd.pools.pool_status import Member
 
 log = logging.getLogger(__name__)
 
 _RECHECK_CRD = 20.0
+_YIELD_SECONDS = 300.0
 
 
 class DevicePlugins:
@@ -37,20 +39,25 @@ class DevicePlugins:
         self._writer = writer
         self._pools = pools
         self._mode = mode
+        self._yield_until: dict[str, float] = {}
         self._on_change = on_change
 
     def pool_changed(self, pool: GpuPool) -> None:
         if pool.name.startswith(POOL_PREFIX):
             self.queue.add(pool.name.removeprefix(POOL_PREFIX))
 
-    def conditions(self, pool: GpuPool) -> list[Condition]:
+    def conditions(self, pool: GpuPool, members: Sequence[Member]) -> list[Condition]:
         plugin = self._source(pool)
-        return read_plugin(plugin, self._mode, pool.spec).conditions if plugin else []
+        return [*read_plugin(plugin, self._mode, pool.spec).conditions, *left_out(members)] if plugin else []
 
     async def report(self, pool: GpuPool, status: GpuPoolStatus, members: Sequence[Member]) -> None:
         plugin, wanted = self._source(pool), plugin_status(status, members)
-        if plugin and wanted and to_plain(wanted) != plugin.status:
-            self.informer.remember(await self._writer().update(plugin, {"/status": wanted}))
+        if not (plugin and wanted) or to_plain(wanted) == plugin.status:
+            return
+        if plugin.has_daemon_set and time.monotonic() < self._yield_until.get(plugin.name, 0.0):
+            return  # Intel's operator has written it back, and would again at once
+        self.informer.remember(await self._writer().update(plugin, {"/status": wanted}))
+        self._yield_until[plugin.name] = time.monotonic() + _YIELD_SECONDS
 
     def _changed(self, plugin: GpuDevicePlugin) -> None:
         self.queue.add(plugin.name)

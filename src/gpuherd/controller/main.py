@@ -188,8 +188,8 @@ class Controller:
             for pool_name in wanting:
                 members[pool_name].append(Member(name, report, wanting))
         for pool in pools:
-            findings = [*(self._plugins.conditions(pool) if self._plugins else ()), *self._refusals]
-            status = pool_status(pool, members[pool.name], datetime.now(UTC), findings)
+            findings = self._plugins.conditions(pool, members[pool.name]) if self._plugins else []
+            status = pool_status(pool, members[pool.name], datetime.now(UTC), findings + self._refusals)
             if status != pool.status:
                 self._pools.remember(await self._writer().update(pool, {"/status": status}))
             if self._plugins and not self._observe_only:

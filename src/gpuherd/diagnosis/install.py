@@ -21,7 +21,7 @@ from gpuherd.model.manifests import (
 )
 from gpuherd.model.permissions import refusal
 
-APPLY_AGAIN = "install again over it: `helm upgrade`, or `kubectl apply -k`"
+APPLY_AGAIN = "run `helm upgrade` or `kubectl apply -k` again, with --force-conflicts if it reports any"
 APPLY_CRDS = "kubectl apply --server-side --force-conflicts -f deploy/chart/crds"
 _LEASE_SILENCE = timedelta(minutes=2)  # far more than a Lease lasts, since this compares two machines' clocks
 _POD_FIXES = {  # by words in an Event
@@ -134,14 +134,16 @@ def unready_components(survey: Survey) -> Iterator[Finding]:
             where = some_of("namespace", [component.namespace for component in found])
             yield Finding("InstalledTwice", f"the {program} is installed in {where}", "remove all but one")
         for component in found:
-            if (workload := component.workload) and workload.ready < workload.desired:
-                yield _unready(survey, component, workload)
+            if component.workload:
+                yield from _unready(survey, component, component.workload)
 
 
-def _unready(survey: Survey, component: Component, workload: Workload) -> Finding:
+def _unready(survey: Survey, component: Component, workload: Workload) -> Iterator[Finding]:
     namespace = component.namespace
     pods = [pod for pod in survey.part(component.program, Pod) if pod.metadata.namespace == namespace]
-    unready = {pod.metadata.uid: pod.name for pod in pods if not pod.ready}
+    unready = {pod.metadata.uid: pod.name for pod in pods if not (pod.ready or pod.ending)}
+    if workload.ready >= workload.desired and not unready:  # old pods can make up the count in an upgrade
+        return
 
     def tells_why(event: Event) -> bool:
         if event.reason == "FailedCreate":  # on the DaemonSet, or on the Deployment's ReplicaSet
@@ -158,8 +160,9 @@ def _unready(survey: Survey, component: Component, workload: Workload) -> Findin
         look = f"logs {pod}"
     known = (fix for sign, fix in _POD_FIXES.items() if sign in cause.lower())
     fix = next(known, "kubectl -n {namespace} " + look).format(namespace=namespace)
-    message = f"{workload.kind} {workload.key} has {workload.ready} of {workload.desired} pods ready"
-    return Finding("PodsUnready", f"{message}: {cause}" if cause else message, fix)
+    total = max(workload.desired, workload.ready + len(unready))
+    message = f"{workload.kind} {workload.key} has {workload.ready} of {total} pods ready"
+    yield Finding("PodsUnready", f"{message}: {cause}" if cause else message, fix)
 
 
 def leader(survey: Survey, now: datetime) -> str | None:

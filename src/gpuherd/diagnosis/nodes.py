@@ -15,7 +15,7 @@ from gpuherd.model.install import UNINSTALL_ANNOTATION
 from gpuherd.model.intel import GpuDevicePlugin
 from gpuherd.model.meta import find_condition
 from gpuherd.model.runtime import Runtime
-from gpuherd.pools.device_plugin import INVALID_PLUGIN, POOL_PREFIX
+from gpuherd.pools.device_plugin import INVALID_PLUGIN, POOL_PREFIX, source_of
 from gpuherd.pools.membership import claimants, rivals
 
 # By the reason of a node's Ready condition. Where there is no fix, the message ends with it.
@@ -34,11 +34,15 @@ _LABELLERS = {
 
 
 def agent_reports(survey: Survey) -> Iterator[Finding]:
+    # As for the pool's own condition: one with no selector is not owed an agent on every node.
+    catch_all = {pool.name for pool in survey.of(GpuPool) if not pool.spec.node_selector}
+    any_report = any(node.status.conditions for node in survey.of(HerdNode))
     for node in survey.of(HerdNode):
-        yield from (finding._replace(nodes=(node.name,)) for finding in _reported(node))
+        excused = any_report and not node.status.conditions and node.spec.pool in catch_all
+        yield from (finding._replace(nodes=(node.name,)) for finding in _reported(node, excused))
 
 
-def _reported(node: HerdNode) -> Iterator[Finding]:
+def _reported(node: HerdNode, excused: bool) -> Iterator[Finding]:
     status = node.status
     ready, sharing = (find_condition(status.conditions, type_) for type_ in (api.READY, api.SHARING))
     if UNINSTALL_ANNOTATION in node.metadata.annotations:
@@ -46,10 +50,13 @@ def _reported(node: HerdNode) -> Iterator[Finding]:
         yield Finding(api.UNINSTALLING, "`gpuherd uninstall` has begun and not finished", fix)
     elif not ready or status.observed_generation != node.metadata.generation:
         if node.spec.pool:
-            fix = "see that an agent runs there; if none should, narrow the pool's nodeSelector"
-            yield Finding("NoReport", f"no agent has reported on the settings of pool {node.spec.pool}", fix)
+            message = f"no agent has reported on the settings of pool {node.spec.pool}"
+            fix = "if it has GPUs, see that the agent's nodeSelector and tolerations let it run there"
+            yield Finding("NoReport", message, fix, severity="note" if excused else "error")
     elif ready.status == "False" and ready.reason != api.SERVED_ELSEWHERE:
         yield _split(ready.reason, ready.message)
+    elif ready.status == "True" and ready.message:
+        yield _split("RuntimeUnknown", ready.message)._replace(severity="note")
     if sharing and sharing.status == "False":
         yield _split("GateDisabled", sharing.message)
     for problem in status.problems:
@@ -131,15 +138,22 @@ def pool_problems(survey: Survey) -> Iterator[Finding]:
         for found in pool.status.conditions if pool.status else ():
             if found.reason == INVALID_PLUGIN:
                 yield Finding(INVALID_PLUGIN, found.message, edit)
+            elif found.type == api.GPUS_LEFT_OUT:
+                fix = "narrow its GpuDevicePlugin's nodeSelector, and give such nodes a GpuPool"
+                yield Finding(found.type, f"pool {pool.name} is for Intel's GPUs alone; {found.message}", fix)
             elif (found.type, found.status) == (api.FIELDS_IGNORED, "True"):
                 yield Finding(found.type, f"pool {pool.name}: {found.message}", edit, severity="note")
 
 
 def unserved_plugins(survey: Survey) -> Iterator[Finding]:
-    if not any(component.has_flag("--gpu-device-plugins") for component in survey.components):
-        return
-    owners = {owner for pool in survey.of(GpuPool) for owner in pool.metadata.owner_references}
-    for plugin in survey.of(GpuDevicePlugin):
-        if plugin.as_owner() not in owners:
+    controllers = [found for found in survey.components if found.program == "controller" and found.workload]
+    pools = {source_of(pool): pool for pool in survey.of(GpuPool)}
+    enabled = any(controller.has_flag("--gpu-device-plugins") for controller in controllers)
+    for plugin in survey.of(GpuDevicePlugin) if controllers else ():
+        pool = pools.get(plugin.as_owner())
+        if pool and not enabled:
+            message = f"gpuDevicePlugins is off, so pool {pool.name} serves on without following its object"
+            yield Finding("PluginNotServed", message, f"kubectl delete gpupool {pool.name}")
+        elif enabled and not pool:
             fix = f"delete any pool of yours named {POOL_PREFIX}{plugin.name}; else see the controller's log"
             yield Finding("PluginNotServed", f"GpuDevicePlugin {plugin.name} has no pool", fix)

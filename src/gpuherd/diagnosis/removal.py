@@ -10,11 +10,9 @@ from gpuherd.model.dra import DeviceClass, ResourceClaim, ResourceSlice
 from gpuherd.model.install import MADE_BY_CONTROLLER
 from gpuherd.model.manifests import SUPPORTING_KINDS, Crd, DaemonSet, Deployment
 from gpuherd.model.meta import ApiObject, find_condition
+from gpuherd.pools.device_plugin import source_of
 
 REMOVED_KINDS = (Deployment, DaemonSet, *SUPPORTING_KINDS, Crd, GpuPool, Lease, ResourceSlice, DeviceClass)
-
-# With the label, these tell the chart's objects from a user's own that merely have to do with gpuherd.
-_CHART_NAMES = ("gpuherd-agent", "gpuherd-controller", "gpuherd-critical-pods")
 
 
 class Removal(NamedTuple):
@@ -22,13 +20,18 @@ class Removal(NamedTuple):
     supporting: list[ApiObject]
     definitions: list[ApiObject]
     made_at_run_time: list[ApiObject]
-    pools: list[ApiObject]  # they go with their CRD
+    pools: list[GpuPool]  # they go with their CRD
     adopted: list[ApiObject]  # they stay
     has_agents: bool
 
     @property
     def removed(self) -> list[ApiObject]:
         return [*self.workloads, *self.supporting, *self.pools, *self.definitions, *self.made_at_run_time]
+
+    @property
+    def served_plugins(self) -> set[str]:
+        """The UIDs of the GpuDevicePlugin objects that have a pool."""
+        return {owner.uid for pool in self.pools if (owner := source_of(pool))}
 
     @property
     def namespaces(self) -> list[str]:
@@ -44,16 +47,11 @@ class Removal(NamedTuple):
 
 def plan_removal(survey: Survey) -> Removal:
     """Raises UnreadError if any kind could not be read."""
-
-    def of_chart(*kinds: type[ApiObject]) -> list[ApiObject]:
-        labelled = (found for kind in kinds for found in survey.of(kind))
-        return [found for found in labelled if any(name in found.name for name in _CHART_NAMES)]
-
     classes = survey.of(DeviceClass)
     own = [found for found in classes if MADE_BY_CONTROLLER.items() <= found.metadata.labels.items()]
     return Removal(
-        workloads=of_chart(Deployment, DaemonSet),
-        supporting=of_chart(*SUPPORTING_KINDS),
+        workloads=[*survey.of(Deployment), *survey.of(DaemonSet)],
+        supporting=[found for kind in SUPPORTING_KINDS for found in survey.of(kind)],
         definitions=list(survey.of(Crd)),
         made_at_run_time=[*survey.of(Lease), *own, *survey.of(ResourceSlice)],
         pools=list(survey.of(GpuPool)),
@@ -68,7 +66,6 @@ def allocations(claims: Iterable[ResourceClaim]) -> list[str]:
     )
 
 
-def yet_to_withdraw(nodes: Iterable[HerdNode]) -> list[str]:
-    """A node that no agent has ever reported on has nothing to withdraw."""
-    reports = {node.name: find_condition(node.status.conditions, READY) for node in nodes}
-    return sorted(name for name, ready in reports.items() if ready and ready.reason != UNINSTALLING)
+def has_withdrawn(node: HerdNode) -> bool:
+    ready = find_condition(node.status.conditions, READY)
+    return ready is not None and ready.reason == UNINSTALLING

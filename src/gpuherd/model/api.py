@@ -20,6 +20,7 @@ SHARING = "Sharing"
 CONFLICT = "Conflict"
 DEGRADED = "Degraded"
 FIELDS_IGNORED = "FieldsIgnored"
+GPUS_LEFT_OUT = "GpusLeftOut"
 
 # The reasons that other programs act on.
 MISSING_PERMISSION = "MissingPermission"
@@ -49,7 +50,7 @@ class Settings(Record, frozen=True):
     ] = field(default_factory=dict)
     vendor: Annotated[
         Literal["intel", "nvidia", "amd"] | None,
-        Meta(description="Offer only this vendor's GPUs, and take no node whose GPUs are all others'."),
+        Meta(description="Offer only this vendor's GPUs, and take no node that has none of them."),
     ] = None
     allow_ids: Annotated[
         tuple[PciId, ...],

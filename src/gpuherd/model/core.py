@@ -54,6 +54,7 @@ class PodCondition(Record, frozen=True):
 
 
 class PodStatus(Record, frozen=True):
+    phase: str = ""
     conditions: tuple[PodCondition, ...] = ()
     resource_claim_statuses: tuple[PodClaim, ...] = ()
 
@@ -69,6 +70,10 @@ class Pod(ApiObject, frozen=True):
     @property
     def ready(self) -> bool:
         return PodCondition("Ready", "True") in self.status.conditions
+
+    @property
+    def ending(self) -> bool:
+        return bool(self.metadata.deletion_timestamp) or self.status.phase in ("Succeeded", "Failed")
 
 
 class EventSubject(Record, frozen=True):

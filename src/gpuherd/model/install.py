@@ -8,10 +8,9 @@ PROGRAMS: tuple[Program, ...] = get_args(Program)
 NOT_INSTALLED = "gpuherd is not installed in this cluster"
 LEASE_NAME = "gpuherd-controller"
 
-# The chart puts both on all that it makes for a program.
-NAME_LABEL = "app.kubernetes.io/name"
+# A label of our own, since users put the customary ones on their objects too.
+CHART_OBJECTS = "gpuherd.io/chart=true"
 COMPONENT_LABEL = "app.kubernetes.io/component"
-CHART_OBJECTS = f"{NAME_LABEL}=gpuherd"
 
 # On what the controller made, where it could also have found one that someone else made.
 MADE_BY_CONTROLLER = {"app.kubernetes.io/managed-by": "gpuherd"}

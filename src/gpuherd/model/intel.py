@@ -22,3 +22,8 @@ class GpuDevicePlugin(ApiObject, frozen=True):
     # Untyped, since fields come and go with Intel's releases, and each one that is not used is reported.
     spec: dict[str, Any] = field(default_factory=dict)
     status: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def has_daemon_set(self) -> bool:
+        """Whether Intel's operator was the last to write the status."""
+        return bool(self.status.get("controlledDaemonSet"))

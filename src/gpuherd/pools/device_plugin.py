@@ -6,11 +6,20 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from gpuherd.model.api import FIELDS_IGNORED, MAX_SHARES, READY, GpuPoolSpec, GpuPoolStatus, Mode
+from gpuherd.model.api import (
+    FIELDS_IGNORED,
+    GPUS_LEFT_OUT,
+    MAX_SHARES,
+    READY,
+    GpuPool,
+    GpuPoolSpec,
+    GpuPoolStatus,
+    Mode,
+)
 from gpuherd.model.codec import Record
 from gpuherd.model.intel import GpuDevicePlugin, GpuDevicePluginStatus
-from gpuherd.model.meta import Condition, condition
-from gpuherd.pools.pool_status import Member
+from gpuherd.model.meta import Condition, OwnerReference, condition
+from gpuherd.pools.pool_status import Member, summary
 
 POOL_PREFIX = "gpudeviceplugin-"
 INVALID_PLUGIN = "InvalidPlugin"
@@ -67,6 +76,23 @@ def read_plugin(plugin: GpuDevicePlugin, mode: Mode, present: GpuPoolSpec | None
         node_selector=selector,
     )
     return Reading(spec, notes)
+
+
+def source_of(pool: GpuPool) -> OwnerReference | None:
+    return next(
+        (owner for owner in pool.metadata.owner_references if owner.kind == GpuDevicePlugin.kind), None
+    )
+
+
+def left_out(members: Sequence[Member]) -> list[Condition]:
+    """A node has one pool. An integrated Intel GPU is enough to take it, with all its other GPUs."""
+    mixed = {
+        member.name: condition(GPUS_LEFT_OUT, True, "OtherVendors", f"its {gpu.vendor} GPUs are not offered")
+        for member in sorted(members, key=lambda member: member.name)
+        for gpu in (member.herd_node.status.gpus if member.herd_node else ())
+        if gpu.vendor != "intel"
+    }
+    return [found] if (found := summary(GPUS_LEFT_OUT, True, mixed)) else []
 
 
 def plugin_status(pool: GpuPoolStatus, members: Sequence[Member]) -> GpuDevicePluginStatus | None:

@@ -20,8 +20,10 @@ _RIVAL_RESOURCE = re.compile(
 
 def claimants(node: Node, pools: Collection[GpuPool], report: HerdNode | None = None) -> list[GpuPool]:
     """The pools that want the node. More than one is a conflict."""
-    if vendors := {gpu.vendor for gpu in report.status.gpus} if report else None:
-        pools = [pool for pool in pools if pool.spec.vendor in (None, *vendors)]
+    # Until an agent has said which GPUs there are, and while one may be waiting for its driver, any can be.
+    if report and (report.status.gpus or (report.status.conditions and not report.status.problems)):
+        vendors = {None, *(gpu.vendor for gpu in report.status.gpus)}
+        pools = [pool for pool in pools if pool.spec.vendor in vendors]
     labels = node.metadata.labels.items()
     selecting = [
         pool for pool in pools if pool.spec.node_selector and pool.spec.node_selector.items() <= labels

@@ -39,6 +39,7 @@ class Findings:
     registration_error: str = ""
     missing_permissions: str = ""
     runtime_problem: str = ""
+    runtime_doubt: str = ""
     uninstalling: bool = False
     prepared_claims: int = 0
 
@@ -158,7 +159,9 @@ def _ready(spec: HerdNodeSpec, inventory: Inventory, on_offer: int, findings: Fi
         return condition(READY, False, RUNTIME_WITHOUT_CDI, findings.runtime_problem[:_MAX_TEXT])
     if findings.registration_error:
         return condition(READY, False, NOT_REGISTERED, findings.registration_error[:_MAX_TEXT])
-    return condition(READY, True, "GpusOffered" if on_offer else "NoGpus")
+    if on_offer:
+        return condition(READY, True, "GpusOffered", findings.runtime_doubt[:_MAX_TEXT])
+    return condition(READY, True, "NoGpus")
 
 
 def _sharing(findings: Findings) -> Condition:

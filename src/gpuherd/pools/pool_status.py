@@ -40,13 +40,21 @@ def pool_status(
         return {name: one for name, one in found.items() if one and one.status == status}
 
     unready = contested | nodes_where(READY, "False")
+    # A pool with no selector also gets the nodes that are to have no agent, such as those with Windows.
+    silent = {
+        member.name for member in members if not (member.herd_node and member.herd_node.status.conditions)
+    }
+    excused = (
+        silent - contested.keys() if not pool.spec.node_selector and len(silent) < len(members) else set()
+    )
+    blocking = {name: found for name, found in unready.items() if name not in excused}
     all_well = "Observing" if pool.spec.mode == "Observe" else "NodesReady"
     conditions = [
-        _summary(READY, False, unready) or condition(READY, True, all_well if members else "NoNodes"),
-        _summary(CONFLICT, True, contested) or condition(CONFLICT, False, "NoConflict"),
-        _summary(DEGRADED, True, nodes_where(DEGRADED, "True")) or condition(DEGRADED, False, "NoProblems"),
+        summary(READY, False, blocking) or condition(READY, True, all_well if members else "NoNodes"),
+        summary(CONFLICT, True, contested) or condition(CONFLICT, False, "NoConflict"),
+        summary(DEGRADED, True, nodes_where(DEGRADED, "True")) or condition(DEGRADED, False, "NoProblems"),
     ]
-    if sharing := _summary(SHARING, False, nodes_where(SHARING, "False")):
+    if sharing := summary(SHARING, False, nodes_where(SHARING, "False")):
         conditions.append(sharing)
     elif nodes_where(SHARING, "True"):
         conditions.append(condition(SHARING, True, "SharesOffered"))
@@ -84,7 +92,7 @@ def _report(pool: GpuPool, node: HerdNode | None) -> tuple[Condition, ...]:
     return (WAITING,)
 
 
-def _summary(type_: str, holds: bool, nodes: dict[str, Condition]) -> Condition | None:
+def summary(type_: str, holds: bool, nodes: dict[str, Condition]) -> Condition | None:
     """The first node's account, and how many others there are, so that it stays short in any fleet."""
     if not nodes:
         return None
