@@ -128,6 +128,11 @@ def test_helm_from_install_through_upgrade_to_removal(lab, tenant):
     seen = lab.kubectl("exec", "-n", NAMESPACE, summary["leader"], "--", "sh", "-c", inside)
     assert seen.split() == ["65532", "CapEff:", "0" * 16, "ro"]
 
+    verbose = "python -v -c 'import gpuherd.cli.agent' 2>&1"
+    assert "could not create" not in lab.kubectl(
+        "exec", "-n", NAMESPACE, summary["leader"], "--", "sh", "-c", verbose
+    )
+
     def untouched():
         slices = [one["metadata"]["resourceVersion"] for one in lab.get("resourceslices")["items"]]
         return slices, [tenant.containers(node) for node in NODES]

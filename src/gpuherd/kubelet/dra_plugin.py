@@ -51,11 +51,11 @@ class DraPlugin(RegistrationBase):
             await self._service.open()
             await self._registration.open()
         except HerdError as error:  # no cause to end: it may mend, and meanwhile it is reported
-            if str(error) != self.refusal:
-                log.error("%s", error)
             self._note(False, str(error))
 
     def _note(self, registered: bool, refusal: str) -> None:
+        if refusal and refusal != self.refusal:
+            log.warning("%s", refusal)
         self.registered, self.refusal = registered, refusal
         self._on_change()
 
@@ -83,7 +83,6 @@ class DraPlugin(RegistrationBase):
                 log.info("registered with the kubelet")
             else:
                 self._note(False, f"the kubelet refused the agent: {status.error}")
-                log.error("%s", self.refusal)
         await stream.send_message(registration_pb2.StatusReceipt())
 
 
