@@ -10,7 +10,16 @@ from gpuherd.lab.control_plane import wait_for_api_server
 from gpuherd.lab.lab import Lab, Plan
 from gpuherd.lab.process import wait_until
 from gpuherd.model.errors import HerdError
-from tests.cluster.views import Audit, add_pool, listed_gpus, offered, patch, wait_condition, wait_logged
+from tests.cluster.views import (
+    Audit,
+    add_pool,
+    findings,
+    listed_gpus,
+    offered,
+    patch,
+    wait_condition,
+    wait_logged,
+)
 
 
 @pytest.fixture(scope="module")
@@ -175,6 +184,17 @@ def test_pci_ids_are_allowed_and_denied_with_no_restart(lab, agent_node):
     wait_until("the report", lambda: not any(gpu["maxShares"] for gpu in listed_gpus(lab).values()))
     assert listed_gpus(lab)[name, intel]["message"] == "8086:56c0 is in the pool's denyIDs"
     assert agent_node.agent.pid == pid
+
+
+def test_a_pool_with_no_selector_that_is_left_only_nodes_with_no_agent_is_ready(lab, agent_node):
+    add_pool(lab, "gpus", nodeSelector={"kubernetes.io/hostname": agent_node.name})
+    wait_spec(lab, agent_node.name, pool="gpus")
+    wait_condition(lab, "gpupool/default", "Ready", "True", "NoNodes")
+    add_node(lab, "windows")
+    wait_until("the pool to count it", lambda: lab.get("gpupool/default")["status"]["nodes"] == 1)
+    assert lab.get("gpupool/default")["status"]["conditions"][0]["status"] == "True"
+    wait_spec(lab, "windows", pool="default")
+    assert findings(lab)["NoReport"]["severity"] == "note"
 
 
 def test_more_gpus_than_one_slice_holds(lab, agent_node):

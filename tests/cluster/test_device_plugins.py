@@ -75,6 +75,7 @@ def test_it_serves_intel_nodes_reports_back_and_follows_edits(lab):
     assert (
         "'56c0' is not a device ID" in wait_condition(lab, POOL, "Ready", "False", "InvalidPlugin")["message"]
     )
+    assert findings(lab)["InvalidPlugin"]["fix"] == "kubectl edit gpudeviceplugin sample"
     assert lab.get(POOL)["spec"]["denyIDs"] == ["8086:56c0"]
 
     add_plugin(lab, sharedDevNum=1)

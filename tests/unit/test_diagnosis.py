@@ -31,7 +31,7 @@ from gpuherd.model.manifests import (
 from gpuherd.model.meta import ObjectMeta
 from gpuherd.model.runtime import Runtime
 from gpuherd.pools.node_status import Findings, node_status
-from gpuherd.pools.pool_status import Member, pool_status
+from gpuherd.pools.pool_status import Member, pool_status, without_agent
 from tests.helpers import gpu
 
 NOW = datetime(2026, 1, 1, 12, tzinfo=UTC)
@@ -153,7 +153,13 @@ def test_a_node_with_no_agent_is_excused_only_by_a_pool_with_no_selector(selecto
     ]
     assert codes(nodes.agent_reports(survey_of(pool, *fleet))) == [("NoReport", severity)]
     if not selector:
-        ready = pool_status(pool, [Member(node.name, node, ("p",)) for node in fleet], NOW).conditions[0]
+        ready = pool_status(
+            pool,
+            [Member(node.name, node, ("p",)) for node in fleet],
+            NOW,
+            (),
+            without_agent({node.name: node for node in fleet}),
+        ).conditions[0]
         assert (ready.status == "True") == (severity == "note")
 
 
@@ -172,3 +178,19 @@ def test_a_node_has_not_withdrawn_while_it_has_prepared_claims():
     assert has_withdrawn(herd_node("n", uninstalling=True))
     assert not has_withdrawn(herd_node("n", uninstalling=True, prepared_claims=1))
     assert not has_withdrawn(herd_node("n", uninstalling=True, publish_error="forbidden"))
+
+
+@pytest.mark.parametrize(
+    ("mode", "findings", "code", "fix"),
+    [
+        ("DRA", Findings(publish_error="denied; by a policy"), "PublishFailed", "admission policy"),
+        ("DRA", Findings(dra_served=False), "DRANotServed", "1.34 or later"),
+        ("DevicePlugin", Findings(), "ModeNotSupported", "use DRA"),
+    ],
+)
+def test_a_nodes_own_reason_comes_with_a_fix(mode, findings, code, fix):
+    node = HerdNode(ObjectMeta("n", generation=1), HerdNodeSpec(mode=mode, pool="p"))
+    node = replace(node, status=node_status(node, Inventory((gpu(),)), findings, NOW))
+    (found,) = nodes.agent_reports(survey_of(node))
+    assert (found.code, found.nodes) == (code, ("n",))
+    assert fix in found.fix

@@ -26,7 +26,7 @@ from gpuherd.model.dra import DRIVER, DeviceClass, SliceSummary
 from gpuherd.model.install import LEASE_NAME
 from gpuherd.model.meta import Condition, ObjectMeta, condition
 from gpuherd.pools.membership import claimants, node_spec, observing, rivals
-from gpuherd.pools.pool_status import Member, pool_status, with_condition
+from gpuherd.pools.pool_status import Member, pool_status, with_condition, without_agent
 from gpuherd.sharing.devices import DEVICE_CLASS
 from gpuherd.support.probes import Address, serve_probes
 
@@ -187,9 +187,12 @@ class Controller:
             wanting = tuple(sorted(pool.name for pool in claimants(node, pools, report)))
             for pool_name in wanting:
                 members[pool_name].append(Member(name, report, wanting))
+        agentless = without_agent({name: self._herd_nodes.items.get(name) for name in self._nodes.items})
         for pool in pools:
             findings = self._plugins.conditions(pool, members[pool.name]) if self._plugins else []
-            status = pool_status(pool, members[pool.name], datetime.now(UTC), findings + self._refusals)
+            status = pool_status(
+                pool, members[pool.name], datetime.now(UTC), findings + self._refusals, agentless
+            )
             if status != pool.status:
                 self._pools.remember(await self._writer().update(pool, {"/status": status}))
             if self._plugins and not self._observe_only:

@@ -17,6 +17,7 @@ from gpuherd.model.meta import find_condition
 from gpuherd.model.runtime import Runtime
 from gpuherd.pools.device_plugin import INVALID_PLUGIN, POOL_PREFIX, source_of
 from gpuherd.pools.membership import claimants, rivals
+from gpuherd.pools.pool_status import without_agent
 
 # By the reason of a node's Ready condition. Where there is no fix, the message ends with it.
 _FIXES = {
@@ -34,11 +35,10 @@ _LABELLERS = {
 
 
 def agent_reports(survey: Survey) -> Iterator[Finding]:
-    # As for the pool's own condition: one with no selector is not owed an agent on every node.
     catch_all = {pool.name for pool in survey.of(GpuPool) if not pool.spec.node_selector}
-    any_report = any(node.status.conditions for node in survey.of(HerdNode))
+    agentless = without_agent({node.name: node for node in survey.of(HerdNode)})
     for node in survey.of(HerdNode):
-        excused = any_report and not node.status.conditions and node.spec.pool in catch_all
+        excused = node.name in agentless and node.spec.pool in catch_all
         yield from (finding._replace(nodes=(node.name,)) for finding in _reported(node, excused))
 
 

@@ -1,6 +1,6 @@
 """What a pool reports, summed up from its nodes."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence, Set
 from datetime import datetime
 from typing import NamedTuple
 
@@ -20,7 +20,11 @@ class Member(NamedTuple):
 
 
 def pool_status(
-    pool: GpuPool, members: Sequence[Member], now: datetime, overrides: Sequence[Condition] = ()
+    pool: GpuPool,
+    members: Sequence[Member],
+    now: datetime,
+    overrides: Sequence[Condition] = (),
+    agentless: Set[str] = frozenset(),
 ) -> GpuPoolStatus:
     """`overrides` are the controller's own findings, which go before what the nodes say."""
     members = sorted(members, key=lambda member: member.name)
@@ -40,13 +44,7 @@ def pool_status(
         return {name: one for name, one in found.items() if one and one.status == status}
 
     unready = contested | nodes_where(READY, "False")
-    # A pool with no selector also gets the nodes that are to have no agent, such as those with Windows.
-    silent = {
-        member.name for member in members if not (member.herd_node and member.herd_node.status.conditions)
-    }
-    excused = (
-        silent - contested.keys() if not pool.spec.node_selector and len(silent) < len(members) else set()
-    )
+    excused = set() if pool.spec.node_selector else agentless - contested.keys()
     blocking = {name: found for name, found in unready.items() if name not in excused}
     all_well = "Observing" if pool.spec.mode == "Observe" else "NodesReady"
     conditions = [
@@ -68,6 +66,15 @@ def pool_status(
             _overridden(conditions, overrides), pool.status.conditions if pool.status else (), now
         ),
     )
+
+
+def without_agent(nodes: Mapping[str, HerdNode | None]) -> set[str]:
+    """The nodes that seem meant to have no agent, such as those with Windows. If all are, that is trouble.
+
+    A pool with no selector cannot help getting them, so it does not wait for them.
+    """
+    silent = {name for name, node in nodes.items() if not (node and node.status.conditions)}
+    return set() if len(silent) == len(nodes) else silent
 
 
 def with_condition(pool: GpuPool, new: Condition, now: datetime) -> GpuPoolStatus:
