@@ -11,6 +11,18 @@ settings.register_profile("seeded", derandomize=True, database=None, deadline=No
 settings.load_profile("seeded")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Tests that share a lab run in one process."""
+    for item in items:
+        named = {
+            *item.fixturenames,
+            *map(str, getattr(getattr(item, "callspec", None), "params", {}).values()),
+        }
+        shared = sorted(named & {"gated", "default_gates", "control_plane"})
+        item.add_marker(pytest.mark.xdist_group(shared[0] if shared else item.path.stem))
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport():
     report = yield

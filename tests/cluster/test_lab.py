@@ -18,6 +18,8 @@ from gpuherd.lab.teardown import take_down
 from tests.cluster.conftest import need_root
 from tests.helpers import GPUHERD, ROOT, run, run_json, scan
 
+pytestmark = pytest.mark.alone
+
 INTERRUPTIBLE = ["env", "--default-signal=INT"]  # a job in a shell's background inherits that it is ignored
 
 
