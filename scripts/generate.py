@@ -22,6 +22,8 @@ WHEN = {
     "serve": "unless `observeOnly`",
     "gpuDevicePlugins": "`gpuDevicePlugins`",
     "serve+gpuDevicePlugins": "`gpuDevicePlugins`, unless `observeOnly`",
+    "scheduler": "`scheduler`",
+    "webhook": "`scheduler.namespaces`",
 }
 
 

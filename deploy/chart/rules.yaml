@@ -37,10 +37,17 @@ agent:
     verbs: [get]
 - kind: ClusterRole
   when: [serve]
-  why: Learn which containers use which request, for a pod with several.
+  why: Read a pod that has several requests, or that its kubelet does not list.
   rule:
     apiGroups: ['']
     resources: [pods]
+    verbs: [get]
+- kind: ClusterRole
+  when: [serve]
+  why: Read a fractional pod from its kubelet.
+  rule:
+    apiGroups: ['']
+    resources: [nodes/pods]
     verbs: [get]
 controller:
 - kind: ClusterRole
@@ -108,6 +115,64 @@ controller:
     apiGroups: [resource.k8s.io]
     resources: [deviceclasses]
     verbs: [create]
+- kind: ClusterRole
+  when: [serve]
+  why: Set labels and amounts, in mode DevicePlugin.
+  rule:
+    apiGroups: ['']
+    resources: [nodes/status]
+    verbs: [patch]
+- kind: ClusterRole
+  when: [serve]
+  why: Keep the books of fractional pools.
+  rule:
+    apiGroups: ['']
+    resources: [pods]
+    verbs: [get, list, watch]
+- kind: ClusterRole
+  when: [serve]
+  why: Bind a pod, with its placement.
+  rule:
+    apiGroups: ['']
+    resources: [pods/binding]
+    verbs: [create]
+- kind: ClusterRole
+  when: [serve]
+  why: Annotate and label a GPU pod.
+  rule:
+    apiGroups: ['']
+    resources: [pods/status]
+    verbs: [patch]
+- kind: ClusterRole
+  when: [serve]
+  why: Evict a pod that fits nowhere, and preempt.
+  rule:
+    apiGroups: ['']
+    resources: [pods/eviction]
+    verbs: [create]
+- kind: ClusterRole
+  when: [serve]
+  why: Tell a pod's owner why.
+  rule:
+    apiGroups: ['']
+    resources: [events]
+    verbs: [create]
+- kind: Role
+  when: [scheduler]
+  why: Make and read its certificates.
+  rule:
+    apiGroups: ['']
+    resources: [secrets]
+    verbs: [list, watch, patch]
+    resourceNames: [gpuherd-certificates]
+- kind: ClusterRole
+  when: [webhook]
+  why: Name its CA.
+  rule:
+    apiGroups: [admissionregistration.k8s.io]
+    resources: [mutatingwebhookconfigurations]
+    verbs: [list, watch, patch]
+    resourceNames: [gpuherd-scheduler]
 - kind: ClusterRole
   when: [gpuDevicePlugins]
   why: Follow Intel's objects.

@@ -20,11 +20,39 @@ defaultPool:
 # Serve each of Intel's GpuDevicePlugin objects as a pool.
 gpuDevicePlugins:
   enabled: false
-  mode: DRA
+  mode: DevicePlugin
   installCRD: false  # for a cluster that never had Intel's operator; it is never removed
+
+# Fractional pools need a scheduler that asks gpuherd. Turn on either of these, or both.
+# For the cluster's own scheduler, whose settings you then change: see docs/extender.md.
+extender:
+  enabled: false
+  port: 9001
+  tlsSecret: ""  # of type kubernetes.io/tls, in this namespace
+  clientCASecret: ""  # one with a ca.crt; empty: the cluster's CA
+  clientNames: []  # the common names of the schedulers' certificates
+
+# A second kube-scheduler, for pods with `schedulerName: gpuherd`. It needs no certificates from you.
+scheduler:
+  enabled: false
+  image: ""  # Kubernetes' own kube-scheduler image, of the cluster's minor version
+  namespaces: []  # a webhook sends the GPU pods of these to it
+  replicas: 2
+  priorityClassName: system-cluster-critical
+  nodeSelector:
+    kubernetes.io/os: linux
+  tolerations:
+    - {key: node-role.kubernetes.io/control-plane, operator: Exists, effect: NoSchedule}
+  affinity: {}
+  resources:
+    requests: {cpu: 100m, memory: 128Mi}
+  podLabels: {}
+  podAnnotations: {}
 
 # The node's own paths. docs/install.md lists them for each distribution.
 kubeletDir: /var/lib/kubelet
+devicePluginDir: /var/lib/kubelet/device-plugins  # the kubelet's --root-dir does not move it
+kubeletCert: ""  # its serving certificate or CA; empty: its self-signed one, or the cluster's CA
 cdiDir: /var/run/cdi
 runtimeSocket: ""  # empty: where containerd's usually is
 nvidiaDriverRoot: ""  # empty: /run/nvidia/driver, then /

@@ -100,6 +100,12 @@ rules:
   - pods
   verbs:
   - get
+- apiGroups:
+  - ''
+  resources:
+  - nodes/pods
+  verbs:
+  - get
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
@@ -159,6 +165,44 @@ rules:
   - resource.k8s.io
   resources:
   - deviceclasses
+  verbs:
+  - create
+- apiGroups:
+  - ''
+  resources:
+  - nodes/status
+  verbs:
+  - patch
+- apiGroups:
+  - ''
+  resources:
+  - pods
+  verbs:
+  - get
+  - list
+  - watch
+- apiGroups:
+  - ''
+  resources:
+  - pods/binding
+  verbs:
+  - create
+- apiGroups:
+  - ''
+  resources:
+  - pods/status
+  verbs:
+  - patch
+- apiGroups:
+  - ''
+  resources:
+  - pods/eviction
+  verbs:
+  - create
+- apiGroups:
+  - ''
+  resources:
+  - events
   verbs:
   - create
 ---
@@ -308,6 +352,7 @@ spec:
         - --log-level=info
         - --root=/host
         - --cdi-dir=/var/run/cdi
+        - --device-plugin-dir=/var/lib/kubelet/device-plugins
         - --kubelet-dir=/var/lib/kubelet
         env:
         - name: NODE_NAME
@@ -338,6 +383,8 @@ spec:
           mountPropagation: HostToContainer
         - name: registry
           mountPath: /var/lib/kubelet/plugins_registry
+        - name: device-plugins
+          mountPath: /var/lib/kubelet/device-plugins
         - name: cdi
           mountPath: /var/run/cdi
       volumes:
@@ -360,6 +407,10 @@ spec:
       - name: registry
         hostPath:
           path: /var/lib/kubelet/plugins_registry
+          type: Directory
+      - name: device-plugins
+        hostPath:
+          path: /var/lib/kubelet/device-plugins
           type: Directory
       - name: cdi
         hostPath:
@@ -465,6 +516,40 @@ spec:
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:
+  name: gpuherd-placement
+  labels:
+    app.kubernetes.io/name: gpuherd
+    app.kubernetes.io/component: placement
+    gpuherd.io/chart: 'true'
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+    - apiGroups:
+      - ''
+      apiVersions:
+      - v1
+      operations:
+      - CREATE
+      - UPDATE
+      resources:
+      - pods
+      - pods/status
+      - pods/binding
+      - bindings
+  matchConditions:
+  - name: changes-a-placement
+    expression: "['gpuherd.io/placement', 'gas-container-cards', 'gas-container-tiles', 'gas-ts'].exists(key,\n\
+      \  object.metadata.?annotations[?key].orValue('') !=\n  (oldObject == null ? '' : oldObject.metadata.?annotations[?key].orValue('')))"
+  validations:
+  - expression: authorizer.group('').resource('pods').subresource('binding').check('create').allowed()
+    message: only a scheduler may set or change the annotations gpuherd.io/placement, gas-container-cards,
+      gas-container-tiles and gas-ts
+    reason: Forbidden
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
   name: gpuherd-agent
   labels:
     app.kubernetes.io/name: gpuherd
@@ -517,6 +602,19 @@ spec:
       \ == variables.node &&\n  s.spec.pool.name == variables.node &&\n  s.metadata.name.startsWith(variables.prefix))"
     messageExpression: '''the gpuherd agent of node '' + variables.node + '' may write only its own ResourceSlices'''
     reason: Forbidden
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: gpuherd-placement
+  labels:
+    app.kubernetes.io/name: gpuherd
+    app.kubernetes.io/component: placement
+    gpuherd.io/chart: 'true'
+spec:
+  policyName: gpuherd-placement
+  validationActions:
+  - Deny
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding

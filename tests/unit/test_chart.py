@@ -13,11 +13,16 @@ from gpuherd.lab.tools import HELM, from_conda
 from gpuherd.model import permissions
 from gpuherd.model.api import GpuPoolSpec
 from gpuherd.model.install import PROGRAMS
+from gpuherd.sharing.annotations import PROTECTED
 
 EVERYTHING = {
     "createNamespace": True,
     "openshift": True,
     "gpuDevicePlugins": {"enabled": True, "installCRD": True},
+}
+SCHEDULING = {
+    "extender": {"enabled": True, "tlsSecret": "tls", "clientNames": ["kubernetes", "system:kube-scheduler"]},
+    "scheduler": {"enabled": True, "image": "kube-scheduler:v1", "namespaces": ["team"]},
 }
 
 
@@ -50,7 +55,7 @@ def granted(objects, program):
 
 
 def test_every_render_is_the_same():
-    assert template(EVERYTHING).stdout == template(EVERYTHING).stdout != ""
+    assert template(EVERYTHING | SCHEDULING).stdout == template(EVERYTHING | SCHEDULING).stdout != ""
 
 
 @pytest.mark.parametrize("observe_only", [False, True])
@@ -60,7 +65,8 @@ def test_the_roles_grant_exactly_what_the_programs_check_for(observe_only, plugi
     for program in PROGRAMS:
         args = pod(objects, program)["containers"][0]["args"]
         enabled = permissions.features(
-            observe_only="--observe-only" in args, gpu_device_plugins="--gpu-device-plugins=DRA" in args
+            observe_only="--observe-only" in args,
+            gpu_device_plugins="--gpu-device-plugins=DevicePlugin" in args,
         )
         assert granted(objects, program) == set(permissions.needed(program, enabled))
     assert any(one.group == "deviceplugin.intel.com" for one in granted(objects, "controller")) == plugins
@@ -68,12 +74,64 @@ def test_the_roles_grant_exactly_what_the_programs_check_for(observe_only, plugi
 
 
 def test_no_role_grants_anything_dangerous():
-    objects = render(**EVERYTHING)
+    objects = render(**EVERYTHING, **SCHEDULING)
     for one in granted(objects, "agent") | granted(objects, "controller"):
         assert "*" not in one.verb + one.group + one.resource
         assert one.group != "rbac.authorization.k8s.io"
-        assert one.resource not in ("secrets", "nodes/proxy", "serviceaccounts/token", "pods/exec")
-        assert not one.resource.startswith("nodes") or one.verb in ("list", "watch")
+        assert one.resource not in ("nodes/proxy", "serviceaccounts/token", "pods/exec")
+        assert one.resource != "secrets" or (one.name, one.namespaced) == ("gpuherd-certificates", True)
+        assert one.resource not in ("nodes", "pods") or one.verb in ("get", "list", "watch")
+    assert {one.verb for one in granted(objects, "agent") if one.resource.startswith(("nodes", "pods"))} == {
+        "get"
+    }
+
+
+def test_observing_writes_no_node_and_no_pod():
+    objects = render(observeOnly=True)
+    for one in granted(objects, "agent") | granted(objects, "controller"):
+        assert not one.resource.startswith(("nodes", "pods")) or (one.resource, one.verb) in {
+            ("nodes", "list"),
+            ("nodes", "watch"),
+        }
+    assert ("ValidatingAdmissionPolicy", "gpuherd-placement") not in objects
+
+
+@pytest.mark.parametrize("namespaces", [[], ["team"]])
+def test_the_controller_takes_the_flags_and_gets_the_roles_for_scheduling(namespaces):
+    objects = render(**SCHEDULING | {"scheduler": SCHEDULING["scheduler"] | {"namespaces": namespaces}})
+    _, *flags = pod(objects, "controller")["containers"][0]["args"]
+    files = [f"--{name}={CHART / 'Chart.yaml'}" for name in ("tls-cert", "tls-key", "client-ca")]
+    parsed = controller.make_context("controller", [*flags, *files]).params
+    assert parsed["client_name"] == ("kubernetes", "system:kube-scheduler")
+    served = {
+        parsed[f"{name}_address"][1]
+        for name in ("extender", "scheduler", "webhook")
+        if parsed[f"{name}_address"]
+    }
+    assert served <= {port["port"] for port in objects["Service", "gpuherd-controller"]["spec"]["ports"]}
+    enabled = permissions.features(observe_only=False, scheduler=True, webhook=bool(namespaces))
+    assert granted(objects, "controller") == set(permissions.needed("controller", enabled))
+    assert (("MutatingWebhookConfiguration", "gpuherd-scheduler") in objects) == bool(namespaces)
+
+
+@pytest.mark.parametrize(
+    ("values", "words"),
+    [
+        ({"scheduler": {"enabled": True}}, "scheduler.image"),
+        ({"extender": {"enabled": True, "tlsSecret": "tls"}}, "extender.clientNames"),
+        ({"extender": {"enabled": True, "clientNames": ["a"]}}, "extender.tlsSecret"),
+        (SCHEDULING | {"observeOnly": True}, "observeOnly"),
+    ],
+)
+def test_half_a_scheduler_is_refused_by_name(values, words):
+    done = template(values)
+    assert done.returncode
+    assert words in done.stderr
+
+
+def test_the_policy_guards_every_annotation_that_carries_a_placement():
+    (condition,) = render()["ValidatingAdmissionPolicy", "gpuherd-placement"]["spec"]["matchConditions"]
+    assert all(f"'{key}'" in condition["expression"] for key in PROTECTED)
 
 
 def test_the_programs_take_the_flags_that_the_chart_gives_them():
@@ -84,7 +142,7 @@ def test_the_programs_take_the_flags_that_the_chart_gives_them():
     }
     objects = render(**EVERYTHING, **paths, nvidiaDriverRoot="/home/nvidia", observeOnly=True)
     _, *flags = pod(objects, "controller")["containers"][0]["args"]
-    assert controller.make_context("controller", flags).params["gpu_device_plugins"] == "DRA"
+    assert controller.make_context("controller", flags).params["gpu_device_plugins"] == "DevicePlugin"
     (container,) = pod(objects, "agent")["containers"]
     parsed = agent.make_context("agent", [*container["args"][1:], "--node-name=n", "--root=/"]).params
     assert (parsed["runtime_socket"], parsed["health_address"]) == ("/run/a: b.sock", ("", 8081))

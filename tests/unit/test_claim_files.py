@@ -3,7 +3,7 @@ import json
 import pytest
 from msgspec.structs import replace
 
-from gpuherd.kubelet.cdi import ClaimFiles, cdi_ids, last_answer
+from gpuherd.kubelet.claim_files import ClaimFiles, cdi_ids, last_answer
 from gpuherd.model.cdi import Edits
 from gpuherd.model.errors import HerdError
 from gpuherd.sharing.by_path import links_by_request, used_together
@@ -60,7 +60,7 @@ def test_with_no_pod_to_read_every_request_gets_every_link(write, tmp_path):
 
 @pytest.mark.parametrize("uid", ["", "..", "../../etc", "a/b"])
 def test_a_uid_is_never_a_path(tmp_path, uid):
-    with pytest.raises(HerdError, match="not a valid claim UID"):
+    with pytest.raises(HerdError, match="not a valid UID"):
         ClaimFiles(tmp_path, tmp_path).remove(uid)
 
 

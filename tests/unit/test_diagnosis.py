@@ -116,7 +116,7 @@ def test_a_role_binding_that_stayed_behind_in_another_namespace():
 @pytest.mark.parametrize(("renewed", "holder"), [("11:59:30", "pod"), ("11:50:00", None)])
 def test_a_lease_that_nobody_renews_has_no_leader(renewed, holder):
     spec = LeaseSpec(holder_identity="pod_1a2b", renew_time=f"2026-01-01T{renewed}.000000Z")
-    assert install.leader(survey_of(Lease(ObjectMeta("l"), spec)), NOW) == holder
+    assert install.leader(survey_of(Lease(ObjectMeta("gpuherd-controller"), spec)), NOW) == holder
 
 
 def codes(findings):
@@ -185,7 +185,7 @@ def test_a_node_has_not_withdrawn_while_it_has_prepared_claims():
     [
         ("DRA", Findings(publish_error="denied; by a policy"), "PublishFailed", "admission policy"),
         ("DRA", Findings(dra_served=False), "DRANotServed", "1.34 or later"),
-        ("DevicePlugin", Findings(), "ModeNotSupported", "use DRA"),
+        ("DevicePlugin", Findings(blocker="pods hold GPUs"), "ChangePending", "end those pods"),
     ],
 )
 def test_a_nodes_own_reason_comes_with_a_fix(mode, findings, code, fix):

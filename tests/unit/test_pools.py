@@ -4,13 +4,13 @@ from datetime import UTC, datetime, timedelta
 import pytest
 from msgspec.structs import replace
 
-from gpuherd.model.api import GpuPool, GpuPoolSpec, HerdNode, HerdNodeSpec
+from gpuherd.model.api import GpuPool, GpuPoolSpec, HerdNode, HerdNodeSpec, PluginStatus
 from gpuherd.model.core import Node, NodeStatus
 from gpuherd.model.gpu import Inventory
 from gpuherd.model.intel import GpuDevicePlugin, GpuDevicePluginStatus
 from gpuherd.model.meta import ObjectMeta, find_condition
 from gpuherd.model.quantity import Quantity
-from gpuherd.pools.device_plugin import plugin_status, read_plugin
+from gpuherd.pools.intel_plugin import plugin_status, read_plugin
 from gpuherd.pools.membership import claimants, node_spec, rivals, settings_of
 from gpuherd.pools.node_status import Findings, node_status, offered, shares_were_dropped
 from gpuherd.pools.pool_status import Member, pool_status
@@ -45,13 +45,16 @@ def test_a_pool_with_no_selector_takes_what_is_left(labels, names):
 
 def test_a_node_in_two_pools_keeps_its_settings_and_one_in_none_is_observed():
     present = HerdNodeSpec(mode="DRA", max_shares=7, pool="old")
-    assert node_spec([pool("a"), pool("b")], (), present) == present
-    assert node_spec([pool("a"), pool("b")], (), None).mode == node_spec([], (), present).mode == "Observe"
+    assert node_spec([pool("a"), pool("b")], (), herd_node(present)) == present
+    assert node_spec([pool("a"), pool("b")], (), None).mode == "Observe"
+    assert node_spec([], (), herd_node(present)).mode == "Observe"
 
 
 def test_a_node_that_another_stack_serves_offers_nothing():
     amounts = {"nvidia.com/mig-1g.5gb": 7, "amd.com/gpu": 0, "gpu.intel.com/millicores": 1000, "cpu": 8}
-    node = Node(ObjectMeta("n"), NodeStatus({name: Quantity(amount) for name, amount in amounts.items()}))
+    node = Node(
+        ObjectMeta("n"), NodeStatus(allocatable={name: Quantity(amount) for name, amount in amounts.items()})
+    )
     served_by = rivals(node, ["gpu.intel.com", "dra.net"])
     assert served_by == ("gpu.intel.com", "nvidia.com/mig-1g.5gb")
     assert offered(node_spec([pool("a")], served_by, None), Inventory((gpu(),)), Findings()) == []
@@ -87,7 +90,12 @@ def test_the_same_facts_give_the_same_status_later():
 @pytest.mark.parametrize(
     ("spec", "findings", "reason"),
     [
-        (HerdNodeSpec(mode="DevicePlugin"), Findings(), "ModeNotSupported"),
+        (HerdNodeSpec(mode="DevicePlugin"), Findings(blocker="claims"), "ChangePending"),
+        (
+            HerdNodeSpec(mode="DevicePlugin", fractional=True),
+            Findings(runtime_problem="off"),
+            "RuntimeWithoutCDI",
+        ),
         (HerdNodeSpec(mode="DRA", served_by=("amd.com/gpu",)), Findings(), "ServedElsewhere"),
         (None, Findings(dra_served=False), "DRANotServed"),
         (None, Findings(publish_error="forbidden"), "PublishFailed"),
@@ -123,7 +131,15 @@ def test_a_pools_message_stays_short_in_a_large_fleet():
 def test_a_rival_that_is_only_restarting_does_not_lose_its_node():
     served = node_spec([pool("a")], ("nvidia.com/gpu",), None)
     for pools in ([pool("a")], [pool("b"), pool("c")], []):
-        assert node_spec(pools, (), served).served_by == ("nvidia.com/gpu",)
+        assert node_spec(pools, (), herd_node(served)).served_by == ("nvidia.com/gpu",)
+
+
+def test_our_own_resource_is_no_rival_even_if_it_showed_before_the_report():
+    node = Node(ObjectMeta("n"), NodeStatus(allocatable={"nvidia.com/gpu": Quantity(2)}))
+    early = herd_node(node_spec([pool("a")], rivals(node, []), None))
+    assert early.spec.served_by == ("nvidia.com/gpu",)
+    claimed = reported(early, Inventory(), Findings(plugin=PluginStatus(resources=("nvidia.com/gpu",))))
+    assert node_spec([pool("a")], rivals(node, [], claimed), claimed).served_by == ()
 
 
 def test_dropped_shares_are_remembered_even_where_the_pool_no_longer_shares():

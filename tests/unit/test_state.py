@@ -3,7 +3,7 @@ import os
 import pytest
 
 from gpuherd.agent.state import StateFile, exclusive_use
-from gpuherd.kubelet.checkpoint import prepared_claims
+from gpuherd.kubelet.dra_checkpoint import prepared_claims
 from gpuherd.model.errors import HerdError
 from tests.helpers import claim, grant
 

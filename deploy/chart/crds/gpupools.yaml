@@ -57,7 +57,7 @@ spec:
                 - Observe
                 default: DRA
               maxShares:
-                description: How many claims may hold one GPU.
+                description: How many may share one GPU.
                 type: integer
                 format: int64
                 minimum: 1
@@ -80,7 +80,7 @@ spec:
                 type: object
                 additionalProperties:
                   x-kubernetes-int-or-string: true
-                  anyOf:
+                  anyOf: &id001
                   - type: integer
                   - type: string
                   pattern: ^[1-9][0-9]{0,14}$|^[1-9][0-9]{0,5}(\.[0-9]{1,3})?([KMGT]i|[kMGT])$
@@ -89,6 +89,12 @@ spec:
                 x-kubernetes-validations:
                 - rule: self.all(key, key.matches('^[0-9a-f]{4}:[0-9a-f]{4}$'))
                   message: each key must match ^[0-9a-f]{4}:[0-9a-f]{4}$
+              memoryReserved:
+                description: Memory of each GPU that is not offered, where its driver reports any.
+                x-kubernetes-int-or-string: true
+                anyOf: *id001
+                pattern: ^[1-9][0-9]{0,14}$|^[1-9][0-9]{0,5}(\.[0-9]{1,3})?([KMGT]i|[kMGT])$
+                minimum: 1
               vendor:
                 description: Offer only this vendor's GPUs, and take no node that has none of them.
                 type: string
@@ -108,6 +114,51 @@ spec:
                 items:
                   type: string
                   pattern: ^[0-9a-f]{4}:[0-9a-f]{4}$
+              allocationPolicy:
+                description: 'DevicePlugin only: balanced spreads pods over GPUs, packed fills each in
+                  turn.'
+                type: string
+                enum:
+                - balanced
+                - none
+                - packed
+                default: none
+              monitoring:
+                description: 'DevicePlugin only: one monitoring resource for Intel, or one for each driver.'
+                type: string
+                enum:
+                - none
+                - single
+                - split
+                default: none
+              byPath:
+                description: 'DevicePlugin only: whose links a container finds in /dev/dri/by-path.'
+                type: string
+                enum:
+                - all
+                - none
+                - single
+                default: single
+              partitionStrategy:
+                description: 'DevicePlugin only: mixed names MIG devices and AMD''s partitions by their
+                  profile.'
+                type: string
+                enum:
+                - mixed
+                - single
+                default: single
+              renameShared:
+                description: 'DevicePlugin only: NVIDIA''s resources end in .shared if maxShares is above
+                  1.'
+                type: boolean
+                default: false
+              pciGroupingLevel:
+                description: 'Fractional only: GPUs that share this much of their PCI path are a group.'
+                type: integer
+                format: int64
+                minimum: 0
+                maximum: 16
+                default: 0
               nodeSelector:
                 description: Labels that a node must have. Empty takes the nodes that no other pool selects.
                 type: object

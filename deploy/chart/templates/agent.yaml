@@ -1,5 +1,6 @@
 {{- $agent := list . "agent" -}}
 {{- $kubelet := clean .Values.kubeletDir -}}
+{{- $slots := clean .Values.devicePluginDir -}}
 {{- $cdi := clean .Values.cdiDir -}}
 apiVersion: apps/v1
 kind: DaemonSet
@@ -24,7 +25,7 @@ spec:
           args:
             {{- include "gpuherd.args" $agent | nindent 12 }}
             - --root=/host
-            {{- range $flag, $path := dict "kubelet-dir" $kubelet "cdi-dir" $cdi "runtime-socket" .Values.runtimeSocket "nvidia-driver-root" .Values.nvidiaDriverRoot }}
+            {{- range $flag, $path := dict "kubelet-dir" $kubelet "device-plugin-dir" $slots "kubelet-cert" .Values.kubeletCert "cdi-dir" $cdi "runtime-socket" .Values.runtimeSocket "nvidia-driver-root" .Values.nvidiaDriverRoot }}
             {{- if $path }}
             {{- /* The kubelet would expand $(NAME) in an argument. */}}
             - {{ printf "--%s=%s" $flag $path | replace "$" "$$" | quote }}
@@ -50,6 +51,7 @@ spec:
             - {name: kubelet, mountPath: {{ quote $kubelet }}, readOnly: true, mountPropagation: HostToContainer}
             - {name: plugins, mountPath: {{ print $kubelet "/plugins" | quote }}, mountPropagation: HostToContainer}
             - {name: registry, mountPath: {{ print $kubelet "/plugins_registry" | quote }}}
+            - {name: device-plugins, mountPath: {{ quote $slots }}}
             - {name: cdi, mountPath: {{ quote $cdi }}}
       # The kubelet's folders must exist, so that a wrong kubeletDir stops the pod with an Event that names it.
       volumes:
@@ -58,4 +60,5 @@ spec:
         - {name: kubelet, hostPath: {path: {{ quote $kubelet }}, type: Directory}}
         - {name: plugins, hostPath: {path: {{ print $kubelet "/plugins" | quote }}, type: Directory}}
         - {name: registry, hostPath: {path: {{ print $kubelet "/plugins_registry" | quote }}, type: Directory}}
+        - {name: device-plugins, hostPath: {path: {{ quote $slots }}, type: Directory}}
         - {name: cdi, hostPath: {path: {{ quote $cdi }}, type: DirectoryOrCreate}}

@@ -1,4 +1,8 @@
 {{- $controller := list . "controller" -}}
+{{- $extender := .Values.extender -}}
+{{- $scheduler := .Values.scheduler -}}
+{{- $served := or $extender.enabled $scheduler.enabled -}}
+{{- if and $served .Values.observeOnly }}{{ fail "observeOnly places no pods; turn extender and scheduler off" }}{{ end -}}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -30,7 +34,59 @@ spec:
             {{- if .Values.gpuDevicePlugins.enabled }}
             - --gpu-device-plugins={{ .Values.gpuDevicePlugins.mode }}
             {{- end }}
+            {{- if $extender.enabled }}
+            - --extender-address=:{{ $extender.port }}
+            - --tls-cert=/etc/gpuherd/tls/tls.crt
+            - --tls-key=/etc/gpuherd/tls/tls.key
+            - --client-ca={{ empty $extender.clientCASecret | ternary "/var/run/secrets/kubernetes.io/serviceaccount" "/etc/gpuherd/clients" }}/ca.crt
+            {{- range $extender.clientNames }}
+            - {{ print "--client-name=" . | replace "$" "$$" | quote }}
+            {{- else }}
+            {{- fail "extender.clientNames must name the scheduler's certificate" }}
+            {{- end }}
+            {{- end }}
+            {{- if $scheduler.enabled }}
+            - --scheduler-address=:9002
+            {{- if $scheduler.namespaces }}
+            - --webhook-address=:9443
+            {{- end }}
+            {{- end }}
+            {{- if $served }}
+            - --peer-port=9003
+            {{- end }}
+          {{- if $extender.enabled }}
+          volumeMounts:
+            - {name: tls, mountPath: /etc/gpuherd/tls, readOnly: true}
+            {{- if $extender.clientCASecret }}
+            - {name: clients, mountPath: /etc/gpuherd/clients, readOnly: true}
+            {{- end }}
+          {{- end }}
           securityContext:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
             capabilities: {drop: [ALL]}
+      {{- if $extender.enabled }}
+      volumes:
+        - {name: tls, secret: {secretName: {{ required "extender.tlsSecret must name a Secret" $extender.tlsSecret | quote }}}}
+        {{- with $extender.clientCASecret }}
+        - {name: clients, secret: {secretName: {{ quote . }}, items: [{key: ca.crt, path: ca.crt}]}}
+        {{- end }}
+      {{- end }}
+{{- if $served }}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  {{- include "gpuherd.namespacedMetadata" $controller | nindent 2 }}
+spec:
+  selector:
+    {{- include "gpuherd.selector" $controller | nindent 4 }}
+  ports:
+    {{- if $extender.enabled }}
+    - {name: extender, port: {{ $extender.port }}}
+    {{- end }}
+    {{- if $scheduler.enabled }}
+    - {name: scheduler, port: 9002}
+    - {name: webhook, port: 9443}
+    {{- end }}
+{{- end }}

@@ -1,6 +1,6 @@
 {{- $classes := list }}
 {{- range list "system-node-critical" "system-cluster-critical" }}
-{{- if has . (list $.Values.agent.priorityClassName $.Values.controller.priorityClassName) }}
+{{- if has . (list $.Values.agent.priorityClassName $.Values.controller.priorityClassName (and $.Values.scheduler.enabled $.Values.scheduler.priorityClassName)) }}
 {{- $classes = append $classes . }}
 {{- end }}
 {{- end }}

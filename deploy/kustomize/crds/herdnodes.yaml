@@ -51,7 +51,7 @@ spec:
                 - Observe
                 default: Observe
               maxShares:
-                description: How many claims may hold one GPU.
+                description: How many may share one GPU.
                 type: integer
                 format: int64
                 minimum: 1
@@ -74,7 +74,7 @@ spec:
                 type: object
                 additionalProperties:
                   x-kubernetes-int-or-string: true
-                  anyOf:
+                  anyOf: &id001
                   - type: integer
                   - type: string
                   pattern: ^[1-9][0-9]{0,14}$|^[1-9][0-9]{0,5}(\.[0-9]{1,3})?([KMGT]i|[kMGT])$
@@ -83,6 +83,12 @@ spec:
                 x-kubernetes-validations:
                 - rule: self.all(key, key.matches('^[0-9a-f]{4}:[0-9a-f]{4}$'))
                   message: each key must match ^[0-9a-f]{4}:[0-9a-f]{4}$
+              memoryReserved:
+                description: Memory of each GPU that is not offered, where its driver reports any.
+                x-kubernetes-int-or-string: true
+                anyOf: *id001
+                pattern: ^[1-9][0-9]{0,14}$|^[1-9][0-9]{0,5}(\.[0-9]{1,3})?([KMGT]i|[kMGT])$
+                minimum: 1
               vendor:
                 description: Offer only this vendor's GPUs, and take no node that has none of them.
                 type: string
@@ -102,6 +108,51 @@ spec:
                 items:
                   type: string
                   pattern: ^[0-9a-f]{4}:[0-9a-f]{4}$
+              allocationPolicy:
+                description: 'DevicePlugin only: balanced spreads pods over GPUs, packed fills each in
+                  turn.'
+                type: string
+                enum:
+                - balanced
+                - none
+                - packed
+                default: none
+              monitoring:
+                description: 'DevicePlugin only: one monitoring resource for Intel, or one for each driver.'
+                type: string
+                enum:
+                - none
+                - single
+                - split
+                default: none
+              byPath:
+                description: 'DevicePlugin only: whose links a container finds in /dev/dri/by-path.'
+                type: string
+                enum:
+                - all
+                - none
+                - single
+                default: single
+              partitionStrategy:
+                description: 'DevicePlugin only: mixed names MIG devices and AMD''s partitions by their
+                  profile.'
+                type: string
+                enum:
+                - mixed
+                - single
+                default: single
+              renameShared:
+                description: 'DevicePlugin only: NVIDIA''s resources end in .shared if maxShares is above
+                  1.'
+                type: boolean
+                default: false
+              pciGroupingLevel:
+                description: 'Fractional only: GPUs that share this much of their PCI path are a group.'
+                type: integer
+                format: int64
+                minimum: 0
+                maximum: 16
+                default: 0
               pool:
                 description: The pool that these settings come from.
                 type: string
@@ -109,6 +160,14 @@ spec:
                 description: Other stacks that have served this node's GPUs. gpuherd then offers none.
                 type: array
                 items:
+                  type: string
+              kubelet:
+                description: 'Fractional only: the kubelet''s address and port.'
+                type: string
+              steering:
+                description: 'Fractional only: the Node''s labels that bear on which GPU a pod gets.'
+                type: object
+                additionalProperties:
                   type: string
             default: {}
           status:
@@ -154,9 +213,25 @@ spec:
                       description: Why the GPU is not healthy, or its pool leaves it out.
                       type: string
                     maxShares:
-                      description: How many claims may hold it; absent if not offered.
+                      description: How many may share it; absent if not offered.
                       type: integer
                       format: int64
+                    resource:
+                      description: The extended resource that it counts as.
+                      type: string
+                    deviceID:
+                      description: Its name in its vendor's own device plugin.
+                      type: string
+                    numaNode:
+                      type: integer
+                      format: int64
+                    tiles:
+                      type: integer
+                      format: int64
+                    pciClass:
+                      type: string
+                    pciGroup:
+                      type: string
                   required:
                   - name
                   - vendor
@@ -167,6 +242,59 @@ spec:
                 type: array
                 items:
                   type: string
+              devicePlugin:
+                type: object
+                properties:
+                  slots:
+                    description: The kind that it serves.
+                    type: string
+                    enum:
+                    - Fractional
+                    - Plain
+                  resources:
+                    description: Those of the Node's that are gpuherd's.
+                    type: array
+                    items:
+                      type: string
+                  rivals:
+                    description: Those that another plugin serves just now.
+                    type: array
+                    items:
+                      type: string
+                  vendors:
+                    description: Whose GPUs the node has, usable or not.
+                    type: array
+                    items:
+                      type: string
+                  placements:
+                    description: The GPUs of each pod.
+                    type: array
+                    items:
+                      type: object
+                      properties:
+                        uid:
+                          type: string
+                        containers:
+                          type: object
+                          additionalProperties:
+                            type: array
+                            items:
+                              type: object
+                              properties:
+                                gpu:
+                                  type: string
+                                tiles:
+                                  type: array
+                                  items:
+                                    type: integer
+                                    format: int64
+                              required:
+                              - gpu
+                        refusal:
+                          description: Why the pod fits on none of the node's GPUs.
+                          type: string
+                      required:
+                      - uid
               conditions:
                 type: array
                 items:

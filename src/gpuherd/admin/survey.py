@@ -9,11 +9,11 @@ from gpuherd.kube.access import is_allowed
 from gpuherd.kube.client import Client, Selection
 from gpuherd.kube.errors import ApiError
 from gpuherd.model.api import GpuPool, HerdNode
-from gpuherd.model.core import Event, Lease, Node, Pod
+from gpuherd.model.core import UNENDED_PODS, Event, Lease, Node, Pod, TenantPod
 from gpuherd.model.crds import crds
 from gpuherd.model.dra import DRIVER, DeviceClass, ResourceClaim, ResourceSlice, SliceSummary
 from gpuherd.model.errors import HerdError
-from gpuherd.model.install import CHART_OBJECTS, LEASE_NAME, NOT_INSTALLED
+from gpuherd.model.install import CHART_OBJECTS, LEASE_NAME, NOT_INSTALLED, SCHEDULER_ACCOUNT
 from gpuherd.model.intel import GpuDevicePlugin
 from gpuherd.model.manifests import (
     SUPPORTING_KINDS,
@@ -28,11 +28,12 @@ from gpuherd.model.manifests import (
 )
 from gpuherd.model.meta import ApiObject
 from gpuherd.model.permissions import Permission
+from gpuherd.sharing.books import trimmed
 
 _FOR_ALL = (Crd, Deployment, DaemonSet, ServiceAccount, Lease, GpuPool, HerdNode)
 _FIELDS: dict[type[ApiObject], list[str]] = {
     Crd: [f"metadata.name={crd['metadata']['name']}" for crd in crds()],
-    Lease: [f"metadata.name={LEASE_NAME}"],
+    Lease: [f"metadata.name={name}" for name in (LEASE_NAME, SCHEDULER_ACCOUNT)],
     DeviceClass: [f"metadata.name={DRIVER}"],
     ResourceSlice: [f"spec.driver={DRIVER}"],
     SliceSummary: [f"spec.driver!={DRIVER}"],
@@ -50,7 +51,28 @@ async def read(client: Client, kinds: Iterable[type[ApiObject]]) -> Survey:
 
 
 async def read_for_status(client: Client) -> Survey:
-    return _if_installed(await read(client, (*_FOR_ALL, ResourceClaim)))
+    survey = _if_installed(await read(client, (*_FOR_ALL, ResourceClaim)))
+    try:
+        survey.objects[TenantPod] = await slot_pods(client, survey.of(HerdNode))
+    except ApiError as error:
+        if not error.forbidden:
+            raise
+        survey.objects[TenantPod] = str(error)
+    return survey
+
+
+async def slot_pods(client: Client, nodes: Iterable[HerdNode], namespace: str = "") -> list[Pod]:
+    """The pods that ask for GPUs on nodes in mode DevicePlugin. With no such node, none is read."""
+    names = {node.name for node in nodes if node.status.device_plugin.slots}
+    return (
+        [
+            pod
+            async for whole in client.each(Selection(Pod, namespace, UNENDED_PODS))
+            if whole.spec.node_name in names and (pod := trimmed(whole))
+        ]
+        if names
+        else []
+    )
 
 
 async def read_for_doctor(client: Client) -> Survey:

@@ -6,12 +6,14 @@ import time
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from functools import partial
 
-from gpuherd.admin.survey import read
+from gpuherd.admin.survey import read, slot_pods
 from gpuherd.diagnosis.findings import some_of
 from gpuherd.diagnosis.removal import REMOVED_KINDS, Removal, allocations, has_withdrawn, plan_removal
-from gpuherd.kube.client import Client, Selection
+from gpuherd.kube.client import Client, K, Selection
 from gpuherd.kube.errors import ApiError
+from gpuherd.labels.marks import Marks, node_patch
 from gpuherd.model.api import HerdNode
+from gpuherd.model.core import Node
 from gpuherd.model.dra import ResourceClaim
 from gpuherd.model.errors import HerdError
 from gpuherd.model.install import UNINSTALL_ANNOTATION
@@ -30,6 +32,9 @@ async def plan_uninstall(client: Client) -> Removal:
 async def _refuse_if_allocated(client: Client) -> None:
     if held := allocations(await client.list_if_served(Selection(ResourceClaim))):
         raise HerdError(f"GPUs are still allocated to {some_of('claim', held)}; delete their pods first")
+    if pods := await slot_pods(client, await client.list_if_served(Selection(HerdNode))):
+        names = sorted(pod.key for pod in pods)
+        raise HerdError(f"GPUs are still allocated to {some_of('pod', names)}; delete them first")
 
 
 class Uninstall:
@@ -52,10 +57,25 @@ class Uninstall:
         self._progress("Removing the rest")
         await self._delete(removal.supporting)
         await self._clear_plugin_statuses(removal.served_plugins)
+        await self._clear_nodes(nodes)
         await self._delete(removal.definitions)
         # Read anew, now that nothing can make more.
         await self._delete(plan_removal(await read(self._client, REMOVED_KINDS)).made_at_run_time)
         return sorted(node.name for node in nodes if not has_withdrawn(node))
+
+    async def _clear_nodes(self, reports: Iterable[HerdNode]) -> None:
+        """The controller has done most of it. A kubelet only zeroes a resource whose plugin has gone."""
+        registered = {report.name: report.status.device_plugin.resources for report in reports}
+
+        async def clear(node: Node) -> None:
+            patch = node_patch(node, Marks()) or {"status": {}}
+            for name in registered.get(node.name, ()):
+                for part in ("capacity", "allocatable") if name in node.status.capacity else ():
+                    patch["status"].setdefault(part, {})[name] = None
+            if any(patch.values()):
+                await self._client.merge_status(node, patch)
+
+        await _for_each(await self._client.list(Selection(Node)), clear)
 
     async def _clear_plugin_statuses(self, uids: set[str]) -> None:
         """One that names a DaemonSet is from Intel's operator."""
@@ -120,7 +140,7 @@ class Uninstall:
             self._progress(f"Going on, though {complaint}")
 
 
-async def _for_each(objects: Iterable[ApiObject], request: Callable[[ApiObject], Awaitable[None]]) -> None:
+async def _for_each(objects: Iterable[K], request: Callable[[K], Awaitable[None]]) -> None:
     """A few at a time. An object that is gone, or has a successor, needs nothing more."""
     queue = iter(objects)
 

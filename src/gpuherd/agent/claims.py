@@ -11,8 +11,8 @@ from gpuherd.agent.hardware import Hardware
 from gpuherd.agent.state import StateFile
 from gpuherd.kube.client import Client
 from gpuherd.kube.errors import ApiError, KubeError
-from gpuherd.kubelet import checkpoint
-from gpuherd.kubelet.cdi import ClaimFiles, last_answer
+from gpuherd.kubelet import dra_checkpoint as checkpoint
+from gpuherd.kubelet.claim_files import ClaimFiles, last_answer
 from gpuherd.model.claims import ClaimId, Grant, PreparedClaim
 from gpuherd.model.core import Pod
 from gpuherd.model.dra import ResourceClaim
@@ -55,6 +55,9 @@ class Claims:
     @property
     def any_shared(self) -> bool:
         return any(grant.amounts for claim in self._prepared.values() for grant in claim.grants)
+
+    def any_held(self) -> bool:
+        return bool(self._prepared or checkpoint.prepared_claims(self._kubelet_dir))
 
     async def prepare(self, claims: Sequence[ClaimId]) -> dict[str, PreparedClaim | HerdError]:
         outcomes: dict[str, PreparedClaim | HerdError] = {}
@@ -152,6 +155,8 @@ class Claims:
         if not claim:
             raise HerdError(f"claim {claim_id} is gone, or has no GPU allocated on node {self._node}")
         known = self._prepared.get(claim_id.uid)
+        if self._state.current.serving:  # it was allocated just before the slices were withdrawn
+            raise HerdError(f"node {self._node} has changed to mode DevicePlugin; delete the pod")
         for name in dict.fromkeys(grant.gpu for grant in claim.grants):
             self._check_usable(name)
             if not known or known.grants != claim.grants:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from gpuherd.agent.state import StateFile
 from gpuherd.host.discovery import Discovery
+from gpuherd.model.api import HerdNodeSpec
 from gpuherd.model.gpu import Gpu, Inventory
 from gpuherd.support.tasks import in_background
 
@@ -19,12 +20,22 @@ class Hardware:
         self._state = state
         self._on_change = on_change
         self._found = Inventory()
+        self._adjusted = self._found, HerdNodeSpec(), self._found
         self._scan: asyncio.Task[None] | None = None
 
     @property
     def inventory(self) -> Inventory:
-        settings = self._state.current.settings
-        return self._found.with_memory(settings.memory_overrides if settings else {})
+        state = self._state.current
+        return self.inventory_for(
+            state.serving.settings if state.serving else state.settings or HerdNodeSpec()
+        )
+
+    def inventory_for(self, settings: HerdNodeSpec) -> Inventory:
+        if self._adjusted[:2] != (self._found, settings):
+            found = self._found.with_memory(settings.memory_overrides, settings.memory_reserved)
+            plain = settings.mode == "DevicePlugin" and not settings.fractional
+            self._adjusted = self._found, settings, found.needing_no_cdi() if plain else found
+        return self._adjusted[2]
 
     @property
     def usable(self) -> dict[str, Gpu]:

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import shutil
 import time
 from dataclasses import dataclass, replace
@@ -11,18 +12,24 @@ from pathlib import Path
 from msgspec import structs
 
 from gpuherd.agent.claims import Claims
+from gpuherd.agent.fractions import Fractions
 from gpuherd.agent.hardware import Hardware
+from gpuherd.agent.plain_slots import PlainSlots
+from gpuherd.agent.plugin_mode import PluginMode
+from gpuherd.agent.pods import PodSource
 from gpuherd.agent.reporter import Reporter
 from gpuherd.agent.runtime import RuntimeCheck
 from gpuherd.agent.slices import Slices
 from gpuherd.agent.state import StateFile, exclusive_use
 from gpuherd.host.discovery import Discovery
+from gpuherd.host.files import HostFiles
 from gpuherd.kube.access import PermissionCheck
 from gpuherd.kube.client import Client, Selection
 from gpuherd.kube.credentials import Credentials
 from gpuherd.kube.errors import ApiError, KubeError
 from gpuherd.kube.informer import Informer
-from gpuherd.kubelet.cdi import ClaimFiles
+from gpuherd.kubelet.api import KubeletApi
+from gpuherd.kubelet.claim_files import ClaimFiles
 from gpuherd.kubelet.dra_plugin import DraPlugin, plugin_dir
 from gpuherd.model import permissions
 from gpuherd.model.api import NOT_REGISTERED, READY, HerdNode
@@ -46,6 +53,8 @@ class Options:
     node_name: str
     root: Path
     kubelet_dir: Path
+    device_plugin_dir: Path
+    kubelet_cert: str | None
     cdi_dir: Path
     runtime_socket: str | None
     nvidia_driver_root: str | None
@@ -57,13 +66,13 @@ class Options:
 async def run_agent(options: Options, credentials: Credentials) -> None:
     with exclusive_use(plugin_dir(options.kubelet_dir)):
         async with Client(credentials, f"agent {options.node_name}") as client:
-            agent = Agent(options, client)
+            agent = Agent(options, client, credentials)
             async with serve_probes(options.health_address, agent.why_unready):
                 await agent.run()
 
 
 class Agent:
-    def __init__(self, options: Options, client: Client) -> None:
+    def __init__(self, options: Options, client: Client, credentials: Credentials) -> None:
         self._options = options
         self._client = client
         self._changed = asyncio.Event()
@@ -81,6 +90,20 @@ class Agent:
         files = ClaimFiles(options.cdi_dir, home / "by-path")
         self._claims = Claims(name, client, self._state, self._hardware, files, options.kubelet_dir)
         self._plugin = DraPlugin(options.kubelet_dir, name, self._claims, wake)
+        self._pods = PodSource(
+            _kubelet_api(options, credentials), client, options.root, options.kubelet_dir, wake
+        )
+        self._plugin_mode = PluginMode(
+            self._state,
+            self._hardware,
+            self._runtime,
+            PlainSlots(self._hardware, self._runtime, files),
+            Fractions(self._state, self._hardware, files, self._pods, options.kubelet_dir, wake),
+            self._claims.any_held,
+            options.device_plugin_dir,
+            options.kubelet_dir,
+            wake,
+        )
         self._herd_nodes = Informer(
             client, Selection(HerdNode, fields=f"metadata.name={name}"), lambda _: wake()
         )
@@ -96,7 +119,9 @@ class Agent:
     async def run(self) -> None:
         try:
             await self._plugin.listen()  # first of all: the kubelet must not wait for the API server
+            await self._plugin_mode.after_scan()
             async with asyncio.TaskGroup() as tasks:
+                tasks.create_task(self._plugin_mode.run())
                 tasks.create_task(self._permissions.run())
                 tasks.create_task(self._herd_nodes.run())
                 tasks.create_task(self._slices.informer.run())
@@ -106,7 +131,7 @@ class Agent:
                 self._changed.set()  # an empty list brings no event
         finally:
             self._plugin.close()  # slices and CDI files stay: pods run on while the agent is replaced
-            if self._uninstalling and not self._state.current.claims:
+            if self._uninstalling and not (self._state.current.claims or self._state.current.serving):
                 shutil.rmtree(plugin_dir(self._options.kubelet_dir), ignore_errors=True)
 
     async def _follow_node(self) -> None:
@@ -114,6 +139,7 @@ class Agent:
             await self._runtime.refresh()  # before the first scan, which lets the first offer go ahead
             await self._hardware.rescan()
             self._claims.restore()
+            await self._plugin_mode.after_scan()
             await self._plugin.listen()
             await asyncio.sleep(self._options.scan_interval)
 
@@ -149,6 +175,11 @@ class Agent:
         self._state.update(settings=node.spec)
         self._uninstalling = UNINSTALL_ANNOTATION in node.metadata.annotations
         await self._hardware.scanned.wait()
+        self._plugin_mode.uninstalling = self._uninstalling
+        self._plugin_mode.follow(node.status)
+        node = structs.replace(
+            node, spec=structs.replace(node.spec, served_by=self._plugin_mode.served_by(node.spec))
+        )
         inventory = self._hardware.inventory
         shares_dropped = shares_were_dropped(node) and self._herd_nodes.recoveries == self._recoveries
         version = await self._server_version()
@@ -169,8 +200,7 @@ class Agent:
         await self._reporter.report(node, node_status(node, inventory, findings, datetime.now(UTC)))
         if refusal:
             raise refusal
-        needs_kubelet = findings.dra_served and node.spec.mode == "DRA"
-        self._trouble = self._registration_error() if needs_kubelet else ""
+        self._trouble, _ = self._registration_error(node)
 
     async def _server_version(self) -> KubeVersion:
         """After an outage, the server may be back with another version or other gates."""
@@ -184,23 +214,41 @@ class Agent:
     def _findings(self, node: HerdNode, shares_dropped: bool) -> Findings:
         ready = find_condition(node.status.conditions, READY)
         # A restart must not cost two writes, so silence from the kubelet is news only after a while.
-        settled = (
-            self._plugin.refusal
-            or (ready and ready.reason == NOT_REGISTERED)
-            or time.monotonic() - self._started > _REGISTRATION_GRACE
-        )
+        error, seconds = self._registration_error(node)
+        settled = seconds > _REGISTRATION_GRACE or (ready and ready.reason == NOT_REGISTERED)
+        serving = self._plugin_mode.serving
         return Findings(
             dra_served=self._slices.informer.served,
             shares_dropped=shares_dropped,
-            registration_error=self._registration_error() if settled else "",
+            registration_error=error if settled else "",
             missing_permissions=self._permissions.refusal,
             runtime_problem=self._runtime.problem,
             runtime_doubt=self._runtime.doubt,
             uninstalling=self._uninstalling,
+            plugin=self._plugin_mode.status,
+            plugin_gpus=serving.gpus if serving else (),
+            blocker=self._plugin_mode.blocker,
+            kubelet_problem=self._pods.problem,
         )
 
-    def _registration_error(self) -> str:
-        if self._plugin.registered:
-            return ""
+    def _registration_error(self, node: HerdNode) -> tuple[str, float]:
+        """Why the kubelet cannot call the agent in the node's mode, and for how many seconds."""
+        if node.spec.mode == "DevicePlugin":
+            return self._plugin_mode.plugins.trouble
+        if node.spec.mode != "DRA" or not self._slices.informer.served or self._plugin.registered:
+            return "", 0.0
+        if self._plugin.refusal:
+            return self._plugin.refusal, math.inf
         silence = f"no kubelet has registered the agent; is its folder {self._options.kubelet_dir}?"
-        return self._plugin.refusal or silence
+        return silence, time.monotonic() - self._started
+
+
+def _kubelet_api(options: Options, credentials: Credentials) -> KubeletApi:
+    def certificate() -> Path:
+        usual = options.kubelet_dir / "pki/kubelet.crt"
+        if not options.kubelet_cert and usual.exists():
+            return usual
+        # The kubelet's --root-dir does not move its certificates.
+        return HostFiles(options.root).local(options.kubelet_cert or "/var/lib/kubelet/pki/kubelet.crt")
+
+    return KubeletApi(options.node_name, certificate, credentials.tls_trusting, credentials.authorization)

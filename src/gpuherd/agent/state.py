@@ -9,10 +9,11 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
-from gpuherd.model.api import HerdNodeSpec
+from gpuherd.model.api import GpuStatus, HerdNodeSpec
 from gpuherd.model.claims import PreparedClaim
 from gpuherd.model.codec import Record, decode, encode
 from gpuherd.model.errors import HerdError
+from gpuherd.model.placement import AdmittedPod
 from gpuherd.support.files import write_atomically
 
 log = logging.getLogger(__name__)
@@ -24,9 +25,19 @@ class _Versioned(Record, frozen=True):
     version: int
 
 
+class Serving(Record, frozen=True):
+    """What the device plugin goes by. These settings outlast the pool's while pods hold their slots."""
+
+    settings: HerdNodeSpec
+    gpus: tuple[GpuStatus, ...]
+
+
 class State(_Versioned, frozen=True):
     settings: HerdNodeSpec | None = None  # None until the first word from the controller
     claims: dict[str, PreparedClaim] = msgspec.field(default_factory=dict)  # by UID
+    serving: Serving | None = None
+    resources: tuple[str, ...] = ()  # those of the kubelet's that we have registered
+    pods: dict[str, AdmittedPod] = msgspec.field(default_factory=dict)  # by UID
 
 
 class StateFile:

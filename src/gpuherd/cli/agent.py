@@ -25,6 +25,18 @@ _FOLDER = click.Path(file_okay=False, path_type=Path)
 @options.root
 @click.option("--kubelet-dir", type=_FOLDER, default="/var/lib/kubelet", help="The kubelet's folder.")
 @click.option(
+    "--device-plugin-dir",
+    type=_FOLDER,
+    default="/var/lib/kubelet/device-plugins",
+    help="Where the kubelet meets device plugins, whatever its own folder is.",
+)
+@click.option(
+    "--kubelet-cert",
+    metavar="FILE",
+    callback=options.matching("/.*", "an absolute path"),
+    help="The node's file with the kubelet's serving certificate, or its CA.  [default: pki/kubelet.crt]",
+)
+@click.option(
     "--cdi-dir", type=_FOLDER, default="/var/run/cdi", help="Where the runtime looks for CDI specs."
 )
 @click.option(

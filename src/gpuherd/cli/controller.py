@@ -1,14 +1,18 @@
 """`gpuherd controller`."""
 
+from pathlib import Path
 from typing import Any, get_args
 
 import click
 
 from gpuherd.cli import options
+from gpuherd.controller.extender.server import Ports
 from gpuherd.controller.main import Options, run_controller
 from gpuherd.kube.credentials import Credentials
 from gpuherd.model.api import Mode
 from gpuherd.support.tasks import run_until_stopped
+
+_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 
 
 @click.command()
@@ -23,18 +27,61 @@ from gpuherd.support.tasks import run_until_stopped
     type=click.Choice(get_args(Mode)),
     help="Serve each of Intel's GpuDevicePlugin objects as a pool of this mode.",
 )
+@click.option(
+    "--extender-address",
+    metavar="HOST:PORT",
+    callback=options.address,
+    help="Serve the scheduler extender here. It needs the next four flags.",
+)
+@click.option("--tls-cert", type=_FILE, help="The extender's certificate. All replicas need the same.")
+@click.option("--tls-key", type=_FILE, help="Its key.")
+@click.option("--client-ca", type=_FILE, help="The CA of the schedulers' certificates.")
+@click.option(
+    "--client-name", metavar="CN", multiple=True, help="A common name that is accepted. Repeatable."
+)
+@click.option(
+    "--scheduler-address",
+    metavar="HOST:PORT",
+    callback=options.address,
+    help="Serve the extender to the chart's own scheduler, with certificates that the controller makes.",
+)
+@click.option(
+    "--webhook-address",
+    metavar="HOST:PORT",
+    callback=options.address,
+    help="Serve the webhook that sends GPU pods to that scheduler.",
+)
+@click.option(
+    "--peer-port", type=click.IntRange(0, 65535), default=0, help="Where standbys call the leader; 0 is any."
+)
 @options.observe_only
 @options.health_address
 @options.cluster
 @options.log_level
 def controller(namespace: str | None, kubeconfig: str | None, context: str | None, **flags: Any) -> None:
-    """Give each node its pool's settings, and report on the pools.
+    """Give each node its pool's settings, report on the pools, and place fractional pods.
 
     Any number may run; the one that holds the Lease writes.
 
     Example: gpuherd controller --namespace gpuherd
     """
+    ports = _ports(flags)
+    if ports and flags["observe_only"]:
+        raise click.UsageError("--observe-only places no pods, so it serves no extender or webhook")
     credentials = Credentials.find(kubeconfig, context)
-    run_until_stopped(
-        run_controller(Options(namespace or credentials.access.namespace, **flags), credentials)
-    )
+    namespace = namespace or credentials.access.namespace
+    run_until_stopped(run_controller(Options(namespace, ports=ports, **flags), credentials))
+
+
+def _ports(flags: dict[str, Any]) -> Ports:
+    """Takes its flags out."""
+    together = {
+        name: flags.pop(name)
+        for name in ("extender_address", "tls_cert", "tls_key", "client_ca", "client_name")
+    }
+    spelled = {"--" + name.replace("_", "-"): value for name, value in together.items()}
+    if (given := [flag for flag, value in spelled.items() if value]) and len(given) < len(spelled):
+        raise click.UsageError(f"{given[0]} needs {', '.join(flag for flag in spelled if flag not in given)}")
+    address, certificate, key, client_ca, names = together.values()
+    others = {name: flags.pop(name) for name in ("scheduler_address", "webhook_address", "peer_port")}
+    return Ports(address, (certificate, key, client_ca) if address else None, names, **others)

@@ -13,7 +13,15 @@ from gpuherd.model.codec import to_plain
 from gpuherd.model.gpu import PCI_ID_PATTERN, Gpu
 from gpuherd.model.quantity import Quantity
 
-_INTERNAL = ("by_path", "memory_error", "toolkit_edits")
+_INTERNAL = (
+    "by_path",
+    "memory_error",
+    "monitoring_nodes",
+    "pci_class",
+    "pci_path",
+    "plugin",
+    "toolkit_edits",
+)
 
 
 def _overrides(_: click.Context, __: click.Parameter, entries: tuple[str, ...]) -> dict[str, Quantity]:

@@ -4,6 +4,7 @@ import asyncio
 
 import click
 
+from gpuherd.admin.survey import slot_pods
 from gpuherd.cli import options
 from gpuherd.cli.output import complain, print_data, print_table, size
 from gpuherd.kube.client import Client, Selection
@@ -29,12 +30,8 @@ def get() -> None:
 @click.option(
     "-l", "--selector", default="", metavar="LABELS", help="Only the GPUs of nodes with these labels."
 )
-@click.option(
-    "-n", "--namespace", callback=options.namespace_name, help="Count only this namespace's claims."
-)
-@click.option(
-    "-A", "--all-namespaces", is_flag=True, help="Count the claims of all namespaces, as by default."
-)
+@click.option("-n", "--namespace", callback=options.namespace_name, help="Count only this namespace's pods.")
+@click.option("-A", "--all-namespaces", is_flag=True, help="Count the pods of all namespaces, as by default.")
 @click.option("--no-headers", is_flag=True, help="Leave out the first line.")
 @options.output
 @options.cluster
@@ -74,11 +71,23 @@ async def read_gpus(credentials: Credentials, selector: str = "", namespace: str
                 raise InputError(f"--selector: {error}") if error.code == 400 else error from None
             nodes = [node for node in nodes if node.name in chosen]
         claims = await client.list_if_served(Selection(ResourceClaim, namespace))
-    return usage(nodes, claims)
+        return usage(nodes, claims, await slot_pods(client, nodes, namespace))
 
 
 def print_gpus(found: list[GpuUsage], *, wide: bool = False, headers: bool = True) -> None:
-    header = ("NODE", "NAME", "HEALTH", "SHARES", "MEMORY", "PODS", "POOL", "PCI ID", "PRODUCT", "MESSAGE")
+    header = (
+        "NODE",
+        "NAME",
+        "HEALTH",
+        "SHARES",
+        "MEMORY",
+        "PODS",
+        "MILLICORES",
+        "POOL",
+        "PCI ID",
+        "PRODUCT",
+        "MESSAGE",
+    )
     rows = [*([header] if headers else []), *(_row(gpu, wide) for gpu in found)]
     print_table(row if wide else row[:6] for row in rows)
 
@@ -95,6 +104,7 @@ def _row(gpu: GpuUsage, wide: bool) -> tuple[object, ...]:
         shares,
         memory,
         pods,
+        gpu.allocated_millicores,
         gpu.pool,
         gpu.pci_id,
         gpu.product,

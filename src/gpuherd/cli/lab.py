@@ -13,6 +13,11 @@ from gpuherd.lab.process import Process
 from gpuherd.lab.teardown import MARKER, take_down
 from gpuherd.model.errors import HerdError
 
+_POOLS: dict[str, dict[str, object]] = {
+    "DRA": {},
+    "DevicePlugin": {"mode": "DevicePlugin"},
+    "Fractional": {"mode": "DevicePlugin", "fractional": True},
+}
 _folder = click.option(
     "--dir",
     "folder",
@@ -46,6 +51,7 @@ def lab() -> None:
     ),
     help="The version to run.",
 )
+@click.option("--mode", type=click.Choice(list(_POOLS)), default="DRA", help="How its pool offers the GPUs.")
 @click.option("--default-gates", is_flag=True, help="Leave DRA's alpha feature gates off.")
 @click.option(
     "--image",
@@ -53,7 +59,9 @@ def lab() -> None:
     help="Install the chart with Helm, and run gpuherd as pods from this image archive.",
 )
 @click.option("--no-install", is_flag=True, help="With --image: load it, and leave installing to you.")
-def up(folder: Path, kubernetes: str, default_gates: bool, image: Path | None, no_install: bool) -> None:
+def up(
+    folder: Path, kubernetes: str, mode: str, default_gates: bool, image: Path | None, no_install: bool
+) -> None:
     """Start the lab, with an Intel, an NVIDIA and an AMD node.
 
     Standard output is for the shell. Example: eval "$(gpuherd lab up)"
@@ -62,7 +70,14 @@ def up(folder: Path, kubernetes: str, default_gates: bool, image: Path | None, n
         raise click.UsageError("--no-install needs --image")
     if not image:
         warn_if_no_kubelets()
-    plan = Plan(kubernetes=kubernetes, dra_gates=not default_gates, image=image, install=not no_install)
+    plan = Plan(
+        pool=_POOLS[mode],
+        extender=not image,
+        kubernetes=kubernetes,
+        dra_gates=not default_gates,
+        image=image,
+        install=not no_install,
+    )
     with steps() as progress:
         started = Lab.up(folder, plan, progress)
         progress("The lab is up. To use it:")

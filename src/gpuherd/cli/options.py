@@ -41,7 +41,7 @@ nvidia_driver_root = click.option(
 )
 
 
-def _address(_: click.Context, __: click.Parameter, value: str | None) -> tuple[str, int] | None:
+def address(_: click.Context, __: click.Parameter, value: str | None) -> tuple[str, int] | None:
     if value is None:
         return None
     found = re.fullmatch(r"(?:\[([0-9a-fA-F:.]+)\]|([\w.-]*)):([0-9]{1,5})", value)
@@ -51,7 +51,7 @@ def _address(_: click.Context, __: click.Parameter, value: str | None) -> tuple[
 
 
 health_address = click.option(
-    "--health-address", metavar="HOST:PORT", callback=_address, help="Serve /healthz and /readyz here."
+    "--health-address", metavar="HOST:PORT", callback=address, help="Serve /healthz and /readyz here."
 )
 observe_only = click.option(
     "--observe-only", is_flag=True, help="Report GPUs but offer none, whatever the pools say."

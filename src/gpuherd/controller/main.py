@@ -1,4 +1,4 @@
-"""The controller: a HerdNode for each Node, a status for each pool, and the DeviceClass."""
+"""The controller's wiring. It makes a HerdNode for each Node, pools' statuses, and the DeviceClass."""
 
 import asyncio
 import logging
@@ -11,8 +11,10 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from gpuherd.controller.device_plugins import DevicePlugins
+from gpuherd.controller.extender.server import Ports
+from gpuherd.controller.intel_plugins import IntelPlugins
 from gpuherd.controller.queue import WorkQueue
+from gpuherd.controller.slot_pools import SlotPools
 from gpuherd.kube.access import PermissionCheck
 from gpuherd.kube.client import Client, Selection
 from gpuherd.kube.credentials import Credentials
@@ -28,6 +30,7 @@ from gpuherd.model.meta import Condition, ObjectMeta, condition
 from gpuherd.pools.membership import claimants, node_spec, observing, rivals
 from gpuherd.pools.pool_status import Member, pool_status, with_condition, without_agent
 from gpuherd.sharing.devices import DEVICE_CLASS
+from gpuherd.sharing.steering import steering_labels
 from gpuherd.support.probes import Address, serve_probes
 
 log = logging.getLogger(__name__)
@@ -43,11 +46,12 @@ class Options:
     observe_only: bool
     gpu_device_plugins: Mode | None
     health_address: Address | None
+    ports: Ports
 
 
 async def run_controller(options: Options, credentials: Credentials) -> None:
     async with Client(credentials, "controller") as client:
-        controller = Controller(client, options)
+        controller = Controller(client, options, credentials.access.server)
         async with serve_probes(options.health_address, controller.why_unready):
             await controller.run()
 
@@ -55,11 +59,9 @@ async def run_controller(options: Options, credentials: Credentials) -> None:
 class Controller:
     """A standby keeps its caches and queues too, so that taking over costs the API server no list."""
 
-    def __init__(self, client: Client, options: Options) -> None:
+    def __init__(self, client: Client, options: Options, api_server: str) -> None:
         self._client = client
         self._observe_only = options.observe_only
-        identity = f"{socket.gethostname()}_{secrets.token_hex(4)}"
-        self._election = Election(client, ObjectMeta(name=LEASE_NAME, namespace=options.namespace), identity)
         self._node_queue = WorkQueue("node", self._reconcile_node)
         self._status_queue = WorkQueue("pool", self._report_pools)
         self._class_queue = WorkQueue("DeviceClass", self._ensure_class)
@@ -80,18 +82,41 @@ class Controller:
         if not options.observe_only:
             self._informers.append(self._classes)
             self._queues.append(self._class_queue)
-        self._plugins: DevicePlugins | None = None
+        self._plugins: IntelPlugins | None = None
         if mode := options.gpu_device_plugins:
-            self._plugins = DevicePlugins(client, self._writer, self._pools, mode, self._report_soon)
+            self._plugins = IntelPlugins(client, self._writer, self._pools, mode, self._report_soon)
             self._informers.append(self._plugins.informer)
             self._queues.append(self._plugins.queue)
-        enabled = permissions.features(observe_only=options.observe_only, gpu_device_plugins=bool(mode))
+        self._slots: SlotPools | None = None
+        identity = f"{socket.gethostname()}_{secrets.token_hex(4)}"
+        if not options.observe_only:
+            self._slots = SlotPools(
+                client,
+                self._nodes,
+                self._herd_nodes,
+                self._writer,
+                options.ports,
+                options.namespace,
+                api_server,
+            )
+            self._informers += self._slots.informers
+            identity += self._slots.peer_address and f"@{self._slots.peer_address}"  # where standbys find it
+        self._election = Election(client, ObjectMeta(name=LEASE_NAME, namespace=options.namespace), identity)
+        enabled = permissions.features(
+            observe_only=options.observe_only,
+            gpu_device_plugins=bool(mode),
+            scheduler=bool(options.ports.scheduler_address),
+            webhook=bool(options.ports.webhook_address),
+        )
         wanted = permissions.needed("controller", enabled)
         self._permissions = PermissionCheck(client, wanted, options.namespace, self._permissions_checked)
 
     def why_unready(self) -> str:
         reading = not all(informer.synced.is_set() for informer in self._informers)
-        return self._permissions.why_unready or ("it is still reading the cluster" if reading else "")
+        cause = (
+            "it is still reading the cluster" if reading else self._slots.why_unready if self._slots else ""
+        )
+        return self._permissions.why_unready or cause
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
@@ -99,6 +124,8 @@ class Controller:
             tasks.create_task(self._refusal_queue.work())
             for informer in self._informers:
                 tasks.create_task(informer.run())
+            if self._slots:
+                tasks.create_task(self._slots.run(self._election))
             # Half a picture would look like nodes without a pool, and withdraw their GPUs.
             for informer in self._informers:
                 await informer.synced.wait()
@@ -111,6 +138,8 @@ class Controller:
         async with asyncio.TaskGroup() as tasks:
             for queue in self._queues:
                 tasks.create_task(queue.work())
+            if self._slots:
+                tasks.create_task(self._slots.lead())
             while True:
                 self._class_queue.add(DRIVER)  # an upgrade can bring the API, and no event tells of that
                 await asyncio.sleep(_RECHECK_DRA)
@@ -129,6 +158,8 @@ class Controller:
 
     def _node_changed(self, node: Node | HerdNode) -> None:
         self._node_queue.add(node.name)
+        if self._slots:
+            self._slots.node_changed(node)
         self._report_soon()
 
     def _pool_changed(self, pool: GpuPool) -> None:
@@ -159,10 +190,12 @@ class Controller:
         if node is None:
             return  # the garbage collector removes its HerdNode
         pools = claimants(node, self._pools.items.values(), present)
-        served_by = rivals(node, self._slice_drivers.get(name, {}).values())
-        spec = node_spec(pools, served_by, present.spec if present else None)
+        served_by = rivals(node, self._slice_drivers.get(name, {}).values(), present)
+        spec = node_spec(pools, served_by, present)
         if self._observe_only:
             spec = observing(spec)
+        elif spec.fractional:
+            spec = replace(spec, kubelet=node.kubelet_address, steering=steering_labels(node.metadata.labels))
         owners = (node.as_owner(),)
         if present is None:
             written = await self._writer().create(

@@ -7,14 +7,16 @@ from datetime import datetime, timedelta
 from typing import Any
 
 from gpuherd.diagnosis.findings import Finding, some_of
-from gpuherd.diagnosis.survey import Component, Survey
+from gpuherd.diagnosis.survey import Survey
+from gpuherd.model.api import HerdNode
 from gpuherd.model.core import Event, Lease, Pod
 from gpuherd.model.crds import crds
-from gpuherd.model.install import AGENT_ACCOUNT, PROGRAMS
+from gpuherd.model.install import AGENT_ACCOUNT, LEASE_NAME, PROGRAMS
 from gpuherd.model.manifests import (
     AdmissionPolicy,
     ClusterRoleBinding,
     Crd,
+    Deployment,
     PolicyBinding,
     RoleBinding,
     Workload,
@@ -110,10 +112,20 @@ def missing_permissions(survey: Survey) -> Iterator[Finding]:
             yield Finding("MissingPermission", refusal(user, missing, component.namespace), fix)
 
 
+def _is_enforced(survey: Survey, part: str) -> bool:
+    policies = {policy.name for policy in survey.part(part, AdmissionPolicy)}
+    bound = (binding.spec for binding in survey.part(part, PolicyBinding))
+    return any(spec.policy_name in policies and "Deny" in spec.validation_actions for spec in bound)
+
+
+def unprotected_placements(survey: Survey) -> Iterator[Finding]:
+    if any(node.spec.fractional for node in survey.of(HerdNode)) and not _is_enforced(survey, "placement"):
+        message = "tenants can write placement annotations: their admission policy is missing or not enforced"
+        yield Finding("PlacementsUnprotected", message, APPLY_AGAIN)
+
+
 def unconfined_agents(survey: Survey) -> Iterator[Finding]:
-    policies = {policy.name for policy in survey.part("agent", AdmissionPolicy)}
-    bound = (binding.spec for binding in survey.part("agent", PolicyBinding))
-    enforced = any(spec.policy_name in policies and "Deny" in spec.validation_actions for spec in bound)
+    enforced = _is_enforced(survey, "agent")
     risk = "an agent could write other nodes' objects"
     for agent in (component for component in survey.components if component.program == "agent"):
         if not enforced:
@@ -135,12 +147,14 @@ def unready_components(survey: Survey) -> Iterator[Finding]:
             yield Finding("InstalledTwice", f"the {program} is installed in {where}", "remove all but one")
         for component in found:
             if component.workload:
-                yield from _unready(survey, component, component.workload)
+                yield from _unready(survey, program, component.workload)
+    for scheduler in survey.part("scheduler", Deployment):
+        yield from _unready(survey, "scheduler", scheduler)
 
 
-def _unready(survey: Survey, component: Component, workload: Workload) -> Iterator[Finding]:
-    namespace = component.namespace
-    pods = [pod for pod in survey.part(component.program, Pod) if pod.metadata.namespace == namespace]
+def _unready(survey: Survey, part: str, workload: Workload) -> Iterator[Finding]:
+    namespace = workload.metadata.namespace
+    pods = [pod for pod in survey.part(part, Pod) if pod.metadata.namespace == namespace]
     unready = {pod.metadata.uid: pod.name for pod in pods if not (pod.ready or pod.ending)}
     if workload.ready >= workload.desired and not unready:  # old pods can make up the count in an upgrade
         return
@@ -167,7 +181,7 @@ def _unready(survey: Survey, component: Component, workload: Workload) -> Iterat
 
 def leader(survey: Survey, now: datetime) -> str | None:
     """The controller that holds the Lease, by its pod's or its machine's name."""
-    for lease in survey.of(Lease):
+    for lease in (lease for lease in survey.of(Lease) if lease.name == LEASE_NAME):
         renewed = lease.spec.renew_time
         if lease.spec.holder_identity and renewed and now - datetime.fromisoformat(renewed) < _LEASE_SILENCE:
             return lease.spec.holder_identity.partition("_")[0]

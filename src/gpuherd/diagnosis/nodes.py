@@ -1,5 +1,6 @@
 """What can be wrong with nodes and pools."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 
@@ -8,14 +9,14 @@ from gpuherd.diagnosis.install import APPLY_AGAIN
 from gpuherd.diagnosis.survey import Survey
 from gpuherd.model import api
 from gpuherd.model.api import GpuPool, HerdNode
-from gpuherd.model.core import Node
+from gpuherd.model.core import Lease, Node
 from gpuherd.model.dra import SliceSummary
 from gpuherd.model.gpu import NO_NVIDIA_DRIVER, lacks_driver
-from gpuherd.model.install import UNINSTALL_ANNOTATION
+from gpuherd.model.install import LEASE_NAME, UNINSTALL_ANNOTATION
 from gpuherd.model.intel import GpuDevicePlugin
 from gpuherd.model.meta import find_condition
 from gpuherd.model.runtime import Runtime
-from gpuherd.pools.device_plugin import INVALID_PLUGIN, POOL_PREFIX, source_of
+from gpuherd.pools.intel_plugin import INVALID_PLUGIN, POOL_PREFIX, source_of
 from gpuherd.pools.membership import claimants, rivals
 from gpuherd.pools.pool_status import without_agent
 
@@ -24,7 +25,7 @@ _FIXES = {
     api.MISSING_PERMISSION: f"{APPLY_AGAIN}; the agent checks again within a minute",
     api.NOT_REGISTERED: "set the chart's kubeletDir to the kubelet's --root-dir, and see the kubelet's log",
     api.PUBLISH_FAILED: "see the agent's log, and any admission policy or quota that the message names",
-    api.DRA_NOT_SERVED: "use Kubernetes 1.34 or later with DynamicResourceAllocation on, or set mode Observe",
+    api.DRA_NOT_SERVED: "set mode DevicePlugin, or use Kubernetes 1.34 or later with DRA on",
 }
 _LABELLERS = {
     "nfd.node.kubernetes.io/feature-labels": "node-feature-discovery",
@@ -59,6 +60,9 @@ def _reported(node: HerdNode, excused: bool) -> Iterator[Finding]:
         yield _split("RuntimeUnknown", ready.message)._replace(severity="note")
     if sharing and sharing.status == "False":
         yield _split("GateDisabled", sharing.message)
+    if fallback := find_condition(status.conditions, api.PODS_FROM_API_SERVER):
+        cause = re.sub(r" at \S+", "", fallback.message, count=1)  # without its address, so that nodes group
+        yield _split(fallback.type, cause)._replace(severity="note")
     for problem in status.problems:
         if lacks_driver(problem) or NO_NVIDIA_DRIVER in problem:
             fix = "install and load that driver" + ", or put the ID in the pool's denyIDs" * bool(
@@ -82,24 +86,34 @@ def _split(code: str, text: str) -> Finding:
 
 def old_runtimes(survey: Survey) -> Iterator[Finding]:
     """The kubelet reports the version, so this holds even where the agent cannot reach the runtime."""
-    using_dra = {node.name for node in survey.of(HerdNode) if node.spec.mode == "DRA" and node.status.gpus}
+    with_gpus = (node for node in survey.of(HerdNode) if node.status.gpus)
+    using_cdi = {node.name for node in with_gpus if node.spec.mode == "DRA" or node.spec.fractional}
     for node in survey.of(Node):
         name, _, version = node.status.node_info.container_runtime_version.partition("://")
-        if node.name in using_dra and (problem := Runtime(name, version).cdi_problem()):
+        if node.name in using_cdi and (problem := Runtime(name, version).cdi_problem()):
             yield _split(api.RUNTIME_WITHOUT_CDI, problem)._replace(nodes=(node.name,))
+
+
+def missing_extender(survey: Survey) -> Iterator[Finding]:
+    """A controller that serves one gives its address in the Lease."""
+    holders = [lease.spec.holder_identity for lease in survey.of(Lease) if lease.name == LEASE_NAME]
+    for pool in survey.of(GpuPool) if any(holders) and not any("@" in holder for holder in holders) else ():
+        if pool.spec.fractional:
+            message = f"pool {pool.name} is fractional, but no extender runs; pods may be sent to full GPUs"
+            yield Finding("NoExtender", message, "set the chart's scheduler.enabled or extender.enabled")
 
 
 def rival_stacks(survey: Survey) -> Iterator[Finding]:
     """On a node that gpuherd only observes, another stack is as it should be."""
-    specs = {node.name: node.spec for node in survey.of(HerdNode)}
+    reports = {node.name: node for node in survey.of(HerdNode)}
     drivers = defaultdict(list)
     for found in survey.of(SliceSummary):
         drivers[found.spec.node_name].append(found.spec.driver)
     for node in survey.of(Node):
-        spec = specs.get(node.name, api.HerdNodeSpec())
+        spec = reports[node.name].spec if node.name in reports else api.HerdNodeSpec()
         here = Finding("", "", "", (node.name,), "note" if spec.mode == "Observe" else "error")
         take_over, effect = "`kubectl delete herdnode NODE`", "so gpuherd offers no GPU there"
-        if offering := rivals(node, drivers[node.name]):
+        if offering := rivals(node, drivers[node.name], reports.get(node.name)):
             message = f"another plugin or driver offers {', '.join(offering)}, {effect}"
             fix = f"remove it and its pods, then {take_over}; or put the node in a pool of mode Observe"
             yield here._replace(code="RivalPlugin", message=message, fix=fix)

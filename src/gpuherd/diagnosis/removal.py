@@ -10,7 +10,7 @@ from gpuherd.model.dra import DeviceClass, ResourceClaim, ResourceSlice
 from gpuherd.model.install import MADE_BY_CONTROLLER
 from gpuherd.model.manifests import SUPPORTING_KINDS, Crd, DaemonSet, Deployment
 from gpuherd.model.meta import ApiObject, find_condition
-from gpuherd.pools.device_plugin import source_of
+from gpuherd.pools.intel_plugin import source_of
 
 REMOVED_KINDS = (Deployment, DaemonSet, *SUPPORTING_KINDS, Crd, GpuPool, Lease, ResourceSlice, DeviceClass)
 

@@ -1,6 +1,7 @@
 """What `status` shows. No field has a default, so that JSON never leaves one out."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from contextlib import suppress
 from datetime import datetime
 
@@ -8,6 +9,7 @@ from gpuherd.diagnosis.install import leader
 from gpuherd.diagnosis.survey import Component, Survey, UnreadError
 from gpuherd.model.api import READY, SHARING, GpuPool, HerdNode
 from gpuherd.model.codec import Record
+from gpuherd.model.core import Pod, TenantPod
 from gpuherd.model.dra import ResourceClaim
 from gpuherd.model.meta import Condition, find_condition
 from gpuherd.pools.pool_status import WAITING
@@ -68,12 +70,13 @@ class Summary(Record, frozen=True):
 def summarise(survey: Survey, now: datetime) -> Summary:
     nodes, pools = (sorted(survey.of(HerdNode), key=lambda node: node.name), survey.of(GpuPool))
     components, holder, claims = None, None, None
+    pods: Sequence[Pod] = ()
     with suppress(UnreadError):
         components = list(map(_component, survey.components))
     with suppress(UnreadError):
         holder = leader(survey, now)
     with suppress(UnreadError):
-        claims = survey.of(ResourceClaim)
+        claims, pods = survey.of(ResourceClaim), survey.of(TenantPod)
     reports = {node.name: _conditions(node) for node in nodes}
     counts = NodeCounts(
         total=len(nodes),
@@ -87,7 +90,7 @@ def summarise(survey: Survey, now: datetime) -> Summary:
         leader=holder,
         pools=list(map(_pool, pools)),
         nodes=counts,
-        gpus=_gpus(usage(nodes, claims or ()), claims is not None),
+        gpus=_gpus(usage(nodes, claims or (), pods), claims is not None),
         conditions=_troubles(reports, {pool.name: pool.status.conditions for pool in pools if pool.status}),
     )
 

@@ -45,6 +45,8 @@ class Component:
         enabled = permissions.features(
             observe_only=self.has_flag("--observe-only"),
             gpu_device_plugins=self.has_flag("--gpu-device-plugins"),
+            scheduler=self.has_flag("--scheduler-address"),
+            webhook=self.has_flag("--webhook-address"),
         )
         return permissions.needed(self.program, enabled)
 
@@ -79,5 +81,5 @@ class Survey:
             ]
         return found
 
-    def part(self, program: Program, kind: type[K]) -> list[K]:
-        return [found for found in self.of(kind) if found.metadata.labels.get(COMPONENT_LABEL) == program]
+    def part(self, name: str, kind: type[K]) -> list[K]:
+        return [found for found in self.of(kind) if found.metadata.labels.get(COMPONENT_LABEL) == name]

@@ -7,7 +7,8 @@ from msgspec.structs import replace
 from gpuherd.host import drm
 from gpuherd.host.files import HostFiles
 from gpuherd.host.pci import DISPLAY_CLASS, PciDevice, driver_version
-from gpuherd.model.gpu import Gpu, gpu_name
+from gpuherd.model.gpu import Gpu, PluginNames, gpu_name
+from gpuherd.model.resources import GPU_RESOURCE
 
 _DRIVER = "amdgpu"
 _KFD = "/dev/kfd"
@@ -41,7 +42,7 @@ class Amd:
         # Every partition but the first is a platform device. Spare ones exist, and kfd omits those.
         spares = files.names(_PLATFORM, r"amdgpu_xcp[_.]\d+")
         platform = {
-            nodes[-1]: nodes for xcp in spares if (nodes := drm.drm_nodes(files, f"{_PLATFORM}/{xcp}"))
+            nodes[-1]: (xcp, nodes) for xcp in spares if (nodes := drm.drm_nodes(files, f"{_PLATFORM}/{xcp}"))
         }
         cards = {device: drm.drm_nodes(files, device.path) for device in devices}
         card_nodes = {node for nodes in cards.values() for node in nodes}
@@ -63,7 +64,9 @@ class Amd:
                 # If kfd cannot be read, the mode still tells that the card's own nodes are only a part of it.
                 if others or mode in _DIVIDED:
                     parts = [first, *others] if first else others
-                    gpus += _partitions(files, device, card, parts, {nodes[-1]: nodes, **platform})
+                    gpus += _partitions(
+                        files, device, card, parts, {nodes[-1]: (device.address, nodes), **platform}
+                    )
                     if not first:
                         files.problems.append(f"{device.address}: kfd does not list all its partitions")
                     continue
@@ -81,6 +84,7 @@ class Amd:
         ]
 
     def _card(self, files: HostFiles, device: PciDevice, kfd: _KfdNode | None, nodes: tuple[str, ...]) -> Gpu:
+        by_profile = f"amd.com/{_profile(files, device)}"
         card = replace(
             device.as_gpu(self.name, _DRIVER),
             product=files.text(f"{device.path}/product_name"),
@@ -88,6 +92,9 @@ class Amd:
             uuid=files.text(f"{device.path}/unique_id"),
             memory_bytes=max(0, files.number(f"{device.path}/mem_info_vram_total") or 0) or None,
             device_nodes=nodes,
+            plugin=PluginNames(
+                "amd.com/gpu", device.address, by_profile if GPU_RESOURCE.fullmatch(by_profile) else ""
+            ),
         )
         if not kfd:
             return card
@@ -100,26 +107,37 @@ class Amd:
         )
 
 
+def _profile(files: HostFiles, device: PciDevice) -> str:
+    modes = (files.text(f"{device.path}/current_{kind}_partition") for kind in ("compute", "memory"))
+    return "_".join(mode.lower() for mode in modes if mode)
+
+
 def _partitions(
-    files: HostFiles, device: PciDevice, card: Gpu, parts: list[_KfdNode], nodes: dict[str, tuple[str, ...]]
+    files: HostFiles,
+    device: PciDevice,
+    card: Gpu,
+    parts: list[_KfdNode],
+    owners: dict[str, tuple[str, tuple[str, ...]]],
 ) -> list[Gpu]:
-    modes = [files.text(f"{device.path}/current_{kind}_partition") for kind in ("compute", "memory")]
+    """`owners` has, by render node, the name of its device in sysfs and all of that device's nodes."""
     partitions: dict[int, Gpu] = {}
     for part in parts:
         name = gpu_name(device.address, f"part{part.function}")
         if part.function in partitions:
             files.problems.append(f"{name}: kfd lists it twice; {part.render_node} is left out")
-        elif part.render_node not in nodes:
+        elif part.render_node not in owners:
             files.problems.append(f"{name}: its device node {part.render_node} is missing")
         else:
+            owner, nodes = owners[part.render_node]
             partitions[part.function] = replace(
                 card,
                 name=name,
                 type="partition",
-                profile="_".join(mode.lower() for mode in modes if mode) or None,
+                profile=_profile(files, device) or None,
                 uuid=card.uuid and f"{card.uuid}-{part.function}",  # siblings share the card's ID
                 memory_bytes=part.memory_bytes,
-                device_nodes=nodes[part.render_node],
+                device_nodes=nodes,
+                plugin=replace(card.plugin, device_id=owner),
             )
     return list(partitions.values())
 

@@ -49,6 +49,11 @@ class Discovery:
             gpus=tuple(sorted((gpu for part in parts for gpu in part.gpus), key=lambda gpu: gpu.name)),
             problems=tuple(dict.fromkeys(problem for part in parts for problem in part.problems)),
             on_bus=frozenset(device.address for device in devices),
+            vendors=tuple(
+                vendor.name
+                for vendor in self._vendors
+                if any(device.id.startswith(vendor.pci_vendor) for device in devices)
+            ),
         )
 
     def _start(self, vendor: Vendor, devices: list[PciDevice], deadline: float) -> Callable[[], Inventory]:

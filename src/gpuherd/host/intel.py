@@ -6,7 +6,7 @@ from gpuherd.host import drm
 from gpuherd.host.files import HostFiles
 from gpuherd.host.intel_memory import local_memory
 from gpuherd.host.pci import DISPLAY_CLASS, PciDevice, driver_version
-from gpuherd.model.gpu import Gpu
+from gpuherd.model.gpu import Gpu, PluginNames
 
 _DRIVERS = ("i915", "xe")
 # The kernel names no Intel GPU, and pci.ids differs between nodes, which would break selectors.
@@ -76,6 +76,8 @@ class Intel:
             tiles=1 if integrated else tiles,  # an integrated GPU's second GT is its media engine
             device_nodes=nodes,
             by_path=drm.links_to(nodes, links),
+            monitoring_nodes=_mei_nodes(files, device),
+            plugin=PluginNames(f"gpu.intel.com/{driver}", names[0]),
         )
 
     def _ask_driver(self, files: HostFiles, node: str, driver: str) -> int:
@@ -85,3 +87,10 @@ class Intel:
         if node not in self._answers or self._answers[node][0] != identity:
             self._answers[node] = identity, local_memory(path, driver)
         return self._answers[node][1]
+
+
+def _mei_nodes(files: HostFiles, device: PciDevice) -> tuple[str, ...]:
+    """The way to a discrete card's firmware."""
+    folders = files.names(device.path, r".*\.mei-.*")
+    names = (name for folder in folders for name in files.names(f"{device.path}/{folder}/mei"))
+    return tuple(path for name in names if files.exists(path := f"/dev/{name}"))

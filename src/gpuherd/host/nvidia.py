@@ -11,7 +11,7 @@ from gpuherd.host.files import HostFiles
 from gpuherd.host.nvidia_driver import DEFAULT_ROOTS, LIBRARY, Driver
 from gpuherd.host.nvml_report import MigDevice, NvmlGpu, NvmlReport
 from gpuherd.host.pci import DISPLAY_CLASS, PciDevice
-from gpuherd.model.gpu import NO_NVIDIA_DRIVER, Gpu, Inventory, gpu_name
+from gpuherd.model.gpu import NO_NVIDIA_DRIVER, Gpu, Inventory, PluginNames, gpu_name
 from gpuherd.support.backoff import Backoff
 from gpuherd.support.child import ChildError
 
@@ -86,7 +86,7 @@ class Nvidia:
         shared = tuple(node for node in _SHARED_NODES if files.exists(node))
         for found in sorted(report.gpus, key=lambda found: found.address):
             card = cards.get(found.address) or PciDevice(
-                found.address, "", found.pci_id, DISPLAY_CLASS, _DRIVER, None, None
+                found.address, "", found.pci_id, "0302", _DRIVER, None, None
             )
             gpu = replace(
                 card.as_gpu(self.name, _DRIVER),
@@ -96,6 +96,7 @@ class Nvidia:
                 memory_bytes=found.memory_bytes,
                 integrated=found.memory_bytes is None,
                 device_nodes=(f"/dev/nvidia{found.minor}", *shared),
+                plugin=_plugin_names(found.uuid),
             )
             if found.mig_devices is None:
                 dri = drm.drm_nodes(files, card.path) if card.path else ()
@@ -116,15 +117,27 @@ def _mig_gpu(files: HostFiles, parent: Gpu, minor: int, device: MigDevice) -> Gp
     instance = f"gpu{minor}/gi{device.gpu_instance}"
     capabilities = (f"{instance}/access", f"{instance}/ci{device.compute_instance}/access")
     nodes = tuple(f"/dev/nvidia-caps/nvidia-cap{minors[name]}" for name in capabilities if name in minors)
+    profile = device.name.partition(" MIG ")[2]
     return replace(
         parent,
         name=gpu_name(parent.pci_address, f"mig-{device.gpu_instance}-{device.compute_instance}"),
         type="partition",
         product=device.name,
-        profile=device.name.partition(" MIG ")[2] or None,
+        profile=profile or None,
         uuid=device.uuid,
         memory_bytes=device.memory_bytes,
         device_nodes=parent.device_nodes + nodes,
+        plugin=_plugin_names(device.uuid, profile),
+    )
+
+
+def _plugin_names(uuid: str, profile: str = "") -> PluginNames:
+    return PluginNames(
+        resource="nvidia.com/gpu",
+        device_id=uuid,
+        profile_resource=profile and f"nvidia.com/mig-{profile.replace('+', '.')}",
+        shared_suffix=".shared",
+        variable="NVIDIA_VISIBLE_DEVICES",
     )
 
 

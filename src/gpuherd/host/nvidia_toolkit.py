@@ -17,7 +17,7 @@ from gpuherd.host.drm import drm_nodes
 from gpuherd.host.files import HostFiles
 from gpuherd.host.nvidia_driver import Driver
 from gpuherd.model.cdi import CdiSpec, Edits, merged
-from gpuherd.model.gpu import Gpu
+from gpuherd.model.gpu import NO_CDI_SPEC, Gpu
 from gpuherd.support.child import ChildError, output_of
 from gpuherd.support.documents import MAX_BYTES, parse_documents
 
@@ -59,7 +59,7 @@ class Toolkit:
         return [
             replace(gpu, toolkit_edits=edits)
             if (edits := edits_for(gpu))
-            else replace(gpu, problem=f"it has no current CDI spec, and {failure}")
+            else replace(gpu, problem=f"{NO_CDI_SPEC}, and {failure}")
             for gpu in gpus
         ]
 

@@ -17,10 +17,14 @@ class PciDevice:
     address: str
     path: str  # its folder in sysfs
     id: str  # vendor:device
-    base_class: int
+    pci_class: str  # with its subclass: 0380
     driver: str | None
     numa_node: int | None
     physical_function: str | None
+
+    @property
+    def base_class(self) -> int:
+        return int(self.pci_class[:2], 16)
 
     def as_gpu(self, vendor: str, kernel_driver: str) -> Gpu:
         """What PCI alone says of a GPU; the vendor's module adds the rest."""
@@ -30,6 +34,8 @@ class PciDevice:
             vendor=vendor,
             pci_address=self.address,
             pci_id=self.id,
+            pci_class=self.pci_class,
+            pci_path=tuple(self.path[root.start(1) :].split("/")) if root else (),
             pcie_root=root[1] if root else None,
             numa_node=self.numa_node,
             physical_function=self.physical_function,
@@ -69,8 +75,9 @@ def _read(files: HostFiles, path: str) -> PciDevice | None:
     class_code = files.number(f"{path}/class", 16)
     if class_code is None and not files.exists(f"{path}/drm"):
         return None
-    base_class = DISPLAY_CLASS if class_code is None else class_code >> 16
-    if base_class not in (DISPLAY_CLASS, ACCELERATOR_CLASS):
+    if class_code is None:
+        class_code = DISPLAY_CLASS << 16
+    if class_code >> 16 not in (DISPLAY_CLASS, ACCELERATOR_CLASS):
         return None
     uevent = files.table(f"{path}/uevent", "=")
     address = uevent.get("PCI_SLOT_NAME", path.rpartition("/")[2])
@@ -86,7 +93,7 @@ def _read(files: HostFiles, path: str) -> PciDevice | None:
         address=address,
         path=path,
         id=pci_id,
-        base_class=base_class,
+        pci_class=f"{class_code >> 8:04x}",
         driver=files.link_name(f"{path}/driver") or uevent.get("DRIVER"),
         numa_node=numa_node if numa_node is not None and numa_node >= 0 else None,
         physical_function=files.link_name(f"{path}/physfn"),

@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncGenerator, AsyncIterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Generic, Self, TypeVar
+from typing import Any, Generic, Self, TypeVar
 from urllib.parse import quote
 
 import msgspec
@@ -11,6 +11,7 @@ from gpuherd.kube.credentials import Credentials
 from gpuherd.kube.errors import ApiError, KubeError, Status
 from gpuherd.kube.transport import Transport
 from gpuherd.model.codec import Record, decode, encode, to_plain
+from gpuherd.model.core import Pod
 from gpuherd.model.meta import ApiObject
 from gpuherd.model.versions import KubeVersion
 
@@ -90,15 +91,49 @@ class Client:
         """Replace whole fields, given as JSON pointers, unless the object has changed since `seen`."""
         fields = {"/metadata/resourceVersion": seen.metadata.resource_version, **fields}
         patch = [{"op": "add", "path": pointer, "value": value} for pointer, value in fields.items()]
-        path = _path(type(seen), seen.metadata.namespace, seen.name) + (
-            "/status" if "/status" in fields else ""
-        )
+        path = _path_of(seen) + ("/status" if "/status" in fields else "")
         return await self._call("PATCH", path, type(seen), body=patch)
 
     async def annotate(self, seen: ApiObject, key: str, value: str | None) -> None:
         """Set or remove one annotation, whatever else has changed."""
-        path = _path(type(seen), seen.metadata.namespace, seen.name)
-        await self._call("PATCH", path, Record, body={"metadata": {"annotations": {key: value}}})
+        await self._call("PATCH", _path_of(seen), Record, body={"metadata": {"annotations": {key: value}}})
+
+    async def merge_status(self, seen: K, patch: Mapping[str, Any], *, unchanged: bool = False) -> K:
+        """A merge patch of the object that was seen, and if `unchanged`, only of that very version.
+
+        It may set labels and annotations too, and so needs no right to change a spec.
+        """
+        guard = (
+            {"resourceVersion": seen.metadata.resource_version} if unchanged else {"uid": seen.metadata.uid}
+        )
+        body = {**patch, "metadata": {**patch.get("metadata", {}), **guard}}
+        return await self._call("PATCH", _path_of(seen) + "/status", type(seen), body=body)
+
+    async def bind(self, pod: Pod, node: str, annotations: Mapping[str, str]) -> None:
+        """The annotations reach the pod in the same write."""
+        metadata = {"name": pod.name, "uid": pod.metadata.uid, "annotations": annotations}
+        body = {
+            "apiVersion": "v1",
+            "kind": "Binding",
+            "metadata": metadata,
+            "target": {"kind": "Node", "name": node},
+        }
+        await self._call("POST", _path_of(pod) + "/binding", Record, body=body)
+
+    async def evict(self, pod: Pod, *, dry_run: bool = False) -> None:
+        """Within its disruption budgets. A pod that is gone needs nothing more."""
+        options = {"preconditions": {"uid": pod.metadata.uid}, "dryRun": ["All"] * dry_run}
+        body = {
+            "apiVersion": "policy/v1",
+            "kind": "Eviction",
+            "metadata": {"name": pod.name},
+            "deleteOptions": options,
+        }
+        try:
+            await self._call("POST", _path_of(pod) + "/eviction", Record, body=body)
+        except ApiError as error:
+            if not error.not_found:
+                raise
 
     async def review(self, api_version: str, kind: str, spec: object, status: type[T]) -> T:
         """Ask a question of one of the review kinds. The server stores nothing."""
@@ -116,7 +151,7 @@ class Client:
             "preconditions": {"uid": seen.metadata.uid, "resourceVersion": version},
             "propagationPolicy": "Foreground" if foreground else None,
         }
-        await self._call("DELETE", _path(type(seen), seen.metadata.namespace, seen.name), Record, body=body)
+        await self._call("DELETE", _path_of(seen), Record, body=body)
 
     async def pages(self, selection: Selection[K], size: int = PAGE_SIZE) -> AsyncIterator[Page]:
         """One consistent list, a page at a time. If it expires half-way, the caller starts again."""
@@ -128,10 +163,13 @@ class Client:
                 return
             query["continue"] = page.metadata.continue_token
 
+    async def each(self, selection: Selection[K]) -> AsyncIterator[K]:
+        async for page in self.pages(selection):
+            for item in page.items or ():
+                yield _parse(item, selection.kind)
+
     async def list(self, selection: Selection[K]) -> list[K]:
-        return [
-            _parse(item, selection.kind) async for page in self.pages(selection) for item in page.items or ()
-        ]
+        return [found async for found in self.each(selection)]
 
     async def list_if_served(self, selection: Selection[K]) -> Sequence[K]:
         """Nothing, where the cluster lacks the kind."""
@@ -180,6 +218,10 @@ def _path(kind: type[ApiObject], namespace: str, name: str = "") -> str:
     parts += ["namespaces", quote(namespace, safe="")] if namespace else []
     parts += [kind.plural, quote(name, safe="")] if name else [kind.plural]
     return "/" + "/".join(parts)
+
+
+def _path_of(seen: ApiObject) -> str:
+    return _path(type(seen), seen.metadata.namespace, seen.name)
 
 
 def _parse(data: bytes | msgspec.Raw, shape: type[T]) -> T:

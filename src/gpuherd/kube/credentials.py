@@ -12,6 +12,8 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from gpuherd.kube.errors import KubeError
 from gpuherd.model.codec import Record, decode
 from gpuherd.model.errors import InputError
@@ -79,6 +81,10 @@ class Credentials:
                     self._adopt(await asyncio.wrap_future(in_background(self._load)))
                 except InputError as error:
                     raise KubeError(f"cannot renew the credentials: {error}") from error
+
+    def tls_trusting(self, pem: str) -> ssl.SSLContext:
+        """A context for another server of the cluster. It verifies, whatever the kubeconfig says."""
+        return _tls_context(replace(self.access, ca=f"{self.access.ca}\n{pem}".strip(), insecure=False))
 
     def _adopt(self, access: Access) -> None:
         self.tls = _tls_context(access)

@@ -51,6 +51,10 @@ class Election:
         """Ask before each write: a process that was paused wakes up before its tasks are cancelled."""
         return time.monotonic() < self._held_until
 
+    @property
+    def holder(self) -> str:
+        return self._lease.spec.holder_identity if self._lease else ""
+
     async def run(self, lead: Callable[[], Coroutine[Any, Any, None]]) -> None:
         """Run `lead` whenever the Lease is ours, and cancel it when it no longer is."""
         try:

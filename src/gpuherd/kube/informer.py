@@ -43,7 +43,7 @@ class Informer(Generic[K]):
 
     `on_change` gets each object that was added, changed or removed; for a change, the old one too.
     With `recheck_absent`, a kind that the cluster does not serve counts as empty, and is asked for
-    again after about that many seconds.
+    again after about that many seconds. `trim` says what to keep of an object, if anything.
     """
 
     def __init__(
@@ -53,6 +53,7 @@ class Informer(Generic[K]):
         on_change: Callable[[K], None],
         *,
         recheck_absent: float | None = None,
+        trim: Callable[[K], K | None] = lambda whole: whole,
         streamed: bool = True,
         page_size: int = PAGE_SIZE,
     ) -> None:
@@ -64,11 +65,17 @@ class Informer(Generic[K]):
         self._selection = selection
         self._on_change = on_change
         self._recheck_absent = recheck_absent
+        self._trim = trim
         self._streamed = streamed
         self._page_size = page_size
         self._version = ""  # where the next watch starts; empty while a list is due
         self._failing = False
         self._recheck = asyncio.Event()
+
+    @property
+    def in_touch(self) -> bool:
+        """False from a failure until the next word from the server."""
+        return self.synced.is_set() and not self._failing
 
     async def run(self) -> None:
         backoff = Backoff()
@@ -93,7 +100,7 @@ class Informer(Generic[K]):
     def remember(self, written: K) -> K:
         """Cache the answer to our own write, so that it is not made again before its event arrives."""
         if self._version and int(written.metadata.resource_version) > int(self._version):
-            self._store(written)
+            self._store(self._trim(written) or written)
         return written
 
     def forget(self, deleted: K) -> None:
@@ -200,7 +207,7 @@ class Informer(Generic[K]):
     def _read(self, raw: msgspec.Raw) -> K | None:
         """An object that we cannot understand keeps its last readable form; it must not look deleted."""
         try:
-            return decode(raw, self._selection.kind)
+            return self._trim(decode(raw, self._selection.kind))
         except msgspec.ValidationError as error:
             key = decode(raw, ApiObject).key
             log.error("%s %s cannot be read: %s", self._selection.kind.kind, key, error)

@@ -71,7 +71,11 @@ class Transport:
                     timeout=aiohttp.ClientTimeout(total=seconds, sock_connect=_CONNECT_TIMEOUT),
                 ) as response:
                     if response.status < HTTPStatus.MULTIPLE_CHOICES:
-                        yield response
+                        try:
+                            yield response
+                        finally:  # a watch that is left early must not wait for the other end's goodbye
+                            if response.connection and (unfinished := response.connection.transport):
+                                unfinished.abort()
                         return
                     refusal = _refusal(response, await response.read())
             except (aiohttp.ClientError, OSError) as error:

@@ -1,76 +1,42 @@
-"""A prepared claim's files: its CDI spec, and the folders that become /dev/dri/by-path."""
+"""The files that put GPUs into containers: CDI specs, and the folders that become /dev/dri/by-path."""
 
 import re
 import shutil
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from gpuherd.model.cdi import Edits, Mount, merged, spec_of
-from gpuherd.model.claims import PreparedClaim
+from gpuherd.model.api import ByPath
+from gpuherd.model.cdi import Edits, Mount, spec_of
 from gpuherd.model.codec import encode
 from gpuherd.model.dra import DRIVER
 from gpuherd.model.errors import HerdError
 from gpuherd.model.gpu import Gpu
 from gpuherd.support.files import write_atomically
 
-KIND = f"{DRIVER}/claim"
+_BY_PATH = "/dev/dri/by-path"
 
 
-def cdi_ids(claim: PreparedClaim) -> list[list[str]]:
-    """For each grant, the IDs to give the kubelet now: a tag, and with a request's first grant, its edits.
+class CdiFiles:
+    """Each owner, such as a claim, has one spec, and a link folder for each of its parts.
 
-    A kubelet that prepares a claim again, as after a reboot, adds the answer to the earlier ones
-    (kubernetes/kubernetes#140471). It puts each device's first ID into the pod's status, and two
-    equal IDs get that status refused for good. So each answer leads with tags that are new.
-    """
-    edits = {request: [claim.request_key(request)] for request in claim.requests}
-    return [
-        [f"{KIND}={name}" for name in (_tag(claim, claim.answers, index), *edits.pop(grant.request, ()))]
-        for index, grant in enumerate(claim.grants)
-    ]
-
-
-def last_answer(ids: Iterable[str]) -> int:
-    """Which answer the newest of these IDs came with."""
-    return max((int(tag[1]) for one in ids if (tag := re.search(r"\.(\d{1,9})\.\d+$", one))), default=0)
-
-
-def _tag(claim: PreparedClaim, answer: int, index: int) -> str:
-    return f"{claim.request_key(claim.grants[index].request)}.{answer}.{index}"
-
-
-class ClaimFiles:
-    """Both folders must have the same path for the agent as for the container runtime.
-
-    The link folders are kept out of the CDI folder: running containers have them mounted, and
-    would lose their links if that folder were emptied.
+    Both folders must have the same path for the agent as for the container runtime. The link
+    folders are kept out of the CDI folder: running containers have them mounted, and would lose
+    their links if that folder were emptied.
     """
 
     def __init__(self, cdi_dir: Path, links_dir: Path) -> None:
         self._cdi_dir = cdi_dir
         self._links_dir = links_dir.absolute()
 
-    def write(
-        self, claim: PreparedClaim, gpus: Mapping[str, Gpu], links: Mapping[str, dict[str, str]]
-    ) -> bool:
-        """Make the files match the hardware, and say whether the spec had to change.
+    def owners(self) -> set[str]:
+        specs = (path.stem.removeprefix(f"{DRIVER}-") for path in self._cdi_dir.glob(f"{DRIVER}-*.json"))
+        return {*specs, *(path.name for path in self._links_dir.glob("*"))}
 
-        `links` holds each request's by-path links. A request whose GPU is gone is left out, because
-        its old device nodes may by now be another GPU's.
-        """
-        devices = {}
-        for request in claim.requests:
-            names = [grant.gpu for grant in claim.grants if grant.request == request]
-            if all(name in gpus for name in names):
-                by_path = self._link_folder(claim.id.uid, request, links[request])
-                devices[claim.request_key(request)] = merged([*(gpus[name].edits for name in names), by_path])
-        for index, grant in enumerate(claim.grants):
-            if edits := devices.get(claim.request_key(grant.request)):
-                harmless = Edits(device_nodes=edits.device_nodes[:1])  # CDI wants every name to do something
-                devices |= {_tag(claim, answer + 1, index): harmless for answer in range(claim.answers)}
-        path = self._spec_path(claim.id.uid)
-        content = encode(spec_of(KIND, devices)) if devices else None
+    def write_spec(self, owner: str, kind: str, devices: dict[str, Edits]) -> bool:
+        """Say whether it had to change."""
+        path = self._spec_path(owner)
+        content = encode(spec_of(kind, devices)) if devices else None
         if content == (path.read_bytes() if path.exists() else None):
             return False
         if content:
@@ -80,19 +46,23 @@ class ClaimFiles:
             path.unlink()
         return True
 
-    def remove(self, uid: str) -> None:
-        self._spec_path(uid).unlink(missing_ok=True)
+    def remove(self, owner: str) -> None:
+        self._spec_path(owner).unlink(missing_ok=True)
         with suppress(FileNotFoundError):
-            shutil.rmtree(self._links_dir / _file_name(uid))
+            shutil.rmtree(self._links_dir / _file_name(owner))
 
-    def _spec_path(self, uid: str) -> Path:
-        return self._cdi_dir / f"{DRIVER}-{_file_name(uid)}.json"
+    def by_path(self, owner: str, part: str, gpus: Iterable[Gpu], choice: ByPath) -> Edits:
+        # The hook of a vendor's toolkit makes its own links, and our folder would be read-only to it.
+        links = {link: node for gpu in gpus if not gpu.toolkit_edits for link, node in gpu.by_path.items()}
+        if choice == "none" or not links:
+            return Edits()
+        return _mounted(_BY_PATH) if choice == "all" else self.link_folder(owner, part, links)
 
-    def _link_folder(self, uid: str, request: str, links: dict[str, str]) -> Edits:
+    def link_folder(self, owner: str, part: str, links: dict[str, str]) -> Edits:
         """Real links, since Intel's runtime needs them, and a link mounted by itself arrives as a device."""
         if not links:
             return Edits()
-        folder = self._links_dir / _file_name(uid) / _file_name(request)
+        folder = self._links_dir / _file_name(owner) / _file_name(part)
         if not folder.is_dir():
             folder.mkdir(parents=True)
             folder.chmod(0o755)  # whatever the umask; containers need not run as root
@@ -103,13 +73,18 @@ class ClaimFiles:
         for link, target in wanted.items():
             if not link.is_symlink():
                 link.symlink_to(target)
-        options = ("bind", "ro", "nosuid", "nodev", "noexec")
-        return Edits(
-            mounts=(Mount(host_path=str(folder), container_path="/dev/dri/by-path", options=options),)
-        )
+        return _mounted(str(folder))
+
+    def _spec_path(self, owner: str) -> Path:
+        return self._cdi_dir / f"{DRIVER}-{_file_name(owner)}.json"
+
+
+def _mounted(folder: str) -> Edits:
+    options = ("bind", "ro", "nosuid", "nodev", "noexec")
+    return Edits(mounts=(Mount(host_path=folder, container_path=_BY_PATH, options=options),))
 
 
 def _file_name(text: str) -> str:
     if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9-]{0,99}", text):
-        raise HerdError(f"{text[:100]!r} is not a valid claim UID or request name")
+        raise HerdError(f"{text[:100]!r} is not a valid UID or name")
     return text

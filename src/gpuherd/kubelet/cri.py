@@ -1,15 +1,13 @@
 """Asking containerd about CDI. With that off, as 1.7 has it by default, it starts a pod without its GPU."""
 
-import os
 from pathlib import Path
 
 import msgspec
 from grpclib import GRPCError, Status
-from grpclib.client import Channel
-from grpclib.exceptions import ProtocolError, StreamTerminatedError
 
 from gpuherd.kubelet.proto import cri_pb2
 from gpuherd.kubelet.proto.cri_grpc import RuntimeServiceStub
+from gpuherd.kubelet.sockets import CALL_ERRORS, channel_to
 from gpuherd.model.codec import Record, decode
 from gpuherd.model.errors import HerdError
 from gpuherd.model.runtime import Runtime
@@ -33,18 +31,14 @@ class _Config(Record, frozen=True):
 async def ask_runtime(socket: Path) -> Runtime | None:
     """None if no CRI is served there. Raises HerdError if there is no telling."""
     try:
-        handle = os.open(socket, os.O_PATH)  # under --root, the path may be longer than a socket's can be
-        try:
-            async with Channel(path=f"/proc/self/fd/{handle}") as channel:
-                service = RuntimeServiceStub(channel)
-                version = await service.Version(cri_pb2.VersionRequest(), timeout=_TIMEOUT)
-                status = await service.Status(cri_pb2.StatusRequest(verbose=True), timeout=_TIMEOUT)
-        finally:
-            os.close(handle)
+        async with channel_to(socket) as channel:
+            service = RuntimeServiceStub(channel)
+            version = await service.Version(cri_pb2.VersionRequest(), timeout=_TIMEOUT)
+            status = await service.Status(cri_pb2.StatusRequest(verbose=True), timeout=_TIMEOUT)
         config = decode(status.info.get("config", "{}"), _Config)
     except (FileNotFoundError, ConnectionRefusedError):
         return None
-    except (OSError, GRPCError, ProtocolError, StreamTerminatedError, msgspec.DecodeError) as error:
+    except (*CALL_ERRORS, msgspec.DecodeError) as error:
         if isinstance(error, GRPCError) and error.status is Status.UNIMPLEMENTED:
             return None
         raise HerdError(f"{socket}: {str(error) or 'no answer in time'}") from error

@@ -1,19 +1,17 @@
 """The gRPC side of a DRA driver: its two sockets, registration, prepare and unprepare."""
 
 import logging
-import os
-import socket
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Protocol
 
-from grpclib.server import Server, Stream
+from grpclib.server import Stream
 
-from gpuherd.kubelet.cdi import cdi_ids
+from gpuherd.kubelet.claim_files import cdi_ids
 from gpuherd.kubelet.proto import dra_pb2, registration_pb2
 from gpuherd.kubelet.proto.dra_grpc import DRAPluginBase
 from gpuherd.kubelet.proto.registration_grpc import RegistrationBase
+from gpuherd.kubelet.sockets import ServedSocket
 from gpuherd.model.claims import ClaimId, PreparedClaim
 from gpuherd.model.dra import DRIVER
 from gpuherd.model.errors import HerdError
@@ -40,8 +38,8 @@ class DraPlugin(RegistrationBase):
         self.registered = False
         self.refusal = ""  # why we are not registered, where that is known
         self._on_change = on_change
-        self._service = _Socket(plugin_dir(kubelet_dir) / "dra.sock", _ClaimService(pool, handler))
-        self._registration = _Socket(kubelet_dir / "plugins_registry" / f"{DRIVER}-reg.sock", self)
+        self._service = ServedSocket(plugin_dir(kubelet_dir) / "dra.sock", _ClaimService(pool, handler))
+        self._registration = ServedSocket(kubelet_dir / "plugins_registry" / f"{DRIVER}-reg.sock", self)
 
     async def listen(self) -> None:
         """Listen, or listen again if a socket was deleted. A new socket makes the kubelet register us."""
@@ -118,39 +116,3 @@ class _ClaimService(DRAPluginBase):
 def _claim_ids(request: dra_pb2.ClaimList | None) -> list[ClaimId]:
     claims = request.claims if request else ()
     return [ClaimId(uid=claim.uid, namespace=claim.namespace, name=claim.name) for claim in claims]
-
-
-class _Socket:
-    """One gRPC service on a Unix socket."""
-
-    def __init__(self, path: Path, service: RegistrationBase | DRAPluginBase) -> None:
-        self.path = path
-        self._service = service
-        self._server: Server | None = None
-
-    @property
-    def intact(self) -> bool:
-        return self._server is not None and os.path.exists(self.path)  # noqa: PTH110 - Path's raises on EACCES
-
-    async def open(self) -> None:
-        self.close()
-        listener = socket.socket(socket.AF_UNIX)
-        try:
-            self.path.parent.mkdir(parents=True, exist_ok=True)
-            self.path.unlink(missing_ok=True)
-            listener.bind(str(self.path))
-            self.path.chmod(0o600)
-            listener.listen()
-        except OSError as error:
-            listener.close()
-            hint = "; it needs root and, under SELinux, the type spc_t" * isinstance(error, PermissionError)
-            raise HerdError(f"cannot listen on {self.path}: {error.strerror or error}{hint}") from error
-        self._server = Server([self._service])
-        await self._server.start(sock=listener)
-
-    def close(self) -> None:
-        if self._server:
-            self._server.close()
-            self._server = None
-            with suppress(OSError):
-                self.path.unlink()

@@ -3,8 +3,11 @@
 import json
 import socket
 from contextlib import ExitStack
+from typing import Any
 
 from gpuherd.lab.site import SERVICE_ADDRESS, Site, python
+
+SCHEDULER_CLIENT = "kube-scheduler"  # the name in its certificate for the extender
 
 _AUDIT_POLICY = {
     "apiVersion": "audit.k8s.io/v1",
@@ -44,7 +47,9 @@ def start_control_plane(site: Site) -> None:
         "--kube-api-burst=5000",
         site.gates_flag,
     ]
-    site.start("kube-scheduler", "kube-scheduler", *common)
+    start_scheduler(
+        site, [extender_entry(site, site.config.extender_port)] if site.config.extender_port else []
+    )
     site.start(
         "kube-controller-manager",
         "kube-controller-manager",
@@ -54,6 +59,34 @@ def start_control_plane(site: Site) -> None:
         "--flex-volume-plugin-dir=volume-plugins",  # it would create the default one on the machine
         "--controllers=*,-node-lifecycle-controller",  # so that a Node with no kubelet stays Ready
     )
+
+
+def start_scheduler(site: Site, extenders: list[dict[str, Any]], **settings: Any) -> None:
+    config = {
+        "apiVersion": "kubescheduler.config.k8s.io/v1",
+        "kind": "KubeSchedulerConfiguration",
+        "clientConnection": {"kubeconfig": str(site.dir / "pki/kubeconfig"), "qps": 5000, "burst": 5000},
+        "leaderElection": {"leaderElect": False},
+        "extenders": extenders,
+    }
+    (site.dir / "scheduler.json").write_text(json.dumps(config | settings, indent=2))
+    site.start(
+        "kube-scheduler", "kube-scheduler", "--config=scheduler.json", "--secure-port=0", site.gates_flag
+    )
+
+
+def extender_entry(site: Site, port: int) -> dict[str, Any]:
+    identity = str(site.authority.issue(SCHEDULER_CLIENT))
+    resources = ("gpu.intel.com/i915", "gpu.intel.com/xe", "nvidia.com/gpu", "amd.com/gpu")
+    return {
+        "urlPrefix": f"https://127.0.0.1:{port}",
+        **{f"{verb}Verb": f"scheduler/{verb}" for verb in ("filter", "prioritize", "preempt", "bind")},
+        "weight": 1,
+        "enableHTTPS": True,
+        "nodeCacheCapable": True,
+        "tlsConfig": {"caFile": str(site.authority.certificate), "certFile": identity, "keyFile": identity},
+        "managedResources": [{"name": name} for name in resources],
+    }
 
 
 def wait_for_api_server(site: Site) -> None:
@@ -104,6 +137,7 @@ def _start_api_server(site: Site, etcd: str) -> None:
         "kubelet-preferred-address-types": "InternalIP",
         "authorization-mode": "Node,RBAC",
         "enable-admission-plugins": "NodeRestriction",
+        "enable-aggregator-routing": "true",  # it reaches a webhook's pods with no kube-proxy
         "allow-privileged": "true",
         "service-account-issuer": "https://kubernetes.default.svc",
         "service-account-key-file": signer,

@@ -8,10 +8,11 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from gpuherd.lab import cgroups, chart, packages
 from gpuherd.lab.cards import DEFAULT_NODES, Card
-from gpuherd.lab.control_plane import free_ports, start_control_plane
+from gpuherd.lab.control_plane import SCHEDULER_CLIENT, free_ports, start_control_plane
 from gpuherd.lab.node import LabNode
 from gpuherd.lab.process import Process
 from gpuherd.lab.site import DRA_GATES, FORMAT_VERSION, NAMESPACE, Config, Site, python
@@ -51,6 +52,8 @@ class Plan:
     dra_gates: bool = True
     kubelets: bool = field(default_factory=lambda: why_no_kubelets() is None)
     max_shares: int = 4
+    pool: Mapping[str, object] = field(default_factory=dict)  # more of the default pool's spec
+    extender: bool = False  # without an image: the scheduler asks the controller
     scan_interval: float = 5.0
     image: Path | None = None  # run the programs as pods, from this archive
     install: bool = True  # with an image: False leaves installing to the caller
@@ -88,17 +91,27 @@ class Lab(Site):
         self.start(name, *command, *flags)
         return self.process(name)
 
+    def extender_flags(self, port: int) -> list[str]:
+        identity = self.dir / "pki/extender.pem"
+        if not identity.exists():  # replicas have to share it
+            self.authority.issue("extender", "127.0.0.1")
+        files = {"tls-cert": identity, "tls-key": identity, "client-ca": self.authority.certificate}
+        flags = {"extender-address": f"127.0.0.1:{port}", "client-name": SCHEDULER_CLIENT, **files}
+        return [f"--{name}={value}" for name, value in flags.items()]
+
     def _start(self, plan: Plan, progress: Progress) -> None:
         progress(f"Starting the control plane of Kubernetes {plan.kubernetes}")
         start_control_plane(self)
 
-        values = {"defaultPool": {"spec": {"maxShares": plan.max_shares}}}
+        values = {"defaultPool": {"spec": {"maxShares": plan.max_shares, **plan.pool}}}
         if plan.image:
             shutil.copy(plan.image, self.dir / self.config.image)  # a node does not see all of this machine
         else:
             progress("Installing gpuherd")
             chart.install_without_pods(self, values)
-            self.start_controller()
+            self.start_controller(
+                "controller", *self.extender_flags(self.config.extender_port) if plan.extender else ()
+            )
 
         if plan.nodes:
             progress(f"Starting nodes with simulated GPUs: {', '.join(plan.nodes)}")
@@ -129,7 +142,24 @@ class Lab(Site):
         reports = [node["status"] for node in herd_nodes if "status" in node]
         healthy = sum(gpu["health"] == "Healthy" for report in reports for gpu in report.get("gpus", ()))
         counted = [pool.get("status", {}).get(key) for key in ("nodes", "gpus")]
-        return len(reports) == len(plan.nodes) and counted == [len(reports), healthy]
+        return (
+            len(reports) == len(plan.nodes)
+            and counted == [len(reports), healthy]
+            and self._slots_show(herd_nodes)
+        )
+
+    def _slots_show(self, herd_nodes: list[dict[str, Any]]) -> bool:
+        """A kubelet takes up to ten seconds to tell of a device plugin's resources."""
+        wanted = {
+            (node["metadata"]["name"], gpu["resource"])
+            for node in herd_nodes
+            for gpu in node["status"].get("gpus", ())
+            if self.config.kubelets and gpu.get("maxShares") and gpu.get("resource")
+        }
+        nodes = self.get("nodes")["items"] if wanted else ()
+        return wanted <= {
+            (node["metadata"]["name"], name) for node in nodes for name in node["status"]["allocatable"]
+        }
 
 
 def _claim(folder: Path, plan: Plan, progress: Progress) -> Path:
@@ -146,13 +176,15 @@ def _claim(folder: Path, plan: Plan, progress: Progress) -> Path:
         raise InputError(f"{folder} is in use for something else; choose a new or empty folder")
     Tools(plan.kubernetes).fetch(progress)
     gates = DRA_GATES if plan.dra_gates and KubeVersion.parse(plan.kubernetes) >= (1, 34) else ()
+    port, extender_port = free_ports(2)
     config = Config(
         FORMAT_VERSION,
         plan.kubernetes,
         gates,
         plan.kubelets,
         plan.scan_interval,
-        port=free_ports(1)[0],
+        port=port,
+        extender_port=extender_port if plan.extender else 0,
         image="image.tar" if plan.image else "",
     )
     folder.mkdir(parents=True, exist_ok=True)

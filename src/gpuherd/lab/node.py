@@ -113,6 +113,7 @@ class LabNode:
             kubeconfig = site.authority.write_kubeconfig(self.dir / "agent.kubeconfig", site.server, token)
             # Relative, since a socket's path has at most 107 bytes.
             command += [f"--kubeconfig={kubeconfig}", "--kubelet-dir=var/lib/kubelet", "--cdi-dir=run/cdi"]
+            command += ["--device-plugin-dir=var/lib/kubelet/device-plugins"]
             self.agent.start(command, site.env, self.root)
 
     def inside(self, *command: str) -> list[str]:
@@ -180,6 +181,8 @@ class LabNode:
             "tlsPrivateKeyFile": str(identity),
             "authentication": {"x509": {"clientCAFile": str(authority.certificate)}},
             "clusterDNS": ["10.96.0.10"],  # nothing answers there, but without it every pod gets a warning
+            "nodeStatusUpdateFrequency": "2s",  # so that a device plugin's resources show sooner
+            "nodeStatusReportFrequency": "5m",
             "cgroupDriver": "cgroupfs",
             "cgroupRoot": f"/{self._cgroup}",
             # The rest keeps the kubelet from judging, or changing, the machine that it is a guest on.

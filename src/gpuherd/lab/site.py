@@ -38,6 +38,7 @@ class Config(Record, frozen=True):
     kubelets: bool  # with them, the lab has a network namespace of its own
     scan_interval: float  # the agents'
     port: int  # the API server's, on the machine's loopback
+    extender_port: int = 0  # where the scheduler asks for fractional pods, if it does
     image: str = ""  # an archive that each node loads; with one, the programs do not run as processes
 
 

@@ -7,11 +7,15 @@ from msgspec import Meta, field
 from gpuherd.model.codec import Record
 from gpuherd.model.gpu import PCI_ID_PATTERN, GpuType
 from gpuherd.model.meta import ApiObject, Condition
+from gpuherd.model.placement import PodPlacement
 from gpuherd.model.quantity import Quantity
 
 API_VERSION = "gpuherd.io/v1alpha1"
 
 Mode = Literal["DRA", "DevicePlugin", "Observe"]
+Policy = Literal["none", "balanced", "packed"]
+Monitoring = Literal["none", "single", "split"]
+ByPath = Literal["single", "none", "all"]
 Health = Literal["Healthy", "Unavailable", "Lost"]
 
 # Condition types, on pools and nodes alike.
@@ -21,6 +25,7 @@ CONFLICT = "Conflict"
 DEGRADED = "Degraded"
 FIELDS_IGNORED = "FieldsIgnored"
 GPUS_LEFT_OUT = "GpusLeftOut"
+PODS_FROM_API_SERVER = "PodsFromAPIServer"
 
 # The reasons that other programs act on.
 MISSING_PERMISSION = "MissingPermission"
@@ -30,6 +35,7 @@ PUBLISH_FAILED = "PublishFailed"
 DRA_NOT_SERVED = "DRANotServed"
 SERVED_ELSEWHERE = "ServedElsewhere"
 UNINSTALLING = "Uninstalling"
+CHANGE_PENDING = "ChangePending"
 
 MAX_SHARES = 1000
 PciId = Annotated[str, Meta(pattern=PCI_ID_PATTERN)]
@@ -39,7 +45,7 @@ class Settings(Record, frozen=True):
     """What a pool decides for its nodes."""
 
     mode: Annotated[Mode, Meta(description="How GPUs are offered. Observe offers none.")] = "DRA"
-    max_shares: Annotated[int, Meta(ge=1, le=MAX_SHARES, description="How many claims may hold one GPU.")] = 1
+    max_shares: Annotated[int, Meta(ge=1, le=MAX_SHARES, description="How many may share one GPU.")] = 1
     fractional: Annotated[bool, Meta(description="DevicePlugin only: pods also ask for amounts.")] = False
     on_fault: Annotated[
         Literal["Report", "Taint", "Evict"], Meta(description="What is done about a faulty GPU.")
@@ -48,6 +54,10 @@ class Settings(Record, frozen=True):
         dict[PciId, Quantity],
         Meta(max_length=64, description="Memory by PCI ID (8086:56a0), for GPUs whose driver reports none."),
     ] = field(default_factory=dict)
+    memory_reserved: Annotated[
+        Quantity | None,
+        Meta(description="Memory of each GPU that is not offered, where its driver reports any."),
+    ] = None
     vendor: Annotated[
         Literal["intel", "nvidia", "amd"] | None,
         Meta(description="Offer only this vendor's GPUs, and take no node that has none of them."),
@@ -59,6 +69,33 @@ class Settings(Record, frozen=True):
     deny_ids: Annotated[
         tuple[PciId, ...], Meta(description="Never offer GPUs with these PCI IDs, even if allowed.")
     ] = field(default=(), name="denyIDs")
+    allocation_policy: Annotated[
+        Policy,
+        Meta(description="DevicePlugin only: balanced spreads pods over GPUs, packed fills each in turn."),
+    ] = "none"
+    monitoring: Annotated[
+        Monitoring,
+        Meta(description="DevicePlugin only: one monitoring resource for Intel, or one for each driver."),
+    ] = "none"
+    by_path: Annotated[
+        ByPath, Meta(description="DevicePlugin only: whose links a container finds in /dev/dri/by-path.")
+    ] = "single"
+    partition_strategy: Annotated[
+        Literal["single", "mixed"],
+        Meta(description="DevicePlugin only: mixed names MIG devices and AMD's partitions by their profile."),
+    ] = "single"
+    rename_shared: Annotated[
+        bool,
+        Meta(description="DevicePlugin only: NVIDIA's resources end in .shared if maxShares is above 1."),
+    ] = False
+    pci_grouping_level: Annotated[
+        int,
+        Meta(
+            ge=0,
+            le=16,
+            description="Fractional only: GPUs that share this much of their PCI path are a group.",
+        ),
+    ] = 0
 
 
 class GpuPoolSpec(Settings, frozen=True):
@@ -96,6 +133,11 @@ class HerdNodeSpec(Settings, frozen=True):
         tuple[str, ...],
         Meta(description="Other stacks that have served this node's GPUs. gpuherd then offers none."),
     ] = ()
+    kubelet: Annotated[str, Meta(description="Fractional only: the kubelet's address and port.")] = ""
+    steering: Annotated[
+        dict[str, str],
+        Meta(description="Fractional only: the Node's labels that bear on which GPU a pod gets."),
+    ] = field(default_factory=dict)
 
 
 class GpuStatus(Record, frozen=True, kw_only=True):
@@ -110,7 +152,26 @@ class GpuStatus(Record, frozen=True, kw_only=True):
     memory_bytes: int | None = None
     health: Health
     message: Annotated[str, Meta(description="Why the GPU is not healthy, or its pool leaves it out.")] = ""
-    max_shares: Annotated[int, Meta(description="How many claims may hold it; absent if not offered.")] = 0
+    max_shares: Annotated[int, Meta(description="How many may share it; absent if not offered.")] = 0
+    # The rest is given in mode DevicePlugin only, for GPUs that the pool does not leave out.
+    resource: Annotated[str, Meta(description="The extended resource that it counts as.")] = ""
+    device_id: Annotated[str, Meta(description="Its name in its vendor's own device plugin.")] = field(
+        default="", name="deviceID"
+    )
+    numa_node: int | None = None
+    tiles: int = 1
+    pci_class: str = ""
+    pci_group: str = ""
+
+
+class PluginStatus(Record, frozen=True):
+    slots: Annotated[Literal["Plain", "Fractional"] | None, Meta(description="The kind that it serves.")] = (
+        None
+    )
+    resources: Annotated[tuple[str, ...], Meta(description="Those of the Node's that are gpuherd's.")] = ()
+    rivals: Annotated[tuple[str, ...], Meta(description="Those that another plugin serves just now.")] = ()
+    vendors: Annotated[tuple[str, ...], Meta(description="Whose GPUs the node has, usable or not.")] = ()
+    placements: Annotated[tuple[PodPlacement, ...], Meta(description="The GPUs of each pod.")] = ()
 
 
 class HerdNodeStatus(Record, frozen=True):
@@ -119,6 +180,7 @@ class HerdNodeStatus(Record, frozen=True):
     observed_generation: int = 0
     gpus: tuple[GpuStatus, ...] = ()
     problems: Annotated[tuple[str, ...], Meta(description="What discovery could not read or use.")] = ()
+    device_plugin: PluginStatus = PluginStatus()
     conditions: tuple[Condition, ...] = ()
 
 

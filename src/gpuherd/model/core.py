@@ -11,7 +11,23 @@ class NodeInfo(Record, frozen=True):
     container_runtime_version: str = ""  # containerd://1.7.24
 
 
+class NodeAddress(Record, frozen=True):
+    type: str
+    address: str
+
+
+class Endpoint(Record, frozen=True, rename="pascal"):
+    port: int = 0
+
+
+class DaemonEndpoints(Record, frozen=True):
+    kubelet_endpoint: Endpoint = Endpoint()
+
+
 class NodeStatus(Record, frozen=True):
+    addresses: tuple[NodeAddress, ...] = ()
+    daemon_endpoints: DaemonEndpoints = DaemonEndpoints()
+    capacity: dict[str, Quantity] = field(default_factory=dict)
     allocatable: dict[str, Quantity] = field(default_factory=dict)
     node_info: NodeInfo = NodeInfo()
 
@@ -23,6 +39,15 @@ class Node(ApiObject, frozen=True):
 
     status: NodeStatus = NodeStatus()
 
+    @property
+    def kubelet_address(self) -> str:
+        """As HOST:PORT, or empty if the node has not said."""
+        port = self.status.daemon_endpoints.kubelet_endpoint.port
+        for kind in ("InternalIP", "ExternalIP"):
+            for host in (entry.address for entry in self.status.addresses if entry.type == kind and port):
+                return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+        return ""
+
 
 class ContainerClaim(Record, frozen=True):
     name: str
@@ -31,9 +56,20 @@ class ContainerClaim(Record, frozen=True):
 
 class ContainerResources(Record, frozen=True):
     claims: tuple[ContainerClaim, ...] = ()
+    # As text, since few of them are ever needed as numbers.
+    requests: dict[str, str | int] = field(default_factory=dict)
+    limits: dict[str, str | int] = field(default_factory=dict)
+
+
+class Variable(Record, frozen=True):
+    name: str
+    value: str = ""
 
 
 class Container(Record, frozen=True):
+    name: str = ""
+    restart_policy: str = ""  # Always makes an init container a sidecar
+    env: tuple[Variable, ...] = ()
     resources: ContainerResources = ContainerResources()
 
 
@@ -43,6 +79,11 @@ class PodClaim(Record, frozen=True):
 
 
 class PodSpec(Record, frozen=True):
+    node_name: str = ""
+    scheduler_name: str = "default-scheduler"
+    priority: int = 0
+    preemption_policy: str = ""
+    termination_grace_period_seconds: int = 30
     init_containers: tuple[Container, ...] = ()
     containers: tuple[Container, ...] = ()
     resource_claims: tuple[PodClaim, ...] = ()
@@ -53,8 +94,12 @@ class PodCondition(Record, frozen=True):
     status: str
 
 
+UNSCHEDULABLE = PodCondition("PodScheduled", "False")
+
+
 class PodStatus(Record, frozen=True):
     phase: str = ""
+    nominated_node_name: str = ""
     conditions: tuple[PodCondition, ...] = ()
     resource_claim_statuses: tuple[PodClaim, ...] = ()
 
@@ -72,13 +117,36 @@ class Pod(ApiObject, frozen=True):
         return PodCondition("Ready", "True") in self.status.conditions
 
     @property
+    def unschedulable(self) -> bool:
+        return UNSCHEDULABLE in self.status.conditions
+
+    @property
+    def ended(self) -> bool:
+        """Whether all its containers have stopped for good."""
+        return self.status.phase in ("Succeeded", "Failed")
+
+    @property
     def ending(self) -> bool:
-        return bool(self.metadata.deletion_timestamp) or self.status.phase in ("Succeeded", "Failed")
+        return bool(self.metadata.deletion_timestamp) or self.ended
+
+
+class TenantPod(Pod, frozen=True):
+    """Any pod of the cluster, where Pod would mean one of gpuherd's own."""
+
+
+UNENDED_PODS = "status.phase!=Succeeded,status.phase!=Failed"  # a field selector
 
 
 class EventSubject(Record, frozen=True):
+    api_version: str = ""
+    kind: str = ""
+    namespace: str = ""
     name: str = ""
     uid: str = ""
+
+
+class EventSource(Record, frozen=True):
+    component: str = ""
 
 
 class Event(ApiObject, frozen=True):
@@ -89,6 +157,19 @@ class Event(ApiObject, frozen=True):
     involved_object: EventSubject
     reason: str = ""
     message: str = ""
+    type: str = ""
+    source: EventSource = EventSource()
+    count: int = 0
+    first_timestamp: str | None = None
+    last_timestamp: str | None = None
+
+
+class Secret(ApiObject, frozen=True):
+    api_version = "v1"
+    kind = "Secret"
+    plural = "secrets"
+
+    data: dict[str, bytes] = field(default_factory=dict)
 
 
 class LeaseSpec(Record, frozen=True):

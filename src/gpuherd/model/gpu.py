@@ -14,6 +14,7 @@ from gpuherd.model.quantity import Quantity
 GpuType = Literal["gpu", "partition"]
 PCI_ID_PATTERN = "^[0-9a-f]{4}:[0-9a-f]{4}$"
 NO_NVIDIA_DRIVER = "waiting for NVIDIA's driver"
+NO_CDI_SPEC = "it has no current CDI spec"
 
 
 def gpu_name(pci_address: str, suffix: str = "") -> str:
@@ -33,6 +34,16 @@ def lacks_driver(problem: str) -> str | None:
     return found[1] if found else None
 
 
+class PluginNames(Record, frozen=True):
+    """What a GPU is called by its vendor's own device plugin."""
+
+    resource: str = ""
+    device_id: str = ""
+    profile_resource: str = ""  # its resource where partitions are named by their profile
+    shared_suffix: str = ""
+    variable: str = ""  # tells the vendor's container runtime which GPUs to set up
+
+
 class Gpu(Record, frozen=True, kw_only=True):
     """One thing that a pod can be given: a card, a virtual function or a partition. None means unknown."""
 
@@ -42,6 +53,8 @@ class Gpu(Record, frozen=True, kw_only=True):
     product: str | None = None
     pci_address: str
     pci_id: str = field(name="pciID")
+    pci_class: str = ""
+    pci_path: tuple[str, ...] = ()  # from the root of its PCI tree down to it
     pcie_root: str | None = None
     numa_node: int | None = None
     physical_function: str | None = None  # for an SR-IOV function, the card's own PCI address
@@ -57,6 +70,8 @@ class Gpu(Record, frozen=True, kw_only=True):
     device_nodes: tuple[str, ...] = ()
     by_path: dict[str, str] = field(default_factory=dict)  # link in /dev/dri/by-path -> node in /dev/dri
     toolkit_edits: Edits | None = None  # from the vendor's toolkit; they cover the device nodes
+    monitoring_nodes: tuple[str, ...] = ()  # what only a monitoring container gets
+    plugin: PluginNames = PluginNames()
     problem: str | None = None  # why it must not be offered
 
     @property
@@ -70,18 +85,28 @@ class Inventory(Record, frozen=True):
     gpus: tuple[Gpu, ...] = ()
     problems: tuple[str, ...] = ()
     on_bus: frozenset[str] = frozenset()  # the PCI addresses that are there, with a driver or without
+    vendors: tuple[str, ...] = ()  # of those
 
-    def with_memory(self, overrides: Mapping[str, Quantity]) -> "Inventory":
+    def with_memory(self, overrides: Mapping[str, Quantity], reserved: Quantity | None = None) -> "Inventory":
         """Fill in, by PCI ID, the memory that no driver reported. What is then still missing is a problem."""
-        gpus = tuple(
-            replace(gpu, memory_bytes=int(overrides[gpu.pci_id]))
-            if gpu.memory_bytes is None and gpu.type == "gpu" and gpu.pci_id in overrides
-            else gpu
-            for gpu in self.gpus
-        )
+
+        def memory(gpu: Gpu) -> int | None:
+            if gpu.memory_bytes is not None:
+                return max(1, gpu.memory_bytes - int(reserved or 0))  # 0 would read as unknown
+            return int(overrides[gpu.pci_id]) if gpu.type == "gpu" and gpu.pci_id in overrides else None
+
+        gpus = tuple(replace(gpu, memory_bytes=memory(gpu)) for gpu in self.gpus)
         unknown = tuple(
             f"{gpu.pci_address}: memory unknown: {gpu.memory_error}; set a memory override for {gpu.pci_id}"
             for gpu in gpus
             if gpu.memory_error and gpu.memory_bytes is None
         )
         return replace(self, gpus=gpus, problems=self.problems + unknown)
+
+    def needing_no_cdi(self) -> "Inventory":
+        gpus = tuple(
+            replace(gpu, problem=None) if NO_CDI_SPEC in (gpu.problem or "") else gpu for gpu in self.gpus
+        )
+        return replace(
+            self, gpus=gpus, problems=tuple(text for text in self.problems if NO_CDI_SPEC not in text)
+        )

@@ -7,6 +7,10 @@ PROGRAMS: tuple[Program, ...] = get_args(Program)
 
 NOT_INSTALLED = "gpuherd is not installed in this cluster"
 LEASE_NAME = "gpuherd-controller"
+CONTROLLER_SERVICE = "gpuherd-controller"
+CERTIFICATES_SECRET = "gpuherd-certificates"
+SCHEDULER_NAME = "gpuherd"  # in a pod's spec
+SCHEDULER_ACCOUNT = "gpuherd-scheduler"  # also the name of its certificate, its Lease and its webhook
 
 # A label of our own, since users put the customary ones on their objects too.
 CHART_OBJECTS = "gpuherd.io/chart=true"

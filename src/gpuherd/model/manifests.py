@@ -5,6 +5,7 @@ from typing import Any
 from msgspec import field
 
 from gpuherd.model.codec import Record
+from gpuherd.model.core import Secret
 from gpuherd.model.meta import ApiObject
 
 _RBAC = "rbac.authorization.k8s.io/v1"
@@ -80,6 +81,18 @@ class ResourceQuota(ApiObject, frozen=True):
     plural = "resourcequotas"
 
 
+class Service(ApiObject, frozen=True):
+    api_version = "v1"
+    kind = "Service"
+    plural = "services"
+
+
+class ConfigMap(ApiObject, frozen=True):
+    api_version = "v1"
+    kind = "ConfigMap"
+    plural = "configmaps"
+
+
 class Role(ApiObject, frozen=True):
     api_version = _RBAC
     kind = "Role"
@@ -129,6 +142,22 @@ class PolicyBinding(ApiObject, frozen=True):
     spec: PolicyBindingSpec = PolicyBindingSpec()
 
 
+class WebhookClient(Record, frozen=True):
+    ca_bundle: str = ""
+
+
+class Webhook(Record, frozen=True):
+    client_config: WebhookClient
+
+
+class WebhookConfiguration(ApiObject, frozen=True):
+    api_version = _ADMISSION
+    kind = "MutatingWebhookConfiguration"
+    plural = "mutatingwebhookconfigurations"
+
+    webhooks: tuple[Webhook, ...] = ()
+
+
 class Crd(ApiObject, frozen=True):
     api_version = "apiextensions.k8s.io/v1"
     kind = "CustomResourceDefinition"
@@ -147,4 +176,8 @@ SUPPORTING_KINDS = (
     PolicyBinding,
     AdmissionPolicy,
     ResourceQuota,
+    WebhookConfiguration,
+    Service,
+    ConfigMap,
+    Secret,
 )

@@ -8,13 +8,14 @@ from itertools import groupby
 from typing import Literal, NamedTuple
 
 from gpuherd.model.api import GpuPool, HerdNode
-from gpuherd.model.core import Lease, Node, Pod
+from gpuherd.model.core import Event, Lease, Node, Pod, Secret
 from gpuherd.model.dra import DRIVER, DeviceClass, ResourceClaim, ResourceSlice
-from gpuherd.model.install import LEASE_NAME, Program
+from gpuherd.model.install import CERTIFICATES_SECRET, LEASE_NAME, SCHEDULER_ACCOUNT, Program
 from gpuherd.model.intel import GpuDevicePlugin
+from gpuherd.model.manifests import WebhookConfiguration
 from gpuherd.model.meta import ApiObject
 
-Feature = Literal["always", "serve", "gpuDevicePlugins", "serve+gpuDevicePlugins"]
+Feature = Literal["always", "serve", "gpuDevicePlugins", "serve+gpuDevicePlugins", "scheduler", "webhook"]
 
 
 class Permission(NamedTuple):
@@ -54,7 +55,8 @@ RULES: dict[Program, tuple[Rule, ...]] = {
         Rule(ResourceSlice, "list watch delete", "Compare its slices with the hardware, and withdraw them."),
         Rule(ResourceSlice, "create patch", "Offer its GPUs to the scheduler.", "serve"),
         Rule(ResourceClaim, "get", "Learn which GPUs a claim got, when the kubelet prepares it.", "serve"),
-        Rule(Pod, "get", "Learn which containers use which request, for a pod with several.", "serve"),
+        Rule(Pod, "get", "Read a pod that has several requests, or that its kubelet does not list.", "serve"),
+        Rule(Node, "get", "Read a fractional pod from its kubelet.", "serve", subresource="pods"),
     ),
     "controller": (
         Rule(Node, "list watch", "Match pools to nodes, and notice another device plugin."),
@@ -66,6 +68,21 @@ RULES: dict[Program, tuple[Rule, ...]] = {
         Rule(Lease, "list watch patch", "Hold or await the Lease.", name=LEASE_NAME, namespaced=True),
         Rule(DeviceClass, "list watch", "Notice that the class is missing.", "serve", name=DRIVER),
         Rule(DeviceClass, "create", "Make the class, once the cluster has DRA.", "serve"),
+        Rule(Node, "patch", "Set labels and amounts, in mode DevicePlugin.", "serve", subresource="status"),
+        Rule(Pod, "get list watch", "Keep the books of fractional pools.", "serve"),
+        Rule(Pod, "create", "Bind a pod, with its placement.", "serve", subresource="binding"),
+        Rule(Pod, "patch", "Annotate and label a GPU pod.", "serve", subresource="status"),
+        Rule(Pod, "create", "Evict a pod that fits nowhere, and preempt.", "serve", subresource="eviction"),
+        Rule(Event, "create", "Tell a pod's owner why.", "serve"),
+        Rule(
+            Secret,
+            "list watch patch",
+            "Make and read its certificates.",
+            "scheduler",
+            name=CERTIFICATES_SECRET,
+            namespaced=True,
+        ),
+        Rule(WebhookConfiguration, "list watch patch", "Name its CA.", "webhook", name=SCHEDULER_ACCOUNT),
         Rule(GpuDevicePlugin, "list watch", "Follow Intel's objects.", "gpuDevicePlugins"),
         Rule(GpuPool, "create patch", "Keep a pool for each of Intel's objects.", "gpuDevicePlugins"),
         Rule(GpuDevicePlugin, "patch", "Report on them.", "serve+gpuDevicePlugins", subresource="status"),
@@ -73,8 +90,16 @@ RULES: dict[Program, tuple[Rule, ...]] = {
 }
 
 
-def features(*, observe_only: bool, gpu_device_plugins: bool = False) -> set[str]:
-    switches = {"always": True, "serve": not observe_only, "gpuDevicePlugins": gpu_device_plugins}
+def features(
+    *, observe_only: bool, gpu_device_plugins: bool = False, scheduler: bool = False, webhook: bool = False
+) -> set[str]:
+    switches = {
+        "always": True,
+        "serve": not observe_only,
+        "gpuDevicePlugins": gpu_device_plugins,
+        "scheduler": scheduler or webhook,
+        "webhook": webhook,
+    }
     return {name for name, on in switches.items() if on}
 
 

@@ -1,21 +1,18 @@
 """Which pool a node is in, and the settings that follow."""
 
-import re
 from collections.abc import Collection, Iterable
 from typing import TypeVar
 
 from msgspec.structs import replace
 
-from gpuherd.model.api import GpuPool, HerdNode, HerdNodeSpec, Settings
+from gpuherd.model.api import GpuPool, HerdNode, HerdNodeSpec, PluginStatus, Settings
 from gpuherd.model.core import Node
 from gpuherd.model.quantity import Quantity
+from gpuherd.model.resources import GPU_RESOURCE
 
 S = TypeVar("S", bound=Settings)
 
 _RIVAL_DRIVERS = {"gpu.intel.com", "gpu.nvidia.com", "gpu.amd.com"}
-_RIVAL_RESOURCE = re.compile(
-    r"gpu\.intel\.com/(i915|xe)|nvidia\.com/(gpu|mig-.+?)(\.shared)?|amd\.com/(gpu|[a-z]px_nps\d)"
-)
 
 
 def claimants(node: Node, pools: Collection[GpuPool], report: HerdNode | None = None) -> list[GpuPool]:
@@ -31,28 +28,30 @@ def claimants(node: Node, pools: Collection[GpuPool], report: HerdNode | None = 
     return selecting or [pool for pool in pools if not pool.spec.node_selector]
 
 
-def rivals(node: Node, slice_drivers: Iterable[str]) -> tuple[str, ...]:
+def rivals(node: Node, slice_drivers: Iterable[str], report: HerdNode | None = None) -> tuple[str, ...]:
     """The other device plugins and DRA drivers that offer this node's GPUs."""
-    resources = {name for name, amount in node.status.allocatable.items() if amount > Quantity(0)}
-    return tuple(
-        sorted({*filter(_RIVAL_RESOURCE.fullmatch, resources), *_RIVAL_DRIVERS.intersection(slice_drivers)})
-    )
+    plugin = report.status.device_plugin if report else PluginStatus()
+    offered = {name for name, amount in node.status.allocatable.items() if amount > Quantity(0)}
+    resources = filter(GPU_RESOURCE.fullmatch, offered.difference(plugin.resources).union(plugin.rivals))
+    return tuple(sorted({*resources, *_RIVAL_DRIVERS.intersection(slice_drivers)}))
 
 
-def node_spec(pools: list[GpuPool], served_by: tuple[str, ...], present: HerdNodeSpec | None) -> HerdNodeSpec:
+def node_spec(pools: list[GpuPool], served_by: tuple[str, ...], present: HerdNode | None) -> HerdNodeSpec:
     """A node in no pool is only observed. One in several keeps what it has, until a person decides.
 
     A rival that was seen once is remembered. It offers nothing while it restarts, yet its pods run on.
     """
-    served_by = tuple(sorted({*served_by, *(present.served_by if present else ())}))
+    if present:  # the kubelet may have shown a resource before the agent said that it is its own
+        earlier = set(present.spec.served_by).difference(present.status.device_plugin.resources)
+        served_by = tuple(sorted(earlier.union(served_by)))
     if len(pools) == 1:
         return replace(settings_of(pools[0]), served_by=served_by)
-    return replace(present if pools and present else HerdNodeSpec(), served_by=served_by)
+    return replace(present.spec if pools and present else HerdNodeSpec(), served_by=served_by)
 
 
 def observing(settings: S) -> S:
     """What is left of any settings in an install that only observes."""
-    return replace(settings, mode="Observe")
+    return replace(settings, mode="Observe", fractional=False)
 
 
 def settings_of(pool: GpuPool) -> HerdNodeSpec:

@@ -92,7 +92,7 @@ def _report(pool: GpuPool, node: HerdNode | None) -> tuple[Condition, ...]:
     """A node's conditions count only once its agent has seen the pool's present settings."""
     if (
         node
-        and replace(node.spec, served_by=()) == settings_of(pool)
+        and replace(node.spec, served_by=(), kubelet="", steering={}) == settings_of(pool)
         and node.status.observed_generation == node.metadata.generation
     ):
         return node.status.conditions

@@ -7,8 +7,7 @@ from gpuherd.model.claims import Grant, PreparedClaim
 from gpuherd.model.dra import MEMORY, MILLICORES, SHARES
 from gpuherd.model.gpu import Gpu
 from gpuherd.model.quantity import Quantity
-
-MILLICORES_PER_GPU = 1000
+from gpuherd.model.resources import MILLICORES_PER_GPU
 
 
 def capacity(memory_bytes: int | None, max_shares: int) -> dict[str, int]:

@@ -1,14 +1,16 @@
 """Who holds each GPU of the cluster."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Iterator
 
 from msgspec import field
 
 from gpuherd.model.api import Health, HerdNode
 from gpuherd.model.claims import Grant
 from gpuherd.model.codec import Record
-from gpuherd.model.dra import MEMORY, SHARES, ResourceClaim
+from gpuherd.model.core import Pod
+from gpuherd.model.dra import MEMORY, MILLICORES, SHARES, ResourceClaim
+from gpuherd.sharing.books import recorded_holders
 from gpuherd.sharing.capacity import capacity, taken
 
 
@@ -27,10 +29,13 @@ class GpuUsage(Record, frozen=True):
     allocated_memory_bytes: int | None
     max_shares: int
     allocated_shares: int
+    allocated_millicores: int
     pods: list[str]
 
 
-def usage(nodes: Iterable[HerdNode], claims: Iterable[ResourceClaim]) -> list[GpuUsage]:
+def usage(
+    nodes: Collection[HerdNode], claims: Iterable[ResourceClaim], slot_pods: Iterable[Pod] = ()
+) -> list[GpuUsage]:
     grants: dict[tuple[str, str], list[Grant]] = defaultdict(list)
     pods: dict[tuple[str, str], set[str]] = defaultdict(set)
     for claim in claims:
@@ -39,6 +44,9 @@ def usage(nodes: Iterable[HerdNode], claims: Iterable[ResourceClaim]) -> list[Gp
             pods[result.pool, result.device].update(
                 f"{claim.metadata.namespace}/{pod.name}" for pod in claim.pods
             )
+    for node, pod, grant in _slot_grants(nodes, slot_pods):
+        grants[node, grant.gpu].append(grant)
+        pods[node, grant.gpu].add(pod.key)
     return [
         GpuUsage(
             node=node.name,
@@ -53,9 +61,22 @@ def usage(nodes: Iterable[HerdNode], claims: Iterable[ResourceClaim]) -> list[Gp
             allocated_memory_bytes=used[MEMORY] if gpu.memory_bytes else None,
             max_shares=gpu.max_shares,
             allocated_shares=used[SHARES],
+            allocated_millicores=used[MILLICORES],
             pods=sorted(pods[node.name, gpu.name]),
         )
         for node in sorted(nodes, key=lambda node: node.name)
         for gpu in node.status.gpus
         for used in [taken(grants[node.name, gpu.name], capacity(gpu.memory_bytes, gpu.max_shares or 1))]
     ]
+
+
+def _slot_grants(nodes: Iterable[HerdNode], pods: Iterable[Pod]) -> Iterator[tuple[str, Pod, Grant]]:
+    by_node = defaultdict(list)
+    for pod in pods:
+        by_node[pod.spec.node_name].append(pod)
+    for node in nodes:
+        whole = node.status.device_plugin.slots == "Plain" and node.spec.max_shares == 1
+        for holder in recorded_holders(node, by_node[node.name])[0]:
+            for gpu, hold in holder.holds.items():
+                amounts = {SHARES: hold.shares, MEMORY: hold.memory, MILLICORES: hold.millicores}
+                yield node.name, holder.pod, Grant("", gpu, {} if whole else amounts)

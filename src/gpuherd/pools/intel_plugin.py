@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import msgspec
 
@@ -11,10 +11,13 @@ from gpuherd.model.api import (
     GPUS_LEFT_OUT,
     MAX_SHARES,
     READY,
+    ByPath,
     GpuPool,
     GpuPoolSpec,
     GpuPoolStatus,
     Mode,
+    Monitoring,
+    Policy,
 )
 from gpuherd.model.codec import Record
 from gpuherd.model.intel import GpuDevicePlugin, GpuDevicePluginStatus
@@ -31,6 +34,8 @@ _WHY_IGNORED = {
     "initImage": "the agent needs none",
     "tolerations": _FROM_THE_CHART,
     "logLevel": _FROM_THE_CHART,
+}
+_WHY_IGNORED_IN_DRA = {
     "preferredAllocationPolicy": "the scheduler picks the GPU",
     "enableMonitoring": "there is no monitoring resource",
     "monitoringMode": "there is no monitoring resource",
@@ -39,6 +44,14 @@ _WHY_IGNORED = {
 }
 # Values that ask for nothing, or for what gpuherd does anyway.
 _NO_DIFFERENCE = {"preferredAllocationPolicy": "none", "bypathMode": "single", "monitoringMode": "single"}
+
+
+class _ForSlots(Record, frozen=True):
+    preferred_allocation_policy: Literal[Policy, ""] = ""
+    enable_monitoring: bool = False
+    monitoring_mode: Literal["single", "split", ""] = ""
+    bypath_mode: Literal[ByPath, ""] = ""
+    resource_manager: bool = False
 
 
 class _Used(Record, frozen=True):
@@ -55,10 +68,11 @@ class Reading(NamedTuple):
 
 def read_plugin(plugin: GpuDevicePlugin, mode: Mode, present: GpuPoolSpec | None) -> Reading:
     """An object that is wrong changes nothing. If it is new, its nodes are only observed."""
-    notes = [_ignored(plugin.spec)]
+    notes = [_ignored(plugin.spec, mode)]
     selector = _DEFAULT_SELECTOR
     try:
         used = msgspec.convert(plugin.spec, _Used)
+        slots = msgspec.convert(plugin.spec if mode == "DevicePlugin" else {}, _ForSlots)
         selector = used.node_selector or selector
         if not 0 <= used.shared_dev_num <= MAX_SHARES:
             raise ValueError(f"sharedDevNum must be from 1 to {MAX_SHARES}")
@@ -74,6 +88,10 @@ def read_plugin(plugin: GpuDevicePlugin, mode: Mode, present: GpuPoolSpec | None
         allow_ids=allowed,
         deny_ids=denied,
         node_selector=selector,
+        fractional=slots.resource_manager,
+        allocation_policy=slots.preferred_allocation_policy or "none",
+        monitoring=(slots.monitoring_mode or _monitoring_mode(plugin)) if slots.enable_monitoring else "none",
+        by_path=slots.bypath_mode or "single",
     )
     return Reading(spec, notes)
 
@@ -107,6 +125,12 @@ def plugin_status(pool: GpuPoolStatus, members: Sequence[Member]) -> GpuDevicePl
     )
 
 
+def _monitoring_mode(plugin: GpuDevicePlugin) -> Monitoring:
+    """Before version 0.36, Intel's plugin had a resource for each driver, and no field to say so."""
+    tag = re.search(r":v?0\.([0-9]{1,3})\.", str(plugin.spec.get("image", "")))
+    return "split" if tag and int(tag[1]) < 36 else "single"
+
+
 def _pci_ids(field: str, listed: str) -> tuple[str, ...]:
     entries = [entry.strip() for entry in listed.split(",")] if listed else []
     for entry in entries:
@@ -115,10 +139,11 @@ def _pci_ids(field: str, listed: str) -> tuple[str, ...]:
     return tuple(f"8086:{entry[2:]}" for entry in entries)
 
 
-def _ignored(spec: dict[str, Any]) -> Condition:
-    names = sorted(spec.keys() - set(_Used.__struct_encode_fields__))
+def _ignored(spec: dict[str, Any], mode: Mode) -> Condition:
+    used = {*_Used.__struct_encode_fields__, *(_WHY_IGNORED_IN_DRA if mode == "DevicePlugin" else ())}
+    names, reasons = sorted(spec.keys() - used), _WHY_IGNORED | _WHY_IGNORED_IN_DRA
     notes = [
-        f"{name[:60]} ({_WHY_IGNORED.get(name, 'unknown to gpuherd')})"
+        f"{name[:60]} ({reasons.get(name, 'unknown to gpuherd')})"
         for name in names[:20]
         if spec[name] and spec[name] != _NO_DIFFERENCE.get(name)
     ]

@@ -12,7 +12,7 @@ from gpuherd.model.codec import to_plain
 from gpuherd.model.install import MADE_BY_CONTROLLER
 from gpuherd.model.intel import GpuDevicePlugin
 from gpuherd.model.meta import Condition, ObjectMeta
-from gpuherd.pools.device_plugin import POOL_PREFIX, left_out, plugin_status, read_plugin
+from gpuherd.pools.intel_plugin import POOL_PREFIX, left_out, plugin_status, read_plugin
 from gpuherd.pools.pool_status import Member
 
 log = logging.getLogger(__name__)
@@ -21,7 +21,7 @@ _RECHECK_CRD = 20.0
 _YIELD_SECONDS = 300.0
 
 
-class DevicePlugins:
+class IntelPlugins:
     """The pool is owned by the object, so the garbage collector removes it."""
 
     def __init__(

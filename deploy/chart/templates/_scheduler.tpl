@@ -1,0 +1,25 @@
+{{- define "gpuherd.schedulerConfig" -}}
+apiVersion: kubescheduler.config.k8s.io/v1
+kind: KubeSchedulerConfiguration
+leaderElection:
+  leaderElect: true
+  resourceName: gpuherd-scheduler
+  resourceNamespace: {{ quote .Release.Namespace }}
+# From a sample of the nodes, the extender might get only ones that have no GPU with room.
+percentageOfNodesToScore: 100
+profiles:
+  - schedulerName: gpuherd
+extenders:
+  - urlPrefix: https://gpuherd-controller.{{ .Release.Namespace }}.svc:9002
+    filterVerb: scheduler/filter
+    prioritizeVerb: scheduler/prioritize
+    preemptVerb: scheduler/preempt
+    bindVerb: scheduler/bind
+    weight: 1
+    nodeCacheCapable: true
+    enableHTTPS: true
+    tlsConfig:
+      caFile: /etc/gpuherd/tls/ca.crt
+      certFile: /etc/gpuherd/tls/scheduler.crt
+      keyFile: /etc/gpuherd/tls/scheduler.key
+{{- end }}

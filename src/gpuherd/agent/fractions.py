@@ -1,0 +1,215 @@
+"""A fractional pool's pods: matching the kubelet's calls to them, and admitting each to its GPUs."""
+
+import asyncio
+import logging
+import secrets
+import time
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from gpuherd.agent.hardware import Hardware
+from gpuherd.agent.pods import PodSource
+from gpuherd.agent.state import Serving, StateFile
+from gpuherd.kubelet.cdi import CdiFiles
+from gpuherd.kubelet.device_checkpoint import Entry
+from gpuherd.kubelet.device_plugin import Allocation
+from gpuherd.model.cdi import Edits, merged
+from gpuherd.model.core import Pod
+from gpuherd.model.dra import DRIVER
+from gpuherd.model.errors import HerdError
+from gpuherd.model.placement import AdmittedPod, Holds, PodPlacement
+from gpuherd.sharing.admission import Verdict, admit
+from gpuherd.sharing.books import promised
+from gpuherd.sharing.demand import holds_of, parts_of
+from gpuherd.sharing.edits import is_composite, tile_mask
+from gpuherd.support.backoff import Backoff
+
+log = logging.getLogger(__name__)
+
+_KIND = f"{DRIVER}/share"
+_OWNER = "pod-"
+_WAIT_FOR_LEAVING = 15.0  # within the 30 s that the kubelet gives a call
+_LONGEST_EXIT = 120.0  # for the containers of a pod that was deleted by force
+
+
+class Fractions:
+    """A pod is recorded before its files are written, and forgotten after they are removed."""
+
+    def __init__(
+        self,
+        state: StateFile,
+        hardware: Hardware,
+        files: CdiFiles,
+        pods: PodSource,
+        kubelet_dir: Path,
+        on_change: Callable[[], None],
+    ) -> None:
+        self._state = state
+        self._hardware = hardware
+        self._files = files
+        self._pods = pods
+        self._pods_dir = kubelet_dir / "pods"
+        self._on_change = on_change
+        self._refused: dict[str, str] = {}  # by UID
+        self._missing_since: dict[str, float] = {}
+
+    @property
+    def _admitted(self) -> dict[str, AdmittedPod]:
+        return self._state.current.pods
+
+    @property
+    def _serving(self) -> Serving:
+        if not (serving := self._state.current.serving):
+            raise HerdError("the node no longer offers its GPUs through a device plugin")
+        return serving
+
+    @property
+    def placements(self) -> list[PodPlacement]:
+        return [
+            *(PodPlacement(uid, pod.placement) for uid, pod in self._admitted.items()),
+            *(PodPlacement(uid, refusal=refusal) for uid, refusal in self._refused.items()),
+        ]
+
+    def allocate(self) -> Allocation:
+        """The call names no pod, so the answer is only a name. It is new, since runtimes cache names."""
+        # An image may ask the vendor's runtime for all GPUs.
+        variables = {gpu.plugin.variable for gpu in self._hardware.inventory.gpus} - {""}
+        return Allocation(
+            Edits(env=tuple(f"{name}=void" for name in variables)), (f"{_KIND}={secrets.token_hex(16)}",)
+        )
+
+    async def pre_start(self, matches: Sequence[Entry], checkpoint: Sequence[Entry]) -> None:
+        """Write the files of all the pod's containers: the kubelet has allocated for them all by now."""
+        uid = matches[0].pod_uid
+        record = self._admitted.get(uid) or await self._admit(uid, checkpoint)
+        own = (entry for entry in checkpoint if entry.pod_uid == uid)
+        names = {one.rpartition("=")[2]: entry.container for entry in own for one in entry.cdi_ids}
+        record = replace(record, cdi_names=record.cdi_names | names)
+        self._state.update(pods={**self._admitted, uid: record})
+        self._refused.pop(uid, None)
+        self._on_change()
+        self._write_files(uid, record)
+        for seat in (seat for entry in matches for seat in record.placement.get(entry.container, ())):
+            if seat.gpu not in self._hardware.usable:
+                raise HerdError(f"its GPU {seat.gpu} cannot be used just now; see `gpuherd get gpus -o wide`")
+
+    def restore(self) -> None:
+        """Rewrite files that were lost or that the hardware has outdated."""
+        for uid, record in self._admitted.items():
+            if self._write_files(uid, record):
+                log.info("rewrote the CDI spec of pod %s/%s", record.namespace, record.name)
+
+    def clean_up(self, active: Collection[str]) -> None:
+        """Forget the pods that the kubelet has let go of, and whose folders it has removed.
+
+        It does the first as soon as a pod is deleted, and the second once its containers have stopped.
+        """
+        present = {folder.name for folder in self._pods_dir.iterdir()}
+        known = {*self._admitted, *self._refused, *self._with_files()}
+        self._forget(known - present - set(active))
+
+    def clear(self) -> None:
+        self._forget({*self._admitted, *self._refused, *self._with_files()})
+
+    def _with_files(self) -> set[str]:
+        return {owner.removeprefix(_OWNER) for owner in self._files.owners() if owner.startswith(_OWNER)}
+
+    async def _admit(self, uid: str, checkpoint: Sequence[Entry]) -> AdmittedPod:
+        """Nothing is awaited between the verdict and its record, so no two pods can take the same room."""
+        leaving = self._admitted.keys() - {entry.pod_uid for entry in checkpoint}
+        pods = await self._read(uid, checkpoint)
+        pod, backoff, deadline = (
+            pods[uid],
+            Backoff(first=0.2, limit=2.0),
+            time.monotonic() + _WAIT_FOR_LEAVING,
+        )
+        while not (verdict := self._judge(uid, pods)).as_promised and (
+            leaving := leaving & self._admitted.keys()
+        ):
+            # It is not moved or refused for the sake of a pod whose containers may have stopped by now.
+            if time.monotonic() > deadline:
+                other = self._admitted[min(leaving)]
+                raise HerdError(f"waiting for pod {other.namespace}/{other.name} to let go of its GPU")
+            await asyncio.sleep(backoff.next())
+            await self._forget_stopped(leaving)
+        if record := self._admitted.get(uid):
+            return record
+        if not verdict.placement:
+            if verdict.final:
+                self._refused[uid] = verdict.reason
+                self._on_change()
+            raise HerdError(f"the pod fits on none of the node's GPUs: {verdict.reason}")
+        gpus = sorted({seat.gpu for seats in verdict.placement.values() for seat in seats})
+        log.info("pod %s %s %s", pod.key, "has" if verdict.as_promised else "is fitted on", ", ".join(gpus))
+        containers = (*pod.spec.init_containers, *pod.spec.containers)
+        return AdmittedPod(
+            pod.metadata.namespace,
+            pod.name,
+            verdict.placement,
+            holds_of(parts_of(pod), verdict.placement),
+            composite=tuple(container.name for container in containers if is_composite(container)),
+        )
+
+    async def _read(self, uid: str, checkpoint: Sequence[Entry]) -> dict[str, Pod]:
+        """All the node's pods, or from the API server, this one and any whose record has been lost."""
+        pods = await self._pods.listing(self._serving.settings.kubelet)
+        if pods is None:
+            pods = {}
+            for other in {uid} | (
+                self._with_files() & {entry.pod_uid for entry in checkpoint}
+            ) - self._admitted.keys():
+                if pod := await self._pods.fetch(other, *await self._pods.name_of(other, checkpoint)):
+                    pods[other] = pod
+        if uid not in pods:
+            raise HerdError(f"pod {uid} has been deleted")
+        self._forget(other for other, pod in pods.items() if pod.ended and other in self._admitted)
+        return pods
+
+    def _judge(self, uid: str, pods: Mapping[str, Pod]) -> Verdict:
+        serving, started = self._serving, self._with_files()
+        held = [record.holds for other, record in self._admitted.items() if other != uid]
+        expected: list[Holds] = []
+        for other in pods.keys() - self._admitted.keys() - self._refused.keys() - {uid}:
+            if not pods[other].ended and (holder := promised(pods[other], serving.gpus)):
+                (held if other in started else expected).append(holder.holds)
+        return admit(pods[uid], serving.settings, serving.gpus, held, expected)
+
+    async def _forget_stopped(self, leaving: set[str]) -> None:
+        """An ended pod keeps its folder until it is deleted, and a stuck volume can keep it for good."""
+        listed = await self._pods.listing(self._serving.settings.kubelet)
+        for uid in leaving:
+            if record := self._admitted.get(uid):
+                pod = (
+                    await self._pods.fetch(uid, record.namespace, record.name)
+                    if listed is None
+                    else listed.get(uid)
+                )
+                missing_for = (
+                    0.0 if pod else time.monotonic() - self._missing_since.setdefault(uid, time.monotonic())
+                )
+                if pod.ended if pod else missing_for > _LONGEST_EXIT or not (self._pods_dir / uid).exists():
+                    self._forget([uid])
+
+    def _write_files(self, uid: str, record: AdmittedPod) -> bool:
+        """A container whose GPU is gone is left out: its old device nodes may by now be another GPU's."""
+        usable, devices = self._hardware.usable, {}
+        for name, container in record.cdi_names.items():
+            seats = record.placement.get(container, ())
+            if seats and all(seat.gpu in usable for seat in seats):
+                gpus = [usable[seat.gpu] for seat in seats]
+                links = self._files.by_path(_OWNER + uid, container, gpus, self._serving.settings.by_path)
+                mask = tile_mask(seats, usable, container in record.composite)
+                devices[name] = merged([*(gpu.edits for gpu in gpus), links, mask])
+        return self._files.write_spec(_OWNER + uid, _KIND, devices)
+
+    def _forget(self, uids: Iterable[str]) -> None:
+        gone = set(uids)
+        for uid in gone:
+            self._files.remove(_OWNER + uid)
+            self._missing_since.pop(uid, None)
+        if not gone.isdisjoint({*self._admitted, *self._refused}):
+            self._state.update(pods={uid: pod for uid, pod in self._admitted.items() if uid not in gone})
+            self._refused = {uid: refusal for uid, refusal in self._refused.items() if uid not in gone}
+            self._on_change()

@@ -1,0 +1,72 @@
+"""A plain pool's slots. Each belongs to a GPU, so `Allocate` can answer in full."""
+
+import hashlib
+import logging
+from collections.abc import Sequence
+
+from gpuherd.agent.hardware import Hardware
+from gpuherd.agent.runtime import RuntimeCheck
+from gpuherd.kubelet.cdi import CdiFiles
+from gpuherd.kubelet.device_checkpoint import Entry
+from gpuherd.kubelet.device_plugin import Allocation
+from gpuherd.model.api import ByPath
+from gpuherd.model.cdi import Edits, merged
+from gpuherd.model.dra import DRIVER
+from gpuherd.model.errors import HerdError
+from gpuherd.model.gpu import Gpu
+from gpuherd.sharing.edits import edits_without_cdi
+from gpuherd.sharing.slots import device_of
+
+log = logging.getLogger(__name__)
+
+_KIND = f"{DRIVER}/gpu"
+_OWNER = "slots"
+
+
+class PlainSlots:
+    def __init__(self, hardware: Hardware, runtime: RuntimeCheck, files: CdiFiles) -> None:
+        self._hardware = hardware
+        self._runtime = runtime
+        self._files = files
+
+    def allocate(self, ids: Sequence[str], by_path: ByPath) -> Allocation:
+        """A toolkit's libraries and hooks come through CDI. A runtime without it goes by the rest."""
+        gpus = self._gpus(ids)
+        if len(gpus) < len(ids):
+            log.warning("a container that asks for %d GPUs gets %d different ones", len(ids), len(gpus))
+        self.restore()
+        with_cdi = [] if self._runtime.problem else [gpu for gpu in gpus if gpu.toolkit_edits]
+        edits = merged([edits_without_cdi(gpus), self._links(gpus, by_path)])
+        return Allocation(edits, tuple(f"{_KIND}={gpu.name}" for gpu in with_cdi))
+
+    def pre_start(self, ids: Sequence[str], entries: Sequence[Entry], by_path: ByPath) -> None:
+        """The kubelet repeats our answer for a pod's whole life, even once its nodes are another GPU's."""
+        gpus = self._gpus(ids)
+        own = {node for gpu in gpus for node in gpu.device_nodes}
+        others = {node for gpu in self._hardware.inventory.gpus for node in gpu.device_nodes} - own
+        if wrong := sorted(others.intersection(node for entry in entries for node in entry.device_nodes)):
+            raise HerdError(
+                f"the GPUs have been renumbered, and {wrong[0]} is now another one; delete the pod"
+            )
+        self._links(gpus, by_path)
+        self.restore()
+
+    def restore(self) -> None:
+        usable = {} if self._runtime.problem else self._hardware.usable
+        self._files.write_spec(
+            _OWNER, _KIND, {name: gpu.edits for name, gpu in usable.items() if gpu.toolkit_edits}
+        )
+
+    def clear(self) -> None:
+        self._files.remove(_OWNER)
+
+    def _gpus(self, ids: Sequence[str]) -> list[Gpu]:
+        usable = {gpu.plugin.device_id: gpu for gpu in self._hardware.usable.values()}
+        devices = dict.fromkeys(map(device_of, ids))
+        if missing := [device for device in devices if device not in usable]:
+            raise HerdError(f"GPU {missing[0]} cannot be used just now; see `gpuherd get gpus -o wide`")
+        return [usable[device] for device in devices]
+
+    def _links(self, gpus: Sequence[Gpu], by_path: ByPath) -> Edits:
+        name = hashlib.sha256(" ".join(gpu.plugin.device_id for gpu in gpus).encode()).hexdigest()[:16]
+        return self._files.by_path(_OWNER, name, gpus, by_path)

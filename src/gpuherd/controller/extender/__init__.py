@@ -1,0 +1,1 @@
+"""The scheduler extender: GPUs for the pods of fractional pools."""

@@ -1,0 +1,161 @@
+"""The extender's answers."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+from gpuherd.controller.books import Books, Verdict
+from gpuherd.controller.extender.preemptor import Preemptor
+from gpuherd.controller.extender.waiting import Waiting
+from gpuherd.kube.client import Client
+from gpuherd.kube.errors import ApiError
+from gpuherd.model.codec import decode
+from gpuherd.model.core import Pod
+from gpuherd.model.errors import HerdError
+from gpuherd.model.extender import (
+    BindArgs,
+    BindResult,
+    FilterArgs,
+    FilterResult,
+    HostPriority,
+    NodeList,
+    PreemptArgs,
+    PreemptResult,
+    Victim,
+    Victims,
+)
+from gpuherd.model.meta import ApiObject
+from gpuherd.sharing.annotations import annotations_for
+from gpuherd.sharing.books import Holder
+from gpuherd.sharing.demand import Demand, DemandError, demand_of
+from gpuherd.sharing.fit import place
+from gpuherd.sharing.preemption import plan_preemption
+
+log = logging.getLogger(__name__)
+
+_HANDOVER = 1.0  # for the last binds of the former leader to come down our watch
+_BIND_SHOWS_WITHIN = 300.0
+
+
+class _Judged(NamedTuple):
+    nodes: list[str]
+    verdicts: list[Verdict]
+    demand: Demand | None  # None: the pod is at fault
+
+
+class Extender:
+    def __init__(self, client: Client, books: Books, writer: Callable[[], Client]) -> None:
+        self.waiting = Waiting(books, writer)
+        self.preemptor = Preemptor(books, writer)
+        self._client = client
+        self._books = books
+        self._writer = writer
+        self._binding = asyncio.Event()
+
+    async def lead(self) -> None:
+        try:
+            await asyncio.sleep(_HANDOVER)
+            self._binding.set()
+            async with asyncio.TaskGroup() as tasks:
+                tasks.create_task(self.waiting.run())
+                tasks.create_task(self.preemptor.queue.work())
+        finally:
+            self._binding.clear()
+
+    def filter(self, args: FilterArgs) -> FilterResult:
+        """Every node that fits passes, so that the scheduler's own preferences keep their say."""
+        nodes, verdicts, demand = self._judge(args)
+        failed = {
+            node: verdict for node, verdict in zip(nodes, verdicts, strict=True) if type(verdict) is str
+        }
+        passed = [node for node in nodes if node not in failed] if failed else nodes
+        if demand and failed and not passed and self._binding.is_set():
+            self.waiting.add(args.pod, demand, nodes)
+            self.preemptor.consider(args.pod, nodes)
+        if args.node_names is None and args.nodes:
+            items = zip(nodes, args.nodes.items or (), strict=True)
+            return FilterResult(
+                nodes=NodeList([raw for node, raw in items if node not in failed]), failed_nodes=failed
+            )
+        return FilterResult(node_names=passed, failed_nodes=failed)
+
+    def prioritize(self, args: FilterArgs) -> list[HostPriority]:
+        nodes, verdicts, _ = self._judge(args)
+        return list(
+            map(HostPriority, nodes, [verdict if type(verdict) is int else 0 for verdict in verdicts])
+        )
+
+    def preempt(self, args: PreemptArgs) -> PreemptResult:
+        """The scheduler picks victims by a node's totals. Add those that a GPU needs, or drop the node."""
+        kept: dict[str, Victims] = {}
+        try:
+            demand = demand_of(args.pod)
+        except DemandError:
+            return PreemptResult({})
+        for node, victims in args.victims.items():
+            if (refusal := self._books.refusal(node, demand)) is not None:
+                kept |= {} if refusal else {node: victims}
+                continue
+            chosen = victims.pods or []
+            ledger = self._books.ledger(node, args.pod)
+            if plan := plan_preemption(args.pod, demand, ledger, leaving={victim.uid for victim in chosen}):
+                more = [Victim(pod.metadata.uid) for pod in plan.victims]
+                kept[node] = Victims([*chosen, *more], victims.budget_violations)
+        return PreemptResult(kept)
+
+    async def bind(self, args: BindArgs) -> BindResult:
+        try:
+            await self._bind(args)
+        except HerdError as error:
+            log.info("not binding pod %s/%s to %s: %s", args.pod_namespace, args.pod_name, args.node, error)
+            return BindResult(str(error))
+        return BindResult()
+
+    def _judge(self, args: FilterArgs) -> _Judged:
+        nodes = args.node_names
+        if nodes is None:
+            nodes = [decode(raw, ApiObject).name for raw in (args.nodes.items if args.nodes else None) or ()]
+        try:
+            demand = demand_of(args.pod)
+        except DemandError as error:
+            return _Judged(nodes, [str(error)] * len(nodes), None)
+        return _Judged(nodes, self._books.verdicts(args.pod, demand, nodes), demand)
+
+    async def _bind(self, args: BindArgs) -> None:
+        """Nothing is awaited between finding room and keeping it."""
+        books, node, uid = self._books, args.node, args.pod_uid
+        if not self._binding.is_set():
+            await asyncio.sleep(_HANDOVER)
+        pod = books.pods.items.get(f"{args.pod_namespace}/{args.pod_name}")
+        if not (pod and pod.metadata.uid == uid):
+            pod = await self._client.get(Pod, args.pod_name, args.pod_namespace)
+            pod = books.current(pod) or pod
+        if pod.metadata.uid != uid:
+            raise HerdError("that pod is gone, and another has its name")
+        if pod.spec.node_name:
+            if pod.spec.node_name == node:
+                return  # the answer to an earlier call was lost
+            raise HerdError(f"it is already on node {pod.spec.node_name}")
+        demand = demand_of(pod)
+        if (refusal := books.refusal(node, demand)) is not None:
+            if refusal:
+                raise HerdError(refusal)
+            await self._writer().bind(pod, node, {})
+            return
+        if not (self._binding.is_set() and books.pods.in_touch):
+            raise HerdError("gpuherd's view of the cluster's pods may be out of date")
+        writer, ledger, earlier = self._writer(), books.ledger(node, pod), books.binding.on(node).get(uid)
+        # An earlier write that got no answer may yet land, so this one has to say the same.
+        placement = earlier.placement if earlier else place(demand, ledger.room())
+        if isinstance(placement, str):
+            raise HerdError(placement)
+        books.nominated.drop(uid)
+        books.binding.make(node, Holder.of(pod, placement), _BIND_SHOWS_WITHIN)
+        try:
+            await writer.bind(pod, node, annotations_for(pod, placement, ledger.gpus, time.time_ns()))
+        except ApiError as error:
+            if error.code < 500 and not earlier:
+                books.binding.drop(uid, node)
+            raise

@@ -1,0 +1,94 @@
+"""The controller's part in mode DevicePlugin, wired together."""
+
+import asyncio
+from collections.abc import Callable
+from typing import Any
+
+from gpuherd.controller.books import Books
+from gpuherd.controller.extender.certificates import Certificates
+from gpuherd.controller.extender.server import Ports, Server
+from gpuherd.controller.extender.verbs import Extender
+from gpuherd.controller.node_writer import NodeWriter
+from gpuherd.controller.placements import Placements, repeats_a_gpu
+from gpuherd.kube.client import Client
+from gpuherd.kube.election import Election
+from gpuherd.kube.informer import Informer
+from gpuherd.labels.device_plugin import plugin_marks
+from gpuherd.labels.marks import Marks
+from gpuherd.model.api import HerdNode
+from gpuherd.model.core import Node
+
+_WORKERS = 8
+
+
+class SlotPools:
+    """The cluster's pods are watched only from when something needs them."""
+
+    def __init__(
+        self,
+        client: Client,
+        nodes: Informer[Node],
+        herd_nodes: Informer[HerdNode],
+        writer: Callable[[], Client],
+        ports: Ports,
+        namespace: str,
+        api_server: str,
+    ) -> None:
+        self._nodes = nodes
+        self._herd_nodes = herd_nodes
+        self._books = Books(client, nodes, herd_nodes)
+        self._node_writer = NodeWriter(nodes, self._marks, writer)
+        self._placements = Placements(self._books, nodes, herd_nodes, writer)
+        self._extender = Extender(client, self._books, writer)
+        self._certificates = Certificates(
+            client, namespace, bool(ports.webhook_address), writer, self._secret_changed
+        )
+        self._server = Server(ports, api_server, self._certificates.identity) if ports else None
+        self._pods_needed = asyncio.Event()
+        self._synced = asyncio.Event()
+        self.peer_address = self._server.peer_address if self._server else ""
+        self.informers: list[Informer[Any]] = self._certificates.informers if ports.use_secret else []
+
+    @property
+    def why_unready(self) -> str:
+        if not self._server:
+            return ""
+        return self._server.why_unready if self._synced.is_set() else "it is still reading the cluster's pods"
+
+    def node_changed(self, node: Node | HerdNode) -> None:
+        self._node_writer.queue.add(node.name)
+        self._books.node_changed(node.name)
+        if isinstance(node, HerdNode) and not self._pods_needed.is_set():
+            plugin = node.status.device_plugin
+            if plugin.slots == "Fractional" or any(map(repeats_a_gpu, plugin.placements)):
+                self._pods_needed.set()
+
+    async def run(self, election: Election) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            if self._server:
+                tasks.create_task(self._server.run(self._extender, election, self._synced))
+            else:
+                await self._pods_needed.wait()
+            tasks.create_task(self._books.pods.run())
+            for informer in (self._books.pods, self._nodes, self._herd_nodes):
+                await informer.synced.wait()
+            self._synced.set()
+
+    async def lead(self) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self._certificates.queue.work())
+            for _ in range(_WORKERS):
+                tasks.create_task(self._node_writer.queue.work())
+            await self._synced.wait()
+            for _ in range(_WORKERS):
+                tasks.create_task(self._placements.queue.work())
+            if self._server:
+                tasks.create_task(self._extender.lead())
+
+    def _marks(self, name: str) -> Marks | None:
+        report = self._herd_nodes.items.get(name)
+        return plugin_marks(report) if report else None
+
+    def _secret_changed(self) -> None:
+        if self._server:
+            self._server.changed.set()

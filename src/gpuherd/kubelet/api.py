@@ -1,0 +1,88 @@
+"""Reading a node's pods from its kubelet's HTTPS API."""
+
+import ssl
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import suppress
+from http import HTTPStatus
+from pathlib import Path
+
+import aiohttp
+import msgspec
+
+from gpuherd.model.codec import Record, decode
+from gpuherd.model.core import Pod
+from gpuherd.model.errors import HerdError
+from gpuherd.support.tls import certificates_in, fingerprint
+
+TIMEOUT = 3.0
+_REFUSALS: dict[int, str] = {
+    HTTPStatus.UNAUTHORIZED: "it does not accept service account tokens; turn its webhook authentication on",
+    HTTPStatus.FORBIDDEN: "it refuses `get nodes/pods`; before 1.33, that needs KubeletFineGrainedAuthz",
+}
+
+
+class KubeletDownError(HerdError):
+    """Nothing listens. Finding that out costs nobody anything."""
+
+
+class _PodList(Record, frozen=True):
+    kind: str
+    items: list[Pod] | None
+
+
+class KubeletApi:
+    """Each way to verify the kubelet ends with the handshake, so no token goes to a peer that fails them all.
+
+    `certificate` is the kubelet's own, or its CA's, and need not exist. `tls` makes a context that
+    trusts the cluster's CA and the PEM text that it is given.
+    """
+
+    def __init__(
+        self,
+        node: str,
+        certificate: Callable[[], Path],
+        tls: Callable[[str], ssl.SSLContext],
+        authorization: Callable[[], Awaitable[str]],
+    ) -> None:
+        self._node = node
+        self._certificate = certificate
+        self._tls = tls
+        self._authorization = authorization
+
+    async def pods(self, address: str) -> list[Pod]:
+        """`address` is HOST:PORT, with an IPv6 host in brackets."""
+        authorization = await self._authorization()
+        headers = {"Authorization": authorization} if authorization else {}
+        async with aiohttp.ClientSession(headers=headers, timeout=aiohttp.ClientTimeout(TIMEOUT)) as session:
+            for check, name in self._checks():
+                try:
+                    async with session.get(
+                        f"https://{address}/pods", ssl=check, server_hostname=name, allow_redirects=False
+                    ) as response:
+                        if response.status != HTTPStatus.OK:
+                            raise HerdError(_REFUSALS.get(response.status, f"it answered {response.status}"))
+                        return decode(await response.read(), _PodList).items or []
+                except (aiohttp.ServerFingerprintMismatch, aiohttp.ClientConnectorCertificateError):
+                    continue
+                except (aiohttp.ClientError, OSError, msgspec.DecodeError) as error:
+                    if isinstance(getattr(error, "os_error", None), ConnectionRefusedError):
+                        raise KubeletDownError("nothing listens there") from error
+                    raise HerdError(str(error) or f"no answer within {TIMEOUT:g} s") from error
+        raise HerdError(
+            f"its certificate is not {self._certificate().name}, and no known CA has signed it "
+            "for this node; set the chart's kubeletCert"
+        )
+
+    def _checks(self) -> Iterator[tuple[ssl.SSLContext | aiohttp.Fingerprint, str | None]]:
+        known: list[str] = []
+        with suppress(OSError):  # read each time, since the kubelet may have made a new one
+            known = certificates_in(self._certificate().read_bytes())
+        with suppress(ValueError, IndexError):
+            # A self-signed one is pinned: it names only the host, and is used long after it expires.
+            yield aiohttp.Fingerprint(fingerprint(known[0])), None
+        try:
+            context = self._tls("\n".join(known))
+        except HerdError:
+            context = self._tls("")
+        yield context, None
+        yield context, self._node

@@ -1,0 +1,80 @@
+"""The kubelet's own record of who has which slots. Its format is internal, so only this module reads it."""
+
+from collections.abc import Collection
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+from google.protobuf.message import DecodeError
+
+from gpuherd.kubelet.proto.device_plugin_pb2 import Allocation
+from gpuherd.model.errors import HerdError
+from gpuherd.model.resources import GPU_RESOURCE
+
+FILE_NAME = "kubelet_internal_checkpoint"
+
+
+class Entry(NamedTuple):
+    pod_uid: str
+    container: str
+    resource: str
+    ids: tuple[str, ...]  # sorted
+    cdi_ids: tuple[str, ...]
+    device_nodes: frozenset[str]
+
+
+class Checkpoint(NamedTuple):
+    """A pod that has ended is dropped at the next allocation, and always before its slots go to another."""
+
+    entries: list[Entry]  # those of GPUs
+    registered: Collection[str]  # a resource stays for five minutes after its plugin has gone
+
+    def matching(self, resource: str, ids: Collection[str]) -> list[Entry]:
+        """Several containers of one pod match, if an init container's slots were used again."""
+        return [
+            entry for entry in self.entries if (entry.resource, entry.ids) == (resource, tuple(sorted(ids)))
+        ]
+
+
+class _Entry(msgspec.Struct, rename="pascal"):
+    container_name: str
+    resource_name: str
+    alloc_resp: bytes | None
+    pod_uid: str = msgspec.field(name="PodUID")
+    by_numa_node: dict[str, list[str]] = msgspec.field(name="DeviceIDs")
+
+
+class _Data(msgspec.Struct, rename="pascal"):
+    pod_device_entries: list[_Entry] | None
+    registered_devices: dict[str, msgspec.Raw]
+
+
+class _File(msgspec.Struct, rename="pascal"):
+    data: _Data
+
+
+def read_checkpoint(folder: Path) -> Checkpoint | None:
+    """None if no plugin has ever registered."""
+    path = folder / FILE_NAME
+    try:
+        data = msgspec.json.decode(path.read_bytes(), type=_File).data
+        of_gpus = (
+            entry for entry in data.pod_device_entries or () if GPU_RESOURCE.fullmatch(entry.resource_name)
+        )
+        return Checkpoint(list(map(_entry, of_gpus)), set(data.registered_devices))
+    except FileNotFoundError:
+        return None
+    except (OSError, ValueError, DecodeError) as error:
+        raise HerdError(f"{path} is unreadable, or in a format unknown to gpuherd: {error}") from error
+
+
+def _entry(entry: _Entry) -> Entry:
+    answer = Allocation.FromString(entry.alloc_resp or b"")
+    return Entry(
+        entry.pod_uid,
+        entry.container_name,
+        entry.resource_name,
+        ids=tuple(sorted({one for ids in entry.by_numa_node.values() for one in ids})),
+        cdi_ids=tuple(device.name for device in answer.cdi_devices),
+        device_nodes=frozenset(node.container_path for node in answer.devices),
+    )

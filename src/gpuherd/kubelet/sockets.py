@@ -1,0 +1,79 @@
+"""gRPC on Unix sockets."""
+
+import os
+import socket
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from grpclib import GRPCError
+from grpclib.client import Channel
+from grpclib.exceptions import ProtocolError, StreamTerminatedError
+from grpclib.server import Server
+
+from gpuherd.model.errors import HerdError
+
+if TYPE_CHECKING:
+    from grpclib._typing import IServable
+
+CALL_ERRORS = (OSError, GRPCError, ProtocolError, StreamTerminatedError)
+
+
+class ServedSocket:
+    """One gRPC service."""
+
+    def __init__(self, path: Path, service: "IServable") -> None:
+        self.path = path
+        self._service = service
+        self._server: Server | None = None
+
+    @property
+    def intact(self) -> bool:
+        return self._server is not None and os.path.exists(self.path)  # noqa: PTH110 - Path's raises on EACCES
+
+    async def open(self) -> None:
+        self.close()
+        listener = socket.socket(socket.AF_UNIX)
+        try:
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            self.path.unlink(missing_ok=True)
+            listener.bind(str(self.path))
+            self.path.chmod(0o600)
+            listener.listen()
+        except OSError as error:
+            listener.close()
+            raise HerdError(f"cannot listen on {self.path}: {cause_of(error)}") from error
+        self._server = Server([self._service])
+        await self._server.start(sock=listener)
+
+    def close(self) -> None:
+        if self._server:
+            self._server.close()
+            self._server = None
+            with suppress(OSError):
+                self.path.unlink()
+
+
+@asynccontextmanager
+async def channel_to(path: Path) -> AsyncIterator[Channel]:
+    handle = os.open(path, os.O_PATH)  # under --root, the path may be longer than a socket's can be
+    try:
+        async with Channel(path=f"/proc/self/fd/{handle}") as channel:
+            yield channel
+    finally:
+        os.close(handle)
+
+
+def knock(path: Path) -> None:
+    """Raise OSError unless a process listens there."""
+    with socket.socket(socket.AF_UNIX) as probe, suppress(BlockingIOError):  # that is a busy listener
+        probe.setblocking(False)
+        probe.connect(str(path))
+
+
+def cause_of(error: Exception) -> str:
+    if isinstance(error, GRPCError):
+        return error.message or error.status.name
+    text = getattr(error, "strerror", None) or str(error) or "no answer in time"
+    return text + "; it needs root and, under SELinux, the type spc_t" * isinstance(error, PermissionError)

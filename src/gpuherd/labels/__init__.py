@@ -1,0 +1,1 @@
+"""Decisions on what a Node is labelled with."""

@@ -1,0 +1,18 @@
+"""The extended resources by which pods ask for GPUs without DRA."""
+
+import re
+
+GPU_RESOURCE = re.compile(
+    r"gpu\.intel\.com/(i915|xe)|nvidia\.com/(gpu|mig-.+?)(\.shared)?|amd\.com/(gpu|[a-z]px_nps\d)"
+)
+MONITORING_RESOURCE = re.compile(r"gpu\.intel\.com/(i915_|xe_)?monitoring")
+
+# Amounts, in fractional pools.
+MEMORY = "gpuherd.io/memory"
+MILLICORES = "gpuherd.io/millicores"
+INTEL_MEMORY = "gpu.intel.com/memory.max"
+INTEL_MILLICORES = "gpu.intel.com/millicores"
+INTEL_TILES = "gpu.intel.com/tiles"
+AMOUNTS = frozenset({MEMORY, MILLICORES, INTEL_MEMORY, INTEL_MILLICORES, INTEL_TILES})
+
+MILLICORES_PER_GPU = 1000

@@ -1,0 +1,87 @@
+"""How a node's GPUs look under its pool's settings."""
+
+from collections.abc import Iterable, Iterator
+
+from msgspec.structs import replace
+
+from gpuherd.model.api import GpuStatus, HerdNodeSpec
+from gpuherd.model.gpu import Gpu, Inventory
+
+MAX_TEXT = 400
+
+
+def exclusion(spec: HerdNodeSpec, pci_id: str, vendor: str | None = None) -> str:
+    """Why the pool leaves a GPU out, if it does."""
+    if pci_id in spec.deny_ids:
+        return f"{pci_id} is in the pool's denyIDs"
+    if spec.allow_ids and pci_id not in spec.allow_ids:
+        return f"{pci_id} is not in the pool's allowIDs"
+    if spec.vendor and vendor and vendor != spec.vendor:
+        return f"the pool's vendor is {spec.vendor}"
+    return ""
+
+
+def eligible(spec: HerdNodeSpec, inventory: Inventory) -> list[Gpu]:
+    return [gpu for gpu in inventory.gpus if not gpu.problem and not exclusion(spec, gpu.pci_id, gpu.vendor)]
+
+
+def gpu_statuses(
+    spec: HerdNodeSpec, inventory: Inventory, earlier: tuple[GpuStatus, ...], shares: int
+) -> tuple[GpuStatus, ...]:
+    """The GPUs that are there, and those of `earlier` that are not. With 0 `shares`, none is offered."""
+    on_offer = {gpu.name for gpu in eligible(spec, inventory)}
+    present = (_present(gpu, spec, shares * (gpu.name in on_offer)) for gpu in inventory.gpus)
+    return with_missing(present, earlier, inventory)
+
+
+def with_missing(
+    gpus: Iterable[GpuStatus], earlier: tuple[GpuStatus, ...], inventory: Inventory
+) -> tuple[GpuStatus, ...]:
+    by_name = {gpu.name: gpu for gpu in (*_missing(earlier, inventory), *gpus)}
+    return tuple(by_name[name] for name in sorted(by_name))
+
+
+def _present(gpu: Gpu, spec: HerdNodeSpec, max_shares: int) -> GpuStatus:
+    left_out = exclusion(spec, gpu.pci_id, gpu.vendor)
+    status = GpuStatus(
+        name=gpu.name,
+        vendor=gpu.vendor,
+        type=gpu.type,
+        product=(gpu.product or gpu.pci_id)[:MAX_TEXT],
+        pci_address=gpu.pci_address,
+        pci_id=gpu.pci_id,
+        physical_function=gpu.physical_function,
+        uuid=gpu.uuid and gpu.uuid[:MAX_TEXT],
+        memory_bytes=gpu.memory_bytes,
+        health="Unavailable" if gpu.problem else "Healthy",
+        message=(gpu.problem or left_out)[:MAX_TEXT],
+        max_shares=max_shares,
+    )
+    if spec.mode != "DevicePlugin" or left_out:
+        return status
+    names, level = gpu.plugin, spec.pci_grouping_level
+    resource = (spec.partition_strategy == "mixed" and names.profile_resource) or names.resource
+    return replace(
+        status,
+        resource=resource + names.shared_suffix * (spec.rename_shared and spec.max_shares > 1),
+        device_id=names.device_id,
+        numa_node=gpu.numa_node,
+        tiles=gpu.tiles,
+        pci_class=gpu.pci_class,
+        pci_group="/".join(gpu.pci_path[:level]),
+    )
+
+
+def _missing(reported: tuple[GpuStatus, ...], inventory: Inventory) -> Iterator[GpuStatus]:
+    """GPUs that were there and are not now, unless their card has merely been divided another way."""
+    cards = {gpu.physical_function or gpu.pci_address for gpu in inventory.gpus}
+    for gpu in reported:
+        if (card := gpu.physical_function or gpu.pci_address) in cards:
+            continue
+        if card in inventory.on_bus:
+            cause = next(
+                (problem for problem in inventory.problems if card in problem), "its driver does not answer"
+            )
+            yield replace(gpu, health="Unavailable", message=cause[:MAX_TEXT], max_shares=0)
+        else:
+            yield replace(gpu, health="Lost", message="it is no longer on the PCI bus", max_shares=0)

@@ -1,0 +1,56 @@
+"""The node's last word on a pod in a fractional pool."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from gpuherd.model.api import GpuStatus, HerdNodeSpec
+from gpuherd.model.core import Pod
+from gpuherd.model.placement import Holds, Placement
+from gpuherd.sharing.annotations import annotated_placement
+from gpuherd.sharing.demand import DemandError, demand_of
+from gpuherd.sharing.fit import allows, place
+from gpuherd.sharing.room import Room, room_of
+from gpuherd.sharing.steering import read_steering
+
+
+class Verdict(NamedTuple):
+    placement: Placement | None
+    as_promised: bool = False
+    reason: str = ""
+    final: bool = False  # the refusal stands even if every GPU comes back
+
+
+def admit(
+    pod: Pod,
+    settings: HerdNodeSpec,
+    gpus: Sequence[GpuStatus],
+    held: Sequence[Holds],
+    promised: Sequence[Holds],
+) -> Verdict:
+    """The pod gets what its annotations name, if that is free and what it asks for. Else it is fitted here.
+
+    `promised` is what the extender has given to other pods that have yet to start.
+    """
+    steering = read_steering(settings.steering, gpus)
+
+    def room(holds: Sequence[Holds], *, all_healthy: bool = False) -> Room:
+        # Not what is on offer: a node that has stopped offering still owes its pods their GPUs.
+        cards = (
+            replace(gpu, max_shares=settings.max_shares * (all_healthy or gpu.health == "Healthy"))
+            for gpu in gpus
+        )
+        return room_of(cards, settings.allocation_policy, steering, holds)
+
+    try:
+        demand = demand_of(pod)
+    except DemandError as error:
+        return Verdict(None, reason=str(error), final=True)
+    if (named := annotated_placement(pod, gpus)) and allows(demand, room(held), named):
+        return Verdict(named, as_promised=True)
+    if not isinstance(found := place(demand, room([*held, *promised])), str):
+        return Verdict(found)
+    seen = {gpu.resource for gpu in gpus}.issuperset(part.resource for part in demand.parts)
+    hopeless = isinstance(place(demand, room([*held, *promised], all_healthy=True)), str)
+    return Verdict(None, reason=found, final=seen and hopeless)

@@ -1,0 +1,130 @@
+"""Which pods hold what on one node, derived from API objects alone."""
+
+import sys
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from gpuherd.model.api import GpuStatus, HerdNode, Policy
+from gpuherd.model.core import UNSCHEDULABLE, Container, ContainerResources, Pod, PodStatus
+from gpuherd.model.placement import Holds, Placement
+from gpuherd.sharing.annotations import PROTECTED, annotated_placement
+from gpuherd.sharing.demand import WISHES, Demand, DemandError, asks_for_gpus, demand_of, holds_of, parts_of
+from gpuherd.sharing.fit import is_shaped_for, place
+from gpuherd.sharing.room import Room, room_of
+from gpuherd.sharing.steering import DESCHEDULE_LABEL, DESCHEDULE_MARK, Steering
+
+_KEPT = frozenset({*WISHES, *PROTECTED, DESCHEDULE_MARK})
+
+
+class Holder(NamedTuple):
+    pod: Pod
+    placement: Placement
+    holds: Holds
+
+    @classmethod
+    def of(cls, pod: Pod, placement: Placement) -> "Holder":
+        return cls(pod, placement, holds_of(parts_of(pod), placement))
+
+
+class Ledger(NamedTuple):
+    gpus: Sequence[GpuStatus]
+    policy: Policy
+    steering: Steering
+    holders: list[Holder]
+
+    def room(self, without: Iterable[str] = ()) -> Room:
+        """What is left, if the pods with these UIDs were gone."""
+        gone = set(without)
+        holds = (holder.holds for holder in self.holders if holder.pod.metadata.uid not in gone)
+        return room_of(self.gpus, self.policy, self.steering, holds)
+
+
+def promised(pod: Pod, gpus: Sequence[GpuStatus]) -> Holder | None:
+    """What the pod's annotations give it. The amounts are always those of its spec."""
+    with suppress(DemandError):
+        placement = annotated_placement(pod, gpus)
+        if placement and is_shaped_for(Demand(parts := parts_of(pod)), placement):
+            return Holder(pod, placement, holds_of(parts, placement))
+    return None
+
+
+def recorded_holders(node: HerdNode, pods: Iterable[Pod]) -> tuple[list[Holder], list[Pod]]:
+    """The agent's record counts for more than a pod's annotations. The second list has pods with neither."""
+    plugin = node.status.device_plugin
+    records = {record.uid: record for record in plugin.placements}
+    holders, unplaced = [], []
+    for pod in pods:
+        with suppress(DemandError):
+            if record := records.get(pod.metadata.uid):
+                holders += [] if record.refusal else [Holder.of(pod, record.containers)]
+            elif plugin.slots == "Fractional" and (holder := promised(pod, node.status.gpus)):
+                holders.append(holder)
+            else:
+                unplaced.append(pod)
+    return holders, unplaced
+
+
+def ledger_of(
+    node: HerdNode, steering: Steering, pods: Iterable[Pod], expected: Iterable[Holder] = ()
+) -> Ledger:
+    """A pod that bypassed the extender is counted where the agent is about to put it."""
+    holders, unplaced = recorded_holders(node, pods)
+    ledger = Ledger(node.status.gpus, node.spec.allocation_policy, steering, [*holders, *expected])
+    for pod in unplaced:
+        with suppress(DemandError):
+            if not isinstance(placement := place(demand_of(pod), ledger.room()), str):
+                ledger.holders.append(Holder.of(pod, placement))
+    return ledger
+
+
+def closed_to(demand: Demand, node: HerdNode) -> str | None:
+    """None if the pod has to be placed on the node's GPUs. Else why it cannot go there; empty if it can."""
+    if not demand.parts:
+        return ""
+    if node.status.device_plugin.slots == "Fractional":
+        return None
+    if node.spec.served_by:
+        return "another device plugin serves the node's GPUs" * demand.needs_placing
+    if node.spec.fractional:
+        return "its agent offers no fractional slots yet; see `gpuherd doctor`"
+    return (
+        "the node is in no fractional pool, so it cannot promise amounts or particular GPUs"
+        * demand.needs_placing
+    )
+
+
+def trimmed(pod: Pod) -> Pod | None:
+    """What the books need of a pod, and None if it asks for no GPU."""
+    spec, metadata = pod.spec, pod.metadata
+    if not any(map(asks_for_gpus, (*spec.containers, *spec.init_containers))):
+        return None
+
+    def small(container: Container) -> Container:
+        asked = container.resources.requests | container.resources.limits
+        limits = {sys.intern(name): amount for name, amount in asked.items() if "/" in name}
+        return Container(
+            container.name, container.restart_policy, resources=ContainerResources(limits=limits)
+        )
+
+    return Pod(
+        metadata=replace(
+            metadata,
+            labels={key: value for key, value in metadata.labels.items() if key == DESCHEDULE_LABEL},
+            annotations={
+                sys.intern(key): value for key, value in metadata.annotations.items() if key in _KEPT
+            },
+            owner_references=(),
+        ),
+        spec=replace(
+            spec,
+            containers=tuple(map(small, spec.containers)),
+            init_containers=tuple(map(small, spec.init_containers)),
+            resource_claims=(),
+        ),
+        status=PodStatus(
+            pod.status.phase, pod.status.nominated_node_name, (UNSCHEDULABLE,) * pod.unschedulable
+        ),
+    )

@@ -1,0 +1,59 @@
+"""Which pods must go, so that one of higher priority fits on a node's GPUs."""
+
+from collections.abc import Collection
+from typing import NamedTuple
+
+from gpuherd.model.core import Pod
+from gpuherd.model.placement import Placement
+from gpuherd.sharing.books import Holder, Ledger
+from gpuherd.sharing.demand import Demand
+from gpuherd.sharing.fit import place, rate
+
+
+class Plan(NamedTuple):
+    placement: Placement
+    victims: list[Pod]  # none: the pods that are already ending make room enough
+
+    @property
+    def cost(self) -> tuple[float, int]:
+        return max((pod.spec.priority for pod in self.victims), default=float("-inf")), len(self.victims)
+
+
+def plan_preemption(
+    pod: Pod, demand: Demand, ledger: Ledger, leaving: Collection[str] = (), spared: Collection[str] = ()
+) -> Plan | None:
+    """`leaving` and `spared` are UIDs. No victim of the plan could be left out of it."""
+    gone = {pod.metadata.uid, *leaving, *(_uid(holder) for holder in ledger.holders if holder.pod.ending)}
+    weaker = [
+        holder
+        for holder in ledger.holders
+        if holder.pod.spec.node_name  # one that is only expected has nothing to evict
+        and holder.pod.spec.priority < pod.spec.priority
+        and _uid(holder) not in gone
+        and _uid(holder) not in spared
+    ]
+
+    def fits(victims: list[Holder]) -> bool:
+        return not isinstance(rate(demand, ledger.room({*gone, *map(_uid, victims)})), str)
+
+    if not fits(weaker):
+        return None
+    # Sparing the most important first never raises the highest priority that is hit.
+    # Among equals, those on crowded GPUs are spared first, which leaves the GPU with the fewest to clear.
+    crowd = {
+        name: sum(name in holder.holds for holder in weaker) for holder in weaker for name in holder.holds
+    }
+    victims = list(weaker)
+    for holder in sorted(
+        weaker,
+        key=lambda holder: (holder.pod.spec.priority, max(map(crowd.__getitem__, holder.holds), default=0)),
+        reverse=True,
+    ):
+        if fits(others := [victim for victim in victims if victim is not holder]):
+            victims = others
+    placement = place(demand, ledger.room({*gone, *map(_uid, victims)}))
+    return None if isinstance(placement, str) else Plan(placement, [holder.pod for holder in victims])
+
+
+def _uid(holder: Holder) -> str:
+    return holder.pod.metadata.uid

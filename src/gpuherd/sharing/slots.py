@@ -1,0 +1,118 @@
+"""The slots that a device plugin lists, and which of them it would have the kubelet take."""
+
+from collections import Counter, defaultdict
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
+from itertools import count, islice
+from typing import NamedTuple
+
+from gpuherd.model.api import GpuStatus, Policy, Settings
+
+MONITORING_SLOT = "all"
+_FRACTIONAL = "share-"
+
+
+class Slot(NamedTuple):
+    id: str
+    healthy: bool = True
+    numa_node: int | None = None
+
+
+Slots = dict[str, tuple[Slot, ...]]  # by resource
+Held = Mapping[str, Collection[str]]  # the IDs that containers have, by resource
+
+
+def is_fractional(slot_id: str) -> bool:
+    return slot_id.startswith(_FRACTIONAL)
+
+
+def device_of(slot_id: str) -> str:
+    """The vendor's name for the GPU of a plain slot: `card0` for `card0-3`, a UUID for `UUID::3`."""
+    return slot_id.partition("-" if slot_id.startswith("card") else "::")[0]
+
+
+def slots(settings: Settings, gpus: Iterable[GpuStatus], held: Held) -> Slots:
+    """A GPU that is not on offer keeps its slots, as unhealthy. A resource stays while any of it is held."""
+    by_resource: dict[str, list[GpuStatus]] = {resource: [] for resource in held}
+    for gpu in gpus:
+        if gpu.resource:
+            by_resource.setdefault(gpu.resource, []).append(gpu)
+    return {
+        resource: _fractional(settings, same, held.get(resource, ()))
+        if settings.fractional
+        else _plain(settings, resource, same, held)
+        for resource, same in by_resource.items()
+    }
+
+
+def monitoring_resource(settings: Settings, gpu: GpuStatus) -> str:
+    if gpu.vendor != "intel" or not gpu.resource or settings.monitoring == "none":
+        return ""
+    return f"{gpu.resource}_monitoring" if settings.monitoring == "split" else "gpu.intel.com/monitoring"
+
+
+def _plain(settings: Settings, resource: str, gpus: list[GpuStatus], held: Held) -> tuple[Slot, ...]:
+    listed: dict[str, Slot] = {}
+    for gpu in sorted(gpus, key=lambda gpu: gpu.health == "Healthy"):  # a lost one's number may be reused
+        ids = _plain_ids(gpu.device_id, settings.max_shares)
+        # Slots that were handed out under earlier settings still take up the GPU.
+        outdated = sum(
+            device_of(one) == gpu.device_id and (name != resource or one not in ids)
+            for name, taken in held.items()
+            for one in taken
+        )
+        healthy = _choose(ids, held.get(resource, ()), gpu.max_shares - outdated) if gpu.max_shares else ()
+        listed |= {one: Slot(one, one in healthy, gpu.numa_node) for one in ids}
+    return tuple(listed.values())
+
+
+def _plain_ids(device: str, shares: int) -> list[str]:
+    if device.startswith("card"):
+        return [f"{device}-{number}" for number in range(shares)]
+    return [f"{device}::{number}" for number in range(shares)] if shares > 1 else [device]
+
+
+def _fractional(settings: Settings, gpus: list[GpuStatus], held: Collection[str]) -> tuple[Slot, ...]:
+    """They stand for no particular GPU, so those that pods hold stay healthy while any GPU is on offer."""
+    endless = (f"{_FRACTIONAL}{number}" for number in count())
+    ids = list(dict.fromkeys([*islice(endless, len(gpus) * settings.max_shares), *sorted(held)]))
+    offered = sum(gpu.max_shares for gpu in gpus)
+    healthy = _choose(ids, held, offered) if offered else ()
+    return tuple(Slot(one, one in healthy) for one in ids)
+
+
+def _choose(ids: list[str], held: Collection[str], number: int) -> set[str]:
+    """Those of `ids` that are held, and the first others up to `number` in all."""
+    kept = set(held).intersection(ids)
+    return kept.union([one for one in ids if one not in kept][: max(0, number - len(kept))])
+
+
+def preferred(
+    policy: Policy,
+    available: Sequence[str],
+    required: Sequence[str],
+    size: int,
+    islands: Mapping[str, Hashable],
+) -> list[str]:
+    """Choose `size` plain slots. Unless `packed`, a GPU is taken twice only once all have been taken.
+
+    GPUs that have the same value in `islands` are well connected, so one island is preferred to several.
+    """
+    chosen = list(required)
+    free: dict[str, list[str]] = defaultdict(list)
+    for one in sorted(set(available) - set(required)):
+        free[device_of(one)].append(one)
+    taken = Counter(map(device_of, required))
+    neighbours = Counter(islands.get(device) for device in {*free, *taken})
+
+    def rank(device: str) -> tuple[object, ...]:
+        if policy == "packed":
+            return (device,)
+        island = islands.get(device)
+        apart = island not in map(islands.get, taken) if taken else neighbours[island] < size
+        return taken[device], apart, -len(free[device]) * (policy == "balanced"), device
+
+    while len(chosen) < size and any(free.values()):
+        device = min((device for device, ids in free.items() if ids), key=rank)
+        chosen.append(free[device].pop(0))
+        taken[device] += 1
+    return chosen
