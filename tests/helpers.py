@@ -4,7 +4,10 @@ import sys
 from pathlib import Path
 
 from gpuherd.host.discovery import Discovery
+from gpuherd.model.api import GpuStatus
 from gpuherd.model.claims import ClaimId, Grant, PreparedClaim
+from gpuherd.model.codec import decode
+from gpuherd.model.core import Pod
 from gpuherd.model.gpu import Gpu, gpu_name
 
 ROOT = Path(__file__).parent.parent
@@ -40,3 +43,41 @@ def claim(name, *grants, **more):
 
 def grant(bus=3, request="gpu", admin=False, **amounts):
     return Grant(request, gpu(bus).name, amounts and {"shares": 1, **amounts}, admin)
+
+
+I915 = "gpu.intel.com/i915"
+_AMOUNTS = {"memory": "gpu.intel.com/memory.max", "millicores": "gpu.intel.com/millicores", "tiles": "gpu.intel.com/tiles"}
+
+
+def asking(name="main", gpus=1, resource=I915, sidecar=False, **amounts):
+    """A container as a manifest has it. A key with a slash in it is taken as it is."""
+    limits = {resource: gpus} if gpus else {}
+    limits |= {_AMOUNTS.get(key, key): amount for key, amount in amounts.items()}
+    return {"name": name, "resources": {"limits": limits}} | ({"restartPolicy": "Always"} if sidecar else {})
+
+
+def manifest(name, *containers, init=(), notes=None, **spec):
+    spec |= {"containers": list(containers or [asking()]), "initContainers": list(init)}
+    return {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": name, "annotations": notes or {}}, "spec": spec}
+
+
+def pod(*containers, name="pod", **more):
+    plain = manifest(name, *containers, **more)
+    plain["metadata"] |= {"uid": f"uid-{name}", "namespace": "team"}
+    return decode(json.dumps(plain), Pod)
+
+
+def card(number, **facts):
+    """An Intel GPU as an agent in mode DevicePlugin reports it."""
+    usual = {
+        "name": f"gpu{number}",
+        "vendor": "intel",
+        "pci_address": f"0000:{number:02x}:00.0",
+        "pci_id": "8086:56c0",
+        "memory_bytes": 16 * GIB,
+        "health": "Healthy",
+        "max_shares": 10,
+        "resource": I915,
+        "device_id": f"card{number}",
+    }
+    return GpuStatus(**usual | facts)

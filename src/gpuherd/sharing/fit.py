@@ -171,10 +171,16 @@ def _too_few(gpus: int, singular: str, plural: str) -> str:
     return f"no GPU {singular}" if gpus == 1 else f"fewer than {gpus} GPUs {plural}"
 
 
+def _size(memory: int) -> str:
+    """As its owner is likely to have written it."""
+    decimal = (f"{memory // unit}{name}" for name, unit in (("G", 10**9), ("M", 10**6)) if not memory % unit)
+    return min((str(Quantity(memory)), *decimal), key=len)
+
+
 @lru_cache(maxsize=256)
 def _describe(amounts: Amounts) -> str:
     named = (
-        (amounts.memory, f"{Quantity(amounts.memory)} of memory"),
+        (amounts.memory, f"{_size(amounts.memory)} of memory"),
         (amounts.millicores, f"{amounts.millicores} millicores"),
         (amounts.tiles, f"{amounts.tiles} tile{'s' * (amounts.tiles > 1)}"),
     )

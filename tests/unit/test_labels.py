@@ -1,0 +1,131 @@
+"""A node's labels and amounts, from its files to the patch. Numbered examples are from Intel's plugin."""
+
+import json
+from dataclasses import replace
+from datetime import UTC, datetime
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from msgspec import structs
+
+from gpuherd.host.discovery import Discovery
+from gpuherd.lab.cards import GIB, a100, flex_170, iris_xe
+from gpuherd.lab.hardware import sysfs_folder
+from gpuherd.labels.device_plugin import plugin_marks
+from gpuherd.labels.marks import OWNED, Marks, NewerFormatError, node_patch
+from gpuherd.model.api import HerdNode, HerdNodeSpec, PluginStatus
+from gpuherd.model.core import Node, NodeStatus
+from gpuherd.model.long_labels import joined_label, split_label
+from gpuherd.model.meta import ObjectMeta
+from gpuherd.model.quantity import Quantity
+from gpuherd.pools.gpu_status import gpu_statuses
+from gpuherd.pools.node_status import Findings, node_status
+
+FLEX = flex_170("0000:03:00.0")
+
+
+def report(machine, earlier=None, **settings):
+    spec = HerdNodeSpec(**{"mode": "DevicePlugin", "fractional": True} | settings)
+    inventory = Discovery(machine.tree.root).scan().with_memory({}, spec.memory_reserved)
+    plugin = PluginStatus("Fractional" if spec.fractional else "Plain", vendors=inventory.vendors)
+    node = earlier or HerdNode(ObjectMeta("n"), spec)
+    findings = Findings(plugin=plugin, plugin_gpus=gpu_statuses(spec, inventory, (), 1))
+    return structs.replace(node, status=node_status(node, inventory, findings, datetime.now(UTC)))
+
+
+def labels(machine, **settings):
+    found = plugin_marks(report(machine, **settings)).labels
+    return {key.removeprefix("gpu.intel.com/"): value for key, value in found.items()}
+
+
+def test_example_3(machine):
+    machine.plug(replace(FLEX, memory=16000, tiles=2))
+    assert labels(machine).items() >= {"memory.max": "16000", "tiles": "2", "millicores": "1000"}.items()
+
+
+def test_example_4(machine):
+    machine.plug(replace(FLEX, memory=8086))
+    assert labels(machine, memory_reserved=Quantity(86))["memory.max"] == "8000"
+
+
+def test_example_5(machine):
+    machine.plug(FLEX)
+    machine.tree.write(sysfs_folder(FLEX), sriov_numvfs=1)
+    assert labels(machine) == {"tiles": "0"}
+
+
+def test_example_6(machine):
+    machine.plug(*(flex_170(f"0000:{bus:02x}:00.0") for bus in range(1, 28)))
+    found = labels(machine)
+    assert found["gpu-numbers"].startswith("0.1.10.11")
+    assert found["gpu-numbers"].endswith("26.3.4.5")
+    assert found["gpu-numbers2"] == "Z.6.7.8.9"
+    assert all(len(value) <= 63 and value[-1].isalnum() for value in found.values())
+
+
+@given(st.lists(st.integers(0, 300), min_size=1, max_size=100))
+def test_a_long_value_comes_back_whole(numbers):
+    value = ".".join(map(str, numbers))
+    assert joined_label(split_label("key", value), "key") == value
+
+
+def test_a_mixed_node(machine):
+    second = replace(FLEX, address="0000:03:01.0")
+    machine.plug(iris_xe(), FLEX, replace(second, numa_node=1), a100("0000:07:00.0"))
+    assert labels(machine, pci_grouping_level=1).items() >= {
+        "cards": "card0.card1.card2",
+        "numa-gpu-map": "0-0.1_1-2",
+        "pci-groups": "0_1.2",
+        "device-id.0380-56c0.count": "2",
+        "device-id.0380-9a49.count": "1",
+        "product": "Flex_170",
+        "family": "Flex_Series",
+        "intel.feature.node.kubernetes.io/gpu": "true",
+    }.items()
+    amounts = plugin_marks(report(machine)).resources
+    assert (amounts["gpuherd.io/memory"], amounts["gpu.intel.com/memory.max"]) == (72 * GIB, 32 * GIB)
+    assert (amounts["gpuherd.io/millicores"], amounts["gpu.intel.com/millicores"]) == (4000, 3000)
+    assert plugin_marks(report(machine, fractional=False)).resources == {}
+
+
+def test_a_gpu_that_cannot_be_read_takes_nothing_away(machine):
+    machine.plug(FLEX)
+    before = report(machine)
+    machine.unplug([FLEX])
+    machine.plug(replace(FLEX, driver=None))
+    assert plugin_marks(report(machine, before)) == plugin_marks(before)
+    assert not plugin_marks(report(machine)).complete  # nor with a new HerdNode
+    assert plugin_marks(HerdNode(ObjectMeta("n"))) is None
+
+
+def node(labels=(), resources=(), owned=None, **notes):
+    notes |= {OWNED: json.dumps({"version": 1} | owned, separators=(",", ":"))} if owned else {}
+    amounts = {name: Quantity(amount) for name, amount in dict(resources).items()}
+    return Node(ObjectMeta("n", labels=dict(labels), annotations=notes), NodeStatus(capacity=amounts, allocatable=amounts))
+
+
+OURS = {"labels": {"a": "1", "theirs": "x"}, "resources": {"r": 1000}, "owned": {"labels": ["a"], "resources": ["r"]}}
+
+
+def test_only_our_own_keys_change():
+    assert node_patch(node(**OURS), Marks({"a": "1", "theirs": "y"}, {"r": 1000})) is None
+    assert node_patch(node(**OURS), Marks(complete=False)) is None
+    assert node_patch(node(**OURS), Marks()) == {
+        "metadata": {"labels": {"a": None}, "annotations": {OWNED: None}},
+        "status": {"capacity": {"r": None}, "allocatable": {"r": None}},
+    }
+    deleted = node(**OURS | {"labels": {}})
+    assert node_patch(deleted, Marks({"a": "1"}, {"r": 1000}))["metadata"] == {"labels": {"a": "1"}}
+
+
+def test_where_nfd_labels_a_node_only_amounts_that_are_not_its_are_written():
+    tracked = {"nfd.node.kubernetes.io/feature-labels": "x", "nfd.node.kubernetes.io/extended-resources": "its"}
+    patch = node_patch(node(resources={"its": 1}, **tracked), Marks({"a": "1"}, {"its": 2, "ours": 3}))
+    assert "labels" not in patch["metadata"]
+    assert patch["status"]["capacity"] == {"ours": Quantity(3)}
+
+
+def test_a_record_of_a_newer_format_is_left_alone():
+    with pytest.raises(NewerFormatError):
+        node_patch(node(owned={"version": 2}), Marks({"a": "1"}))

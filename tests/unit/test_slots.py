@@ -1,0 +1,132 @@
+"""Slots, and the choice among them. The numbered examples are those of Intel's plugin."""
+
+import base64
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from msgspec.structs import replace
+
+from gpuherd.kubelet.device_checkpoint import FILE_NAME, read_checkpoint
+from gpuherd.kubelet.proto.device_plugin_pb2 import Allocation, CdiDevice
+from gpuherd.lab.cards import GIB, Mig, a100, flex_170, mi210
+from gpuherd.host.discovery import Discovery
+from gpuherd.model.api import HerdNodeSpec
+from gpuherd.model.errors import HerdError
+from gpuherd.pools.gpu_status import gpu_statuses
+from gpuherd.sharing.slots import device_of, preferred, slots
+from tests.helpers import I915, card
+import dataclasses
+
+FOUR_BY_FIVE = [f"card{number}-{slot}" for number in range(4) for slot in range(5)]
+
+
+def listed(settings, gpus, **held):
+    held = {I915: held["ids"]} if held else {}
+    return {slot.id: slot.healthy for slot in slots(HerdNodeSpec(**settings), gpus, held)[I915]}
+
+
+def test_example_1():
+    assert preferred("balanced", FOUR_BY_FIVE, [], 4, {}) == ["card0-0", "card1-0", "card2-0", "card3-0"]
+    assert preferred("packed", FOUR_BY_FIVE, [], 4, {}) == ["card0-0", "card0-1", "card0-2", "card0-3"]
+
+
+def test_example_2():
+    chosen = preferred("none", ["card0-1", "card0-2", "card0-3", "card1-1"], [], 3, {})
+    assert sorted(chosen) == ["card0-1", "card0-2", "card1-1"]
+
+
+def test_balanced_takes_the_emptiest_gpu():
+    assert preferred("balanced", FOUR_BY_FIVE[1:], [], 1, {}) == ["card1-0"]
+
+
+@given(st.sets(st.sampled_from(FOUR_BY_FIVE), min_size=1), st.sampled_from(["none", "balanced"]), st.data())
+def test_n_gpus_are_different_ones_wherever_there_are_that_many(available, policy, data):
+    size = data.draw(st.integers(1, len(available)))
+    required = data.draw(st.lists(st.sampled_from(sorted(available)), max_size=1))
+    chosen = preferred(policy, sorted(available), required, size, {})
+    assert len(set(chosen)) == size
+    assert set(required) <= set(chosen) <= available
+    assert len(set(map(device_of, chosen))) == min(size, len(set(map(device_of, available))))
+
+
+def test_several_gpus_come_from_one_island():
+    islands = {"A": "alone", "B": "linked", "C": "other", "D": "linked"}
+    assert preferred("none", list(islands), [], 2, islands) == ["B", "D"]
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ({}, {"gpu.intel.com/i915": 1, "gpu.intel.com/xe": 1, "nvidia.com/gpu": 2, "amd.com/gpu": 3}),
+        (
+            {"partition_strategy": "mixed", "rename_shared": True},
+            {"nvidia.com/gpu": 1, "nvidia.com/mig-1g.5gb.me": 1, "amd.com/spx_nps1": 1, "amd.com/cpx_nps1": 2},
+        ),
+        (
+            {"partition_strategy": "mixed", "rename_shared": True, "max_shares": 3},
+            {"gpu.intel.com/i915": 3, "nvidia.com/gpu.shared": 3, "nvidia.com/mig-1g.5gb.me.shared": 3},
+        ),
+    ],
+)
+def test_resources_and_slots_have_their_vendors_names(machine, settings, expected):
+    machine.plug(
+        flex_170("0000:03:00.0"),
+        dataclasses.replace(flex_170("0000:04:00.0"), driver="xe", numa_node=1),
+        a100("0000:07:00.0"),
+        dataclasses.replace(a100("0000:08:00.0"), mig=(Mig("1g.5gb+me", 5 * GIB, 1),)),
+        mi210("0000:63:00.0"),
+        dataclasses.replace(mi210("0000:64:00.0"), partitions=2),
+    )
+    spec = HerdNodeSpec(mode="DevicePlugin", **settings)
+    found = slots(spec, gpu_statuses(spec, Discovery(machine.tree.root).scan(), (), spec.max_shares), {})
+    assert expected.items() <= {resource: len(same) for resource, same in found.items()}.items()
+    assert found["gpu.intel.com/xe"][0] == ("card1-0", True, 1)
+    ids = [slot.id for resource, same in found.items() if "intel" not in resource for slot in same]
+    suffix = "::0" * (spec.max_shares > 1)
+    assert {f"0000:63:00.0{suffix}", f"0000:64:00.0{suffix}", f"amdgpu_xcp_801{suffix}"} <= set(ids)
+    assert sorted(one[:4] for one in ids if one.endswith(suffix) and "-" in one) == ["GPU-", "MIG-"]
+
+
+def test_a_gpu_that_is_gone_keeps_its_slots_as_unhealthy_unless_its_number_is_reused():
+    lost = card(1, name="old", health="Lost", max_shares=0)
+    assert listed({}, [card(0, max_shares=1), lost]) == {"card0-0": True, "card1-0": False}
+    assert listed({}, [card(1, max_shares=1), lost]) == {"card1-0": True}
+
+
+def test_a_slot_from_earlier_settings_still_takes_up_its_gpu():
+    gpus = [card(0, max_shares=1), card(1, max_shares=1)]
+    assert listed({}, gpus, ids=["card0-3"]) == {"card0-0": False, "card1-0": True}
+    renamed = [replace(gpu, resource="gpu.intel.com/xe") for gpu in gpus]
+    found = slots(HerdNodeSpec(), renamed, {I915: ["card0-0"]})
+    assert [slot.healthy for slot in found["gpu.intel.com/xe"]] == [False, True]
+    assert found[I915] == ()  # still registered, so that its container can restart
+
+
+def test_a_lost_gpu_takes_away_only_fractional_slots_that_nobody_holds():
+    gpus = [card(0, max_shares=2), card(1, max_shares=0, health="Lost")]
+    found = listed({"fractional": True, "max_shares": 2}, gpus, ids=["share-3"])
+    assert found == {"share-0": True, "share-1": False, "share-2": False, "share-3": True}
+
+
+def checkpoint(**changes):
+    answer = base64.b64encode(Allocation(cdi_devices=[CdiDevice(name="a/b=c")]).SerializeToString()).decode()
+    entry = {"PodUID": "u", "ContainerName": "c", "ResourceName": I915, "DeviceIDs": {"-1": ["y", "x"]}, "AllocResp": answer}
+    return json.dumps({"Data": {"PodDeviceEntries": [entry | changes], "RegisteredDevices": {I915: ["x"]}}})
+
+
+def test_a_call_matches_only_an_entry_with_exactly_its_slots(tmp_path):
+    (tmp_path / FILE_NAME).write_text(checkpoint())
+    found = read_checkpoint(tmp_path)
+    assert [entry.cdi_ids for entry in found.matching(I915, ["x", "y"])] == [("a/b=c",)]
+    assert found.matching(I915, ["x"]) == found.matching("gpu.intel.com/xe", ["x", "y"]) == []
+
+
+@pytest.mark.parametrize(
+    "content", ["", "{}", '{"Data": {"Entries": []}}', checkpoint()[:-9], checkpoint(DeviceIDs=["x"]), checkpoint(AllocResp="/w==")]
+)
+def test_a_checkpoint_in_another_format_is_an_error_and_not_empty(tmp_path, content):
+    (tmp_path / FILE_NAME).write_text(content)
+    with pytest.raises(HerdError, match="format unknown"):
+        read_checkpoint(tmp_path)
