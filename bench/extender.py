@@ -45,6 +45,7 @@ PODS_PER_NODE = 4
 FILTER_BUDGET_MS = {1000: 4, 5000: 12}
 BURST_BUDGET = 0.7
 CALLS = 200
+SETTLE = 5.0  # seconds for the controller to catch up, before anything is timed
 PODS = "/api/v1/namespaces/default/pods"
 
 Row = tuple[str, str, str]
@@ -142,25 +143,34 @@ class Bench:
             node, {"/status": node_status(node, self._inventory, findings, datetime.now(UTC))}
         )
 
-    async def burst(self, extenders: list[dict[str, Any]], **settings: Any) -> float:
-        """Pods a second, from the first that is bound to the last. All are there before the scheduler."""
-        await in_parallel(
-            self.send("POST", PODS, pod(f"burst-{number}", (250, 4 * GIB))) for number in range(BURST)
-        )
+    async def burst(self, extenders: list[dict[str, Any]], backlog: bool, **settings: Any) -> float:
+        """Pods a second, until the last is bound.
+
+        The time runs from the first pod's creation. With a `backlog`, all are there before the
+        scheduler starts, and it runs from the first bind: that leaves out the cost of creating them.
+        """
         bound: dict[str, float] = {}
         selection = Selection(Pod, fields="spec.nodeName!=")
         pods = Informer(self._client, selection, lambda one: bound.setdefault(one.name, time.monotonic()))
         watch = asyncio.create_task(pods.run())
-        await pods.synced.wait()
+        creations = (
+            self.send("POST", PODS, pod(f"burst-{number}", (250, 4 * GIB))) for number in range(BURST)
+        )
+        await self.send("POST", PODS, pod("first", (250, 4 * GIB)))  # bound once everything is up
+        if backlog:
+            await in_parallel(creations)
         start_scheduler(self._lab, extenders, **settings)
-        await until(lambda: len(bound) == BURST)
+        await until(lambda: bound)
+        began = min(bound.values()) if backlog else time.monotonic()
+        await in_parallel(creations)
+        await until(lambda: len(bound) > BURST)
         watch.cancel()
         self._lab.process("kube-scheduler").stop()
         placed = sum(PLACEMENT in one.metadata.annotations for one in pods.items.values())
-        if placed != BURST * bool(extenders):
+        if placed != len(bound) * bool(extenders):
             raise SystemExit(f"{placed} pods have a placement")
         await self.send("DELETE", PODS, {"gracePeriodSeconds": 0})
-        return (BURST - 1) / (max(bound.values()) - min(bound.values()))
+        return BURST / (max(bound.values()) - began)
 
     async def bursts(self, rounds: int) -> list[Row]:
         """Alone means with no controller, and no admission policy on pods."""
@@ -168,32 +178,28 @@ class Bench:
         binding = lab.get("validatingadmissionpolicybinding/gpuherd-placement")
         binding["metadata"] = {"name": "gpuherd-placement"}
         full = extender_entry(lab, lab.config.extender_port)
-        as_for_gas = {
-            key: value for key, value in full.items() if key not in ("prioritizeVerb", "preemptVerb")
-        }
+        gas = {key: value for key, value in full.items() if key not in ("prioritizeVerb", "preemptVerb")}
         setups = {
-            "GAS's settings": (as_for_gas, {}),
-            "the chart's settings": (full, {"percentageOfNodesToScore": 100}),
+            "Burst, GAS's settings": (gas, False, {}),
+            "Burst, the chart's settings": (full, False, {"percentageOfNodesToScore": 100}),
+            "Backlog, GAS's settings": (gas, True, {}),
         }
         for number in range(rounds):
-            for name, (entry, settings) in setups.items():
-                complain(f"Burst {number + 1} of {rounds}, with {name}")
+            for name, (entry, backlog, settings) in setups.items():
+                complain(f"{name}: round {number + 1} of {rounds}")
                 lab.process("controller").stop(signal.SIGTERM)
                 lab.kubectl("delete", "validatingadmissionpolicybinding/gpuherd-placement")
-                alone = await self.burst([], **settings)
+                alone = await self.burst([], backlog, **settings)
                 lab.apply(binding)
                 lab.process("controller").start_again()
-                rates.setdefault(name, []).append((alone, await self.burst([entry], **settings)))
+                await asyncio.sleep(SETTLE)
+                rates.setdefault(name, []).append((alone, await self.burst([entry], backlog, **settings)))
         rows = []
         for name, pairs in rates.items():
             ratio = statistics.median(ours / alone for alone, ours in pairs)
             runs = ", ".join(f"{ours:.0f} of {alone:.0f}" for alone, ours in pairs)
             rows.append(
-                (
-                    f"Burst with {name}",
-                    f"{ratio:.2f} ({runs} pods/s)",
-                    f"{BURST_BUDGET}: {verdict(ratio >= BURST_BUDGET)}",
-                )
+                (name, f"{ratio:.2f} ({runs} pods/s)", f"{BURST_BUDGET}: {verdict(ratio >= BURST_BUDGET)}")
             )
         return rows
 
@@ -219,7 +225,7 @@ class Bench:
 
     async def filters(self, size: int) -> list[Row]:
         await self.load(self._names[0 if size == 1000 else 1000 :])
-        await asyncio.sleep(10)  # for the API server and the controller to go quiet
+        await asyncio.sleep(2 * SETTLE)
         shapes: dict[str, tuple[Callable[[int], list[tuple[int, int]]], bool]] = {
             "equal pods": (lambda _: [(500, 8 * GIB)], True),
             "each pod of a new size": (lambda call: [(300 + call, 8 * GIB + call)], True),

@@ -46,7 +46,11 @@ def grant(bus=3, request="gpu", admin=False, **amounts):
 
 
 I915 = "gpu.intel.com/i915"
-_AMOUNTS = {"memory": "gpu.intel.com/memory.max", "millicores": "gpu.intel.com/millicores", "tiles": "gpu.intel.com/tiles"}
+_AMOUNTS = {
+    "memory": "gpu.intel.com/memory.max",
+    "millicores": "gpu.intel.com/millicores",
+    "tiles": "gpu.intel.com/tiles",
+}
 
 
 def asking(name="main", gpus=1, resource=I915, sidecar=False, **amounts):
@@ -58,7 +62,12 @@ def asking(name="main", gpus=1, resource=I915, sidecar=False, **amounts):
 
 def manifest(name, *containers, init=(), notes=None, **spec):
     spec |= {"containers": list(containers or [asking()]), "initContainers": list(init)}
-    return {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": name, "annotations": notes or {}}, "spec": spec}
+    return {
+        "apiVersion": "v1",
+        "kind": "Pod",
+        "metadata": {"name": name, "annotations": notes or {}},
+        "spec": spec,
+    }
 
 
 def pod(*containers, name="pod", **more):

@@ -1,6 +1,5 @@
 """Placing a pod on a node's GPUs. The numbered examples are those of GAS."""
 
-
 import pytest
 
 from gpuherd.model.placement import Hold
@@ -30,7 +29,8 @@ class Node:
             return found
         self.held.append(holds_of(demand.parts, found))
         return " ".join(
-            f"{name}=" + ",".join(f"{seat.gpu[3:]}:{'+'.join(map(str, seat.tiles))}".rstrip(":") for seat in seats)
+            f"{name}="
+            + ",".join(f"{seat.gpu[3:]}:{'+'.join(map(str, seat.tiles))}".rstrip(":") for seat in seats)
             for name, seats in found.items()
         )
 
@@ -125,10 +125,16 @@ def test_single_numa():
 
 def test_xe_links_count_cards_by_rank():
     gpus = [card(number, tiles=2) for number in (2, 10, 11)]
-    node = Node(*gpus, labels={"gpu.intel.com/xe-links": "0.1-2.0_1.", "gpu.intel.com/xe-links2": "Z0-2.1_9.0-0.0"})
+    node = Node(
+        *gpus, labels={"gpu.intel.com/xe-links": "0.1-2.0_1.", "gpu.intel.com/xe-links2": "Z0-2.1_9.0-0.0"}
+    )
     linked = {"notes": {"gas-allocate-xelink": "true"}}
     outcomes = {node.add(asking(gpus=2, tiles=2), **linked) for _ in range(3)}
-    assert outcomes == {"main=11:0,2:1", "main=10:0,11:1", "the free GPUs do not satisfy the pod's gas-allocate-xelink"}
+    assert outcomes == {
+        "main=11:0,2:1",
+        "main=10:0,11:1",
+        "the free GPUs do not satisfy the pod's gas-allocate-xelink",
+    }
     assert "no usable label" in Node(*gpus).add(asking(gpus=2, tiles=2), **linked)
 
 
@@ -154,7 +160,10 @@ def test_node_labels_steer(labels, expected):
         ([asking(gpus=4)], "fewer than 4 GPUs are offered as gpu.intel.com/i915"),
         ([asking(memory="17Gi")], "no GPU is known to have 17Gi of memory, even when idle"),
         ([asking(gpus=3)], "a GPU that it needs is not on offer; see `gpuherd get gpus -o wide`"),
-        ([asking(millicores=700, memory="1Gi")], "no GPU has 700 millicores free, and another is not on offer"),
+        (
+            [asking(millicores=700, memory="1Gi")],
+            "no GPU has 700 millicores free, and another is not on offer",
+        ),
         ([asking(millicores=600, memory="10Gi")], "no GPU has 10Gi of memory and 600 millicores free"),
         ([asking("a", memory="9Gi"), asking("b", memory="9Gi")], "but not all of them together"),
     ],
@@ -194,9 +203,11 @@ def test_what_no_node_can_give_is_named(containers, notes, words):
 def test_a_hard_pod_ends_the_search_and_says_so():
     node = Node(*(card(number, memory_bytes=16 * GIB + number) for number in range(12)))
     containers = [asking(f"c{number}", millicores=501 + number) for number in range(13)]
-    assert "5000 steps" in node.add(*containers)
+    assert "2000 steps" in node.add(*containers)
 
 
 def test_many_equal_gpus_are_no_burden():
     node = Node(*(card(number) for number in range(64)))
-    assert "not all of them together" in node.add(*(asking(f"c{n}", gpus=22, millicores=22000) for n in range(3)))
+    assert "not all of them together" in node.add(
+        *(asking(f"c{n}", gpus=22, millicores=22000) for n in range(3))
+    )

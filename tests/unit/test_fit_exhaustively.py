@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from gpuherd.model.placement import Hold
 from gpuherd.sharing.demand import demand_of
-from gpuherd.sharing.fit import allows, place, rate
+from gpuherd.sharing.fit import allows, place, rate, rate_all
 from gpuherd.sharing.room import room_of
 from gpuherd.sharing.steering import read_steering
 from tests.helpers import asking, card, pod
@@ -25,21 +25,31 @@ def cases(draw):
         )
         for number in range(draw(st.integers(2, 4)))
     ]
-    holds = st.builds(Hold, st.just(1), st.integers(0, 4), st.sampled_from([0, 300, 500]), st.sampled_from([(), (), (0,)]))
+    holds = st.builds(
+        Hold, st.just(1), st.integers(0, 4), st.sampled_from([0, 300, 500]), st.sampled_from([(), (), (0,)])
+    )
     held = draw(st.dictionaries(st.sampled_from([gpu.name for gpu in gpus]), holds))
     wish = draw(st.sampled_from(["", "", "same-gpu", "allocate-single-numa", "allocate-xelink", "deny"]))
     asks = []
-    for number in range(draw(st.integers(2 if wish == "same-gpu" else 1, 2 if wish == "allocate-xelink" else 4))):
+    for number in range(
+        draw(st.integers(2 if wish == "same-gpu" else 1, 2 if wish == "allocate-xelink" else 4))
+    ):
         count, tiles = draw(st.sampled_from([1, 1, 2])), draw(st.sampled_from([0, 0, 1]))
         if wish == "allocate-xelink":
             count, tiles = draw(st.sampled_from([2, 2, 4])), 1
         elif wish == "same-gpu" and number < 2:
             count, tiles = 1, 0
         kind = draw(st.sampled_from(["app", "app", "init", "sidecar"]))
-        each = {"memory": draw(st.integers(0, 5)), "millicores": draw(st.sampled_from([0, 300, 400, 600])), "tiles": tiles}
+        each = {
+            "memory": draw(st.integers(0, 5)),
+            "millicores": draw(st.sampled_from([0, 300, 400, 600])),
+            "tiles": tiles,
+        }
         asks.append({"name": f"c{number}", "kind": kind, "count": count, **each})
     ends = [(gpu.name, tile) for gpu in gpus for tile in range(gpu.tiles)]
-    links = draw(st.lists(st.sampled_from([(a, b) for a, b in combinations(ends, 2) if a[0] != b[0]]), max_size=4))
+    links = draw(
+        st.lists(st.sampled_from([(a, b) for a, b in combinations(ends, 2) if a[0] != b[0]]), max_size=4)
+    )
     return gpus, held, wish, asks, links
 
 
@@ -57,7 +67,8 @@ def moments(asks):
 def pairs_up(ends, links):
     first, *rest = ends or [None]
     return not ends or any(
-        {first, other} in map(set, links) and pairs_up([end for end in rest if end != other], links) for other in rest
+        {first, other} in map(set, links) and pairs_up([end for end in rest if end != other], links)
+        for other in rest
     )
 
 
@@ -66,7 +77,9 @@ def is_valid(chosen, gpus, held, wish, asks, links):
     by_name = {gpu.name: gpu for gpu in gpus}
     for ask in asks:
         seats = chosen[ask["name"]]
-        if len({name for name, _ in seats}) != ask["count"] or any(len(tiles) != ask["tiles"] for _, tiles in seats):
+        if len({name for name, _ in seats}) != ask["count"] or any(
+            len(tiles) != ask["tiles"] for _, tiles in seats
+        ):
             return False
         if wish == "allocate-single-numa" and len({by_name[name].numa_node for name, _ in seats}) > 1:
             return False
@@ -110,7 +123,9 @@ def test_a_placement_is_found_exactly_when_there_is_one(case, policy):
     }
     apps = [made[ask["name"]] for ask in asks if ask["kind"] == "app"] or [asking("idle", gpus=0)]
     notes = {f"gas-{wish}": "card0" if wish == "deny" else "c0,c1"}
-    demand = demand_of(pod(*apps, init=[made[ask["name"]] for ask in asks if ask["kind"] != "app"], notes=notes))
+    demand = demand_of(
+        pod(*apps, init=[made[ask["name"]] for ask in asks if ask["kind"] != "app"], notes=notes)
+    )
     label = "_".join("-".join(f"{name[3:]}.{tile}" for name, tile in link) for link in links)
     room = room_of(gpus, policy, read_steering({"gpu.intel.com/xe-links": label}, gpus), [held])
 
@@ -119,6 +134,21 @@ def test_a_placement_is_found_exactly_when_there_is_one(case, policy):
     exists = any(is_valid(dict(zip(made, way, strict=True)), *case) for way in ways)
     event(f"{wish or 'plain'} {'fits' if exists else 'does not fit'}")
     assert isinstance(found, dict) == isinstance(rate(demand, room), int) == exists
+    (quick,) = rate_all(demand, [room], lambda _: True)
+    assert isinstance(quick, int) if exists else quick == found
     if exists:
-        assert is_valid({name: [(seat.gpu, seat.tiles) for seat in seats] for name, seats in found.items()}, *case)
+        assert is_valid(
+            {name: [(seat.gpu, seat.tiles) for seat in seats] for name, seats in found.items()}, *case
+        )
         assert allows(demand, room, found)
+
+
+@settings(max_examples=300)
+@given(st.lists(cases(), min_size=6, max_size=6))
+def test_nodes_that_share_a_reason_would_each_have_got_it_alone(several):
+    gpus, _, _, (ask, *_), _ = several[0]
+    demand = demand_of(
+        pod(asking(memory=ask["memory"] + 3, millicores=ask["millicores"] + 300, tiles=ask["tiles"]))
+    )
+    rooms = [room_of(gpus[:2], "none", read_steering({}, gpus), [held]) for _, held, *_ in several]
+    assert rate_all(demand, rooms, lambda _: True) == [rate(demand, room) for room in rooms]

@@ -73,16 +73,19 @@ def test_a_long_value_comes_back_whole(numbers):
 def test_a_mixed_node(machine):
     second = replace(FLEX, address="0000:03:01.0")
     machine.plug(iris_xe(), FLEX, replace(second, numa_node=1), a100("0000:07:00.0"))
-    assert labels(machine, pci_grouping_level=1).items() >= {
-        "cards": "card0.card1.card2",
-        "numa-gpu-map": "0-0.1_1-2",
-        "pci-groups": "0_1.2",
-        "device-id.0380-56c0.count": "2",
-        "device-id.0380-9a49.count": "1",
-        "product": "Flex_170",
-        "family": "Flex_Series",
-        "intel.feature.node.kubernetes.io/gpu": "true",
-    }.items()
+    assert (
+        labels(machine, pci_grouping_level=1).items()
+        >= {
+            "cards": "card0.card1.card2",
+            "numa-gpu-map": "0-0.1_1-2",
+            "pci-groups": "0_1.2",
+            "device-id.0380-56c0.count": "2",
+            "device-id.0380-9a49.count": "1",
+            "product": "Flex_170",
+            "family": "Flex_Series",
+            "intel.feature.node.kubernetes.io/gpu": "true",
+        }.items()
+    )
     amounts = plugin_marks(report(machine)).resources
     assert (amounts["gpuherd.io/memory"], amounts["gpu.intel.com/memory.max"]) == (72 * GIB, 32 * GIB)
     assert (amounts["gpuherd.io/millicores"], amounts["gpu.intel.com/millicores"]) == (4000, 3000)
@@ -102,10 +105,17 @@ def test_a_gpu_that_cannot_be_read_takes_nothing_away(machine):
 def node(labels=(), resources=(), owned=None, **notes):
     notes |= {OWNED: json.dumps({"version": 1} | owned, separators=(",", ":"))} if owned else {}
     amounts = {name: Quantity(amount) for name, amount in dict(resources).items()}
-    return Node(ObjectMeta("n", labels=dict(labels), annotations=notes), NodeStatus(capacity=amounts, allocatable=amounts))
+    return Node(
+        ObjectMeta("n", labels=dict(labels), annotations=notes),
+        NodeStatus(capacity=amounts, allocatable=amounts),
+    )
 
 
-OURS = {"labels": {"a": "1", "theirs": "x"}, "resources": {"r": 1000}, "owned": {"labels": ["a"], "resources": ["r"]}}
+OURS = {
+    "labels": {"a": "1", "theirs": "x"},
+    "resources": {"r": 1000},
+    "owned": {"labels": ["a"], "resources": ["r"]},
+}
 
 
 def test_only_our_own_keys_change():
@@ -120,7 +130,10 @@ def test_only_our_own_keys_change():
 
 
 def test_where_nfd_labels_a_node_only_amounts_that_are_not_its_are_written():
-    tracked = {"nfd.node.kubernetes.io/feature-labels": "x", "nfd.node.kubernetes.io/extended-resources": "its"}
+    tracked = {
+        "nfd.node.kubernetes.io/feature-labels": "x",
+        "nfd.node.kubernetes.io/extended-resources": "its",
+    }
     patch = node_patch(node(resources={"its": 1}, **tracked), Marks({"a": "1"}, {"its": 2, "ours": 3}))
     assert "labels" not in patch["metadata"]
     assert patch["status"]["capacity"] == {"ours": Quantity(3)}

@@ -10,7 +10,7 @@ from gpuherd.model.meta import ObjectMeta
 from gpuherd.model.placement import Hold, PodPlacement, Seat
 from gpuherd.sharing.admission import admit
 from gpuherd.sharing.annotations import PLACEMENT, annotated_placement, annotations_for
-from gpuherd.sharing.books import ledger_of, trimmed
+from gpuherd.sharing.books import ledger_of, recorded_holders, trimmed
 from gpuherd.sharing.demand import demand_of
 from gpuherd.sharing.edits import tile_mask
 from gpuherd.sharing.preemption import plan_preemption
@@ -22,7 +22,10 @@ SETTINGS = HerdNodeSpec(mode="DevicePlugin", fractional=True, max_shares=10)
 
 
 def naming(**containers):
-    seats = {name: [{"gpu": f"gpu{n}", "tiles": tiles} for n, *tiles in given] for name, given in containers.items()}
+    seats = {
+        name: [{"gpu": f"gpu{n}", "tiles": tiles} for n, *tiles in given]
+        for name, given in containers.items()
+    }
     return {PLACEMENT: json.dumps({"version": 1, "containers": seats})}
 
 
@@ -39,7 +42,9 @@ def naming(**containers):
 def test_tile_masks(cards, tiles, per_card, composite, mask):
     annotated = pod(notes={"gas-container-cards": cards, "gas-container-tiles": tiles})
     placement = annotated_placement(annotated, [card(1), card(2)]) or {"main": ()}
-    env = tile_mask(placement["main"], {f"gpu{bus}": gpu(bus, tiles=per_card) for bus in (1, 2)}, composite).env
+    env = tile_mask(
+        placement["main"], {f"gpu{bus}": gpu(bus, tiles=per_card) for bus in (1, 2)}, composite
+    ).env
     assert dict(entry.split("=") for entry in env).get("ZE_AFFINITY_MASK") == mask
 
 
@@ -47,10 +52,15 @@ def test_gas_annotations_have_a_segment_for_each_container():
     asked = pod(asking("a", gpus=2), asking("b", gpus=0), asking("c", tiles=2))
     placement = {"a": (Seat("gpu0"), Seat("gpu1")), "c": (Seat("gpu1", (0, 1)),)}
     notes = annotations_for(asked, placement, GPUS, 17)
-    assert (notes["gas-container-cards"], notes["gas-container-tiles"]) == ("card0,card1||card1", "||card1:gt0+gt1")
+    assert (notes["gas-container-cards"], notes["gas-container-tiles"]) == (
+        "card0,card1||card1",
+        "||card1:gt0+gt1",
+    )
     for kept in (notes, {key: value for key, value in notes.items() if key != PLACEMENT}):
         annotated = replace(asked, metadata=ObjectMeta("p", annotations=kept))
-        assert annotated_placement(annotated, GPUS) == annotated_placement(trimmed(annotated), GPUS) == placement
+        assert (
+            annotated_placement(annotated, GPUS) == annotated_placement(trimmed(annotated), GPUS) == placement
+        )
 
 
 def test_the_node_keeps_to_a_placement_that_fits():
@@ -81,7 +91,9 @@ def test_annotations_gain_a_pod_nothing(notes):
 
 def test_a_pod_that_bypassed_the_extender_yields_to_those_that_did_not():
     promised = [{"gpu0": Hold(1, 0, 600)}]
-    assert admit(pod(asking(millicores=500)), SETTINGS, GPUS, [], promised).placement == {"main": (Seat("gpu1"),)}
+    assert admit(pod(asking(millicores=500)), SETTINGS, GPUS, [], promised).placement == {
+        "main": (Seat("gpu1"),)
+    }
 
 
 def test_a_refusal_is_not_final_while_a_gpu_may_come_back():
@@ -91,24 +103,31 @@ def test_a_refusal_is_not_final_while_a_gpu_may_come_back():
     assert finals == [False, False, True]
 
 
-def node(*records):
+def ledger(pods, *records):
     status = HerdNodeStatus(gpus=tuple(GPUS), device_plugin=PluginStatus("Fractional", placements=records))
-    return HerdNode(ObjectMeta("n"), SETTINGS, status)
+    node = HerdNode(ObjectMeta("n"), SETTINGS, status)
+    return ledger_of(node, Steering(), *recorded_holders(node, pods))
 
 
 def holder(name, number, millicores, priority=0):
-    return pod(asking(millicores=millicores), name=name, notes=naming(main=[(number,)]), nodeName="n", priority=priority)
+    return pod(
+        asking(millicores=millicores),
+        name=name,
+        notes=naming(main=[(number,)]),
+        nodeName="n",
+        priority=priority,
+    )
 
 
 def test_the_agents_record_counts_before_annotations_and_an_unplaced_pod_counts_too():
     pods = [holder("moved", 0, 700), holder("refused", 0, 1000), pod(asking(millicores=400), name="bypassed")]
     records = PodPlacement("uid-moved", {"main": (Seat("gpu1"),)}), PodPlacement("uid-refused", refusal="no")
-    assert [card.millicores for card in ledger_of(node(*records), Steering(), pods).room().cards] == [600, 300]
+    assert [card.millicores for card in ledger(pods, *records).room().cards] == [600, 300]
 
 
 def victims(pods, millicores=1000, **options):
     asked = pod(asking(millicores=millicores), priority=10)
-    plan = plan_preemption(asked, demand_of(asked), ledger_of(node(), Steering(), pods), **options)
+    plan = plan_preemption(asked, demand_of(asked), ledger(pods), **options)
     return plan and sorted(victim.name for victim in plan.victims)
 
 

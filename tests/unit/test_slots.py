@@ -1,6 +1,7 @@
 """Slots, and the choice among them. The numbered examples are those of Intel's plugin."""
 
 import base64
+import dataclasses
 import json
 
 import pytest
@@ -8,16 +9,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
+from gpuherd.host.discovery import Discovery
 from gpuherd.kubelet.device_checkpoint import FILE_NAME, read_checkpoint
 from gpuherd.kubelet.proto.device_plugin_pb2 import Allocation, CdiDevice
 from gpuherd.lab.cards import GIB, Mig, a100, flex_170, mi210
-from gpuherd.host.discovery import Discovery
 from gpuherd.model.api import HerdNodeSpec
 from gpuherd.model.errors import HerdError
 from gpuherd.pools.gpu_status import gpu_statuses
 from gpuherd.sharing.slots import device_of, preferred, slots
 from tests.helpers import I915, card
-import dataclasses
 
 FOUR_BY_FIVE = [f"card{number}-{slot}" for number in range(4) for slot in range(5)]
 
@@ -62,7 +62,12 @@ def test_several_gpus_come_from_one_island():
         ({}, {"gpu.intel.com/i915": 1, "gpu.intel.com/xe": 1, "nvidia.com/gpu": 2, "amd.com/gpu": 3}),
         (
             {"partition_strategy": "mixed", "rename_shared": True},
-            {"nvidia.com/gpu": 1, "nvidia.com/mig-1g.5gb.me": 1, "amd.com/spx_nps1": 1, "amd.com/cpx_nps1": 2},
+            {
+                "nvidia.com/gpu": 1,
+                "nvidia.com/mig-1g.5gb.me": 1,
+                "amd.com/spx_nps1": 1,
+                "amd.com/cpx_nps1": 2,
+            },
         ),
         (
             {"partition_strategy": "mixed", "rename_shared": True, "max_shares": 3},
@@ -112,7 +117,13 @@ def test_a_lost_gpu_takes_away_only_fractional_slots_that_nobody_holds():
 
 def checkpoint(**changes):
     answer = base64.b64encode(Allocation(cdi_devices=[CdiDevice(name="a/b=c")]).SerializeToString()).decode()
-    entry = {"PodUID": "u", "ContainerName": "c", "ResourceName": I915, "DeviceIDs": {"-1": ["y", "x"]}, "AllocResp": answer}
+    entry = {
+        "PodUID": "u",
+        "ContainerName": "c",
+        "ResourceName": I915,
+        "DeviceIDs": {"-1": ["y", "x"]},
+        "AllocResp": answer,
+    }
     return json.dumps({"Data": {"PodDeviceEntries": [entry | changes], "RegisteredDevices": {I915: ["x"]}}})
 
 
@@ -124,7 +135,15 @@ def test_a_call_matches_only_an_entry_with_exactly_its_slots(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "content", ["", "{}", '{"Data": {"Entries": []}}', checkpoint()[:-9], checkpoint(DeviceIDs=["x"]), checkpoint(AllocResp="/w==")]
+    "content",
+    [
+        "",
+        "{}",
+        '{"Data": {"Entries": []}}',
+        checkpoint()[:-9],
+        checkpoint(DeviceIDs=["x"]),
+        checkpoint(AllocResp="/w=="),
+    ],
 )
 def test_a_checkpoint_in_another_format_is_an_error_and_not_empty(tmp_path, content):
     (tmp_path / FILE_NAME).write_text(content)

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any, get_args
 
 import click
+import uvloop
 
 from gpuherd.cli import options
 from gpuherd.controller.extender.server import Ports
@@ -70,7 +71,9 @@ def controller(namespace: str | None, kubeconfig: str | None, context: str | Non
         raise click.UsageError("--observe-only places no pods, so it serves no extender or webhook")
     credentials = Credentials.find(kubeconfig, context)
     namespace = namespace or credentials.access.namespace
-    run_until_stopped(run_controller(Options(namespace, ports=ports, **flags), credentials))
+    run_until_stopped(
+        run_controller(Options(namespace, ports=ports, **flags), credentials), uvloop.new_event_loop
+    )
 
 
 def _ports(flags: dict[str, Any]) -> Ports:

@@ -3,22 +3,26 @@
 import asyncio
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection
+from itertools import filterfalse, repeat
+from typing import TypeVar
 
 from gpuherd.kube.client import Client, Selection
 from gpuherd.kube.informer import Informer
 from gpuherd.model.api import HerdNode
 from gpuherd.model.core import UNENDED_PODS, Node, Pod
-from gpuherd.sharing.books import Holder, Ledger, closed_to, ledger_of, trimmed
+from gpuherd.sharing.books import Holder, Ledger, closed_to, ledger_of, recorded_holders, trimmed
 from gpuherd.sharing.demand import Demand
-from gpuherd.sharing.fit import rate
+from gpuherd.sharing.fit import Verdict, rate, rate_all
 from gpuherd.sharing.room import Room
 from gpuherd.sharing.steering import read_steering
 
-Verdict = int | str  # a score, or why the pod does not fit
+K = TypeVar("K")
+V = TypeVar("V")
 
-_DEMANDS_KEPT = 32
-_LONGEST_CALL = 1.0  # nothing else runs meanwhile, not even the Lease's renewal
+_RECENT = 32
+# Seconds of searching in one call, in which nothing else runs: with some node found, and with none.
+_ENOUGH, _LONGEST = 0.1, 1.0
 _OUT_OF_TIME = "the search for this pod's GPUs ran out of time before this node"
 _UNKNOWN = "gpuherd has not heard of the node yet"
 
@@ -67,7 +71,9 @@ class Books:
         self._bound: dict[str, dict[str, Pod]] = defaultdict(dict)  # by node and UID
         self._priorities: Counter[int] = Counter()  # of those
         self._rooms: dict[str, Room] = {}
-        self._verdicts: dict[Demand, dict[str, Verdict]] = {}  # the most recently asked for comes last
+        self._outdated: set[str] = set()
+        self._holders: dict[str, list[Holder]] = {}  # of the nodes that were last looked at
+        self._verdicts: dict[Demand, dict[str, Verdict]] = {}  # of the demands that were last made
 
     def pods_on(self, node: str) -> Collection[Pod]:
         return self._bound.get(node, {}).values()
@@ -85,6 +91,7 @@ class Books:
 
     def node_changed(self, node: str) -> None:
         self._rooms.pop(node, None)
+        self._outdated.add(node)
         for verdicts in self._verdicts.values():
             verdicts.pop(node, None)
         for listener in self.listeners:
@@ -104,33 +111,42 @@ class Books:
             expected |= {uid: one for uid, one in nominees if one.pod.spec.priority >= asking.spec.priority}
             expected.pop(asking.metadata.uid, None)
         steering = read_steering(found.metadata.labels if found else {}, report.status.gpus)
-        return ledger_of(report, steering, self.pods_on(node), expected.values())
+        holders, unplaced = recorded_holders(report, self.pods_on(node), self._holders.get(node, ()))
+        _keep_recent(self._holders, node, holders)
+        return ledger_of(report, steering, [*holders, *expected.values()], unplaced)
 
-    def verdicts(self, pod: Pod, demand: Demand, nodes: Sequence[str]) -> list[Verdict]:
+    def verdicts(self, pod: Pod, demand: Demand, nodes: list[str]) -> list[Verdict]:
         """Each node's, in order. They are kept until the node changes, since pods come in runs of equals."""
-        self._verdicts[demand] = known = self._verdicts.pop(demand, {})
-        if len(self._verdicts) > _DEMANDS_KEPT:
-            del self._verdicts[next(iter(self._verdicts))]
-        rooms, deadline = self._rooms, time.monotonic() + _LONGEST_CALL
+        if not demand.parts:
+            return [0] * len(nodes)
+        known = self._verdicts.get(demand, {})
+        _keep_recent(self._verdicts, demand, known)
         passing: dict[str, Verdict] = {}  # not to be kept
-        for number, node in enumerate(node for node in nodes if node not in known):
-            if (len(demand.parts) > 1 or demand.xe_link or not number % 256) and time.monotonic() > deadline:
-                break
-            if node not in rooms or not demand.parts:
-                if (refusal := self.refusal(node, demand)) is not None:
-                    (known if node in self._herd_nodes.items else passing)[node] = refusal or 0
-                    continue
-                rooms[node] = self.ledger(node).room()
-            known[node] = rate(demand, rooms[node])
-        uid = pod.metadata.uid
-        for node in (
-            *self.nominated.by_node,
-            *(node for node, held in self.binding.by_node.items() if uid in held),
-        ):
-            if node in known and self.refusal(node, demand) is None:
+        new = list(filterfalse(known.__contains__, nodes)) if known else nodes
+        for node in filterfalse(self._rooms.__contains__, new):
+            if (refusal := self.refusal(node, demand)) is None:
+                self._rooms[node] = self.ledger(node).room()
+            else:
+                (known if node in self._herd_nodes.items else passing)[node] = refusal or 0
+        ours = list(filter(self._rooms.__contains__, new))
+        known.update(
+            zip(ours, rate_all(demand, map(self._rooms.__getitem__, ours), _deadline()), strict=False)
+        )
+        retried = (node for node, held in self.binding.by_node.items() if pod.metadata.uid in held)
+        for node in (*self.nominated.by_node, *retried):
+            if node in known and node in self._rooms:
                 passing[node] = rate(demand, self.ledger(node, pod).room())
-        answers = known | passing if passing else known
-        return [answers.get(node, _OUT_OF_TIME) for node in nodes]
+        return list(map((known | passing if passing else known).get, nodes, repeat(_OUT_OF_TIME)))
+
+    async def keep_warm(self) -> None:
+        """Work the rooms out between calls, so that none has to do it for a whole cluster."""
+        while True:
+            while self._outdated:
+                report = self._herd_nodes.items.get(node := self._outdated.pop())
+                if report and report.status.device_plugin.slots == "Fractional" and node not in self._rooms:
+                    self._rooms[node] = self.ledger(node).room()
+                    await asyncio.sleep(0)
+            await asyncio.sleep(1.0)
 
     def _pod_changed(self, changed: Pod) -> None:
         uid, node, pod = changed.metadata.uid, changed.spec.node_name, self.current(changed)
@@ -147,3 +163,20 @@ class Books:
             elif not there:
                 del self._bound[node]
             self.node_changed(node)
+
+
+def _keep_recent(cache: dict[K, V], key: K, value: V) -> None:
+    cache.pop(key, None)
+    cache[key] = value
+    if len(cache) > _RECENT:
+        del cache[next(iter(cache))]
+
+
+def _deadline() -> Callable[[list[Verdict]], bool]:
+    began = time.monotonic()
+
+    def in_time(verdicts: list[Verdict]) -> bool:
+        spent = time.monotonic() - began
+        return spent < _ENOUGH or (spent < _LONGEST and int not in map(type, verdicts))
+
+    return in_time

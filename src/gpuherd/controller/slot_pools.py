@@ -73,6 +73,8 @@ class SlotPools:
             for informer in (self._books.pods, self._nodes, self._herd_nodes):
                 await informer.synced.wait()
             self._synced.set()
+            if self._server:
+                await self._books.keep_warm()
 
     async def lead(self) -> None:
         async with asyncio.TaskGroup() as tasks:

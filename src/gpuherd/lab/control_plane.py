@@ -7,13 +7,22 @@ from typing import Any
 
 from gpuherd.lab.site import SERVICE_ADDRESS, Site, python
 
-SCHEDULER_CLIENT = "kube-scheduler"  # the name in its certificate for the extender
+SCHEDULER_CLIENT = "system:kube-scheduler"  # the name in its certificate
 
 _AUDIT_POLICY = {
     "apiVersion": "audit.k8s.io/v1",
     "kind": "Policy",
     "omitStages": ["RequestReceived"],
-    "rules": [{"level": "Metadata", "userGroups": ["system:serviceaccounts"]}, {"level": "None"}],
+    "rules": [
+        {"level": "Metadata", "userGroups": ["system:serviceaccounts"]},
+        {
+            "level": "Metadata",
+            "users": [SCHEDULER_CLIENT],
+            "verbs": ["create"],
+            "resources": [{"resources": ["pods/binding"]}],
+        },
+        {"level": "None"},
+    ],
 }
 
 
@@ -62,10 +71,14 @@ def start_control_plane(site: Site) -> None:
 
 
 def start_scheduler(site: Site, extenders: list[dict[str, Any]], **settings: Any) -> None:
+    identity = site.authority.issue(SCHEDULER_CLIENT)
+    kubeconfig = site.authority.write_kubeconfig(
+        site.dir / "pki/scheduler.kubeconfig", site.inner_server, identity
+    )
     config = {
         "apiVersion": "kubescheduler.config.k8s.io/v1",
         "kind": "KubeSchedulerConfiguration",
-        "clientConnection": {"kubeconfig": str(site.dir / "pki/kubeconfig"), "qps": 5000, "burst": 5000},
+        "clientConnection": {"kubeconfig": str(kubeconfig), "qps": 5000, "burst": 5000},
         "leaderElection": {"leaderElect": False},
         "extenders": extenders,
     }

@@ -51,14 +51,23 @@ def promised(pod: Pod, gpus: Sequence[GpuStatus]) -> Holder | None:
     return None
 
 
-def recorded_holders(node: HerdNode, pods: Iterable[Pod]) -> tuple[list[Holder], list[Pod]]:
-    """The agent's record counts for more than a pod's annotations. The second list has pods with neither."""
+def recorded_holders(
+    node: HerdNode, pods: Iterable[Pod], earlier: Iterable[Holder] = ()
+) -> tuple[list[Holder], list[Pod]]:
+    """The agent's record counts for more than a pod's annotations. The second list has pods with neither.
+
+    `earlier` is the answer from before a change, and only saves work.
+    """
     plugin = node.status.device_plugin
     records = {record.uid: record for record in plugin.placements}
+    known = {holder.pod.metadata.uid: holder for holder in earlier}
     holders, unplaced = [], []
     for pod in pods:
+        record, holder = records.get(pod.metadata.uid), known.get(pod.metadata.uid)
         with suppress(DemandError):
-            if record := records.get(pod.metadata.uid):
+            if holder and holder.pod is pod and (not record or record.containers == holder.placement):
+                holders.append(holder)
+            elif record:
                 holders += [] if record.refusal else [Holder.of(pod, record.containers)]
             elif plugin.slots == "Fractional" and (holder := promised(pod, node.status.gpus)):
                 holders.append(holder)
@@ -68,11 +77,10 @@ def recorded_holders(node: HerdNode, pods: Iterable[Pod]) -> tuple[list[Holder],
 
 
 def ledger_of(
-    node: HerdNode, steering: Steering, pods: Iterable[Pod], expected: Iterable[Holder] = ()
+    node: HerdNode, steering: Steering, holders: Iterable[Holder], unplaced: Iterable[Pod]
 ) -> Ledger:
     """A pod that bypassed the extender is counted where the agent is about to put it."""
-    holders, unplaced = recorded_holders(node, pods)
-    ledger = Ledger(node.status.gpus, node.spec.allocation_policy, steering, [*holders, *expected])
+    ledger = Ledger(node.status.gpus, node.spec.allocation_policy, steering, list(holders))
     for pod in unplaced:
         with suppress(DemandError):
             if not isinstance(placement := place(demand_of(pod), ledger.room()), str):

@@ -4,7 +4,7 @@ A reason names nothing that is particular to the node, so that the scheduler can
 """
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
 from itertools import combinations
 from operator import ge
@@ -14,6 +14,8 @@ from gpuherd.model.quantity import Quantity
 from gpuherd.sharing.demand import SAME_GPU, SINGLE_NUMA, XE_LINK, Amounts, Choice, Demand, Part, holds_of
 from gpuherd.sharing.room import Card, Room
 from gpuherd.sharing.search import MAX_STEPS, GaveUpError, search
+
+Verdict = int | str  # a score from 0 to 10, or why the pod does not fit
 
 _GAVE_UP = f"no way to place its containers together was found in {MAX_STEPS} steps; split the pod"
 
@@ -32,18 +34,58 @@ def place(demand: Demand, room: Room) -> Placement | str:
     return _clash(demand, room) if found is None else found
 
 
-def rate(demand: Demand, room: Room) -> int | str:
-    """A score from 0 to 10, or the reason that `place` would give. Most pods need no search for that."""
-    parts = demand.parts
-    if len(parts) == 1 and not (demand.xe_link or demand.single_numa):
-        cards = _candidates(parts[0], demand.choice, room, parts[0].gpus)
-        return (
-            _score(cards, room) if len(cards) == parts[0].gpus else _shortage(parts[0], demand.choice, room)
-        )
+def rate(demand: Demand, room: Room) -> Verdict:
+    """A score, or the reason that `place` would give. Most pods need no search for that."""
+    if not (demand.same_gpu or demand.xe_link or demand.single_numa):
+        # With this many cards for each part, no two parts have to share one.
+        enough, scores = sum(part.gpus for part in demand.parts), []
+        for part in demand.parts:
+            cards = _candidates(part, demand.choice, room, enough)
+            if len(cards) < part.gpus:
+                return _shortage(part, demand.choice, room)
+            scores += [cards[part.gpus - 1].score] * (len(cards) == enough)
+        if len(scores) == len(demand.parts):
+            return min(scores)
     if isinstance(found := place(demand, room), str):
         return found
     names = {seat.gpu for seats in found.values() for seat in seats}
-    return _score([card for cards in room.open.values() for card in cards if card.gpu.name in names], room)
+    return min(card.score for card in room.cards if card.gpu.name in names)
+
+
+def rate_all(
+    demand: Demand, rooms: Iterable[Room], in_time: Callable[[list[Verdict]], bool]
+) -> list[Verdict]:
+    """`rate` for a whole cluster, quickly where one card can take all of the pod.
+
+    Before slower work, `in_time` is shown the verdicts so far. If it says no, only those are returned.
+    """
+    parts, verdicts = demand.parts, list[Verdict]()
+    resource = parts[0].resource
+    if demand.choice or any((part.resource, part.gpus) != (resource, 1) for part in parts):
+        resource = ""  # on no shelf
+    shares, memory, millicores, tiles = map(sum, zip(*(part.each for part in parts), strict=True))
+    reasons: dict[tuple[int, bool, bool, bool], Verdict] = {}
+    for room in rooms:
+        shelf = room.shelves.get(resource)
+        for free_shares, free_memory, free_millicores, free_tiles, score in shelf.ladder if shelf else ():
+            if (
+                free_millicores >= millicores
+                and free_memory >= memory
+                and free_tiles >= tiles
+                and free_shares >= shares
+            ):
+                verdicts.append(score)
+                break
+        else:
+            if shelf and len(parts) == 1:  # these are all that its reason depends on
+                most_memory, most_millicores, most_tiles = shelf.most
+                case = shelf.outline, most_memory < memory, most_millicores < millicores, most_tiles < tiles
+                verdicts.append(reasons.get(case) or reasons.setdefault(case, rate(demand, room)))
+            elif in_time(verdicts):
+                verdicts.append(rate(demand, room))
+            else:
+                break
+    return verdicts
 
 
 def is_shaped_for(demand: Demand, placement: Placement) -> bool:
@@ -62,7 +104,7 @@ def is_shaped_for(demand: Demand, placement: Placement) -> bool:
 
 def allows(demand: Demand, room: Room, placement: Placement) -> bool:
     """Whether a placement from elsewhere takes only what the pod asks for, and only what is free."""
-    cards = {card.gpu.name: card for same in room.open.values() for card in same}
+    cards = {card.gpu.name: card for shelf in room.shelves.values() for card in shelf.cards}
     holds = holds_of(demand.parts, placement)
     if not (is_shaped_for(demand, placement) and holds.keys() <= cards.keys()):
         return False
@@ -93,7 +135,7 @@ def _tiles(seats: Sequence[Seat]) -> set[tuple[str, int]]:
 def _candidates(part: Part, choice: Choice | None, room: Room, limit: int) -> list[Card]:
     _, memory, millicores, tiles = part.each
     found = []
-    for card in room.open.get(part.resource, ()):
+    for card in room.open(part.resource):
         if (
             card.memory >= memory
             and card.millicores >= millicores
@@ -106,16 +148,6 @@ def _candidates(part: Part, choice: Choice | None, room: Room, limit: int) -> li
     return found
 
 
-def _score(cards: Sequence[Card], room: Room) -> int:
-    """Packing would rather not break into a whole GPU, and least of all into a whole node."""
-    last = cards[-1]
-    if room.spread:
-        score = 8 if last.idle else int(8 * (1 - last.load(last.free)))
-    else:
-        score = 0 if room.idle else 4 if last.idle else 8
-    return score + 2 * cards[0].preferred
-
-
 def _shortage(part: Part, choice: Choice | None, room: Room) -> str:
     """The first of the tests that leaves too few GPUs."""
     cards = [card for card in room.cards if card.gpu.resource == part.resource]
@@ -123,39 +155,21 @@ def _shortage(part: Part, choice: Choice | None, room: Room) -> str:
         return f"{_too_few(part.gpus, 'is', 'are')} offered as {part.resource}"
     if choice and len(cards := [card for card in cards if choice.accepts(card.gpu)]) < part.gpus:
         return f"{_too_few(part.gpus, 'matches', 'match')} the pod's {choice}"
-    _, memory, millicores, tiles = part.each
-    cards = [
-        card
-        for card in cards
-        for _, most, all_, parts in [card.total]
-        if most >= memory and all_ >= millicores and parts >= tiles
-    ]
-    if len(cards) < part.gpus:
+    large = [card for card in cards if all(map(ge, card.total[1:], part.each[1:]))]
+    if len(large) < part.gpus:
         return f"{_too_few(part.gpus, 'is', 'are')} known to have {_describe(part.each)}, even when idle"
-    with_shares = with_memory = with_millicores = with_tiles = usable = 0
-    closed = ""
-    for card in cards:
-        if card.closed:
-            closed = card.closed
-            continue
-        usable += 1
-        with_shares += card.shares > 0
-        with_memory += card.memory >= memory
-        with_millicores += card.millicores >= millicores
-        with_tiles += len(card.tiles) >= tiles
-    gpus = part.gpus
-    if usable < gpus:
-        return f"a GPU that it needs is {closed}"
-    return _in_use(
-        part, (with_shares < gpus, with_memory < gpus, with_millicores < gpus, with_tiles < gpus), closed
+    closed = [card.closed for card in large if card.closed]
+    if len(large) - len(closed) < part.gpus:
+        return f"a GPU that it needs is {closed[0]}"
+    free = [card.free for card in cards if card.shares and not card.closed]
+    wanted = "a share"
+    if len(free) >= part.gpus:
+        columns = zip(part.each, zip(*free, strict=True), strict=True)
+        short = Amounts(*(need * (sorted(column)[-part.gpus] < need) for need, column in columns))
+        wanted = _describe(short if any(short) else part.each)
+    return f"{_too_few(part.gpus, 'has', 'have')} {wanted} free" + (
+        f", and another is {closed[0]}" if closed else ""
     )
-
-
-@lru_cache(maxsize=256)
-def _in_use(part: Part, short: tuple[bool, ...], closed: str) -> str:
-    lacking = Amounts(*(amount * lacks for amount, lacks in zip(part.each, short, strict=True)))
-    wanted = "a share" if lacking.shares else _describe(lacking if any(short) else part.each)
-    return f"{_too_few(part.gpus, 'has', 'have')} {wanted} free" + (closed and f", and another is {closed}")
 
 
 def _clash(demand: Demand, room: Room) -> str:

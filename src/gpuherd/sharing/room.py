@@ -3,6 +3,8 @@
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
+from operator import ge
 
 from gpuherd.model.api import GpuStatus, Policy
 from gpuherd.model.placement import Hold, Holds
@@ -10,12 +12,14 @@ from gpuherd.model.resources import MILLICORES_PER_GPU
 from gpuherd.sharing.demand import Amounts
 from gpuherd.sharing.steering import Steering, Tile
 
+_MOST_TILES = 64  # whatever an agent reports
+
 
 @dataclass(slots=True, eq=False)
 class Card:
     gpu: GpuStatus
     total: Amounts
-    # What is free. Loose, since a filter call reads these of every GPU in the cluster.
+    # What is free:
     shares: int
     memory: int
     millicores: int
@@ -23,6 +27,7 @@ class Card:
     idle: bool
     preferred: bool
     closed: str  # why it takes no new pod
+    score: int = 0  # from 0 to 10: how much its node wants a pod that would come here
 
     @property
     def free(self) -> Amounts:
@@ -34,45 +39,65 @@ class Card:
 
 
 @dataclass(slots=True, eq=False)
+class Shelf:
+    """A node's GPUs of one resource, summed up so that most pods are judged in a few comparisons."""
+
+    cards: tuple[Card, ...]  # those that take pods and have a share free, the likeliest choice first
+    # Shares, memory, millicores, tiles and score of each card that no earlier one equals in all four amounts.
+    ladder: tuple[tuple[int, int, int, int, int], ...]
+    most: tuple[int, ...]  # the most memory, millicores and tiles that any of them has free
+    outline: int  # equal for shelves that differ only in what pods hold
+
+
+@dataclass(slots=True, eq=False)
 class Room:
     cards: tuple[Card, ...]
-    open: dict[str, tuple[Card, ...]]  # by resource: those with a share free, the likeliest choice first
+    shelves: dict[str, Shelf]  # by resource
     links: Sequence[tuple[Tile, Tile]]
     spread: bool
-    idle: bool
+
+    def open(self, resource: str) -> tuple[Card, ...]:
+        return self.shelves[resource].cards if resource in self.shelves else ()
 
 
 def room_of(gpus: Iterable[GpuStatus], policy: Policy, steering: Steering, pods: Iterable[Holds]) -> Room:
-    holds = defaultdict(list)
+    holds: dict[str, list[Hold]] = {}
     for pod in pods:
         for name, hold in pod.items():
-            holds[name].append(hold)
-    cards = tuple(_card(gpu, steering, holds[gpu.name]) for gpu in gpus if gpu.resource)
+            holds.setdefault(name, []).append(hold)
+    cards = tuple(_card(gpu, steering, holds.get(gpu.name, ())) for gpu in gpus if gpu.resource)
     spread = policy == "balanced"
     by_resource = defaultdict(list)
-    for card in sorted(
-        cards, key=lambda card: (not card.preferred, card.load(card.free) if spread else card.idle)
-    ):
-        if card.shares and not card.closed:
-            by_resource[card.gpu.resource].append(card)
-    open_ = {resource: tuple(same) for resource, same in by_resource.items()}
-    return Room(cards, open_, steering.links, spread, all(card.idle for card in cards))
+    for card in cards:
+        # Packing would rather not break into a whole GPU, and least of all into a whole node.
+        packing = 0 if not holds else 4 if card.idle else 8
+        card.score = (int(8 * (1 - card.load(card.free))) if spread else packing) + 2 * card.preferred
+        by_resource[card.gpu.resource].append(card)
+    return Room(cards, {name: _shelf(same) for name, same in by_resource.items()}, steering.links, spread)
 
 
-def _card(gpu: GpuStatus, steering: Steering, holds: list[Hold]) -> Card:
-    total = Amounts(gpu.max_shares, gpu.memory_bytes or 0, MILLICORES_PER_GPU, gpu.tiles)
+def _shelf(cards: list[Card]) -> Shelf:
+    usable = sorted((card for card in cards if card.shares and not card.closed), key=lambda card: -card.score)
+    ladder: list[tuple[int, int, int, int, int]] = []
+    for card in usable:
+        rung = card.shares, card.memory, card.millicores, len(card.tiles)
+        if not any(all(map(ge, earlier, rung)) for earlier in ladder):
+            ladder.append((*rung, card.score))
+    most = tuple(map(max, zip(*ladder, strict=True)))[1:4] or (0, 0, 0)
+    outline = hash((bool(usable), *((card.total, card.closed) for card in cards)))
+    return Shelf(tuple(usable), tuple(ladder), most, outline)
+
+
+def _card(gpu: GpuStatus, steering: Steering, holds: Sequence[Hold]) -> Card:
+    total, tiles = _when_idle(gpu.max_shares, gpu.memory_bytes or 0, gpu.tiles)
     shares, memory, millicores, _ = total
-    used: set[int] = set()
     for hold in holds:
         shares, memory, millicores = shares - hold.shares, memory - hold.memory, millicores - hold.millicores
-        used.update(hold.tiles)
-    tiles = [
-        tile
-        for tile in range(gpu.tiles)
-        if tile not in used and (gpu.name, tile) not in steering.disabled_tiles
-    ]
-    if steering.preferred_tiles:
-        tiles.sort(key=lambda tile: (gpu.name, tile) not in steering.preferred_tiles)
+        if hold.tiles:
+            tiles = tuple(tile for tile in tiles if tile not in hold.tiles)
+    if steering.disabled_tiles or steering.preferred_tiles:
+        enabled = (tile for tile in tiles if (gpu.name, tile) not in steering.disabled_tiles)
+        tiles = tuple(sorted(enabled, key=lambda tile: (gpu.name, tile) not in steering.preferred_tiles))
     closed = "disabled by a gas-disable label" if gpu.name in steering.disabled else ""
     return Card(
         gpu,
@@ -80,8 +105,14 @@ def _card(gpu: GpuStatus, steering: Steering, holds: list[Hold]) -> Card:
         max(0, shares),
         max(0, memory),
         max(0, millicores),
-        tuple(tiles),
+        tiles,
         idle=not holds,
         preferred=gpu.name in steering.preferred,
         closed=closed if gpu.max_shares else "not on offer; see `gpuherd get gpus -o wide`",
     )
+
+
+@lru_cache(maxsize=256)
+def _when_idle(shares: int, memory: int, tiles: int) -> tuple[Amounts, tuple[int, ...]]:
+    tiles = min(tiles, _MOST_TILES)
+    return Amounts(shares, memory, MILLICORES_PER_GPU, tiles), tuple(range(tiles))

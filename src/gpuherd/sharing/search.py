@@ -9,7 +9,7 @@ from gpuherd.sharing.demand import Demand, Part
 from gpuherd.sharing.room import Card, Room
 from gpuherd.sharing.steering import Tile
 
-MAX_STEPS = 5000  # the problem is bin packing, and any tenant may pose one
+MAX_STEPS = 2000  # the problem is bin packing, and any tenant may pose one
 
 Option = tuple[tuple[Card, int | None], ...]  # a part's cards, each with the tile that a link dictates
 

@@ -11,7 +11,9 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 
-def run_until_stopped(program: Coroutine[Any, Any, None]) -> None:
+def run_until_stopped(
+    program: Coroutine[Any, Any, None], new_loop: Callable[[], asyncio.AbstractEventLoop] | None = None
+) -> None:
     """Run `program` until it fails, or until SIGTERM or SIGINT cancels it."""
 
     async def supervise() -> None:
@@ -22,7 +24,8 @@ def run_until_stopped(program: Coroutine[Any, Any, None]) -> None:
             await task
 
     try:
-        asyncio.run(supervise())
+        with asyncio.Runner(loop_factory=new_loop) as runner:
+            runner.run(supervise())
     except ExceptionGroup as group:
         if len(group.exceptions) > 1:
             raise

@@ -52,6 +52,7 @@ class Identity(NamedTuple):
     def context(self, *, mutual: bool) -> ssl.SSLContext:
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         context.minimum_version = ssl.TLSVersion.TLSv1_2
+        context.num_tickets = 0  # a scheduler opens many connections, and resumes none
         try:
             # ssl takes keys from files only, and this one never touches a disk.
             with os.fdopen(os.memfd_create("key"), "wb", buffering=0) as file:

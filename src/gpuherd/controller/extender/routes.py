@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 from aiohttp import web
 
+from gpuherd.controller.extender.pacing import Pacer
 from gpuherd.controller.extender.peers import Peers
 from gpuherd.controller.extender.verbs import Extender
 from gpuherd.model.codec import decode, encode
@@ -56,6 +57,7 @@ class Routes:
     def for_schedulers(self, names: Collection[str]) -> web.Application:
         """Every kubelet has a certificate of the cluster's CA, so the name on it counts too."""
         refused: set[str] = set()
+        pacer = Pacer()
 
         async def handle(request: web.Request) -> web.StreamResponse:
             certificate = request.get_extra_info("peercert") or {}
@@ -67,7 +69,12 @@ class Routes:
                     refused.add(name)
                     log.warning("refusing the extender's client %r; its names are %s", name, ", ".join(names))
                 raise web.HTTPForbidden(text="the client certificate's name is not one of --client-name\n")
-            return await self._answer(request, may_forward=True)
+            if request.match_info["verb"] != "bind":
+                return await self._answer(request, may_forward=True)
+            pacer.begin()
+            response = await self._answer(request, may_forward=True)
+            await pacer.finish()
+            return response
 
         return _application(handle)
 

@@ -3,10 +3,11 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from itertools import compress, filterfalse
 from typing import NamedTuple
 
-from gpuherd.controller.books import Books, Verdict
+from gpuherd.controller.books import Books
 from gpuherd.controller.extender.preemptor import Preemptor
 from gpuherd.controller.extender.waiting import Waiting
 from gpuherd.kube.client import Client
@@ -30,13 +31,14 @@ from gpuherd.model.meta import ApiObject
 from gpuherd.sharing.annotations import annotations_for
 from gpuherd.sharing.books import Holder
 from gpuherd.sharing.demand import Demand, DemandError, demand_of
-from gpuherd.sharing.fit import place
+from gpuherd.sharing.fit import Verdict, place
 from gpuherd.sharing.preemption import plan_preemption
 
 log = logging.getLogger(__name__)
 
 _HANDOVER = 1.0  # for the last binds of the former leader to come down our watch
 _BIND_SHOWS_WITHIN = 300.0
+_LONG_LIST = 100
 
 
 class _Judged(NamedTuple):
@@ -67,10 +69,12 @@ class Extender:
     def filter(self, args: FilterArgs) -> FilterResult:
         """Every node that fits passes, so that the scheduler's own preferences keep their say."""
         nodes, verdicts, demand = self._judge(args)
-        failed = {
-            node: verdict for node, verdict in zip(nodes, verdicts, strict=True) if type(verdict) is str
-        }
-        passed = [node for node in nodes if node not in failed] if failed else nodes
+        failed, passed = {}, nodes
+        if str in set(map(type, verdicts)):
+            failed = {
+                node: reason for node, reason in zip(nodes, verdicts, strict=True) if type(reason) is str
+            }
+            passed = list(filterfalse(failed.__contains__, nodes))
         if demand and failed and not passed and self._binding.is_set():
             self.waiting.add(args.pod, demand, nodes)
             self.preemptor.consider(args.pod, nodes)
@@ -83,9 +87,12 @@ class Extender:
 
     def prioritize(self, args: FilterArgs) -> list[HostPriority]:
         nodes, verdicts, _ = self._judge(args)
-        return list(
-            map(HostPriority, nodes, [verdict if type(verdict) is int else 0 for verdict in verdicts])
-        )
+        scored: Iterable[tuple[str, Verdict]] = zip(nodes, verdicts, strict=True)
+        if (
+            len(nodes) > _LONG_LIST
+        ):  # one that is left out scores 0, and the scheduler is slow to read the rest
+            scored = compress(scored, verdicts)
+        return [HostPriority(node, score if type(score) is int else 0) for node, score in scored]
 
     def preempt(self, args: PreemptArgs) -> PreemptResult:
         """The scheduler picks victims by a node's totals. Add those that a GPU needs, or drop the node."""
