@@ -1,4 +1,4 @@
-# Each target sets up what it needs in .venv. PYTHON picks the interpreter, ARGS goes to pytest or the benchmark.
+# Each target sets up what it needs in .venv. PYTHON picks the interpreter, ARGS goes to `quick` or a benchmark.
 PYTHON ?= $(shell for name in python3 python3.14 python3.13 python3.12 python3.11; do \
 	$$name -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && echo $$name && break; done)
 # Cluster tests mostly wait, so this many run at a time.
@@ -6,7 +6,7 @@ LABS ?= 3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: demo image test quick lint format generate bench lock
+.PHONY: demo image test quick lint format generate bench bench-agent bench-extender lock
 
 demo: .venv/.runtime  ## run pods on simulated GPUs in a real cluster
 	@$(BIN)/gpuherd demo
@@ -35,8 +35,10 @@ format: .venv/.dev
 generate: .venv/.dev  ## write the CRDs, the roles, the kustomize base and the gRPC code
 	$(BIN)/python scripts/generate.py
 
-bench: .venv/.runtime  ## measure the agent
-	@$(BIN)/python bench/agent.py $(ARGS)
+bench: bench-agent bench-extender  ## measure, in about 15 minutes
+
+bench-agent bench-extender: .venv/.runtime
+	@$(BIN)/python bench/$(@:bench-%=%).py $(ARGS)
 
 lock:  ## move constraints.txt to the newest versions
 	scripts/lock $(PYTHON)

@@ -18,15 +18,15 @@ T = TypeVar("T")
 _LAUNCHER = 'cd "$0" && read -r go && exec "$@" </dev/null'
 
 
-def wait_until(what: str, check: Callable[[], T | None], seconds: float = 120.0) -> T:
+def wait_until(what: str, check: Callable[[], T | None], seconds: float = 120.0, pause: float = 0.3) -> T:
     """Poll until `check` returns something true, and return that."""
     deadline = time.monotonic() + seconds
-    pause = 0.02
+    next_pause = 0.02
     while not (result := check()):
         if time.monotonic() > deadline:
             raise HerdError(f"gave up after {seconds:g} s waiting for {what}")
-        time.sleep(pause)
-        pause = min(2 * pause, 0.3)
+        time.sleep(next_pause)
+        next_pause = min(2 * next_pause, pause)
     return result
 
 

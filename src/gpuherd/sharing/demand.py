@@ -30,6 +30,10 @@ class DemandError(HerdError):
     """The pod asks for something that no node can give."""
 
 
+class AmountError(DemandError):
+    """An amount is no number that the API server would have let through."""
+
+
 class Amounts(NamedTuple):
     shares: int
     memory: int
@@ -193,16 +197,16 @@ def _amount(asked: Mapping[str, str | int], *names: str) -> int:
     try:
         return max((_number(asked[name]) for name in names if name in asked), default=0)
     except ValueError as error:
-        raise DemandError(
+        raise AmountError(
             f"the pod's {' or '.join(name for name in names if name in asked)}: {error}"
         ) from None
 
 
 @lru_cache(maxsize=1024)
 def _number(text: str | int) -> int:
-    if not 0 <= (number := int(Quantity(text))) < 2**63:
+    if (number := int(Quantity(text))) < 0:
         raise ValueError(f"{text} is out of range")
-    return number
+    return min(number, 2**63 - 1)  # as Kubernetes does
 
 
 def _listed(notes: Mapping[str, str], key: str) -> frozenset[str]:

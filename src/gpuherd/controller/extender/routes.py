@@ -15,6 +15,7 @@ from gpuherd.controller.extender.verbs import Extender
 from gpuherd.model.codec import decode, encode
 from gpuherd.model.errors import HerdError
 from gpuherd.model.extender import BindArgs, BindResult, FilterArgs, PreemptArgs
+from gpuherd.sharing.demand import AmountError
 
 log = logging.getLogger(__name__)
 
@@ -108,7 +109,7 @@ class Routes:
             answer = (
                 await self._extender.bind(args) if verb == "bind" else getattr(self._extender, verb)(args)
             )
-        except msgspec.DecodeError as error:  # in one of the whole nodes
+        except (msgspec.DecodeError, AmountError) as error:  # in one of the whole nodes, or in the pod
             raise web.HTTPBadRequest(text=f"{str(error)[:300]}\n") from None
         return json_response(answer)
 

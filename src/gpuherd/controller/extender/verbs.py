@@ -30,7 +30,7 @@ from gpuherd.model.extender import (
 from gpuherd.model.meta import ApiObject
 from gpuherd.sharing.annotations import annotations_for
 from gpuherd.sharing.books import Holder
-from gpuherd.sharing.demand import Demand, DemandError, demand_of
+from gpuherd.sharing.demand import AmountError, Demand, DemandError, demand_of
 from gpuherd.sharing.fit import Verdict, place
 from gpuherd.sharing.preemption import plan_preemption
 
@@ -126,6 +126,8 @@ class Extender:
             nodes = [decode(raw, ApiObject).name for raw in (args.nodes.items if args.nodes else None) or ()]
         try:
             demand = demand_of(args.pod)
+        except AmountError:
+            raise
         except DemandError as error:
             return _Judged(nodes, [str(error)] * len(nodes), None)
         return _Judged(nodes, self._books.verdicts(args.pod, demand, nodes), demand)
