@@ -9,6 +9,7 @@ from gpuherd.kube.credentials import Credentials
 from gpuherd.lab.cards import DEFAULT_NODES, GIB, Mig, a100, flex_170, iris_xe, mi210
 from gpuherd.lab.lab import Lab, Plan, why_no_kubelets
 from tests.cluster.relay import Relay
+from tests.cluster.slots import Team
 from tests.cluster.tenant import Tenant
 
 NODES = {
@@ -37,6 +38,18 @@ def lab_fixture(name, **plan):
     return fixture
 
 
+def module_lab(**plan):
+    @pytest.fixture(scope="module", name="lab")
+    def fixture(tmp_path_factory):
+        need_root()
+        with Lab.temporary(
+            tmp_path_factory.mktemp("slots"), Plan(scan_interval=1.0, dra_gates=False, **plan)
+        ) as lab:
+            yield lab
+
+    return fixture
+
+
 _gated = lab_fixture("gated", nodes=NODES, max_shares=8)
 _default = lab_fixture("default_gates", nodes=NODES, max_shares=8, dra_gates=False)
 _control_plane = lab_fixture("control_plane", nodes={}, kubelets=False)
@@ -57,6 +70,13 @@ def tenant(lab):
     tenant = Tenant(lab, f"test-{secrets.token_hex(3)}")
     yield tenant
     tenant.leave()
+
+
+@pytest.fixture
+def team(lab):
+    team = Team(lab, f"test-{secrets.token_hex(3)}")
+    yield team
+    team.leave()
 
 
 @pytest.fixture

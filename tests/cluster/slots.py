@@ -1,18 +1,13 @@
 """Pods that ask for GPUs without DRA, and an account of what they got that owes nothing to gpuherd."""
 
 import json
-import secrets
 import signal
 from collections import Counter
 from contextlib import contextmanager
 
-import pytest
-
 from gpuherd.lab.image import IMAGE
-from gpuherd.lab.lab import Lab, Plan
 from gpuherd.lab.process import wait_until
 from gpuherd.model.quantity import Quantity
-from tests.cluster.conftest import need_root
 from tests.cluster.tenant import LIST_NODES, WAIT, Tenant, nodes_of
 from tests.helpers import manifest
 
@@ -24,25 +19,6 @@ _REPORT = (
     " for link in /dev/dri/by-path/*; do [ -L $link ] && echo $link $(readlink $link); done;"
     " ls /usr/lib64 2>/dev/null | sed 's/$/ library/') > $out.new; mv $out.new $out; "
 )
-
-
-def module_lab(**plan):
-    @pytest.fixture(scope="module", name="lab")
-    def fixture(tmp_path_factory):
-        need_root()
-        with Lab.temporary(
-            tmp_path_factory.mktemp("slots"), Plan(scan_interval=1.0, dra_gates=False, **plan)
-        ) as lab:
-            yield lab
-
-    return fixture
-
-
-@pytest.fixture(name="team")
-def team_fixture(lab):
-    team = Team(lab, f"test-{secrets.token_hex(3)}")
-    yield team
-    team.leave()
 
 
 def address_of(gpu):

@@ -9,7 +9,7 @@ from gpuherd.lab.process import wait_until
 
 DRIVER = "gpu.gpuherd.io"
 GPU = f'device.attributes["{DRIVER}"]'
-LIST_NODES = "find /dev -type c | grep -E '^/dev/(dri|kfd|nvidia)' | xargs -r stat -c '%n %t:%T'"
+LIST_NODES = "find /dev -type c | grep -E '^/dev/(dri|kfd|mei|nvidia)' | xargs -r stat -c '%n %t:%T'"
 # A main process that ends when told to, so that a test can make its container restart.
 WAIT = "trap 'exit 0' TERM; sleep 1d & wait"
 

@@ -10,7 +10,8 @@ import pytest
 from gpuherd.lab.cards import GIB, a100, flex_170, mi210
 from gpuherd.lab.control_plane import free_ports
 from gpuherd.lab.process import wait_until
-from tests.cluster.slots import FRACTIONAL, module_lab, registering, restart_kubelet, team_fixture  # noqa: F401
+from tests.cluster.conftest import module_lab
+from tests.cluster.slots import FRACTIONAL, registering, restart_kubelet
 from tests.cluster.views import Audit, add_pool, wait_condition
 from tests.helpers import I915, asking
 

@@ -15,7 +15,7 @@ from gpuherd.lab.control_plane import SCHEDULER_CLIENT, free_ports
 from gpuherd.lab.lab import Lab, Plan
 from gpuherd.lab.pki import Authority
 from gpuherd.lab.process import wait_until
-from tests.cluster.slots import FRACTIONAL, Team, team_fixture  # noqa: F401
+from tests.cluster.slots import FRACTIONAL
 from tests.cluster.views import Audit, add_pool, patch, wait_condition, wait_logged
 from tests.helpers import I915, asking, run
 
@@ -214,6 +214,29 @@ def test_a_refused_pod_is_woken_when_only_gpuherd_knows_of_the_room(lab, team):
         machine.plug(*CARDS[1:])
     wait_until("it to be placed", lambda: team.get("pod", "pod")["spec"].get("nodeName"), 60)
     assert "gpuherd.io/retry" in team.get("pod", "pod")["metadata"]["annotations"]
+
+
+def test_preempt_amends_the_victims_in_either_form(lab, team):
+    low = [
+        pending(team, f"low{number}", asking(millicores=size)) for number, size in enumerate([300, 300, 900])
+    ]
+    for pod in low:
+        assert call(lab, "bind", **binding(pod, "a")) == {"Error": ""}
+    uids = [pod["metadata"]["uid"] for pod in low]
+    asker = team.make("urgent", asking(millicores=1000), priority=5)
+    forms = {"NodeNameToMetaVictims": [{"UID": uids[0]}], "NodeNameToVictims": [low[0]]}
+
+    def victims(form):
+        answer = call(
+            lab, "preempt", Pod=asker, **{form: {node: {"Pods": forms[form]} for node in ("a", "plain")}}
+        )
+        return {
+            node: {pod["UID"] for pod in entry["Pods"]}
+            for node, entry in answer["NodeNameToMetaVictims"].items()
+        }
+
+    for form in forms:
+        wait_until("the binds to show", lambda: victims(form) == {"a": set(uids[:2])}, 30)  # noqa: B023
 
 
 def test_a_new_certificate_is_taken_up_with_no_restart(lab):

@@ -8,6 +8,7 @@ import pytest
 from gpuherd.lab.cards import a100, flex_170, iris_xe, mi210
 from gpuherd.lab.process import wait_until
 from gpuherd.model.errors import HerdError
+from tests.cluster.conftest import module_lab
 from tests.cluster.installs import send
 from tests.cluster.slots import (
     FRACTIONAL,
@@ -15,9 +16,7 @@ from tests.cluster.slots import (
     allocatable,
     devices,
     links,
-    module_lab,
     registering,
-    team_fixture,  # noqa: F401
 )
 from tests.cluster.tenant import nodes_of
 from tests.cluster.views import Audit, findings, listed_gpus, set_pool
@@ -305,7 +304,7 @@ def test_the_schedulers_own_preemption_frees_a_whole_gpu_or_nothing(team, urgent
     assert team.names() - {"hopeless", "urgent"} in ({"low0", "low2"}, {"low1", "low3"})
 
 
-def test_files_are_restored_and_go_with_their_pod(lab, team):
+def test_files_are_restored_and_go_with_their_pod(lab, team, label):
     node = lab.node("pair")
     team.start("other", asking(millicores=900), on="pair")
     before = team.start("pod", asking(millicores=900), on="pair")
@@ -314,6 +313,14 @@ def test_files_are_restored_and_go_with_their_pod(lab, team):
     def files():
         return [*node.root.glob("run/cdi/gpu.gpuherd.io-*"), *home.glob("by-path/*")]
 
+    written = {path: path.stat().st_ctime_ns for path in files()}
+    node.agent.stop()
+    with registering(node):
+        node.agent.start_again()
+    assert team.restart("other")
+    assert {path: path.stat().st_ctime_ns for path in files()} == written
+
+    label("pair", f"{POLICY}gas-disable-card1", "true")  # which must not move a pod that is already there
     node.agent.stop()
     (home / "state.json").unlink()
     with registering(node):

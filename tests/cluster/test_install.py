@@ -2,21 +2,26 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from contextlib import suppress
+from pathlib import Path
 
 import pytest
 
 from gpuherd.lab.cards import a100, flex_170
+from gpuherd.lab.image import write_image
 from gpuherd.lab.lab import Lab, Plan
 from gpuherd.lab.process import wait_until
 from gpuherd.lab.tools import Tools
 from gpuherd.model.errors import HerdError
 from tests.cluster.conftest import need_root
 from tests.cluster.installs import agent_pod, helm, kustomize, picture, send, uninstall, wait_installed
+from tests.cluster.slots import FRACTIONAL, Team
 from tests.cluster.tenant import Tenant, nodes_of
 from tests.cluster.views import (
+    Audit,
     findings,
     listed_gpus,
     offered,
@@ -26,7 +31,7 @@ from tests.cluster.views import (
     wait_finding,
     wait_healthy,
 )
-from tests.helpers import ROOT, run_json
+from tests.helpers import ROOT, asking, run_json
 
 NODES = {"intel": [flex_170("0000:03:00.0")], "nvidia": [a100("0000:07:00.0")]}
 NAMESPACE = "gpu-system"
@@ -230,7 +235,7 @@ def test_observing_offers_nothing_and_removal_keeps_what_is_others(lab):
 
     plugin = {"apiVersion": "deviceplugin.intel.com/v1", "kind": "GpuDevicePlugin", "metadata": {"name": "x"}}
     lab.apply(plugin)
-    helm(lab, NAMESPACE, gpuDevicePlugins={"enabled": True})
+    helm(lab, NAMESPACE, gpuDevicePlugins={"enabled": True, "mode": "DRA"})
     wait_until("the GPUs, once it no longer only observes", lambda: all(offered(lab, node) for node in NODES))
     wait_until("its status", lambda: lab.get("gpudeviceplugin/x").get("status", {}).get("numberReady") == 1)
     helm(lab, NAMESPACE)
@@ -240,6 +245,83 @@ def test_observing_offers_nothing_and_removal_keeps_what_is_others(lab):
     lab.helm("uninstall", "herd", "-n", NAMESPACE)
     wait_same(lab, before | {("CustomResourceDefinition", None, INTEL_CRD), ("GpuDevicePlugin", None, "x")})
     lab.kubectl("delete", f"crd/{INTEL_CRD}", "deviceclass/gpu.gpuherd.io")
+
+
+# After the tests that compare Nodes: a kubelet goes on showing a plugin's resource for five minutes.
+def test_the_second_scheduler_places_fractional_pods_with_no_certificate_of_the_users(lab, tenant):
+    archive = lab.dir / "scheduler.tar"
+    write_image(
+        archive, lab.tools.find("busybox"), "lab/scheduler:1", [Path(lab.tools.find("kube-scheduler"))]
+    )
+    lab.node("intel").load_image(archive)
+    team = Team(lab, "chosen")
+    on_intel = {"nodeSelector": {"kubernetes.io/hostname": "intel"}}
+    scheduler = {
+        "enabled": True,
+        "image": "lab/scheduler:1",
+        "namespaces": ["chosen"],
+        "replicas": 1,
+        **on_intel,
+    }
+    before = picture(lab)
+    helm(
+        lab,
+        NAMESPACE,
+        scheduler=scheduler,
+        controller={"replicas": 2},
+        defaultPool={"spec": FRACTIONAL | {"maxShares": 4}},
+    )
+    lab.kubectl("rollout", "status", "deployment/gpuherd-controller", "-n", NAMESPACE, "--timeout=150s")
+    # The lab has no DNS and no kube-proxy, so the Service's name is pointed at one of its pods: the standby.
+    leader = run_json("status", "--kubeconfig", lab.kubeconfig)["leader"]
+    pods = lab.get("pods", "-n", NAMESPACE, "-l=app.kubernetes.io/component=controller")["items"]
+    (standby,) = (pod["status"]["podIP"] for pod in pods if pod["metadata"]["name"] != leader)
+    alias = {"ip": standby, "hostnames": [f"gpuherd-controller.{NAMESPACE}.svc"]}
+    change = {
+        "strategy": {"type": "Recreate", "rollingUpdate": None},
+        "template": {"spec": {"hostAliases": [alias]}},
+    }
+    patch(lab, "deployment/gpuherd-scheduler", "-n", NAMESPACE, spec=change)
+    wait_installed(lab, NAMESPACE)
+
+    audit = Audit(lab, "gpuherd-agent", namespace=NAMESPACE)
+    team.start("gpu", asking(millicores=600))
+    team.start("nvidia", asking(resource="nvidia.com/gpu", **{"gpuherd.io/memory": "8Gi"}))
+    team.start("cpu", asking(gpus=0))
+    assert [pod["spec"]["schedulerName"] for pod in team.get("pods")["items"]] == [
+        "default-scheduler",
+        "gpuherd",
+        "gpuherd",
+    ]
+    team.kubectl("delete", "pod", "cpu")
+    team.check()
+    assert not team.get("events", "--field-selector=reason=FittedOnNode")["items"]
+    assert {resource for _, resource in audit.requests()} == {"herdnodes"}
+    assert "chosen/gpu" in uninstall(lab).stderr
+
+    def admitted(namespace):
+        made = team.make("new")
+        made["metadata"]["namespace"] = namespace
+        return lab.kubectl(
+            "create", "-f-", "--dry-run=server", "-ojsonpath={.spec.schedulerName}", stdin=json.dumps(made)
+        )
+
+    assert (admitted("chosen"), admitted("team")) == ("gpuherd", "default-scheduler")
+    team.leave()
+    lab.kubectl("scale", "deployment/gpuherd-controller", "-n", NAMESPACE, "--replicas=0")
+    wait_until("the webhook to fail open", lambda: admitted("chosen") == "default-scheduler")
+    done = uninstall(lab)
+    assert done.returncode == 0, done.stderr
+    lab.helm("uninstall", "herd", "-n", NAMESPACE)
+
+    def objects(seen):
+        return {one for one in seen if not str(one).startswith("[")}
+
+    wait_until("the garbage collector", lambda: objects(picture(lab)) == objects(before), 60)
+    assert not re.search(
+        "gpuherd.io/(owned|memory)|intel.com/(millicores|cards)", json.dumps(lab.get("nodes"))
+    )
+    assert not list(lab.dir.glob("nodes/*/root/var/lib/kubelet/device-plugins/gpuherd*"))
 
 
 def test_pod_security_and_a_wrong_kubelet_folder_are_named(lab):

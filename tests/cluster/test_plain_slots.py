@@ -12,17 +12,18 @@ from gpuherd.lab.hardware import sysfs_folder
 from gpuherd.lab.nvidia import uuid_of
 from gpuherd.lab.process import wait_until
 from gpuherd.lab.tree import COMPUTE_MAJOR
+from tests.cluster.conftest import module_lab
 from tests.cluster.slots import (
     FRACTIONAL,
     allocatable,
     devices,
     links,
-    module_lab,
     registering,
-    team_fixture,  # noqa: F401
+    restart_kubelet,
     wait_allocatable,
 )
-from tests.cluster.tenant import nodes_of, request
+from tests.cluster.tenant import nodes_of
+from tests.cluster.tenant import request as claim_for
 from tests.cluster.views import (
     add_pool,
     findings,
@@ -149,13 +150,22 @@ def test_a_fractional_pool_says_that_it_needs_cdi(lab):
     assert findings(lab).keys() == {"RuntimeWithoutCDI", "NoExtender"}
 
 
-def test_a_container_does_not_restart_with_device_nodes_that_are_now_another_gpus(lab, team):
-    node, cards = lab.node("new"), NODES["new"][2:]
-    assert devices(team.start("pod", asking(resource="amd.com/gpu"), on="new")) == nodes_of(
-        node, MI210.address
-    )
-    node.machine.unplug(cards)
-    node.machine.plug(*reversed(cards))
+@pytest.mark.parametrize(
+    ("name", "resource", "cards"), [("new", "amd.com/gpu", NODES["new"][2:]), ("old", I915, FLEX[:2])]
+)
+def test_a_container_does_not_restart_on_another_gpu_after_a_renumbering(
+    lab, team, request, name, resource, cards
+):
+    node = lab.node(name)
+
+    def renumber(order):
+        node.machine.unplug(cards)
+        node.machine.plug(*order)
+
+    wait_allocatable(lab, name, **{resource: 10 if name == "new" else 20})
+    assert devices(team.start("pod", asking(resource=resource), on=name)) == nodes_of(node, cards[0].address)
+    renumber(reversed(cards))
+    request.addfinalizer(lambda: renumber(cards))
     team.report("pod").unlink()
     lab.succeeds(lab.kubectl_command("exec", "-n", team.namespace, "pod", "--", "kill", "1"))
     assert "renumbered" in team.wait_event("pod", "Failed")
@@ -169,15 +179,19 @@ def test_a_change_of_mode_waits_for_the_old_modes_pods(lab, team):
     add_pool(lab, "other", mode="DRA", nodeSelector={"mode": "other"})
     try:
         wait_condition(lab, "gpupool/other", "Ready", "False", "ChangePending")
-        wait_allocatable(lab, "new", **{"amd.com/gpu": 0, "nvidia.com/gpu": 0})
+        wait_allocatable(lab, "new", **{"amd.com/gpu": 1, "nvidia.com/gpu": 0})  # the one that is held
         assert offered(lab, "new") == []
+        running = team.containers("slot")
+        restart_kubelet(lab.node("new"))
+        assert team.containers("slot") == running
         assert team.restart("slot")
 
         team.kubectl("delete", "pod", "slot")
-        team.run("claim", "new", request(at=MI210.address))
+        team.run("claim", "new", claim_for(at=MI210.address))
         patch(lab, "gpupool/other", spec={"mode": "DevicePlugin"})
         assert "claims" in wait_condition(lab, "gpupool/other", "Ready", "False", "ChangePending")["message"]
-        assert (offered(lab, "new"), allocatable(lab, "new")["amd.com/gpu"]) == ([], 0)
+        wait_allocatable(lab, "new", **{"amd.com/gpu": 0})
+        assert offered(lab, "new") == []
         team.kubectl("delete", "pod", "claim")
         wait_allocatable(lab, "new", **{"amd.com/gpu": 2})
     finally:
@@ -198,8 +212,9 @@ def test_its_own_resources_are_never_taken_for_a_rivals(lab, team):
     wait_until("no rival", lambda: "servedBy" not in lab.get("herdnode/new")["spec"])
 
 
-def test_it_stands_aside_when_a_vendors_plugin_appears(lab):
+def test_it_stands_aside_when_a_vendors_plugin_appears(lab, team):
     node = lab.node("new")
+    team.start("pod", asking(resource="nvidia.com/gpu"), on="new")
     listen = "import socket, time; s = socket.create_server('nvidia-gpu.sock', family=1); time.sleep(200)"
     rival = lab.process("rival")
     rival.start([sys.executable, "-c", listen], lab.env, node.root / "var/lib/kubelet/device-plugins")
@@ -208,6 +223,8 @@ def test_it_stands_aside_when_a_vendors_plugin_appears(lab):
     wait_until(
         "it to be remembered", lambda: lab.get("herdnode/new")["spec"].get("servedBy") == ["nvidia.com/gpu"]
     )
+    assert (node.root / "run/cdi/gpu.gpuherd.io-slots.json").exists()  # its own pod still needs it
+    team.leave()
     rival.stop()
     node.agent.stop()  # which ends the connection that it has kept for the rival's sake
     wait_allocatable(lab, "new", **{"nvidia.com/gpu": 0})

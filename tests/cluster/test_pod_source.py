@@ -8,11 +8,10 @@ from gpuherd.lab.cards import flex_170
 from gpuherd.lab.lab import Lab, Plan
 from gpuherd.lab.pki import Authority
 from gpuherd.lab.process import wait_until
-from tests.cluster.conftest import need_root
+from tests.cluster.conftest import module_lab, need_root
 from tests.cluster.slots import (
     FRACTIONAL,
     Team,
-    module_lab,
     registering,
     restart_kubelet,
     wait_allocatable,
@@ -80,6 +79,18 @@ def test_a_ca_signed_kubelet_needs_no_file_and_the_agent_goes_back_to_it(lab, no
     restart_kubelet(node, enableServer=None)
     assert pod_reads(team, "back") == []
     wait_until("the note to go", lambda: not findings(lab))
+
+
+def test_with_the_kubelet_down_a_bypassing_pod_still_yields_to_one_that_is_placed(node, team):
+    restart_kubelet(node, enableServer=False)
+    wait_allocatable(team.lab, "gpu", **{I915: 8})
+    slow = team.make("placed", asking(millicores=900))
+    slow["spec"]["containers"][0]["image"] = "lab/absent:1"
+    team.add(slow)
+    team.wait_event("placed", "Failed")
+    team.start("direct", asking(millicores=900), nodeName="gpu")
+    team.wait_event("direct", "FittedOnNode")
+    assert team.placement("direct") != team.placement("placed")
 
 
 def test_a_pods_name_is_found_wherever_its_logs_are(node, team):

@@ -84,10 +84,10 @@ def set_pool(lab, **spec):
 class Audit:
     """The requests of one service account from now on, or from line `since`, as the API server logs them."""
 
-    def __init__(self, lab, account, node="", since=None):
+    def __init__(self, lab, account, node="", since=None, namespace="gpuherd"):
         self._log = lab.audit_log
         self._start = len(self._lines()) if since is None else since
-        self._user = f"system:serviceaccount:gpuherd:{account}"
+        self._user = f"system:serviceaccount:{namespace}:{account}"
         self._node = node
 
     def _lines(self):

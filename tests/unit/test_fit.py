@@ -174,6 +174,11 @@ def test_each_refusal_has_its_own_reason(containers, reason):
     assert reason in node.add(*containers)
 
 
+def test_an_absurd_report_raises_nothing():
+    odd = card(0, device_id="card" + "1" * 5000, tiles=10**12)
+    assert Node(odd, labels={"gpu.intel.com/xe-links": "0.0-1.0"}).add(asking(tiles=1)) == "main=0:0"
+
+
 def test_max_shares_limits_each_gpu():
     node = Node(card(0, max_shares=2))
     assert [node.add() for _ in range(3)] == ["main=0", "main=0", "no GPU has a share free"]
@@ -191,6 +196,7 @@ def test_max_shares_limits_each_gpu():
         ([asking()], {"gpuherd.io/pci-id": "0x56a0"}, "8086:56a0"),
         ([asking()], {"gas-allow": "x" * 5000}, "longer than"),
         ([asking(memory="lots")], {}, "gpu.intel.com/memory.max"),
+        ([asking(), asking()], {}, "same name"),
         ([asking(millicores=-5)], {}, "out of range"),
         ([asking(f"c{number}") for number in range(65)], {}, "more than 64"),
     ],

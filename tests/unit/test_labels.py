@@ -16,11 +16,13 @@ from gpuherd.labels.device_plugin import plugin_marks
 from gpuherd.labels.marks import OWNED, Marks, NewerFormatError, node_patch
 from gpuherd.model.api import HerdNode, HerdNodeSpec, PluginStatus
 from gpuherd.model.core import Node, NodeStatus
+from gpuherd.model.gpu import Inventory
 from gpuherd.model.long_labels import joined_label, split_label
 from gpuherd.model.meta import ObjectMeta
 from gpuherd.model.quantity import Quantity
 from gpuherd.pools.gpu_status import gpu_statuses
 from gpuherd.pools.node_status import Findings, node_status
+from tests.helpers import gpu
 
 FLEX = flex_170("0000:03:00.0")
 
@@ -137,6 +139,18 @@ def test_where_nfd_labels_a_node_only_amounts_that_are_not_its_are_written():
     patch = node_patch(node(resources={"its": 1}, **tracked), Marks({"a": "1"}, {"its": 2, "ours": 3}))
     assert "labels" not in patch["metadata"]
     assert patch["status"]["capacity"] == {"ours": Quantity(3)}
+
+
+def test_a_forged_record_removes_no_label_that_a_kubelet_could_not():
+    guarded = {"node-restriction.kubernetes.io/team": "a", "intel.feature.node.kubernetes.io/gpu": "true"}
+    patch = node_patch(node(guarded, owned={"labels": list(guarded)}), Marks())
+    assert patch["metadata"]["labels"] == {"intel.feature.node.kubernetes.io/gpu": None}
+
+
+def test_a_failed_memory_read_lowers_no_total():
+    spec, unread = HerdNodeSpec(mode="DevicePlugin"), gpu(memory_bytes=None, memory_error="EIO")
+    earlier = gpu_statuses(spec, Inventory((gpu(),)), (), 1)
+    assert gpu_statuses(spec, Inventory((unread,)), earlier, 1) == earlier
 
 
 def test_a_record_of_a_newer_format_is_left_alone():

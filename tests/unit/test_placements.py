@@ -6,6 +6,7 @@ import pytest
 from msgspec.structs import replace
 
 from gpuherd.model.api import HerdNode, HerdNodeSpec, HerdNodeStatus, PluginStatus
+from gpuherd.model.core import PodStatus
 from gpuherd.model.meta import ObjectMeta
 from gpuherd.model.placement import Hold, PodPlacement, Seat
 from gpuherd.sharing.admission import admit
@@ -125,6 +126,11 @@ def test_the_agents_record_counts_before_annotations_and_an_unplaced_pod_counts_
     assert [card.millicores for card in ledger(pods, *records).room().cards] == [600, 300]
 
 
+def test_a_running_pod_counts_even_if_its_agent_now_refuses_it():
+    running = replace(holder("old", 0, 700), status=PodStatus("Running"))
+    assert ledger([running], PodPlacement("uid-old", refusal="no")).room().cards[0].millicores == 300
+
+
 def victims(pods, millicores=1000, **options):
     asked = pod(asking(millicores=millicores), priority=10)
     plan = plan_preemption(asked, demand_of(asked), ledger(pods), **options)
@@ -136,6 +142,6 @@ def test_preemption_clears_the_gpu_with_the_least_to_lose():
     assert victims([*crowd, holder("c", 1, 200)]) == ["c"]
     assert victims([*crowd, holder("c", 1, 200, priority=5)]) == ["a", "b"]
     assert victims([*crowd, holder("c", 1, 200)], spared={"uid-c"}) == ["a", "b"]
-    assert victims([*crowd, holder("c", 1, 200)], leaving={"uid-c"}) == []
+    assert victims([*crowd, holder("c", 1, 200)], willing={"uid-a", "uid-b"}) == ["a", "b"]
     assert len(victims([*crowd, holder("c", 1, 900, priority=10)], 800)) == 1
     assert victims([*crowd, holder("peer", 0, 1, priority=10), holder("c", 1, 200, priority=11)]) is None

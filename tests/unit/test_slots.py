@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
+from gpuherd.agent.slot_holders import SlotHolders
 from gpuherd.host.discovery import Discovery
 from gpuherd.kubelet.device_checkpoint import FILE_NAME, read_checkpoint
 from gpuherd.kubelet.proto.device_plugin_pb2 import Allocation, CdiDevice
@@ -16,7 +17,7 @@ from gpuherd.lab.cards import GIB, Mig, a100, flex_170, mi210
 from gpuherd.model.api import HerdNodeSpec
 from gpuherd.model.errors import HerdError
 from gpuherd.pools.gpu_status import gpu_statuses
-from gpuherd.sharing.slots import device_of, preferred, slots
+from gpuherd.sharing.slots import device_of, overfull, preferred, slots
 from tests.helpers import I915, card
 
 FOUR_BY_FIVE = [f"card{number}-{slot}" for number in range(4) for slot in range(5)]
@@ -100,13 +101,21 @@ def test_a_gpu_that_is_gone_keeps_its_slots_as_unhealthy_unless_its_number_is_re
     assert listed({}, [card(1, max_shares=1), lost]) == {"card1-0": True}
 
 
-def test_a_slot_from_earlier_settings_still_takes_up_its_gpu():
+def test_a_slot_from_earlier_settings_stays_healthy_and_takes_up_its_gpu():
     gpus = [card(0, max_shares=1), card(1, max_shares=1)]
-    assert listed({}, gpus, ids=["card0-3"]) == {"card0-0": False, "card1-0": True}
+    assert listed({}, gpus, ids=["card0-3"]) == {"card0-0": False, "card0-3": True, "card1-0": True}
     renamed = [replace(gpu, resource="gpu.intel.com/xe") for gpu in gpus]
     found = slots(HerdNodeSpec(), renamed, {I915: ["card0-0"]})
     assert [slot.healthy for slot in found["gpu.intel.com/xe"]] == [False, True]
-    assert found[I915] == ()  # still registered, so that its container can restart
+    assert found[I915] == (("card0-0", True, None),)
+    assert overfull(["card0-0"], ["card0-0", "card0-3"], 1) == "card0-0"
+    assert overfull(["card1-0"], ["card0-3", "card1-0"], 1) is None
+
+
+@pytest.mark.parametrize(("fractional", "held"), [(False, "card0-1"), (True, "share-1")])
+def test_a_node_that_offers_nothing_keeps_its_held_slots_healthy(fractional, held):
+    found = listed({"fractional": fractional, "max_shares": 2}, [card(0, max_shares=0)], ids=[held])
+    assert [one for one, healthy in found.items() if healthy] == [held]
 
 
 def test_a_lost_gpu_takes_away_only_fractional_slots_that_nobody_holds():
@@ -129,9 +138,15 @@ def checkpoint(**changes):
 
 def test_a_call_matches_only_an_entry_with_exactly_its_slots(tmp_path):
     (tmp_path / FILE_NAME).write_text(checkpoint())
-    found = read_checkpoint(tmp_path)
+    found = SlotHolders(tmp_path, tmp_path, print)
+    found.read(())
     assert [entry.cdi_ids for entry in found.matching(I915, ["x", "y"])] == [("a/b=c",)]
     assert found.matching(I915, ["x"]) == found.matching("gpu.intel.com/xe", ["x", "y"]) == []
+
+    (tmp_path / "pods/u").mkdir(parents=True)
+    (tmp_path / FILE_NAME).unlink()
+    found.read(())
+    assert (len(found.entries), found.unsure) == (1, True)  # its pod may still run
 
 
 @pytest.mark.parametrize(

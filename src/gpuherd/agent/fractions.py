@@ -101,14 +101,16 @@ class Fractions:
             if self._write_files(uid, record):
                 log.info("rewrote the CDI spec of pod %s/%s", record.namespace, record.name)
 
-    def clean_up(self, active: Collection[str]) -> None:
+    def clean_up(self, active: Collection[str]) -> set[str]:
         """Forget the pods that the kubelet has let go of, and whose folders it has removed.
 
-        It does the first as soon as a pod is deleted, and the second once its containers have stopped.
+        It does the first once it is asked, and the second once the containers have stopped.
+        Returns the pods that it has yet to be asked about.
         """
         present = {folder.name for folder in self._pods_dir.iterdir()}
         known = {*self._admitted, *self._refused, *self._with_files()}
         self._forget(known - present - set(active))
+        return (known - present).intersection(active)
 
     def clear(self) -> None:
         self._forget({*self._admitted, *self._refused, *self._with_files()})
@@ -118,22 +120,30 @@ class Fractions:
 
     async def _admit(self, uid: str, checkpoint: Sequence[Entry]) -> AdmittedPod:
         """Nothing is awaited between the verdict and its record, so no two pods can take the same room."""
-        leaving = self._admitted.keys() - {entry.pod_uid for entry in checkpoint}
-        pods = await self._read(uid, checkpoint)
-        pod, backoff, deadline = (
-            pods[uid],
-            Backoff(first=0.2, limit=2.0),
-            time.monotonic() + _WAIT_FOR_LEAVING,
-        )
-        while not (verdict := self._judge(uid, pods)).as_promised and (
-            leaving := leaving & self._admitted.keys()
+        active = {entry.pod_uid for entry in checkpoint}
+        leaving = self._admitted.keys() - active
+        listed = await self._pods.listing(self._serving.settings.kubelet)
+        # A pod with files and no record was started before the state was lost.
+        pods = listed or await self._fetch({uid} | (self._with_files() & active), checkpoint)
+        if record := self._admitted.get(uid):
+            return record
+        if not (pod := pods.get(uid)):
+            raise HerdError(f"pod {uid} has been deleted, or its name cannot be found on the node")
+        self._forget(other for other, found in pods.items() if found.ended and other in self._admitted)
+        if (
+            not listed and not self._judge(uid, pods, leaving).as_promised
+        ):  # it must yield to others' placements
+            pods |= await self._fetch(active - pods.keys(), checkpoint)
+        backoff, deadline = Backoff(first=0.2, limit=2.0), time.monotonic() + _WAIT_FOR_LEAVING
+        # It is not moved or refused for the sake of a pod whose containers may have stopped by now.
+        while not (verdict := self._judge(uid, pods, leaving)).as_promised and (
+            awaited := leaving & self._admitted.keys()
         ):
-            # It is not moved or refused for the sake of a pod whose containers may have stopped by now.
             if time.monotonic() > deadline:
-                other = self._admitted[min(leaving)]
+                other = self._admitted[min(awaited)]
                 raise HerdError(f"waiting for pod {other.namespace}/{other.name} to let go of its GPU")
             await asyncio.sleep(backoff.next())
-            await self._forget_stopped(leaving)
+            await self._forget_stopped(awaited)
         if record := self._admitted.get(uid):
             return record
         if not verdict.placement:
@@ -152,26 +162,22 @@ class Fractions:
             composite=tuple(container.name for container in containers if is_composite(container)),
         )
 
-    async def _read(self, uid: str, checkpoint: Sequence[Entry]) -> dict[str, Pod]:
-        """All the node's pods, or from the API server, this one and any whose record has been lost."""
-        pods = await self._pods.listing(self._serving.settings.kubelet)
-        if pods is None:
-            pods = {}
-            for other in {uid} | (
-                self._with_files() & {entry.pod_uid for entry in checkpoint}
-            ) - self._admitted.keys():
-                if pod := await self._pods.fetch(other, *await self._pods.name_of(other, checkpoint)):
-                    pods[other] = pod
-        if uid not in pods:
-            raise HerdError(f"pod {uid} has been deleted")
-        self._forget(other for other, pod in pods.items() if pod.ended and other in self._admitted)
+    async def _fetch(self, uids: set[str], checkpoint: Sequence[Entry]) -> dict[str, Pod]:
+        """Those of the pods that have no record, from the API server."""
+        pods = {}
+        for uid in uids - self._admitted.keys():
+            name = await self._pods.name_of(uid, checkpoint)
+            if name and (pod := await self._pods.fetch(uid, *name)):
+                pods[uid] = pod
         return pods
 
-    def _judge(self, uid: str, pods: Mapping[str, Pod]) -> Verdict:
+    def _judge(self, uid: str, pods: Mapping[str, Pod], leaving: set[str]) -> Verdict:
         serving, started = self._serving, self._with_files()
+        if uid in started and (holder := promised(pods[uid], serving.gpus)):
+            return Verdict(holder.placement, as_promised=True)  # its other containers may be running there
         held = [record.holds for other, record in self._admitted.items() if other != uid]
         expected: list[Holds] = []
-        for other in pods.keys() - self._admitted.keys() - self._refused.keys() - {uid}:
+        for other in pods.keys() - self._admitted.keys() - self._refused.keys() - leaving - {uid}:
             if not pods[other].ended and (holder := promised(pods[other], serving.gpus)):
                 (held if other in started else expected).append(holder.holds)
         return admit(pods[uid], serving.settings, serving.gpus, held, expected)

@@ -5,6 +5,7 @@ import logging
 import math
 import shutil
 import time
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
@@ -20,6 +21,7 @@ from gpuherd.agent.pods import PodSource
 from gpuherd.agent.reporter import Reporter
 from gpuherd.agent.runtime import RuntimeCheck
 from gpuherd.agent.slices import Slices
+from gpuherd.agent.slot_calls import SlotCalls
 from gpuherd.agent.state import StateFile, exclusive_use
 from gpuherd.host.discovery import Discovery
 from gpuherd.host.files import HostFiles
@@ -119,9 +121,12 @@ class Agent:
     async def run(self) -> None:
         try:
             await self._plugin.listen()  # first of all: the kubelet must not wait for the API server
-            await self._plugin_mode.after_scan()
+            with suppress(HerdError):  # the first scan reports it
+                self._plugin_mode.update()
             async with asyncio.TaskGroup() as tasks:
-                tasks.create_task(self._plugin_mode.run())
+                calls = SlotCalls(self._plugin_mode, self._hardware, self._runtime, self._changed.set)
+                tasks.create_task(self._plugin_mode.plugins.run(calls))
+                tasks.create_task(self._plugin_mode.clean_up())
                 tasks.create_task(self._permissions.run())
                 tasks.create_task(self._herd_nodes.run())
                 tasks.create_task(self._slices.informer.run())

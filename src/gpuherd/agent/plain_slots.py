@@ -2,18 +2,19 @@
 
 import hashlib
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from gpuherd.agent.hardware import Hardware
 from gpuherd.agent.runtime import RuntimeCheck
 from gpuherd.kubelet.cdi import CdiFiles
 from gpuherd.kubelet.device_checkpoint import Entry
 from gpuherd.kubelet.device_plugin import Allocation
-from gpuherd.model.api import ByPath
+from gpuherd.model.api import ByPath, GpuStatus
 from gpuherd.model.cdi import Edits, merged
 from gpuherd.model.dra import DRIVER
 from gpuherd.model.errors import HerdError
 from gpuherd.model.gpu import Gpu
+from gpuherd.model.placement import PodPlacement, Seat
 from gpuherd.sharing.edits import edits_without_cdi
 from gpuherd.sharing.slots import device_of
 
@@ -37,11 +38,13 @@ class PlainSlots:
         self.restore()
         with_cdi = [] if self._runtime.problem else [gpu for gpu in gpus if gpu.toolkit_edits]
         edits = merged([edits_without_cdi(gpus), self._links(gpus, by_path)])
-        return Allocation(edits, tuple(f"{_KIND}={gpu.name}" for gpu in with_cdi))
+        return Allocation(edits, tuple(f"{_KIND}={gpu.name}" for gpu in with_cdi), _names(ids, gpus))
 
     def pre_start(self, ids: Sequence[str], entries: Sequence[Entry], by_path: ByPath) -> None:
         """The kubelet repeats our answer for a pod's whole life, even once its nodes are another GPU's."""
         gpus = self._gpus(ids)
+        if any(entry.gpus not in ((), _names(ids, gpus)) for entry in entries):
+            raise HerdError("the GPUs have been renumbered, and its slots are now another's; delete the pod")
         own = {node for gpu in gpus for node in gpu.device_nodes}
         others = {node for gpu in self._hardware.inventory.gpus for node in gpu.device_nodes} - own
         if wrong := sorted(others.intersection(node for entry in entries for node in entry.device_nodes)):
@@ -70,3 +73,20 @@ class PlainSlots:
     def _links(self, gpus: Sequence[Gpu], by_path: ByPath) -> Edits:
         name = hashlib.sha256(" ".join(gpu.plugin.device_id for gpu in gpus).encode()).hexdigest()[:16]
         return self._files.by_path(_OWNER, name, gpus, by_path)
+
+
+def placements(entries: Iterable[Entry], gpus: Iterable[GpuStatus]) -> list[PodPlacement]:
+    """A slot that another plugin handed out is taken to mean what its ID says now."""
+    names = {gpu.device_id: gpu.name for gpu in sorted(gpus, key=lambda gpu: gpu.health == "Healthy")}
+    pods: dict[str, PodPlacement] = {}
+    for entry in entries:
+        containers = pods.setdefault(entry.pod_uid, PodPlacement(entry.pod_uid)).containers
+        held = entry.gpus or [names[device] for device in map(device_of, entry.ids) if device in names]
+        earlier = (seat.gpu for seat in containers.get(entry.container, ()))
+        containers[entry.container] = tuple(map(Seat, sorted((*earlier, *held))))
+    return list(pods.values())
+
+
+def _names(ids: Sequence[str], gpus: Sequence[Gpu]) -> tuple[str, ...]:
+    names = {gpu.plugin.device_id: gpu.name for gpu in gpus}
+    return tuple(names[device_of(one)] for one in ids)

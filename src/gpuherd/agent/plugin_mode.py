@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import random
-import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -13,40 +12,28 @@ from msgspec.structs import replace
 
 from gpuherd.agent.fractions import Fractions
 from gpuherd.agent.hardware import Hardware
-from gpuherd.agent.plain_slots import PlainSlots
+from gpuherd.agent.plain_slots import PlainSlots, placements
 from gpuherd.agent.runtime import RuntimeCheck
+from gpuherd.agent.slot_holders import SlotHolders
 from gpuherd.agent.state import Serving, StateFile
-from gpuherd.kubelet.device_checkpoint import Checkpoint, Entry, read_checkpoint
-from gpuherd.kubelet.device_plugin import Allocation, DevicePlugins, rival_resources
-from gpuherd.kubelet.pod_resources import slot_holders
+from gpuherd.kubelet.device_checkpoint import Entry
+from gpuherd.kubelet.device_plugin import DevicePlugins, rival_resources
 from gpuherd.model.api import HerdNodeSpec, HerdNodeStatus, PluginStatus
 from gpuherd.model.errors import HerdError
-from gpuherd.model.placement import PodPlacement, Seat
-from gpuherd.model.resources import GPU_RESOURCE
 from gpuherd.pools.gpu_status import gpu_statuses
-from gpuherd.sharing.edits import monitoring_edits
-from gpuherd.sharing.slots import (
-    MONITORING_SLOT,
-    Slot,
-    device_of,
-    is_fractional,
-    monitoring_resource,
-    preferred,
-    slots,
-)
+from gpuherd.sharing.slots import Slots, is_fractional, slots
 from gpuherd.support.folders import watch_folders
 from gpuherd.support.tasks import wait_for_event
 
 log = logging.getLogger(__name__)
 
 _SWEEP_SECONDS = (600, 1800)
-_CHECKPOINT_LAG = 2.0  # the kubelet records an allocation just after it is answered
 
 
 class PluginMode:
-    """Serving starts once no claim is prepared, and ends once the kubelet's checkpoint has no holder.
+    """Serving starts once no claim is prepared, and ends once the kubelet's checkpoint has no holder of ours.
 
-    From a change of mode to that end, every slot is unhealthy: no new pod comes, and old ones can restart.
+    From a change of mode to that end only the held slots are healthy, which a restarting kubelet insists on.
     """
 
     def __init__(
@@ -63,60 +50,57 @@ class PluginMode:
     ) -> None:
         self.uninstalling = False
         self.blocker = ""  # what keeps the pool's settings from taking effect
-        self.plugins = DevicePlugins(folder, self, on_change)
+        self.serving = state.current.serving  # only its GPUs can run ahead of the disk
+        self.plain = plain
+        self.fractions = fractions
+        self.plugins = DevicePlugins(folder, on_change)
+        self.holders = SlotHolders(folder, kubelet_dir, self.plugins.list_again)
         self._state = state
         self._hardware = hardware
         self._runtime = runtime
-        self._plain = plain
-        self._fractions = fractions
         self._claims_held = claims_held
         self._folder = folder
-        self._pods_dir = kubelet_dir / "pods"
-        self._kubelet_dir = kubelet_dir
         self._on_change = on_change
-        self._checkpoint = Checkpoint([], ())  # the last that could be read
-        self._checkpoint_error = ""
         self._rivals: set[str] = set()
-        self._allocated_at = float("-inf")
         self._holds_outdated_slots = False
         self._began = asyncio.Event()
 
     @property
-    def serving(self) -> Serving | None:
-        return self._state.current.serving
-
-    @property
     def status(self) -> PluginStatus:
         own, rivals = self._state.current.resources, tuple(sorted(self._rivals))
-        if not (serving := self.serving):
+        if not self.serving:
             return PluginStatus(resources=own, rivals=rivals)
-        fractional = serving.settings.fractional
-        placements = self._fractions.placements if fractional else self._plain_placements(serving)
+        fractional = self.serving.settings.fractional
+        started = (entry for entry in self.holders.entries if self.holders.has_folder(entry.pod_uid))
+        records = self.fractions.placements if fractional else placements(started, self.serving.gpus)
         return PluginStatus(
             slots="Fractional" if fractional else "Plain",
             resources=own,
             rivals=rivals,
             vendors=self._hardware.inventory.vendors,
-            placements=tuple(sorted(placements, key=lambda placement: placement.uid)),
+            placements=tuple(sorted(records, key=lambda record: record.uid)),
         )
 
     def served_by(self, spec: HerdNodeSpec) -> tuple[str, ...]:
         """The controller cannot tell our own resources from a rival's until we have reported them."""
         return tuple(sorted(set(spec.served_by).difference(self._state.current.resources) | self._rivals))
 
-    async def run(self) -> None:
-        """Clean up when the kubelet lets go of a pod, and now and then in case an event was missed."""
-        kubelet_changed = asyncio.Event()
+    async def clean_up(self) -> None:
+        """Do so when the kubelet lets go of a pod, and now and then in case an event was missed."""
+        kubelet_changed, asked = asyncio.Event(), set[str]()
+        await self._began.wait()
         async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(self.plugins.run())
-            await self._began.wait()
-            tasks.create_task(watch_folders([self._folder, self._pods_dir], kubelet_changed.set))
+            tasks.create_task(watch_folders([self._folder, self.holders.pods_dir], kubelet_changed.set))
             while True:
                 try:
                     self.update()
                     self._on_change()
-                    if checkpoint := read_checkpoint(self._folder):
-                        self._fractions.clean_up({entry.pod_uid for entry in checkpoint.entries})
+                    if self.holders.error:
+                        raise HerdError(self.holders.error)
+                    doubtful = self.fractions.clean_up({entry.pod_uid for entry in self.holders.entries})
+                    if doubtful - asked:
+                        await self.holders.refresh(surely=True)
+                    asked = doubtful
                 except (HerdError, OSError) as error:
                     log.warning("not cleaning up: %s", error)
                 await wait_for_event(kubelet_changed, random.uniform(*_SWEEP_SECONDS))
@@ -124,20 +108,20 @@ class PluginMode:
     async def after_scan(self) -> None:
         try:
             self.update()
-            if serving := self.serving:
-                (self._fractions if serving.settings.fractional else self._plain).restore()
+            if self.serving:
+                (self.fractions if self.serving.settings.fractional else self.plain).restore()
         except (HerdError, OSError) as error:
             log.warning("%s", error)
         if self.serving and (self.blocker or self._holds_outdated_slots):
-            with suppress(HerdError):  # otherwise a pod that has ended stays in the checkpoint
-                await slot_holders(self._kubelet_dir)
-                self.plugins.list_again()
+            with suppress(HerdError):
+                await self.holders.refresh()
 
     def follow(self, reported: HerdNodeStatus) -> None:
         """The last report makes up for a lost state file. A new HerdNode is the way to forget lost GPUs."""
-        if (serving := self.serving) and not reported.conditions:
-            present = tuple(gpu for gpu in serving.gpus if gpu.health != "Lost")
-            self._state.update(serving=replace(serving, gpus=present))
+        if self.serving and not reported.conditions:
+            self.serving = replace(
+                self.serving, gpus=tuple(gpu for gpu in self.serving.gpus if gpu.health != "Lost")
+            )
         self.update(reported.device_plugin.resources)
 
     def update(self, reported: Sequence[str] = ()) -> None:
@@ -145,135 +129,80 @@ class PluginMode:
         if spec is None or not (spec.mode == "DevicePlugin" or own or self.serving):
             self._rivals, self.blocker = set(), ""
             return
-        self._read_checkpoint()
+        self.holders.read(self._state.current.pods)
         self._rivals = rival_resources(self._folder)
         own -= self._rivals
-        wanted = spec.mode == "DevicePlugin" and not (
-            self.uninstalling or self._rivals or set(spec.served_by) - own
-        )
-        entries = [entry for entry in self._checkpoint.entries if wanted or entry.resource in own]
-        settings, self.blocker = self._settings(spec if wanted else None, entries)
-        listed = {}
-        if serving := settings and self._serving(settings):
-            self._began.set()
-            listed = self._slots(serving, entries)
-        if (before := self.serving) and (
-            not serving or serving.settings.fractional != before.settings.fractional
-        ):
-            (self._fractions if before.settings.fractional else self._plain).clear()
-        own = {name for name in own if name in self._checkpoint.registered}.union(
-            filter(GPU_RESOURCE.fullmatch, listed)
-        )
-        self._state.update(serving=serving, resources=tuple(sorted(own)))
-        self.plugins.offer(listed, self._rivals)
+        served_elsewhere = self._rivals or set(spec.served_by) - own
+        wanted = spec if spec.mode == "DevicePlugin" and not (self.uninstalling or served_elsewhere) else None
+        entries = [entry for entry in self.holders.entries if wanted or _is_ours(entry)]
+        settings, self.blocker = self._settings(wanted, entries)
+        serving = self._serving(settings) if settings else None
+        # A resource that a rival has served stays its own while it restarts.
+        theirs = self._rivals | (set(spec.served_by) - own)
+        listed = {name: same for name, same in self._slots(serving, entries).items() if name not in theirs}
+        self._record(serving, {*own.intersection(self.holders.registered), *listed})
+        self.plugins.offer(listed, theirs)
 
-    def _read_checkpoint(self) -> None:
+    def _record(self, serving: Serving | None, own: set[str]) -> None:
+        before, resources = self.serving, tuple(sorted(own))
+        if before and not (serving and serving.settings.fractional == before.settings.fractional):
+            try:
+                (self.fractions if before.settings.fractional else self.plain).clear()
+            except OSError as error:
+                raise HerdError(f"cannot remove the files of mode DevicePlugin: {error}") from error
         try:
-            self._checkpoint, self._checkpoint_error = read_checkpoint(self._folder) or Checkpoint([], ()), ""
-        except HerdError as error:
-            self._checkpoint_error = str(error)
+            self._state.update(serving=serving, resources=resources)
+        except HerdError:  # a full disk must not keep a lost GPU on offer
+            if not (
+                before
+                and serving
+                and (before.settings, self._state.current.resources) == (serving.settings, resources)
+            ):
+                raise
+        self.serving = serving
+        if serving:
+            self._began.set()
 
     def _settings(self, wanted: HerdNodeSpec | None, entries: list[Entry]) -> tuple[HerdNodeSpec | None, str]:
         """What to serve by now, and if that is not what is wanted, why."""
         present = self.serving.settings if self.serving else None
-        kinds = {is_fractional(entry.ids[0]) for entry in entries if entry.ids}
-        unsure = self._checkpoint_error or time.monotonic() - self._allocated_at < _CHECKPOINT_LAG
-        if present and unsure:
-            kinds.add(present.fractional)
         if not present and wanted and self._claims_held():
             return None, "claims from mode DRA still hold GPUs"
-        if others := kinds - ({wanted.fractional} if wanted else set()):
-            pods = len({entry.pod_uid for entry in entries})
-            blocker = (
-                self._checkpoint_error or f"{max(1, pods)} pod(s) still hold GPUs under the earlier settings"
-            )
-            return present or replace(
-                wanted or HerdNodeSpec(), mode="DevicePlugin", fractional=others.pop()
-            ), blocker
-        return wanted, ""
+        kinds = {is_fractional(one) for entry in entries for one in entry.ids}
+        if present and self.holders.unsure:
+            kinds.add(present.fractional)
+        if not (others := kinds - ({wanted.fractional} if wanted else set())):
+            return wanted, ""
+        pods = max(1, len({entry.pod_uid for entry in entries}))
+        earlier = present or replace(wanted or HerdNodeSpec(), mode="DevicePlugin", fractional=others.pop())
+        return earlier, self.holders.error or f"{pods} pod(s) still hold GPUs under the earlier settings"
 
     def _serving(self, settings: HerdNodeSpec) -> Serving:
         """Until the first scan, the GPUs of the last run are listed: the kubelet does not wait."""
         earlier = self.serving.gpus if self.serving else ()
         closed = self.blocker or (settings.fractional and self._runtime.problem)
-        if self._hardware.scanned.is_set():
+        if not self._hardware.scanned.is_set():
             return Serving(
-                settings,
-                gpu_statuses(
-                    settings,
-                    self._hardware.inventory_for(settings),
-                    earlier,
-                    0 if closed else settings.max_shares,
-                ),
+                settings, tuple(replace(gpu, max_shares=0) for gpu in earlier) if closed else earlier
             )
-        return Serving(settings, tuple(replace(gpu, max_shares=0) for gpu in earlier) if closed else earlier)
+        shares = 0 if closed else settings.max_shares
+        return Serving(
+            settings, gpu_statuses(settings, self._hardware.inventory_for(settings), earlier, shares)
+        )
 
-    def _slots(self, serving: Serving, entries: list[Entry]) -> dict[str, tuple[Slot, ...]]:
+    def _slots(self, serving: Serving | None, entries: list[Entry]) -> Slots:
+        if not serving:
+            return {}
         held: dict[str, set[str]] = defaultdict(set)
         for entry in entries:
             held[entry.resource].update(entry.ids)
         listed = slots(serving.settings, serving.gpus, held)
-        ids = {resource: {slot.id for slot in same} for resource, same in listed.items()}
-        self._holds_outdated_slots = any(taken - ids[resource] for resource, taken in held.items())
-        for gpu in serving.gpus:
-            if name := monitoring_resource(serving.settings, gpu):
-                listed[name] = (Slot(MONITORING_SLOT),)
-        return {resource: same for resource, same in listed.items() if resource not in self._rivals}
+        unheld = slots(serving.settings, serving.gpus, {})
+        self._holds_outdated_slots = any(
+            len(same) != len(unheld.get(name, ())) for name, same in listed.items()
+        )
+        return listed
 
-    def _plain_placements(self, serving: Serving) -> list[PodPlacement]:
-        names = {
-            gpu.device_id: gpu.name for gpu in sorted(serving.gpus, key=lambda gpu: gpu.health == "Healthy")
-        }
-        pods: dict[str, PodPlacement] = {}
-        for entry in self._checkpoint.entries:
-            if (self._pods_dir / entry.pod_uid).exists():
-                containers = pods.setdefault(entry.pod_uid, PodPlacement(entry.pod_uid)).containers
-                seats = (Seat(names[device]) for device in map(device_of, entry.ids) if device in names)
-                containers[entry.container] = tuple(
-                    sorted((*containers.get(entry.container, ()), *seats), key=lambda seat: seat.gpu)
-                )
-        return list(pods.values())
 
-    def prefer(self, available: Sequence[str], required: Sequence[str], size: int) -> list[str]:
-        policy = self.serving.settings.allocation_policy if self.serving else "none"
-        islands = {
-            gpu.plugin.device_id: gpu.link_group or gpu.numa_node for gpu in self._hardware.usable.values()
-        }
-        return preferred(policy, available, required, size, islands)
-
-    async def allocate(self, resource: str, ids: Sequence[str]) -> Allocation:
-        serving = await self._ready()
-        if not GPU_RESOURCE.fullmatch(resource):
-            names = {
-                gpu.name for gpu in serving.gpus if monitoring_resource(serving.settings, gpu) == resource
-            }
-            return Allocation(
-                monitoring_edits(gpu for name, gpu in self._hardware.usable.items() if name in names)
-            )
-        if any(is_fractional(one) != serving.settings.fractional for one in ids):
-            raise HerdError("the node's pool has just changed; create the pod again")
-        self._allocated_at = time.monotonic()
-        if serving.settings.fractional:
-            return self._fractions.allocate()
-        return self._plain.allocate(ids, serving.settings.by_path)
-
-    async def pre_start(self, resource: str, ids: Sequence[str]) -> None:
-        serving = await self._ready()
-        await self._hardware.rescan()  # a driver reload may just have renumbered the cards
-        self.update()
-        self._on_change()
-        matches = self._checkpoint.matching(resource, ids)
-        if not any(map(is_fractional, ids)):
-            return self._plain.pre_start(ids, matches, serving.settings.by_path)
-        if problem := self._checkpoint_error or self._runtime.problem:
-            raise HerdError(problem)
-        if len({entry.pod_uid for entry in matches}) != 1:
-            self.plugins.list_again()
-            raise HerdError(f"the kubelet's checkpoint does not name one pod for {resource} {', '.join(ids)}")
-        return await self._fractions.pre_start(matches, self._checkpoint.entries)
-
-    async def _ready(self) -> Serving:
-        await self._hardware.scanned.wait()
-        if not self.serving:
-            raise HerdError("the node no longer offers its GPUs through a device plugin")
-        return self.serving
+def _is_ours(entry: Entry) -> bool:
+    return bool(entry.gpus) or any(map(is_fractional, entry.ids))

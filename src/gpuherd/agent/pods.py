@@ -65,7 +65,7 @@ class PodSource:
             raise
         return pod if uid in (pod.metadata.uid, pod.metadata.annotations.get(_MIRROR_OF)) else None
 
-    async def name_of(self, uid: str, entries: Iterable[Entry]) -> tuple[str, str]:
+    async def name_of(self, uid: str, entries: Iterable[Entry]) -> tuple[str, str] | None:
         """The checkpoint has only a pod's UID, by which the API server finds nothing."""
         for folder in HostFiles(self._root).names("/var/log/pods", "[^_]+_[^_]+_[^_]+"):
             namespace, name, found = folder.split("_")
@@ -76,9 +76,7 @@ class PodSource:
             for slot in ((entry.resource, entry.ids[0]) for entry in entries if entry.pod_uid == uid):
                 if slot in holders:
                     return holders[slot]
-        raise HerdError(
-            f"{self.problem or 'the kubelet does not list its pods'}; and pod {uid} has no known name"
-        )
+        return None
 
     def _note(self, problem: str) -> None:
         if problem != self.problem:

@@ -66,6 +66,7 @@ class Books:
         self.binding = Promises(self.node_changed)
         self.nominated = Promises(self.node_changed)  # these yield to a pod of higher priority
         self.listeners: list[Callable[[str], None]] = []  # told of each node whose books have changed
+        self.on_nomination: Callable[[Pod], None] = lambda _: None  # by the scheduler
         self._nodes = nodes
         self._herd_nodes = herd_nodes
         self._bound: dict[str, dict[str, Pod]] = defaultdict(dict)  # by node and UID
@@ -155,6 +156,8 @@ class Books:
         if node or not pod:
             self.binding.drop(uid)
             self.nominated.drop(uid)
+        elif pod.status.nominated_node_name and self.pods.synced.is_set():
+            self.on_nomination(pod)
         if node:
             there = self._bound[node]
             self._priorities[changed.spec.priority] += bool(pod) - bool(there.pop(uid, None))

@@ -104,4 +104,6 @@ class Placements:
             )
 
     async def _patch(self, pod: Pod, metadata: dict[str, object]) -> None:
-        self._books.pods.remember(await self._writer().merge_status(pod, {"metadata": metadata}))
+        written = await self._writer().merge_status(pod, {"metadata": metadata})
+        if not written.ended:  # the watch has left such a pod behind, and would never remove it
+            self._books.pods.remember(written)

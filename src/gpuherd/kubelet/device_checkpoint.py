@@ -12,6 +12,7 @@ from gpuherd.model.errors import HerdError
 from gpuherd.model.resources import GPU_RESOURCE
 
 FILE_NAME = "kubelet_internal_checkpoint"
+GPUS_ANNOTATION = "gpuherd.io/gpus"
 
 
 class Entry(NamedTuple):
@@ -21,6 +22,7 @@ class Entry(NamedTuple):
     ids: tuple[str, ...]  # sorted
     cdi_ids: tuple[str, ...]
     device_nodes: frozenset[str]
+    gpus: tuple[str, ...]  # for a plain slot of ours, the name of each one's GPU
 
 
 class Checkpoint(NamedTuple):
@@ -28,12 +30,6 @@ class Checkpoint(NamedTuple):
 
     entries: list[Entry]  # those of GPUs
     registered: Collection[str]  # a resource stays for five minutes after its plugin has gone
-
-    def matching(self, resource: str, ids: Collection[str]) -> list[Entry]:
-        """Several containers of one pod match, if an init container's slots were used again."""
-        return [
-            entry for entry in self.entries if (entry.resource, entry.ids) == (resource, tuple(sorted(ids)))
-        ]
 
 
 class _Entry(msgspec.Struct, rename="pascal"):
@@ -77,4 +73,5 @@ def _entry(entry: _Entry) -> Entry:
         ids=tuple(sorted({one for ids in entry.by_numa_node.values() for one in ids})),
         cdi_ids=tuple(device.name for device in answer.cdi_devices),
         device_nodes=frozenset(node.container_path for node in answer.devices),
+        gpus=tuple(filter(None, answer.annotations.get(GPUS_ANNOTATION, "").split(","))),
     )

@@ -12,12 +12,13 @@ from typing import NamedTuple, Protocol
 from grpclib import GRPCError, Status
 from grpclib.server import Stream
 
+from gpuherd.kubelet.device_checkpoint import GPUS_ANNOTATION
 from gpuherd.kubelet.proto import device_plugin_pb2 as wire
 from gpuherd.kubelet.proto.device_plugin_grpc import DevicePluginBase, RegistrationStub
 from gpuherd.kubelet.sockets import CALL_ERRORS, ServedSocket, cause_of, channel_to, knock
 from gpuherd.model.cdi import Edits
 from gpuherd.model.errors import HerdError
-from gpuherd.model.resources import GPU_RESOURCE
+from gpuherd.model.resources import GPU_RESOURCE, MONITORING_RESOURCE
 from gpuherd.sharing.slots import Slot, Slots
 from gpuherd.support.tasks import wait_for_event
 
@@ -36,6 +37,7 @@ _RIVAL_SOCKETS = {
 class Allocation(NamedTuple):
     edits: Edits
     cdi_ids: tuple[str, ...] = ()
+    gpus: tuple[str, ...] = ()  # their names, which the kubelet's checkpoint keeps for us
 
 
 class SlotHandler(Protocol):
@@ -53,7 +55,8 @@ def rival_resources(folder: Path) -> set[str]:
     served = set()
     for path in folder.glob("*"):
         for pattern, domain in _RIVAL_SOCKETS.items():
-            if (name := re.fullmatch(pattern, path.name)) and GPU_RESOURCE.fullmatch(domain + name[1]):
+            name = re.fullmatch(pattern, path.name)
+            if name and any(kind.fullmatch(domain + name[1]) for kind in (GPU_RESOURCE, MONITORING_RESOURCE)):
                 with suppress(OSError):
                     knock(path)
                     served.add(domain + name[1])
@@ -61,9 +64,8 @@ def rival_resources(folder: Path) -> set[str]:
 
 
 class DevicePlugins:
-    def __init__(self, folder: Path, handler: SlotHandler, on_change: Callable[[], None]) -> None:
+    def __init__(self, folder: Path, on_change: Callable[[], None]) -> None:
         self._folder = folder
-        self._handler = handler
         self._on_change = on_change
         self._wanted: Slots = {}
         self._ceded: Collection[str] = ()
@@ -88,7 +90,7 @@ class DevicePlugins:
         for endpoint in self._endpoints.values():
             endpoint.send()
 
-    async def run(self) -> None:
+    async def run(self, handler: SlotHandler) -> None:
         running: dict[str, asyncio.Task[None]] = {}
         async with asyncio.TaskGroup() as tasks:
             while True:
@@ -98,9 +100,7 @@ class DevicePlugins:
                     running[resource].cancel()
                     await asyncio.wait([running.pop(resource)])
                 for resource in self._wanted.keys() - running.keys():
-                    self._endpoints[resource] = _Endpoint(
-                        self._folder, resource, self._handler, self._on_change
-                    )
+                    self._endpoints[resource] = _Endpoint(self._folder, resource, handler, self._on_change)
                     running[resource] = tasks.create_task(self._endpoints[resource].run())
                 for resource, endpoint in self._endpoints.items():
                     endpoint.offer(self._wanted.get(resource))
@@ -248,5 +248,6 @@ def _allocation(allocation: Allocation) -> wire.Allocation:
             wire.DeviceNode(container_path=node.path, host_path=node.host_path or node.path, permissions="rw")
             for node in edits.device_nodes
         ],
+        annotations={GPUS_ANNOTATION: ",".join(allocation.gpus)} if allocation.gpus else None,
         cdi_devices=[wire.CdiDevice(name=name) for name in allocation.cdi_ids],
     )

@@ -5,6 +5,7 @@ import io
 import json
 import platform
 import tarfile
+from collections.abc import Iterable
 from pathlib import Path
 
 from gpuherd.support.child import output_of
@@ -13,13 +14,16 @@ IMAGE = "lab/busybox:1"
 _ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
 
 
-def write_image(archive: Path, busybox: str) -> None:
+def write_image(archive: Path, busybox: str, name: str = IMAGE, programs: Iterable[Path] = ()) -> None:
+    """The `programs` must be linked statically."""
     applets = set(output_of("busybox", [busybox, "--list"], 30).decode().split()) - {"busybox"}
     layer = io.BytesIO()
     with tarfile.open(fileobj=layer, mode="w") as tar:
         _add(tar, "bin", kind=tarfile.DIRTYPE)
         _add(tar, "tmp", kind=tarfile.DIRTYPE, mode=0o1777)
         _add(tar, "bin/busybox", Path(busybox).read_bytes())
+        for program in programs:
+            _add(tar, f"bin/{program.name}", program.read_bytes())
         for applet in sorted(applets):
             _add(tar, f"bin/{applet}", kind=tarfile.SYMTYPE)
     config = {
@@ -29,7 +33,7 @@ def write_image(archive: Path, busybox: str) -> None:
         "config": {"Env": ["PATH=/bin"], "Cmd": ["sh", "-c", "trap 'exit 0' TERM; sleep 365d & wait"]},
         "rootfs": {"type": "layers", "diff_ids": [f"sha256:{hashlib.sha256(layer.getvalue()).hexdigest()}"]},
     }
-    manifest = [{"Config": "config.json", "RepoTags": [IMAGE], "Layers": ["layer.tar"]}]
+    manifest = [{"Config": "config.json", "RepoTags": [name], "Layers": ["layer.tar"]}]
     with tarfile.open(archive, "w") as tar:
         _add(tar, "layer.tar", layer.getvalue())
         _add(tar, "config.json", json.dumps(config).encode())

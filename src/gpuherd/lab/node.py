@@ -73,7 +73,7 @@ class LabNode:
                 "containerd", lambda: listening() and self._site.succeeds(load), [self.containerd.name]
             )
             if self._site.config.image:
-                self._site.run(self._loading(self._site.dir / self._site.config.image))
+                self.load_image(self._site.dir / self._site.config.image)
             self.start_kubelet()
         if not self._site.config.image:
             self.start_agent()
@@ -115,6 +115,9 @@ class LabNode:
             command += [f"--kubeconfig={kubeconfig}", "--kubelet-dir=var/lib/kubelet", "--cdi-dir=run/cdi"]
             command += ["--device-plugin-dir=var/lib/kubelet/device-plugins"]
             self.agent.start(command, site.env, self.root)
+
+    def load_image(self, archive: Path) -> None:
+        self._site.run(self._loading(archive))
 
     def inside(self, *command: str) -> list[str]:
         self.init.check()

@@ -1,10 +1,12 @@
 """The labels and extended resources that gpuherd keeps on a Node, and the patch that sets them."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from gpuherd.model.codec import Record, decode, encode
 from gpuherd.model.core import Node
@@ -14,6 +16,7 @@ from gpuherd.model.quantity import Quantity
 OWNED = "gpuherd.io/owned"
 FORMAT_VERSION = 1
 
+_RESTRICTED = re.compile(r"(?!([^/]*\.)?node\.kubernetes\.io/)([^/]*\.)?(kubernetes|k8s)\.io/")
 _NFD_LABELS = "nfd.node.kubernetes.io/feature-labels"
 _NFD_RESOURCES = "nfd.node.kubernetes.io/extended-resources"
 
@@ -44,7 +47,8 @@ def owned_keys(node: Node) -> Owned:
         return Owned(FORMAT_VERSION)
     if owned.version > FORMAT_VERSION:
         raise NewerFormatError(f"node {node.name}: {OWNED} has format {owned.version}, from a newer gpuherd")
-    return owned
+    # The node's kubelet can write the record too.
+    return replace(owned, labels=tuple(key for key in owned.labels if not _RESTRICTED.match(key)))
 
 
 def node_patch(node: Node, wanted: Marks) -> dict[str, Any] | None:

@@ -1,10 +1,12 @@
 """What kube-scheduler sends an extender, and what it expects back."""
 
+from functools import cached_property
 from typing import Annotated
 
 from msgspec import Meta, Raw, Struct, field
 
 from gpuherd.model.core import Pod
+from gpuherd.model.meta import ApiObject
 
 Name = Annotated[str, Meta(pattern=r"^[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?\Z")]
 
@@ -57,5 +59,21 @@ class PreemptResult(Struct):
     victims: dict[str, Victims] = field(name="NodeNameToMetaVictims")
 
 
-class PreemptArgs(PreemptResult):
+class WholeVictims(Struct):
+    pods: list[ApiObject] | None = field(default=None, name="Pods")
+    budget_violations: int = field(default=0, name="NumPDBViolations")
+
+
+class PreemptArgs(Struct, dict=True):
+    """It has one of the two, depending on `nodeCacheCapable`."""
+
     pod: Pod = field(name="Pod")
+    by_uid: dict[str, Victims] | None = field(default=None, name="NodeNameToMetaVictims")
+    whole: dict[str, WholeVictims] | None = field(default=None, name="NodeNameToVictims")
+
+    @cached_property
+    def proposals(self) -> dict[str, Victims]:
+        return self.by_uid or {
+            node: Victims([Victim(pod.metadata.uid) for pod in victims.pods or ()], victims.budget_violations)
+            for node, victims in (self.whole or {}).items()
+        }

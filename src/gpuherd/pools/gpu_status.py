@@ -29,8 +29,14 @@ def gpu_statuses(
     spec: HerdNodeSpec, inventory: Inventory, earlier: tuple[GpuStatus, ...], shares: int
 ) -> tuple[GpuStatus, ...]:
     """The GPUs that are there, and those of `earlier` that are not. With 0 `shares`, none is offered."""
+    # A memory read that fails now takes nothing away.
+    memory = {gpu.name: gpu.memory_bytes for gpu in earlier}
+    gpus = (
+        replace(gpu, memory_bytes=gpu.memory_bytes or memory.get(gpu.name)) if gpu.memory_error else gpu
+        for gpu in inventory.gpus
+    )
     on_offer = {gpu.name for gpu in eligible(spec, inventory)}
-    present = (_present(gpu, spec, shares * (gpu.name in on_offer)) for gpu in inventory.gpus)
+    present = (_present(gpu, spec, shares * (gpu.name in on_offer)) for gpu in gpus)
     return with_missing(present, earlier, inventory)
 
 

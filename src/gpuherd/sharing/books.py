@@ -17,6 +17,7 @@ from gpuherd.sharing.room import Room, room_of
 from gpuherd.sharing.steering import DESCHEDULE_LABEL, DESCHEDULE_MARK, Steering
 
 _KEPT = frozenset({*WISHES, *PROTECTED, DESCHEDULE_MARK})
+_STEPS_FOR_UNPLACED = 200  # it is a guess that is made again at each change, and the agent has the last word
 
 
 class Holder(NamedTuple):
@@ -67,8 +68,10 @@ def recorded_holders(
         with suppress(DemandError):
             if holder and holder.pod is pod and (not record or record.containers == holder.placement):
                 holders.append(holder)
-            elif record:
-                holders += [] if record.refusal else [Holder.of(pod, record.containers)]
+            elif record and not record.refusal:
+                holders.append(Holder.of(pod, record.containers))
+            elif record and pod.status.phase != "Running":
+                continue  # it is about to be evicted
             elif plugin.slots == "Fractional" and (holder := promised(pod, node.status.gpus)):
                 holders.append(holder)
             else:
@@ -81,9 +84,13 @@ def ledger_of(
 ) -> Ledger:
     """A pod that bypassed the extender is counted where the agent is about to put it."""
     ledger = Ledger(node.status.gpus, node.spec.allocation_policy, steering, list(holders))
+    steps = _STEPS_FOR_UNPLACED
     for pod in unplaced:
         with suppress(DemandError):
-            if not isinstance(placement := place(demand_of(pod), ledger.room()), str):
+            demand = demand_of(pod)
+            if (steps := steps - (allowed := 2 * len(demand.parts) + 4)) < 0:
+                break
+            if not isinstance(placement := place(demand, ledger.room(), allowed), str):
                 ledger.holders.append(Holder.of(pod, placement))
     return ledger
 

@@ -30,8 +30,8 @@ class DemandError(HerdError):
     """The pod asks for something that no node can give."""
 
 
-class AmountError(DemandError):
-    """An amount is no number that the API server would have let through."""
+class MalformedPodError(DemandError):
+    """No API server would have let it through."""
 
 
 class Amounts(NamedTuple):
@@ -94,6 +94,8 @@ def demand_of(pod: Pod) -> Demand:
         return Demand(())
     if len(parts) > MAX_CONTAINERS:
         raise DemandError(f"the pod has more than {MAX_CONTAINERS} containers that ask for GPUs")
+    if len({(part.container, part.resource) for part in parts}) < len(parts):
+        raise MalformedPodError("two of the pod's containers have the same name")
     choice = Choice(
         allowed=_listed(notes, ALLOW),
         denied=_listed(notes, DENY),
@@ -197,7 +199,7 @@ def _amount(asked: Mapping[str, str | int], *names: str) -> int:
     try:
         return max((_number(asked[name]) for name in names if name in asked), default=0)
     except ValueError as error:
-        raise AmountError(
+        raise MalformedPodError(
             f"the pod's {' or '.join(name for name in names if name in asked)}: {error}"
         ) from None
 

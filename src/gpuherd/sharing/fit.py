@@ -20,7 +20,7 @@ Verdict = int | str  # a score from 0 to 10, or why the pod does not fit
 _GAVE_UP = f"no way to place its containers together was found in {MAX_STEPS} steps; split the pod"
 
 
-def place(demand: Demand, room: Room) -> Placement | str:
+def place(demand: Demand, room: Room, steps: int = MAX_STEPS) -> Placement | str:
     """The best placement, or why there is none."""
     candidates = {}
     for part in demand.parts:
@@ -28,13 +28,13 @@ def place(demand: Demand, room: Room) -> Placement | str:
         if len(candidates[part]) < part.gpus:
             return _shortage(part, demand.choice, room)
     try:
-        found = search(demand, room, candidates)
+        found = search(demand, room, candidates, steps)
     except GaveUpError:
         return _GAVE_UP
     return _clash(demand, room) if found is None else found
 
 
-def rate(demand: Demand, room: Room) -> Verdict:
+def rate(demand: Demand, room: Room, steps: int = MAX_STEPS) -> Verdict:
     """A score, or the reason that `place` would give. Most pods need no search for that."""
     if not (demand.same_gpu or demand.xe_link or demand.single_numa):
         # With this many cards for each part, no two parts have to share one.
@@ -46,7 +46,7 @@ def rate(demand: Demand, room: Room) -> Verdict:
             scores += [cards[part.gpus - 1].score] * (len(cards) == enough)
         if len(scores) == len(demand.parts):
             return min(scores)
-    if isinstance(found := place(demand, room), str):
+    if isinstance(found := place(demand, room, steps), str):
         return found
     names = {seat.gpu for seats in found.values() for seat in seats}
     return min(card.score for card in room.cards if card.gpu.name in names)

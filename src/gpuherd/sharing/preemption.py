@@ -8,6 +8,9 @@ from gpuherd.model.placement import Placement
 from gpuherd.sharing.books import Holder, Ledger
 from gpuherd.sharing.demand import Demand
 from gpuherd.sharing.fit import place, rate
+from gpuherd.sharing.search import MAX_STEPS
+
+MAX_PREEMPTING_CONTAINERS = 16  # each possible victim costs a search
 
 
 class Plan(NamedTuple):
@@ -20,10 +23,12 @@ class Plan(NamedTuple):
 
 
 def plan_preemption(
-    pod: Pod, demand: Demand, ledger: Ledger, leaving: Collection[str] = (), spared: Collection[str] = ()
+    pod: Pod, demand: Demand, ledger: Ledger, willing: Collection[str] = (), spared: Collection[str] = ()
 ) -> Plan | None:
-    """`leaving` and `spared` are UIDs. No victim of the plan could be left out of it."""
-    gone = {pod.metadata.uid, *leaving, *(_uid(holder) for holder in ledger.holders if holder.pod.ending)}
+    """No victim of the plan could be left out of it. Those with `willing` UIDs go first among equals."""
+    if len(demand.parts) > MAX_PREEMPTING_CONTAINERS:
+        return None
+    gone = {pod.metadata.uid, *(_uid(holder) for holder in ledger.holders if holder.pod.ending)}
     weaker = [
         holder
         for holder in ledger.holders
@@ -34,7 +39,8 @@ def plan_preemption(
     ]
 
     def fits(victims: list[Holder]) -> bool:
-        return not isinstance(rate(demand, ledger.room({*gone, *map(_uid, victims)})), str)
+        room = ledger.room({*gone, *map(_uid, victims)})
+        return not isinstance(rate(demand, room, MAX_STEPS // (1 + len(weaker)) + len(demand.parts)), str)
 
     if not fits(weaker):
         return None
@@ -46,7 +52,11 @@ def plan_preemption(
     victims = list(weaker)
     for holder in sorted(
         weaker,
-        key=lambda holder: (holder.pod.spec.priority, max(map(crowd.__getitem__, holder.holds), default=0)),
+        key=lambda holder: (
+            holder.pod.spec.priority,
+            _uid(holder) not in willing,
+            max(map(crowd.__getitem__, holder.holds), default=0),
+        ),
         reverse=True,
     ):
         if fits(others := [victim for victim in victims if victim is not holder]):

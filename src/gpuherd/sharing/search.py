@@ -15,16 +15,16 @@ Option = tuple[tuple[Card, int | None], ...]  # a part's cards, each with the ti
 
 
 class GaveUpError(Exception):
-    """There may be a placement, but MAX_STEPS did not find it."""
+    """There may be a placement, but the steps did not suffice to find it."""
 
 
-def search(demand: Demand, room: Room, candidates: dict[Part, list[Card]]) -> Placement | None:
+def search(demand: Demand, room: Room, candidates: dict[Part, list[Card]], steps: int) -> Placement | None:
     """`candidates` are the cards that would do for each part, if it were alone."""
-    return _Search(demand, room, candidates).run()
+    return _Search(demand, room, candidates, steps).run()
 
 
 class _Search:
-    def __init__(self, demand: Demand, room: Room, candidates: dict[Part, list[Card]]) -> None:
+    def __init__(self, demand: Demand, room: Room, candidates: dict[Part, list[Card]], steps: int) -> None:
         self._demand = demand
         self._room = room
         self._candidates = candidates
@@ -40,7 +40,7 @@ class _Search:
         self._left = {card: dict.fromkeys(stages, tuple(card.free)) for card in self._suits}
         self._chosen: dict[Part, Option] = {}
         self._dead_ends: set[Hashable] = set()
-        self._steps = 0
+        self._steps_left = steps
 
     def run(self) -> Placement | None:
         return self._placement() if self._extend() else None
@@ -64,8 +64,8 @@ class _Search:
         return False
 
     def _step(self) -> None:
-        self._steps += 1
-        if self._steps > MAX_STEPS:
+        self._steps_left -= 1
+        if self._steps_left < 0:
             raise GaveUpError
 
     def _shift(self, part: Part, option: Option, how: Callable[[int, int], int]) -> None:

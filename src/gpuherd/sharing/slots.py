@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from gpuherd.model.api import GpuStatus, Policy, Settings
 
-MONITORING_SLOT = "all"
+_MONITORING = "all"
 _FRACTIONAL = "share-"
 
 
@@ -30,18 +30,26 @@ def device_of(slot_id: str) -> str:
     return slot_id.partition("-" if slot_id.startswith("card") else "::")[0]
 
 
-def slots(settings: Settings, gpus: Iterable[GpuStatus], held: Held) -> Slots:
-    """A GPU that is not on offer keeps its slots, as unhealthy. A resource stays while any of it is held."""
-    by_resource: dict[str, list[GpuStatus]] = {resource: [] for resource in held}
-    for gpu in gpus:
-        if gpu.resource:
-            by_resource.setdefault(gpu.resource, []).append(gpu)
-    return {
-        resource: _fractional(settings, same, held.get(resource, ()))
-        if settings.fractional
-        else _plain(settings, resource, same, held)
-        for resource, same in by_resource.items()
-    }
+def slots(settings: Settings, gpus: Collection[GpuStatus], held: Held) -> Slots:
+    """A GPU that is not on offer keeps its slots, as unhealthy.
+
+    A held slot stays listed, and healthy while its GPU is: a restarting kubelet would end its pod otherwise.
+    """
+    listed = {}
+    for resource in {*held, *(gpu.resource for gpu in gpus if gpu.resource)}:
+        if settings.fractional:
+            same = [gpu for gpu in gpus if gpu.resource == resource]
+            listed[resource] = _fractional(settings, same, held.get(resource, ()))
+        else:
+            listed[resource] = _plain(settings, resource, gpus, held)
+    monitoring = {monitoring_resource(settings, gpu) for gpu in gpus} - {""}
+    return listed | dict.fromkeys(monitoring, (Slot(_MONITORING),))
+
+
+def overfull(ids: Collection[str], held: Collection[str], max_shares: int) -> str | None:
+    """One of `ids` whose GPU would have too many holders, counting the slots of earlier settings."""
+    holders = Counter(map(device_of, {*ids, *held}))
+    return next((one for one in ids if holders[device_of(one)] > max_shares), None)
 
 
 def monitoring_resource(settings: Settings, gpu: GpuStatus) -> str:
@@ -50,19 +58,19 @@ def monitoring_resource(settings: Settings, gpu: GpuStatus) -> str:
     return f"{gpu.resource}_monitoring" if settings.monitoring == "split" else "gpu.intel.com/monitoring"
 
 
-def _plain(settings: Settings, resource: str, gpus: list[GpuStatus], held: Held) -> tuple[Slot, ...]:
-    listed: dict[str, Slot] = {}
+def _plain(settings: Settings, resource: str, gpus: Iterable[GpuStatus], held: Held) -> tuple[Slot, ...]:
+    here = held.get(resource, ())
+    listed = {one: Slot(one, healthy=False) for one in here}
     for gpu in sorted(gpus, key=lambda gpu: gpu.health == "Healthy"):  # a lost one's number may be reused
-        ids = _plain_ids(gpu.device_id, settings.max_shares)
-        # Slots that were handed out under earlier settings still take up the GPU.
-        outdated = sum(
-            device_of(one) == gpu.device_id and (name != resource or one not in ids)
-            for name, taken in held.items()
-            for one in taken
+        own = _plain_ids(gpu.device_id, settings.max_shares) if gpu.resource == resource else []
+        ids = [*own, *(one for one in here if device_of(one) == gpu.device_id and one not in own)]
+        # Slots that were handed out under another name still take up the GPU.
+        elsewhere = sum(
+            device_of(one) == gpu.device_id for name in held if name != resource for one in held[name]
         )
-        healthy = _choose(ids, held.get(resource, ()), gpu.max_shares - outdated) if gpu.max_shares else ()
+        healthy = _choose(ids, here, gpu.max_shares - elsewhere) if gpu.health == "Healthy" else ()
         listed |= {one: Slot(one, one in healthy, gpu.numa_node) for one in ids}
-    return tuple(listed.values())
+    return tuple(sorted(listed.values()))
 
 
 def _plain_ids(device: str, shares: int) -> list[str]:
@@ -72,11 +80,10 @@ def _plain_ids(device: str, shares: int) -> list[str]:
 
 
 def _fractional(settings: Settings, gpus: list[GpuStatus], held: Collection[str]) -> tuple[Slot, ...]:
-    """They stand for no particular GPU, so those that pods hold stay healthy while any GPU is on offer."""
+    """They stand for no particular GPU, so those that pods hold are never the ones to go."""
     endless = (f"{_FRACTIONAL}{number}" for number in count())
     ids = list(dict.fromkeys([*islice(endless, len(gpus) * settings.max_shares), *sorted(held)]))
-    offered = sum(gpu.max_shares for gpu in gpus)
-    healthy = _choose(ids, held, offered) if offered else ()
+    healthy = _choose(ids, held, sum(gpu.max_shares for gpu in gpus))
     return tuple(Slot(one, one in healthy) for one in ids)
 
 

@@ -95,7 +95,7 @@ def _pci_group(
 def _links(listed: str, names: dict[str, str]) -> list[tuple[Tile, Tile]]:
     """`0.1-2.0` joins tile 1 of the lowest-numbered card to tile 0 of the third."""
     cards = sorted(
-        (int(alias[4:]), name) for alias, name in names.items() if re.fullmatch("card[0-9]+", alias)
+        (int(alias[4:]), name) for alias, name in names.items() if re.fullmatch("card[0-9]{1,6}", alias)
     )
     ranked = {str(rank): name for rank, (_, name) in enumerate(cards)}
     found = (re.fullmatch(r"([0-9]+)\.([0-9]+)-([0-9]+)\.([0-9]+)", link) for link in listed.split("_"))

@@ -56,7 +56,7 @@ class Identity(NamedTuple):
         try:
             # ssl takes keys from files only, and this one never touches a disk.
             with os.fdopen(os.memfd_create("key"), "wb", buffering=0) as file:
-                file.write(self.certificate + b"\n" + self.key)
+                file.write(b"\n".join([*map(str.encode, certificates_in(self.certificate)), self.key]))
                 context.load_cert_chain(f"/proc/self/fd/{file.fileno()}", password="")
             if mutual:
                 context.verify_mode = ssl.CERT_REQUIRED

@@ -15,7 +15,7 @@ from gpuherd.controller.extender.verbs import Extender
 from gpuherd.model.codec import decode, encode
 from gpuherd.model.errors import HerdError
 from gpuherd.model.extender import BindArgs, BindResult, FilterArgs, PreemptArgs
-from gpuherd.sharing.demand import AmountError
+from gpuherd.sharing.demand import MalformedPodError
 
 log = logging.getLogger(__name__)
 
@@ -106,12 +106,20 @@ class Routes:
         if not self._synced.is_set():
             raise web.HTTPServiceUnavailable(text="gpuherd is still reading the cluster\n")
         try:
-            answer = (
-                await self._extender.bind(args) if verb == "bind" else getattr(self._extender, verb)(args)
-            )
-        except (msgspec.DecodeError, AmountError) as error:  # in one of the whole nodes, or in the pod
+            answer = await self._dispatch(verb, args)
+        except (msgspec.DecodeError, MalformedPodError) as error:  # in one of the whole nodes, or in the pod
             raise web.HTTPBadRequest(text=f"{str(error)[:300]}\n") from None
         return json_response(answer)
+
+    async def _dispatch(self, verb: str, args: Any) -> object:
+        match verb:
+            case "filter":
+                return self._extender.filter(args)
+            case "prioritize":
+                return self._extender.prioritize(args)
+            case "preempt":
+                return await self._extender.preemptor.amend(args)
+        return await self._extender.bind(args)
 
     async def _forward(self, verb: str, body: bytes) -> web.Response | None:
         """None: answer here. Only a bind has to wait for there to be a leader."""

@@ -22,17 +22,12 @@ from gpuherd.model.extender import (
     FilterResult,
     HostPriority,
     NodeList,
-    PreemptArgs,
-    PreemptResult,
-    Victim,
-    Victims,
 )
 from gpuherd.model.meta import ApiObject
 from gpuherd.sharing.annotations import annotations_for
 from gpuherd.sharing.books import Holder
-from gpuherd.sharing.demand import AmountError, Demand, DemandError, demand_of
+from gpuherd.sharing.demand import Demand, DemandError, MalformedPodError, demand_of
 from gpuherd.sharing.fit import Verdict, place
-from gpuherd.sharing.preemption import plan_preemption
 
 log = logging.getLogger(__name__)
 
@@ -50,7 +45,7 @@ class _Judged(NamedTuple):
 class Extender:
     def __init__(self, client: Client, books: Books, writer: Callable[[], Client]) -> None:
         self.waiting = Waiting(books, writer)
-        self.preemptor = Preemptor(books, writer)
+        self.preemptor = Preemptor(client, books, writer)
         self._client = client
         self._books = books
         self._writer = writer
@@ -78,6 +73,8 @@ class Extender:
         if demand and failed and not passed and self._binding.is_set():
             self.waiting.add(args.pod, demand, nodes)
             self.preemptor.consider(args.pod, nodes)
+        elif passed:
+            self.preemptor.dismiss(args.pod)
         if args.node_names is None and args.nodes:
             items = zip(nodes, args.nodes.items or (), strict=True)
             return FilterResult(
@@ -94,24 +91,6 @@ class Extender:
             scored = compress(scored, verdicts)
         return [HostPriority(node, score if type(score) is int else 0) for node, score in scored]
 
-    def preempt(self, args: PreemptArgs) -> PreemptResult:
-        """The scheduler picks victims by a node's totals. Add those that a GPU needs, or drop the node."""
-        kept: dict[str, Victims] = {}
-        try:
-            demand = demand_of(args.pod)
-        except DemandError:
-            return PreemptResult({})
-        for node, victims in args.victims.items():
-            if (refusal := self._books.refusal(node, demand)) is not None:
-                kept |= {} if refusal else {node: victims}
-                continue
-            chosen = victims.pods or []
-            ledger = self._books.ledger(node, args.pod)
-            if plan := plan_preemption(args.pod, demand, ledger, leaving={victim.uid for victim in chosen}):
-                more = [Victim(pod.metadata.uid) for pod in plan.victims]
-                kept[node] = Victims([*chosen, *more], victims.budget_violations)
-        return PreemptResult(kept)
-
     async def bind(self, args: BindArgs) -> BindResult:
         try:
             await self._bind(args)
@@ -126,7 +105,7 @@ class Extender:
             nodes = [decode(raw, ApiObject).name for raw in (args.nodes.items if args.nodes else None) or ()]
         try:
             demand = demand_of(args.pod)
-        except AmountError:
+        except MalformedPodError:
             raise
         except DemandError as error:
             return _Judged(nodes, [str(error)] * len(nodes), None)

@@ -9,7 +9,6 @@ import logging
 import sys
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
 from gpuherd.controller.books import Books
@@ -23,28 +22,27 @@ log = logging.getLogger(__name__)
 
 RETRY_ANNOTATION = "gpuherd.io/retry"  # any change to a waiting pod puts it back in the scheduler's queue
 _HEAD_START = 1.0  # the scheduler's, which mostly makes the write needless
-_WOKEN_AT_ONCE = 10  # their binds are events too, and wake the rest
+_WOKEN_AT_ONCE = 10
 
-
-@dataclass
-class _Queue:
-    pods: dict[str, Pod] = field(default_factory=dict)  # by UID
-    refused_by: set[str] = field(default_factory=set)
+Refusal = tuple[Demand, tuple[str, ...]]  # what was asked for, and the nodes that had no room for it
 
 
 class Waiting:
+    """A pod is woken once for each refusal. If it is refused again, it is added again."""
+
     def __init__(self, books: Books, writer: Callable[[], Client]) -> None:
         self._books = books
         self._writer = writer
-        self._queues: dict[Demand, _Queue] = {}
+        self._queues: dict[Refusal, dict[str, Pod]] = {}  # by UID
+        self._queue_of: dict[str, dict[str, Pod]] = {}
         self._changed: set[str] = set()
         self._wake = asyncio.Event()
         books.listeners.append(self._node_changed)
 
     def add(self, pod: Pod, demand: Demand, nodes: Iterable[str]) -> None:
-        queue = self._queues.setdefault(demand, _Queue())
-        queue.pods[pod.metadata.uid] = self._books.current(pod) or pod
-        queue.refused_by.update(map(sys.intern, nodes))
+        self._remove(uid := pod.metadata.uid)
+        self._queue_of[uid] = self._queues.setdefault((demand, tuple(sorted(map(sys.intern, nodes)))), {})
+        self._queue_of[uid][uid] = self._books.current(pod) or pod
 
     async def run(self) -> None:
         try:
@@ -53,14 +51,14 @@ class Waiting:
                 await wait_for_event(self._wake, 60)
                 await asyncio.sleep(_HEAD_START)
                 changed, self._changed = self._changed, set()
-                for demand, queue in list(self._queues.items()):
-                    await self._review(demand, queue, changed)
+                for refusal in list(self._queues):
+                    await self._review(refusal, changed)
         finally:
-            self._queues.clear()
+            self._queues, self._queue_of = {}, {}
 
     def _inherit(self) -> None:
         """What the former leader has refused is not known, so any node may have."""
-        nodes = self._books.node_names
+        nodes = sorted(self._books.node_names)
         for pod in self._books.pods.items.values():
             with suppress(DemandError):
                 if not pod.spec.node_name and pod.unschedulable:
@@ -68,26 +66,31 @@ class Waiting:
         for node in nodes:
             self._node_changed(node)
 
+    def _remove(self, uid: str) -> None:
+        self._queue_of.pop(uid, {}).pop(uid, None)
+
     def _node_changed(self, node: str) -> None:
         if self._queues:
             self._changed.add(node)
             self._wake.set()
 
-    async def _review(self, demand: Demand, queue: _Queue, changed: set[str]) -> None:
-        current = filter(None, map(self._books.current, queue.pods.values()))
-        queue.pods = {pod.metadata.uid: pod for pod in current if not (pod.spec.node_name or pod.ending)}
-        if not queue.pods:
-            del self._queues[demand]
-            return
-        pods = sorted(queue.pods.values(), key=lambda pod: -pod.spec.priority)[:_WOKEN_AT_ONCE]
-        nodes = list(queue.refused_by & changed)
-        verdicts = self._books.verdicts(pods[0], demand, nodes)
-        opened = {node for node, verdict in zip(nodes, verdicts, strict=True) if not isinstance(verdict, str)}
-        queue.refused_by -= opened
+    async def _review(self, refusal: Refusal, changed: set[str]) -> None:
+        (demand, refused_by), queue = refusal, self._queues[refusal]
+        for uid, asked in list(queue.items()):
+            if not (pod := self._books.current(asked)) or pod.spec.node_name or pod.ending:
+                self._remove(uid)
+        if not queue:
+            del self._queues[refusal]
+        nodes = list(changed.intersection(refused_by))
         note = {"metadata": {"annotations": {RETRY_ANNOTATION: datetime.now(UTC).isoformat()}}}
-        for pod in pods if opened else ():
-            try:
-                await self._writer().merge_status(pod, note)
-            except KubeError as error:
-                log.debug("cannot wake pod %s: %s", pod.key, error)
-        await asyncio.sleep(0)
+        for pod in sorted(queue.values(), key=lambda pod: -pod.spec.priority)[: _WOKEN_AT_ONCE * bool(nodes)]:
+            verdicts = zip(nodes, self._books.verdicts(pod, demand, nodes), strict=True)
+            if opened := [node for node, verdict in verdicts if not isinstance(verdict, str)]:
+                self._remove(pod.metadata.uid)
+                for node in opened:  # for the pods after these, if room is left
+                    self._node_changed(node)
+                try:
+                    await self._writer().merge_status(pod, note)
+                except KubeError as error:
+                    log.debug("cannot wake pod %s: %s", pod.key, error)
+            await asyncio.sleep(0)

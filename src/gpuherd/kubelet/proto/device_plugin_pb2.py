@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n)gpuherd/kubelet/proto/device_plugin.proto\x12\x07v1beta1\"\x07\n\x05\x45mpty\"Q\n\x07Options\x12\x1a\n\x12pre_start_required\x18\x01 \x01(\x08\x12*\n\"get_preferred_allocation_available\x18\x02 \x01(\x08\"n\n\x0fRegisterRequest\x12\x0f\n\x07version\x18\x01 \x01(\t\x12\x10\n\x08\x65ndpoint\x18\x02 \x01(\t\x12\x15\n\rresource_name\x18\x03 \x01(\t\x12!\n\x07options\x18\x04 \x01(\x0b\x32\x10.v1beta1.Options\"(\n\x08SlotList\x12\x1c\n\x05slots\x18\x01 \x03(\x0b\x32\r.v1beta1.Slot\"G\n\x04Slot\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0e\n\x06health\x18\x02 \x01(\t\x12#\n\x08topology\x18\x03 \x01(\x0b\x32\x11.v1beta1.Topology\",\n\x08Topology\x12 \n\x05nodes\x18\x01 \x03(\x0b\x32\x11.v1beta1.NumaNode\"\x16\n\x08NumaNode\x12\n\n\x02id\x18\x01 \x01(\x03\",\n\x06Offers\x12\"\n\ncontainers\x18\x01 \x03(\x0b\x32\x0e.v1beta1.Offer\">\n\x05Offer\x12\x11\n\tavailable\x18\x01 \x03(\t\x12\x14\n\x0cmust_include\x18\x02 \x03(\t\x12\x0c\n\x04size\x18\x03 \x01(\x05\"/\n\x07\x43hoices\x12$\n\ncontainers\x18\x01 \x03(\x0b\x32\x10.v1beta1.SlotIds\"\x16\n\x07SlotIds\x12\x0b\n\x03ids\x18\x01 \x03(\t\"6\n\x0b\x41llocations\x12\'\n\ncontainers\x18\x01 \x03(\x0b\x32\x13.v1beta1.Allocation\"\xd5\x01\n\nAllocation\x12+\n\x04\x65nvs\x18\x01 \x03(\x0b\x32\x1d.v1beta1.Allocation.EnvsEntry\x12\x1e\n\x06mounts\x18\x02 \x03(\x0b\x32\x0e.v1beta1.Mount\x12$\n\x07\x64\x65vices\x18\x03 \x03(\x0b\x32\x13.v1beta1.DeviceNode\x12\'\n\x0b\x63\x64i_devices\x18\x05 \x03(\x0b\x32\x12.v1beta1.CdiDevice\x1a+\n\tEnvsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"E\n\x05Mount\x12\x16\n\x0e\x63ontainer_path\x18\x01 \x01(\t\x12\x11\n\thost_path\x18\x02 \x01(\t\x12\x11\n\tread_only\x18\x03 \x01(\x08\"L\n\nDeviceNode\x12\x16\n\x0e\x63ontainer_path\x18\x01 \x01(\t\x12\x11\n\thost_path\x18\x02 \x01(\t\x12\x13\n\x0bpermissions\x18\x03 \x01(\t\"\x19\n\tCdiDevice\x12\x0c\n\x04name\x18\x01 \x01(\t2D\n\x0cRegistration\x12\x34\n\x08Register\x12\x18.v1beta1.RegisterRequest\x1a\x0e.v1beta1.Empty2\xa7\x02\n\x0c\x44\x65vicePlugin\x12:\n\x16GetDevicePluginOptions\x12\x0e.v1beta1.Empty\x1a\x10.v1beta1.Options\x12\x33\n\x0cListAndWatch\x12\x0e.v1beta1.Empty\x1a\x11.v1beta1.SlotList0\x01\x12;\n\x16GetPreferredAllocation\x12\x0f.v1beta1.Offers\x1a\x10.v1beta1.Choices\x12\x32\n\x08\x41llocate\x12\x10.v1beta1.Choices\x1a\x14.v1beta1.Allocations\x12\x35\n\x11PreStartContainer\x12\x10.v1beta1.SlotIds\x1a\x0e.v1beta1.Emptyb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n)gpuherd/kubelet/proto/device_plugin.proto\x12\x07v1beta1\"\x07\n\x05\x45mpty\"Q\n\x07Options\x12\x1a\n\x12pre_start_required\x18\x01 \x01(\x08\x12*\n\"get_preferred_allocation_available\x18\x02 \x01(\x08\"n\n\x0fRegisterRequest\x12\x0f\n\x07version\x18\x01 \x01(\t\x12\x10\n\x08\x65ndpoint\x18\x02 \x01(\t\x12\x15\n\rresource_name\x18\x03 \x01(\t\x12!\n\x07options\x18\x04 \x01(\x0b\x32\x10.v1beta1.Options\"(\n\x08SlotList\x12\x1c\n\x05slots\x18\x01 \x03(\x0b\x32\r.v1beta1.Slot\"G\n\x04Slot\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0e\n\x06health\x18\x02 \x01(\t\x12#\n\x08topology\x18\x03 \x01(\x0b\x32\x11.v1beta1.Topology\",\n\x08Topology\x12 \n\x05nodes\x18\x01 \x03(\x0b\x32\x11.v1beta1.NumaNode\"\x16\n\x08NumaNode\x12\n\n\x02id\x18\x01 \x01(\x03\",\n\x06Offers\x12\"\n\ncontainers\x18\x01 \x03(\x0b\x32\x0e.v1beta1.Offer\">\n\x05Offer\x12\x11\n\tavailable\x18\x01 \x03(\t\x12\x14\n\x0cmust_include\x18\x02 \x03(\t\x12\x0c\n\x04size\x18\x03 \x01(\x05\"/\n\x07\x43hoices\x12$\n\ncontainers\x18\x01 \x03(\x0b\x32\x10.v1beta1.SlotIds\"\x16\n\x07SlotIds\x12\x0b\n\x03ids\x18\x01 \x03(\t\"6\n\x0b\x41llocations\x12\'\n\ncontainers\x18\x01 \x03(\x0b\x32\x13.v1beta1.Allocation\"\xc4\x02\n\nAllocation\x12+\n\x04\x65nvs\x18\x01 \x03(\x0b\x32\x1d.v1beta1.Allocation.EnvsEntry\x12\x1e\n\x06mounts\x18\x02 \x03(\x0b\x32\x0e.v1beta1.Mount\x12$\n\x07\x64\x65vices\x18\x03 \x03(\x0b\x32\x13.v1beta1.DeviceNode\x12\x39\n\x0b\x61nnotations\x18\x04 \x03(\x0b\x32$.v1beta1.Allocation.AnnotationsEntry\x12\'\n\x0b\x63\x64i_devices\x18\x05 \x03(\x0b\x32\x12.v1beta1.CdiDevice\x1a+\n\tEnvsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a\x32\n\x10\x41nnotationsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"E\n\x05Mount\x12\x16\n\x0e\x63ontainer_path\x18\x01 \x01(\t\x12\x11\n\thost_path\x18\x02 \x01(\t\x12\x11\n\tread_only\x18\x03 \x01(\x08\"L\n\nDeviceNode\x12\x16\n\x0e\x63ontainer_path\x18\x01 \x01(\t\x12\x11\n\thost_path\x18\x02 \x01(\t\x12\x13\n\x0bpermissions\x18\x03 \x01(\t\"\x19\n\tCdiDevice\x12\x0c\n\x04name\x18\x01 \x01(\t2D\n\x0cRegistration\x12\x34\n\x08Register\x12\x18.v1beta1.RegisterRequest\x1a\x0e.v1beta1.Empty2\xa7\x02\n\x0c\x44\x65vicePlugin\x12:\n\x16GetDevicePluginOptions\x12\x0e.v1beta1.Empty\x1a\x10.v1beta1.Options\x12\x33\n\x0cListAndWatch\x12\x0e.v1beta1.Empty\x1a\x11.v1beta1.SlotList0\x01\x12;\n\x16GetPreferredAllocation\x12\x0f.v1beta1.Offers\x1a\x10.v1beta1.Choices\x12\x32\n\x08\x41llocate\x12\x10.v1beta1.Choices\x1a\x14.v1beta1.Allocations\x12\x35\n\x11PreStartContainer\x12\x10.v1beta1.SlotIds\x1a\x0e.v1beta1.Emptyb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,6 +33,8 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_ALLOCATION_ENVSENTRY']._loaded_options = None
   _globals['_ALLOCATION_ENVSENTRY']._serialized_options = b'8\001'
+  _globals['_ALLOCATION_ANNOTATIONSENTRY']._loaded_options = None
+  _globals['_ALLOCATION_ANNOTATIONSENTRY']._serialized_options = b'8\001'
   _globals['_EMPTY']._serialized_start=54
   _globals['_EMPTY']._serialized_end=61
   _globals['_OPTIONS']._serialized_start=63
@@ -58,17 +60,19 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_ALLOCATIONS']._serialized_start=626
   _globals['_ALLOCATIONS']._serialized_end=680
   _globals['_ALLOCATION']._serialized_start=683
-  _globals['_ALLOCATION']._serialized_end=896
-  _globals['_ALLOCATION_ENVSENTRY']._serialized_start=853
-  _globals['_ALLOCATION_ENVSENTRY']._serialized_end=896
-  _globals['_MOUNT']._serialized_start=898
-  _globals['_MOUNT']._serialized_end=967
-  _globals['_DEVICENODE']._serialized_start=969
-  _globals['_DEVICENODE']._serialized_end=1045
-  _globals['_CDIDEVICE']._serialized_start=1047
-  _globals['_CDIDEVICE']._serialized_end=1072
-  _globals['_REGISTRATION']._serialized_start=1074
-  _globals['_REGISTRATION']._serialized_end=1142
-  _globals['_DEVICEPLUGIN']._serialized_start=1145
-  _globals['_DEVICEPLUGIN']._serialized_end=1440
+  _globals['_ALLOCATION']._serialized_end=1007
+  _globals['_ALLOCATION_ENVSENTRY']._serialized_start=912
+  _globals['_ALLOCATION_ENVSENTRY']._serialized_end=955
+  _globals['_ALLOCATION_ANNOTATIONSENTRY']._serialized_start=957
+  _globals['_ALLOCATION_ANNOTATIONSENTRY']._serialized_end=1007
+  _globals['_MOUNT']._serialized_start=1009
+  _globals['_MOUNT']._serialized_end=1078
+  _globals['_DEVICENODE']._serialized_start=1080
+  _globals['_DEVICENODE']._serialized_end=1156
+  _globals['_CDIDEVICE']._serialized_start=1158
+  _globals['_CDIDEVICE']._serialized_end=1183
+  _globals['_REGISTRATION']._serialized_start=1185
+  _globals['_REGISTRATION']._serialized_end=1253
+  _globals['_DEVICEPLUGIN']._serialized_start=1256
+  _globals['_DEVICEPLUGIN']._serialized_end=1551
 # @@protoc_insertion_point(module_scope)

@@ -1,0 +1,78 @@
+"""Answering the kubelet's calls to the device plugin."""
+
+from collections.abc import Callable, Sequence
+
+from gpuherd.agent.hardware import Hardware
+from gpuherd.agent.plugin_mode import PluginMode
+from gpuherd.agent.runtime import RuntimeCheck
+from gpuherd.agent.state import Serving
+from gpuherd.kubelet.device_plugin import Allocation
+from gpuherd.model.errors import HerdError
+from gpuherd.model.resources import GPU_RESOURCE
+from gpuherd.sharing.edits import monitoring_edits
+from gpuherd.sharing.slots import device_of, is_fractional, monitoring_resource, overfull, preferred
+
+
+class SlotCalls:
+    def __init__(
+        self, mode: PluginMode, hardware: Hardware, runtime: RuntimeCheck, on_change: Callable[[], None]
+    ) -> None:
+        self._mode = mode
+        self._holders = mode.holders
+        self._hardware = hardware
+        self._runtime = runtime
+        self._on_change = on_change
+
+    def prefer(self, available: Sequence[str], required: Sequence[str], size: int) -> list[str]:
+        if not (serving := self._mode.serving):
+            return []
+        held = self._held() - set(available)
+        roomy = [
+            one
+            for one in available
+            if one in required or not overfull([one], held, serving.settings.max_shares)
+        ]
+        islands = {
+            gpu.plugin.device_id: gpu.link_group or gpu.numa_node for gpu in self._hardware.usable.values()
+        }
+        return preferred(serving.settings.allocation_policy, roomy, required, size, islands)
+
+    async def allocate(self, resource: str, ids: Sequence[str]) -> Allocation:
+        settings, gpus = (serving := await self._serving()).settings, serving.gpus
+        if not GPU_RESOURCE.fullmatch(resource):
+            names = {gpu.name for gpu in gpus if monitoring_resource(settings, gpu) == resource}
+            return Allocation(
+                monitoring_edits(gpu for name, gpu in self._hardware.usable.items() if name in names)
+            )
+        if any(is_fractional(one) != settings.fractional for one in ids):
+            raise HerdError("the node's pool has just changed; create the pod again")
+        if full := overfull(ids, self._held(), settings.max_shares):
+            raise HerdError(f"pods from before the pool was changed still fill GPU {device_of(full)}")
+        self._holders.note_allocation()
+        if settings.fractional:
+            return self._mode.fractions.allocate()
+        return self._mode.plain.allocate(ids, settings.by_path)
+
+    async def pre_start(self, resource: str, ids: Sequence[str]) -> None:
+        serving = await self._serving()
+        await self._hardware.rescan()  # a driver reload may just have renumbered the cards
+        self._mode.update()
+        self._on_change()
+        matches = self._holders.matching(resource, ids)
+        if not any(map(is_fractional, ids)):
+            return self._mode.plain.pre_start(ids, matches, serving.settings.by_path)
+        if problem := self._holders.error or self._runtime.problem:
+            raise HerdError(problem)
+        if len({entry.pod_uid for entry in matches}) != 1:
+            self._mode.plugins.list_again()
+            raise HerdError(f"the kubelet's checkpoint does not name one pod for {resource} {', '.join(ids)}")
+        return await self._mode.fractions.pre_start(matches, self._holders.entries)
+
+    def _held(self) -> set[str]:
+        return {one for entry in self._holders.entries for one in entry.ids}
+
+    async def _serving(self) -> Serving:
+        await self._hardware.scanned.wait()
+        if not self._mode.serving:
+            raise HerdError("the node no longer offers its GPUs through a device plugin")
+        return self._mode.serving
