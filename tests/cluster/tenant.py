@@ -100,7 +100,9 @@ class Tenant:
 
     def restart_container(self, pod):
         before = self.containers(pod)
-        self.lab.succeeds(self.lab.kubectl_command("exec", "-n", self.namespace, pod, "--", "kill", "1"))
+        inside = self.lab.kubectl_command("exec", "-n", self.namespace, pod, "--")
+        wait_until("its kubelet to answer", lambda: self.lab.succeeds([*inside, "true"]))
+        self.lab.succeeds([*inside, "kill", "1"])
         wait_until(f"{pod} to restart", lambda: self.containers(pod) not in ([], before))
 
     def gpus(self, claim):

@@ -236,7 +236,7 @@ def test_preempt_amends_the_victims_in_either_form(lab, team):
         }
 
     for form in forms:
-        wait_until("the binds to show", lambda: victims(form) == {"a": set(uids[:2])}, 30)  # noqa: B023
+        wait_until("the binds to show", lambda: victims(form) == {"a": {uids[2]}}, 30)  # noqa: B023
 
 
 def test_a_new_certificate_is_taken_up_with_no_restart(lab):

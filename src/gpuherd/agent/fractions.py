@@ -31,6 +31,8 @@ log = logging.getLogger(__name__)
 _KIND = f"{DRIVER}/share"
 _OWNER = "pod-"
 _WAIT_FOR_LEAVING = 15.0  # within the 30 s that the kubelet gives a call
+# A runtime notices a new file by itself, and cannot be asked if it has. Too early costs the pod a retry.
+_RUNTIME_LAG = 0.2
 _LONGEST_EXIT = 120.0  # for the containers of a pod that was deleted by force
 
 
@@ -90,7 +92,8 @@ class Fractions:
         self._state.update(pods={**self._admitted, uid: record})
         self._refused.pop(uid, None)
         self._on_change()
-        self._write_files(uid, record)
+        if self._write_files(uid, record):
+            await asyncio.sleep(_RUNTIME_LAG)
         for seat in (seat for entry in matches for seat in record.placement.get(entry.container, ())):
             if seat.gpu not in self._hardware.usable:
                 raise HerdError(f"its GPU {seat.gpu} cannot be used just now; see `gpuherd get gpus -o wide`")

@@ -119,6 +119,7 @@ class _Endpoint(DevicePluginBase):
         self._on_change = on_change
         self._slots: tuple[Slot, ...] | None = None  # None: silent
         self._watchers: set[asyncio.Event] = set()
+        self._ended = False
         self._look = asyncio.Event()
         monitoring = not GPU_RESOURCE.fullmatch(resource)
         self._options = wire.Options(
@@ -157,7 +158,19 @@ class _Endpoint(DevicePluginBase):
                         _KNOCK_INTERVAL if time.monotonic() - self.failing_since < _PATIENCE else 2
                     )
         finally:
-            self._socket.close()
+            try:
+                await self._hang_up()
+            finally:
+                self._socket.close()
+
+    async def _hang_up(self) -> None:
+        """Closing the socket leaves the kubelet's connection open, and it would go on offering the slots."""
+        self._ended = True
+        self.send()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(1.0):
+                while self._watchers:
+                    await wait_for_event(self._look, None)
 
     async def _register(self) -> None:
         if not self._socket.intact:
@@ -192,7 +205,7 @@ class _Endpoint(DevicePluginBase):
         self._watchers.add(changed := asyncio.Event())
         self._look.set()
         try:
-            while True:
+            while not self._ended:
                 if self._slots is not None:
                     await stream.send_message(wire.SlotList(slots=map(_slot, self._slots)))
                 await wait_for_event(changed, None)

@@ -14,16 +14,18 @@ IMAGE = "lab/busybox:1"
 _ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
 
 
-def write_image(archive: Path, busybox: str, name: str = IMAGE, programs: Iterable[Path] = ()) -> None:
-    """The `programs` must be linked statically."""
+def write_image(
+    archive: Path, busybox: str, name: str = IMAGE, more: Iterable[tuple[str, Path]] = ()
+) -> None:
+    """`more` are further files, each with its path in the image."""
     applets = set(output_of("busybox", [busybox, "--list"], 30).decode().split()) - {"busybox"}
     layer = io.BytesIO()
     with tarfile.open(fileobj=layer, mode="w") as tar:
         _add(tar, "bin", kind=tarfile.DIRTYPE)
         _add(tar, "tmp", kind=tarfile.DIRTYPE, mode=0o1777)
         _add(tar, "bin/busybox", Path(busybox).read_bytes())
-        for program in programs:
-            _add(tar, f"bin/{program.name}", program.read_bytes())
+        for path, source in more:
+            _add(tar, path, source.read_bytes())
         for applet in sorted(applets):
             _add(tar, f"bin/{applet}", kind=tarfile.SYMTYPE)
     config = {

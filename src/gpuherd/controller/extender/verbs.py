@@ -64,12 +64,12 @@ class Extender:
     def filter(self, args: FilterArgs) -> FilterResult:
         """Every node that fits passes, so that the scheduler's own preferences keep their say."""
         nodes, verdicts, demand = self._judge(args)
-        failed, passed = {}, nodes
-        if str in set(map(type, verdicts)):
+        failed, passed = dict[str, str](), nodes
+        if str in map(type, verdicts):
             failed = {
                 node: reason for node, reason in zip(nodes, verdicts, strict=True) if type(reason) is str
             }
-            passed = list(filterfalse(failed.__contains__, nodes))
+            passed = [] if len(failed) == len(nodes) else list(filterfalse(failed.__contains__, nodes))
         if demand and failed and not passed and self._binding.is_set():
             self.waiting.add(args.pod, demand, nodes)
             self.preemptor.consider(args.pod, nodes)

@@ -35,11 +35,17 @@ class Waiting:
         self._writer = writer
         self._queues: dict[Refusal, dict[str, Pod]] = {}  # by UID
         self._queue_of: dict[str, dict[str, Pod]] = {}
+        self._incoming: dict[str, tuple[Pod, Demand, Iterable[str]]] = {}
         self._changed: set[str] = set()
         self._wake = asyncio.Event()
         books.listeners.append(self._node_changed)
 
     def add(self, pod: Pod, demand: Demand, nodes: Iterable[str]) -> None:
+        """It is filed later, since the scheduler is waiting for its answer."""
+        self._incoming[pod.metadata.uid] = pod, demand, nodes
+        self._wake.set()
+
+    def _file(self, pod: Pod, demand: Demand, nodes: Iterable[str]) -> None:
         self._remove(uid := pod.metadata.uid)
         self._queue_of[uid] = self._queues.setdefault((demand, tuple(sorted(map(sys.intern, nodes)))), {})
         self._queue_of[uid][uid] = self._books.current(pod) or pod
@@ -50,11 +56,14 @@ class Waiting:
             while True:
                 await wait_for_event(self._wake, 60)
                 await asyncio.sleep(_HEAD_START)
+                while self._incoming:
+                    self._file(*self._incoming.pop(next(iter(self._incoming))))
+                    await asyncio.sleep(0)
                 changed, self._changed = self._changed, set()
                 for refusal in list(self._queues):
                     await self._review(refusal, changed)
         finally:
-            self._queues, self._queue_of = {}, {}
+            self._queues, self._queue_of, self._incoming = {}, {}, {}
 
     def _inherit(self) -> None:
         """What the former leader has refused is not known, so any node may have."""
@@ -70,7 +79,7 @@ class Waiting:
         self._queue_of.pop(uid, {}).pop(uid, None)
 
     def _node_changed(self, node: str) -> None:
-        if self._queues:
+        if self._queues or self._incoming:
             self._changed.add(node)
             self._wake.set()
 
