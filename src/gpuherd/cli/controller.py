@@ -1,5 +1,6 @@
 """`gpuherd controller`."""
 
+import gc
 from pathlib import Path
 from typing import Any, get_args
 
@@ -71,6 +72,7 @@ def controller(namespace: str | None, kubeconfig: str | None, context: str | Non
         raise click.UsageError("--observe-only places no pods, so it serves no extender or webhook")
     credentials = Credentials.find(kubeconfig, context)
     namespace = namespace or credentials.access.namespace
+    gc.set_threshold(20_000)  # its caches are large and have no cycles, so looking often only costs time
     run_until_stopped(
         run_controller(Options(namespace, ports=ports, **flags), credentials), uvloop.new_event_loop
     )

@@ -116,6 +116,10 @@ class Books:
         _keep_recent(self._holders, node, holders)
         return ledger_of(report, steering, [*holders, *expected.values()], unplaced)
 
+    def room(self, node: str, asking: Pod) -> Room:
+        special = self.nominated.on(node) or asking.metadata.uid in self.binding.on(node)
+        return self._rooms[node] if node in self._rooms and not special else self.ledger(node, asking).room()
+
     def verdicts(self, pod: Pod, demand: Demand, nodes: list[str]) -> list[Verdict]:
         """Each node's, in order. They are kept until the node changes, since pods come in runs of equals."""
         if not demand.parts:
@@ -136,7 +140,7 @@ class Books:
         retried = (node for node, held in self.binding.by_node.items() if pod.metadata.uid in held)
         for node in (*self.nominated.by_node, *retried):
             if node in known and node in self._rooms:
-                passing[node] = rate(demand, self.ledger(node, pod).room())
+                passing[node] = rate(demand, self.room(node, pod))
         return list(map((known | passing if passing else known).get, nodes, repeat(_OUT_OF_TIME)))
 
     async def keep_warm(self) -> None:

@@ -39,7 +39,14 @@ class Placements:
         self._herd_nodes = herd_nodes
         self._writer = writer
         self._warned: dict[str, set[str]] = {}  # UIDs, by node
-        books.listeners.append(self.queue.add)
+        books.listeners.append(self._node_changed)
+
+    def _node_changed(self, name: str) -> None:
+        report = self._herd_nodes.items.get(name)
+        if name in self._warned or (
+            report and (report.status.device_plugin.placements or report.spec.steering)
+        ):
+            self.queue.add(name)
 
     async def _reconcile(self, name: str) -> None:
         node, report = self._nodes.items.get(name), self._herd_nodes.items.get(name)

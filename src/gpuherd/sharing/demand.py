@@ -96,6 +96,8 @@ def demand_of(pod: Pod) -> Demand:
         raise DemandError(f"the pod has more than {MAX_CONTAINERS} containers that ask for GPUs")
     if len({(part.container, part.resource) for part in parts}) < len(parts):
         raise MalformedPodError("two of the pod's containers have the same name")
+    if notes.keys().isdisjoint(WISHES):
+        return Demand(parts)
     choice = Choice(
         allowed=_listed(notes, ALLOW),
         denied=_listed(notes, DENY),
@@ -128,24 +130,31 @@ def asks_for_gpus(container: Container) -> bool:
 
 def parts_of(pod: Pod) -> tuple[Part, ...]:
     """From the spec alone, which cannot change. A container's GPUs divide its amounts, rounding down."""
-    parts = []
-    for container, stages in _schedule(pod):
-        asked = container.resources.requests | container.resources.limits
-        counts = {
-            name: _amount(asked, name) for name in sorted(asked) if resources.GPU_RESOURCE.fullmatch(name)
-        }
-        if total := sum(counts.values()):
-            tiles = _amount(asked, resources.INTEL_TILES)
-            each = Amounts(
-                shares=1,
-                memory=_amount(asked, resources.MEMORY, resources.INTEL_MEMORY) // total,
-                millicores=_amount(asked, resources.MILLICORES, resources.INTEL_MILLICORES) // total,
-                tiles=tiles // total,
-            )
-            parts += [
-                Part(container.name, name, gpus, each, tiles, stages) for name, gpus in counts.items() if gpus
-            ]
-    return tuple(parts)
+    return tuple(
+        part
+        for container, stages in _schedule(pod)
+        for part in _parts(
+            container.name, tuple((container.resources.requests | container.resources.limits).items()), stages
+        )
+    )
+
+
+@lru_cache(maxsize=1024)  # pods come in runs of equals
+def _parts(
+    container: str, limits: tuple[tuple[str, str | int], ...], stages: tuple[int, ...]
+) -> tuple[Part, ...]:
+    asked = dict(limits)
+    counts = {name: _amount(asked, name) for name in sorted(asked) if resources.GPU_RESOURCE.fullmatch(name)}
+    if not (total := sum(counts.values())):
+        return ()
+    tiles = _amount(asked, resources.INTEL_TILES)
+    each = Amounts(
+        shares=1,
+        memory=_amount(asked, resources.MEMORY, resources.INTEL_MEMORY) // total,
+        millicores=_amount(asked, resources.MILLICORES, resources.INTEL_MILLICORES) // total,
+        tiles=tiles // total,
+    )
+    return tuple(Part(container, name, gpus, each, tiles, stages) for name, gpus in counts.items() if gpus)
 
 
 def holds_of(parts: tuple[Part, ...], placement: Placement) -> Holds:
@@ -204,7 +213,6 @@ def _amount(asked: Mapping[str, str | int], *names: str) -> int:
         ) from None
 
 
-@lru_cache(maxsize=1024)
 def _number(text: str | int) -> int:
     if (number := int(Quantity(text))) < 0:
         raise ValueError(f"{text} is out of range")

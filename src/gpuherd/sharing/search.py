@@ -82,7 +82,13 @@ class _Search:
         ]
         if part.container in self._demand.same_gpu and (shared := self._shared_card()):
             cards = [card for card in cards if card is shared]
-        cards.sort(key=lambda card: self._rank(card, part))
+        ranks: dict[Hashable, tuple[bool, bool, bool, float]] = {}  # most cards are like some other
+
+        def rank(card: Card) -> tuple[bool, bool, bool, float]:
+            kind = card.total, card.idle, card.preferred, card.free, *self._left[card].values()
+            return ranks.get(kind) or ranks.setdefault(kind, self._rank(card, part))
+
+        cards.sort(key=rank)
         groups: dict[int | None, list[Card]] = defaultdict(list)
         for card in cards:
             groups[card.gpu.numa_node if self._demand.single_numa else None].append(card)

@@ -2,36 +2,40 @@
 
 import asyncio
 from collections import deque
-from contextlib import suppress
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 
-_LONGEST_HOLD = 0.1
+_LONGEST_HOLD = 0.5
 
 
 class Pacer:
     """Go's client keeps two idle connections and closes the rest, so binds that end together cost handshakes.
 
-    A finished bind is therefore answered when the next one begins, which has just taken an idle
-    connection. Its pod is bound already, and waits for nothing.
+    A bind that overlaps another is therefore answered when the next one begins, which has just taken
+    an idle connection. Its pod is bound already, and waits for nothing.
     """
 
     def __init__(self) -> None:
+        self._open = 0
         self._finished: deque[asyncio.Event] = deque()
-        self._last_began = 0.0
-        self._burst = False
 
-    def begin(self) -> None:
-        now = asyncio.get_running_loop().time()
-        self._burst, self._last_began = now - self._last_began < _LONGEST_HOLD, now
+    @asynccontextmanager
+    async def pace(self) -> AsyncIterator[None]:
+        overlaps = self._open > 0
+        self._open += 1
         if self._finished:
             self._finished.popleft().set()
+        try:
+            yield
+            if overlaps:
+                self._finished.append(turn := asyncio.Event())
+                timer = asyncio.get_running_loop().call_later(_LONGEST_HOLD, self._release, turn)
+                await turn.wait()
+                timer.cancel()
+        finally:
+            self._open -= 1
 
-    async def finish(self) -> None:
-        if self._burst:
-            self._finished.append(turn := asyncio.Event())
-            try:
-                with suppress(TimeoutError):
-                    async with asyncio.timeout(_LONGEST_HOLD):
-                        await turn.wait()
-            finally:
-                if not turn.is_set():
-                    self._finished.remove(turn)
+    def _release(self, turn: asyncio.Event) -> None:
+        if not turn.is_set():
+            self._finished.remove(turn)
+            turn.set()

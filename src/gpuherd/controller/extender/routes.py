@@ -72,10 +72,8 @@ class Routes:
                 raise web.HTTPForbidden(text="the client certificate's name is not one of --client-name\n")
             if request.match_info["verb"] != "bind":
                 return await self._answer(request, may_forward=True)
-            pacer.begin()
-            response = await self._answer(request, may_forward=True)
-            await pacer.finish()
-            return response
+            async with pacer.pace():
+                return await self._answer(request, may_forward=True)
 
         return _application(handle)
 

@@ -134,15 +134,17 @@ class Extender:
             return
         if not (self._binding.is_set() and books.pods.in_touch):
             raise HerdError("gpuherd's view of the cluster's pods may be out of date")
-        writer, ledger, earlier = self._writer(), books.ledger(node, pod), books.binding.on(node).get(uid)
+        writer, room, earlier = self._writer(), books.room(node, pod), books.binding.on(node).get(uid)
         # An earlier write that got no answer may yet land, so this one has to say the same.
-        placement = earlier.placement if earlier else place(demand, ledger.room())
+        placement = earlier.placement if earlier else place(demand, room)
         if isinstance(placement, str):
             raise HerdError(placement)
         books.nominated.drop(uid)
         books.binding.make(node, Holder.of(pod, placement), _BIND_SHOWS_WITHIN)
         try:
-            await writer.bind(pod, node, annotations_for(pod, placement, ledger.gpus, time.time_ns()))
+            await writer.bind(
+                pod, node, annotations_for(pod, placement, (card.gpu for card in room.cards), time.time_ns())
+            )
         except ApiError as error:
             if error.code < 500 and not earlier:
                 books.binding.drop(uid, node)
