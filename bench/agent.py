@@ -1,25 +1,32 @@
 """Measures one agent in the lab: its memory, and what it costs at rest.
 
-The node has eight simulated GPUs of all three vendors, and 16 pods hold half of one each.
+The node has eight simulated GPUs of all three vendors, and 16 pods hold half of one each, in each mode.
 """
 
 import argparse
 import json
 import os
+import re
+import signal
 import subprocess
 import sys
 import tempfile
 import time
+from dataclasses import replace
+from datetime import datetime
 from pathlib import Path
 
 from gpuherd.cli.output import complain, print_table
 from gpuherd.lab import demo
 from gpuherd.lab.cards import a100, flex_170, mi210
+from gpuherd.lab.image import IMAGE
 from gpuherd.lab.lab import Lab, Plan
+from gpuherd.lab.node import LabNode
 from gpuherd.lab.nvidia import LIBRARIES
+from gpuherd.lab.process import wait_until
 from gpuherd.model.quantity import Quantity
 
-TARGET_MB = 56
+RESOURCES = {"intel": "gpu.intel.com/i915", "nvidia": "nvidia.com/gpu", "amd": "amd.com/gpu"}
 CARDS = {
     "intel": [flex_170(f"0000:0{bus}:00.0") for bus in (3, 4)],
     "nvidia": [a100(f"0000:1{bus}:00.0", "switch") for bus in range(4)],
@@ -53,8 +60,7 @@ def agent_requests(lab: Lab) -> set[str]:
     return {entry["auditID"] for entry in entries if entry["user"]["username"].endswith("gpuherd-agent")}
 
 
-def measure(lab: Lab, rest: float) -> list[tuple[str, str, str]]:
-    node = lab.node("bench")
+def run_claims(lab: Lab) -> None:
     halves = [
         demo.Request(f"{vendor}-{number}-{half}", vendor, Quantity((card.memory or 0) // 2))
         for vendor, cards in CARDS.items()
@@ -62,28 +68,50 @@ def measure(lab: Lab, rest: float) -> list[tuple[str, str, str]]:
         for half in "ab"
     ]
     demo.run_pods(lab, halves)
+
+
+def run_fractions(lab: Lab) -> None:
+    for vendor, cards in CARDS.items():
+        limits = {RESOURCES[vendor]: 1, "gpuherd.io/millicores": 500}
+        spec = {"containers": [{"name": "main", "image": IMAGE, "resources": {"limits": limits}}]}
+        names = (f"{vendor}-{number}" for number in range(2 * len(cards)))
+        lab.apply(
+            *({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": name}, "spec": spec} for name in names)
+        )
+    lab.kubectl("wait", "pods", "--all", "--for=condition=Ready", "--timeout=120s")
+
+
+def seconds_to_register(node: LabNode) -> float:
+    """From a restarted kubelet's socket to the last resource's list of slots."""
+    since = len(node.agent.log.read_text())
+    node.kubelet.stop(signal.SIGTERM)
+    node.start_kubelet()
+
+    def times() -> list[str] | None:
+        found = re.findall(r"(?m)^(\S+ \S+) INFO registered \S+/", node.agent.log.read_text()[since:])
+        return found if len(found) == len(CARDS) else None
+
+    last = datetime.fromisoformat(wait_until("the agent to register", times)[-1]).astimezone()
+    return last.timestamp() - (node.root / "var/lib/kubelet/device-plugins/kubelet.sock").stat().st_ctime
+
+
+def measure(lab: Lab, rest: float, fractional: bool) -> list[str]:
+    node = lab.node("bench")
+    run_fractions(lab) if fractional else run_claims(lab)
     complain(f"Letting the agent rest for {rest:g} s")
+    time.sleep(2)  # for its last report
     agent, controller = node.agent.pid, lab.process("controller").pid
     requests, cpu = agent_requests(lab), cpu_seconds(agent)
     time.sleep(rest)
-    peak = megabytes(agent, "VmHWM")
     stored = json.dumps(lab.get("herdnode/bench", "--show-managed-fields"), separators=(",", ":"))
     return [
-        ("Agent memory, resident", f"{megabytes(agent, 'VmRSS'):.1f} MB", ""),
-        (
-            "Agent memory, peak",
-            f"{peak:.1f} MB",
-            f"{TARGET_MB} MB: {'met' if peak <= TARGET_MB else 'MISSED'}",
-        ),
-        (
-            "NVML's process, peak (simulated NVML)",
-            f"{nvml_peak(node.root / LIBRARIES / 'libnvidia-ml.so.1'):.1f} MB",
-            "",
-        ),
-        ("Agent CPU at rest", f"{(cpu_seconds(agent) - cpu) / rest:.2%} of a core", ""),
-        (f"Agent requests in {rest:g} s at rest", str(len(agent_requests(lab) - requests)), "4 an hour"),
-        ("HerdNode as JSON", f"{len(stored) / 1000:.1f} KB", "12 KB"),
-        ("Controller memory, peak, one node", f"{megabytes(controller, 'VmHWM'):.1f} MB", ""),
+        f"{megabytes(agent, 'VmHWM'):.1f} MB",
+        f"{nvml_peak(node.root / LIBRARIES / 'libnvidia-ml.so.1'):.1f} MB",
+        f"{(cpu_seconds(agent) - cpu) / rest:.2%} of a core",
+        str(len(agent_requests(lab) - requests)),
+        f"{len(stored) / 1000:.1f} KB",
+        f"{megabytes(controller, 'VmHWM'):.1f} MB",
+        f"{seconds_to_register(node):.2f} s" if fractional else "",
     ]
 
 
@@ -92,10 +120,28 @@ def main() -> None:
     parser.add_argument("--rest", type=float, default=60, help="seconds to watch the agent at rest")
     rest = parser.parse_args().rest
     plan = Plan(nodes={"bench": [card for cards in CARDS.values() for card in cards]})
-    if not plan.kubelets:
+    plans = {"DRA": plan}
+    if plan.kubelets:
+        plans["FRACTIONAL"] = replace(plan, pool={"mode": "DevicePlugin", "fractional": True}, extender=True)
+    else:
         complain("Without root no claim is prepared, so the agent will be a little smaller than in use.")
-    with tempfile.TemporaryDirectory() as folder, Lab.temporary(Path(folder, "lab"), plan, complain) as lab:
-        print_table([("MEASURE", "RESULT", "TARGET"), *measure(lab, rest)])
+    results = []
+    for one in plans.values():
+        with (
+            tempfile.TemporaryDirectory() as folder,
+            Lab.temporary(Path(folder, "lab"), one, complain) as lab,
+        ):
+            results.append(measure(lab, rest, one.extender))
+    targets = {
+        "Agent memory, peak": "56 MB in mode DRA, 64 MB in any",
+        "NVML's process, peak (simulated NVML)": "",
+        "Agent CPU at rest": "",
+        f"Agent requests in {rest:g} s at rest": "4 an hour",
+        "HerdNode as JSON": "12 KB",
+        "Controller memory, peak, one node": "",
+        "Registering with a restarted kubelet": "0.5 s",
+    }
+    print_table([("MEASURE", *plans, "TARGET"), *zip(targets, *results, targets.values(), strict=True)])
 
 
 if __name__ == "__main__":

@@ -263,10 +263,15 @@ def test_the_second_scheduler_places_fractional_pods_with_no_certificate_of_the_
         "replicas": 1,
         **on_intel,
     }
+    identity = lab.authority.issue("extender")
+    lab.kubectl(
+        "create", "secret", "tls", "theirs", "-n", NAMESPACE, f"--cert={identity}", f"--key={identity}"
+    )
     before = picture(lab)
     helm(
         lab,
         NAMESPACE,
+        extender={"enabled": True, "tlsSecret": "theirs", "clientNames": ["kubernetes"]},  # beside it
         scheduler=scheduler,
         controller={"replicas": 2},
         defaultPool={"spec": FRACTIONAL | {"maxShares": 4}},

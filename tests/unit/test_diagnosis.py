@@ -194,3 +194,9 @@ def test_a_nodes_own_reason_comes_with_a_fix(mode, findings, code, fix):
     (found,) = nodes.agent_reports(survey_of(node))
     assert (found.code, found.nodes) == (code, ("n",))
     assert fix in found.fix
+
+
+def test_a_fractional_pool_needs_the_policy_on_placements():
+    node = HerdNode(ObjectMeta("n"), HerdNodeSpec(mode="DevicePlugin", fractional=True))
+    assert codes(install.unprotected_placements(survey_of(node))) == [("PlacementsUnprotected", "error")]
+    assert not list(install.unprotected_placements(survey_of(HerdNode(ObjectMeta("n")))))

@@ -199,3 +199,23 @@ def test_a_pool_for_one_vendor_takes_only_nodes_that_may_have_its_gpus(inventory
     pools = [GpuPool(ObjectMeta(vendor), GpuPoolSpec(vendor=vendor)) for vendor in ("intel", "amd")]
     found = claimants(Node(ObjectMeta("n")), pools, reported(herd_node(), inventory))
     assert [one.name for one in found] == names
+
+
+def test_in_mode_device_plugin_intels_fields_have_their_meaning():
+    fields = {
+        "resourceManager": True,
+        "preferredAllocationPolicy": "balanced",
+        "bypathMode": "none",
+        "enableMonitoring": True,
+    }
+    spec, (ignored,) = read_plugin(plugin(**fields), "DevicePlugin", None)
+    assert (spec.fractional, spec.allocation_policy, spec.by_path, spec.monitoring) == (
+        True,
+        "balanced",
+        "none",
+        "single",
+    )
+    assert ignored.status == "False"
+    older = plugin(enableMonitoring=True, image="intel/intel-gpu-plugin:0.32.1")
+    assert read_plugin(older, "DevicePlugin", None).spec.monitoring == "split"
+    assert "bypathMode" in read_plugin(plugin(bypathMode="some"), "DevicePlugin", None).conditions[-1].message

@@ -54,7 +54,7 @@ class KubeletApi:
         authorization = await self._authorization()
         headers = {"Authorization": authorization} if authorization else {}
         async with aiohttp.ClientSession(headers=headers, timeout=aiohttp.ClientTimeout(TIMEOUT)) as session:
-            for check, name in self._checks():
+            for check, name in self._checks(pin=bool(authorization)):
                 try:
                     async with session.get(
                         f"https://{address}/pods", ssl=check, server_hostname=name, allow_redirects=False
@@ -73,13 +73,14 @@ class KubeletApi:
             "for this node; set the chart's kubeletCert"
         )
 
-    def _checks(self) -> Iterator[tuple[ssl.SSLContext | aiohttp.Fingerprint, str | None]]:
+    def _checks(self, *, pin: bool) -> Iterator[tuple[ssl.SSLContext | aiohttp.Fingerprint, str | None]]:
         known: list[str] = []
         with suppress(OSError):  # read each time, since the kubelet may have made a new one
             known = certificates_in(self._certificate().read_bytes())
-        with suppress(ValueError, IndexError):
+        with suppress(ValueError):
             # A self-signed one is pinned: it names only the host, and is used long after it expires.
-            yield aiohttp.Fingerprint(fingerprint(known[0])), None
+            if known and pin:  # a pinned connection cannot carry a client certificate
+                yield aiohttp.Fingerprint(fingerprint(known[0])), None
         try:
             context = self._tls("\n".join(known))
         except HerdError:
