@@ -114,7 +114,6 @@ def test_each_container_sees_its_placement_and_no_gpu_is_overfull(lab, team, pod
     assert not team.get("events", "--field-selector=reason=FittedOnNode")["items"]
     assert [request for request in agents.requests() if request[1] == "pods"] == []
     assert controller.writes().count(("create", "pods")) == count  # the Bindings
-    print(len(team.get("events", "--field-selector=reason=Failed")["items"]), "containers were retried")
 
 
 @pytest.mark.timeout(900)

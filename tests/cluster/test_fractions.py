@@ -17,6 +17,7 @@ from tests.cluster.slots import (
     devices,
     links,
     registering,
+    restart_kubelet,
 )
 from tests.cluster.tenant import nodes_of
 from tests.cluster.views import Audit, findings, listed_gpus, set_pool
@@ -107,7 +108,9 @@ def test_example_11(team):
     seen = team.start("two", asking(gpus=2, millicores=2000), on="pair")
     assert len(links(seen)) == 4
     assert team.get("pod", "two")["metadata"]["annotations"]["gas-container-cards"] == "card0,card1"
-    team.check()
+    team.check({"millicores": 1000})
+    with pytest.raises(AssertionError):  # the check itself can fail
+        team.check({"millicores": 999})
 
 
 def test_example_12_and_descheduling(lab, team, label):
@@ -302,6 +305,25 @@ def test_the_schedulers_own_preemption_frees_a_whole_gpu_or_nothing(team, urgent
     team.wait_refusal("hopeless", "Insufficient")
     team.start("urgent", asking(millicores=1000), **urgent)
     assert team.names() - {"hopeless", "urgent"} in ({"low0", "low2"}, {"low1", "low3"})
+
+
+def test_a_running_pod_outlives_restarts_of_the_agent_and_the_kubelet(lab, team):
+    node = lab.node("pair")
+    before = team.start("pod", asking(millicores=900), init=[asking("setup", gpus=2)], on="pair")
+    team.wait_running("pod")
+    running = team.containers("pod")
+    node.agent.stop()
+    with registering(node):
+        node.agent.start_again()
+    restart_kubelet(node)
+    wait_until(
+        "the kubelet",
+        lambda: lab.succeeds(lab.kubectl_command("logs", "-n", team.namespace, "pod", "-c=main")),
+    )
+    assert team.containers("pod") == running
+    assert team.restart("pod") == before
+    team.start("next", asking(millicores=900), on="pair")
+    team.check({"millicores": 1000})
 
 
 def test_files_are_restored_and_go_with_their_pod(lab, team, label):

@@ -126,21 +126,26 @@ class Books:
             return [0] * len(nodes)
         known = self._verdicts.get(demand, {})
         _keep_recent(self._verdicts, demand, known)
-        passing: dict[str, Verdict] = {}  # not to be kept
         new = list(filterfalse(known.__contains__, nodes)) if known else nodes
-        for node in filterfalse(self._rooms.__contains__, new):
-            if (refusal := self.refusal(node, demand)) is None:
-                self._rooms[node] = self.ledger(node).room()
-            else:
-                (known if node in self._herd_nodes.items else passing)[node] = refusal or 0
-        ours = list(filter(self._rooms.__contains__, new))
-        known.update(
-            zip(ours, rate_all(demand, map(self._rooms.__getitem__, ours), _deadline()), strict=False)
-        )
+        passing: dict[str, Verdict] = {}  # not to be kept
+        try:
+            rooms = list(map(self._rooms.__getitem__, new))
+        except KeyError:
+            for node in filterfalse(self._rooms.__contains__, new):
+                if (refusal := self.refusal(node, demand)) is None:
+                    self._rooms[node] = self.ledger(node).room()
+                else:
+                    (known if node in self._herd_nodes.items else passing)[node] = refusal or 0
+            new = list(filter(self._rooms.__contains__, new))
+            rooms = list(map(self._rooms.__getitem__, new))
+        rated = rate_all(demand, rooms, _deadline())
+        known.update(zip(new, rated, strict=False))
         retried = (node for node, held in self.binding.by_node.items() if pod.metadata.uid in held)
         for node in (*self.nominated.by_node, *retried):
             if node in known and node in self._rooms:
                 passing[node] = rate(demand, self.room(node, pod))
+        if len(rated) == len(nodes) and not passing:
+            return rated
         return list(map((known | passing if passing else known).get, nodes, repeat(_OUT_OF_TIME)))
 
     async def keep_warm(self) -> None:

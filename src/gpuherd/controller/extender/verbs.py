@@ -64,12 +64,16 @@ class Extender:
     def filter(self, args: FilterArgs) -> FilterResult:
         """Every node that fits passes, so that the scheduler's own preferences keep their say."""
         nodes, verdicts, demand = self._judge(args)
-        failed, passed = dict[str, str](), nodes
-        if str in map(type, verdicts):
+        kinds = set(map(type, verdicts))
+        if str not in kinds:
+            failed, passed = {}, nodes
+        elif int not in kinds:
+            failed, passed = dict(zip(nodes, map(str, verdicts), strict=True)), []
+        else:
             failed = {
                 node: reason for node, reason in zip(nodes, verdicts, strict=True) if type(reason) is str
             }
-            passed = [] if len(failed) == len(nodes) else list(filterfalse(failed.__contains__, nodes))
+            passed = list(filterfalse(failed.__contains__, nodes))
         if demand and failed and not passed and self._binding.is_set():
             self.waiting.add(args.pod, demand, nodes)
             self.preemptor.consider(args.pod, nodes)
