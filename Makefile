@@ -1,7 +1,7 @@
 # Each target sets up what it needs in .venv. PYTHON picks the interpreter, ARGS goes to `quick` or a benchmark.
 PYTHON ?= $(shell for name in python3 python3.14 python3.13 python3.12 python3.11; do \
 	$$name -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && echo $$name && break; done)
-# Cluster tests mostly wait, so this many run at a time.
+# Cluster tests mostly wait, so this many run at a time. They start in the files' order: the longest is first.
 LABS ?= 3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
@@ -15,7 +15,7 @@ image: .venv/.runtime  ## build the Containerfile into dist/gpuherd.tar, with no
 	@$(BIN)/python scripts/build_image.py dist/gpuherd.tar
 
 test: lint  ## every check and test; those on kubelets need root
-	$(BIN)/pytest --numprocesses=$(LABS) --dist=loadgroup -m 'not alone'
+	$(BIN)/pytest --numprocesses=$(LABS) --dist=loadgroup --no-loadscope-reorder -m 'not alone'
 	$(BIN)/pytest -m alone
 
 quick: lint  ## the checks and tests that need no cluster
