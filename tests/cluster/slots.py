@@ -54,10 +54,12 @@ def restart_kubelet(node, **settings):
 def registering(node):
     since = len(node.agent.log.read_text())
     yield
-    wait_until(
-        "the plugin to register",
-        lambda: ".com/" in node.agent.log.read_text()[since:].partition("registered ")[2],
-    )
+
+    def registered():
+        node.agent.check()
+        return ".com/" in node.agent.log.read_text()[since:].partition("registered ")[2]
+
+    wait_until("the plugin to register", registered)
 
 
 class Team(Tenant):

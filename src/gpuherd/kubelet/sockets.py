@@ -1,5 +1,6 @@
 """gRPC on Unix sockets."""
 
+import errno
 import os
 import socket
 from collections.abc import AsyncIterator
@@ -10,6 +11,7 @@ from typing import TYPE_CHECKING
 from grpclib import GRPCError
 from grpclib.client import Channel
 from grpclib.exceptions import ProtocolError, StreamTerminatedError
+from grpclib.protocol import H2Protocol
 from grpclib.server import Server
 
 from gpuherd.model.errors import HerdError
@@ -55,11 +57,20 @@ class ServedSocket:
                 self.path.unlink()
 
 
+class _Channel(Channel):
+    async def __connect__(self) -> H2Protocol:
+        """Left alone, grpclib raises AttributeError if the peer hangs up right after the connect."""
+        protocol = await super().__connect__()
+        if protocol.connection.is_closing():
+            raise ConnectionResetError(errno.ECONNRESET, os.strerror(errno.ECONNRESET))
+        return protocol
+
+
 @asynccontextmanager
 async def channel_to(path: Path) -> AsyncIterator[Channel]:
     handle = os.open(path, os.O_PATH)  # under --root, the path may be longer than a socket's can be
     try:
-        async with Channel(path=f"/proc/self/fd/{handle}") as channel:
+        async with _Channel(path=f"/proc/self/fd/{handle}") as channel:
             yield channel
     finally:
         os.close(handle)
