@@ -80,7 +80,7 @@ controller:
     verbs: [list, watch, create, patch]
 - kind: ClusterRole
   when: [always]
-  why: Notice another DRA driver.
+  why: Notice another DRA driver, and read taints.
   rule:
     apiGroups: [resource.k8s.io]
     resources: [resourceslices]
@@ -124,7 +124,7 @@ controller:
     verbs: [patch]
 - kind: ClusterRole
   when: [serve]
-  why: Keep the books of fractional pools.
+  why: Keep the books of fractional pools, and find a GPU's pods.
   rule:
     apiGroups: ['']
     resources: [pods]
@@ -145,18 +145,76 @@ controller:
     verbs: [patch]
 - kind: ClusterRole
   when: [serve]
-  why: Evict a pod that fits nowhere, and preempt.
+  why: Evict for a fault, a drain, or lack of room.
   rule:
     apiGroups: ['']
     resources: [pods/eviction]
     verbs: [create]
 - kind: ClusterRole
   when: [serve]
-  why: Tell a pod's owner why.
+  why: Tell of faults, and tell a pod's owner why.
   rule:
     apiGroups: ['']
     resources: [events]
     verbs: [create]
+- kind: ClusterRole
+  when: [serve]
+  why: Find a GPU's pods, and their tolerations.
+  rule:
+    apiGroups: [resource.k8s.io]
+    resources: [resourceclaims]
+    verbs: [list, watch]
+- kind: ClusterRole
+  when: [serve]
+  why: Close a shared claim to new pods while it is emptied.
+  rule:
+    apiGroups: [resource.k8s.io]
+    resources: [resourceclaims]
+    verbs: [patch]
+- kind: ClusterRole
+  when: [serve]
+  why: Carry out what Kubernetes leaves undone.
+  rule:
+    apiGroups: [resource.k8s.io]
+    resources: [devicetaintrules]
+    verbs: [list, watch]
+- kind: ClusterRole
+  when: [serve]
+  why: Follow cordons and drains.
+  rule:
+    apiGroups: [gpuherd.io]
+    resources: [gpucordons]
+    verbs: [list, watch]
+- kind: ClusterRole
+  when: [serve]
+  why: Report their progress.
+  rule:
+    apiGroups: [gpuherd.io]
+    resources: [gpucordons/status]
+    verbs: [patch]
+- kind: ClusterRole
+  when: [serve]
+  why: Make the circuit breaker.
+  rule:
+    apiGroups: [gpuherd.io]
+    resources: [gpubreakers]
+    verbs: [create]
+- kind: ClusterRole
+  when: [serve]
+  why: Follow its limits.
+  rule:
+    apiGroups: [gpuherd.io]
+    resources: [gpubreakers]
+    verbs: [list, watch]
+    resourceNames: [default]
+- kind: ClusterRole
+  when: [serve]
+  why: Keep its state.
+  rule:
+    apiGroups: [gpuherd.io]
+    resources: [gpubreakers/status]
+    verbs: [patch]
+    resourceNames: [default]
 - kind: Role
   when: [scheduler]
   why: Make and read its certificates.

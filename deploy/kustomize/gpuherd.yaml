@@ -205,6 +205,62 @@ rules:
   - events
   verbs:
   - create
+- apiGroups:
+  - resource.k8s.io
+  resources:
+  - resourceclaims
+  verbs:
+  - list
+  - watch
+- apiGroups:
+  - resource.k8s.io
+  resources:
+  - resourceclaims
+  verbs:
+  - patch
+- apiGroups:
+  - resource.k8s.io
+  resources:
+  - devicetaintrules
+  verbs:
+  - list
+  - watch
+- apiGroups:
+  - gpuherd.io
+  resources:
+  - gpucordons
+  verbs:
+  - list
+  - watch
+- apiGroups:
+  - gpuherd.io
+  resources:
+  - gpucordons/status
+  verbs:
+  - patch
+- apiGroups:
+  - gpuherd.io
+  resources:
+  - gpubreakers
+  verbs:
+  - create
+- apiGroups:
+  - gpuherd.io
+  resourceNames:
+  - default
+  resources:
+  - gpubreakers
+  verbs:
+  - list
+  - watch
+- apiGroups:
+  - gpuherd.io
+  resourceNames:
+  - default
+  resources:
+  - gpubreakers/status
+  verbs:
+  - patch
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
@@ -516,6 +572,36 @@ spec:
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:
+  name: gpuherd-claims
+  labels:
+    app.kubernetes.io/name: gpuherd
+    app.kubernetes.io/component: claims
+    gpuherd.io/chart: 'true'
+spec:
+  failurePolicy: Ignore
+  matchConstraints:
+    resourceRules:
+    - apiGroups:
+      - resource.k8s.io
+      apiVersions:
+      - '*'
+      operations:
+      - UPDATE
+      resources:
+      - resourceclaims/status
+  matchConditions:
+  - name: closed-on-its-present-gpu
+    expression: "oldObject.metadata.?annotations[?'gpuherd.io/closed'].hasValue() && oldObject.?status.?allocation.?devices.?results.orValue([]).exists(result,\n\
+      \  result.pool + '/' + result.device == oldObject.metadata.annotations['gpuherd.io/closed'])"
+  validations:
+  - expression: "object.status.?reservedFor.orValue([]).all(pod,\n  oldObject.status.?reservedFor.orValue([]).exists(earlier,\
+      \ earlier.uid == pod.uid))"
+    message: the claim's GPU is being emptied; the claim gets another once its last pod has left
+    reason: Forbidden
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
   name: gpuherd-placement
   labels:
     app.kubernetes.io/name: gpuherd
@@ -602,6 +688,19 @@ spec:
       \ == variables.node &&\n  s.spec.pool.name == variables.node &&\n  s.metadata.name.startsWith(variables.prefix))"
     messageExpression: '''the gpuherd agent of node '' + variables.node + '' may write only its own ResourceSlices'''
     reason: Forbidden
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: gpuherd-claims
+  labels:
+    app.kubernetes.io/name: gpuherd
+    app.kubernetes.io/component: claims
+    gpuherd.io/chart: 'true'
+spec:
+  policyName: gpuherd-claims
+  validationActions:
+  - Deny
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding

@@ -69,6 +69,54 @@ spec:
                 - Report
                 - Taint
                 default: Taint
+              faultEffect:
+                description: 'With Evict in mode DRA: NoExecute lets Kubernetes delete the pods, past
+                  any budget.'
+                type: string
+                enum:
+                - NoExecute
+                - NoSchedule
+                default: NoSchedule
+              faultSignals:
+                description: Signals that are to count otherwise than by default.
+                type: object
+                additionalProperties:
+                  type: string
+                  enum:
+                  - Fatal
+                  - Ignore
+                  - Transient
+                maxProperties: 64
+                x-kubernetes-validations:
+                - rule: self.all(key, key.matches('^(lost|driver-lost|pcie-fatal|pcie-nonfatal|pcie-correctable|temperature|wedged|reset|survivability|ras-uncorrected|ras-deferred|ras-corrected|bad-page-failed|bad-page-pending|unreachable|recovery-action|ecc-uncorrected|remap-failed|remap-pending|xid|xid-[1-9][0-9]{0,3})$'))
+                  message: each key must match ^(lost|driver-lost|pcie-fatal|pcie-nonfatal|pcie-correctable|temperature|wedged|reset|survivability|ras-uncorrected|ras-deferred|ras-corrected|bad-page-failed|bad-page-pending|unreachable|recovery-action|ecc-uncorrected|remap-failed|remap-pending|xid|xid-[1-9][0-9]{0,3})$
+              faultSamples:
+                description: Samples of a transient signal in 5 minutes that make a fault.
+                type: integer
+                format: int64
+                minimum: 1
+                maximum: 100
+                default: 5
+              faultQuietSeconds:
+                description: The quiet time that ends a fault. Each relapse doubles it.
+                type: integer
+                format: int64
+                minimum: 1
+                maximum: 86400
+                default: 60
+              faultRelapses:
+                description: The relapse at which a fault stays until it is cleared.
+                type: integer
+                format: int64
+                minimum: 0
+                maximum: 20
+                default: 3
+              maxTemperature:
+                description: "In \xB0C, for all sensors, in place of their own limits."
+                type: integer
+                format: int64
+                minimum: 30
+                maximum: 150
               memoryOverrides:
                 description: Memory by PCI ID (8086:56a0), for GPUs whose driver reports none.
                 type: object
@@ -169,6 +217,42 @@ spec:
                 type: object
                 additionalProperties:
                   type: string
+              taints:
+                description: From GpuCordons, and in mode DevicePlugin from rules.
+                type: array
+                items:
+                  type: object
+                  properties:
+                    taint:
+                      type: object
+                      properties:
+                        key:
+                          type: string
+                        effect:
+                          type: string
+                        value:
+                          type: string
+                        timeAdded:
+                          type: string
+                          format: date-time
+                      required:
+                      - key
+                      - effect
+                    gpu:
+                      description: Empty means all of the node's.
+                      type: string
+                    reason:
+                      type: string
+                  required:
+                  - taint
+              noExecute:
+                description: The faulty GPUs that the breaker lets Kubernetes empty.
+                type: array
+                items:
+                  type: string
+              nvidiaPause:
+                description: The Node's label by which NVIDIA's operator has paused the GPUs' clients.
+                type: string
             default: {}
           status:
             type: object
@@ -206,6 +290,7 @@ spec:
                     health:
                       type: string
                       enum:
+                      - Faulty
                       - Healthy
                       - Lost
                       - Unavailable
@@ -216,6 +301,43 @@ spec:
                       description: How many may share it; absent if not offered.
                       type: integer
                       format: int64
+                    fault:
+                      type: object
+                      properties:
+                        kind:
+                          description: The signal that caused it, and its taint's value.
+                          type: string
+                        message:
+                          type: string
+                        since:
+                          type: string
+                          format: date-time
+                        latched:
+                          description: It stays until `gpuherd clear` lifts it.
+                          type: boolean
+                      required:
+                      - kind
+                      - message
+                      - since
+                      - latched
+                    taints:
+                      description: What keeps new pods off it.
+                      type: array
+                      items:
+                        type: object
+                        properties:
+                          key:
+                            type: string
+                          effect:
+                            type: string
+                          value:
+                            type: string
+                          timeAdded:
+                            type: string
+                            format: date-time
+                        required:
+                        - key
+                        - effect
                     resource:
                       description: The extended resource that it counts as.
                       type: string
@@ -295,6 +417,12 @@ spec:
                           type: string
                       required:
                       - uid
+                  healthySlots:
+                    description: 'Plain only: how many are left of each resource with a tainted GPU.'
+                    type: object
+                    additionalProperties:
+                      type: integer
+                      format: int64
               conditions:
                 type: array
                 items:

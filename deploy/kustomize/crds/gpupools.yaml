@@ -75,6 +75,54 @@ spec:
                 - Report
                 - Taint
                 default: Taint
+              faultEffect:
+                description: 'With Evict in mode DRA: NoExecute lets Kubernetes delete the pods, past
+                  any budget.'
+                type: string
+                enum:
+                - NoExecute
+                - NoSchedule
+                default: NoSchedule
+              faultSignals:
+                description: Signals that are to count otherwise than by default.
+                type: object
+                additionalProperties:
+                  type: string
+                  enum:
+                  - Fatal
+                  - Ignore
+                  - Transient
+                maxProperties: 64
+                x-kubernetes-validations:
+                - rule: self.all(key, key.matches('^(lost|driver-lost|pcie-fatal|pcie-nonfatal|pcie-correctable|temperature|wedged|reset|survivability|ras-uncorrected|ras-deferred|ras-corrected|bad-page-failed|bad-page-pending|unreachable|recovery-action|ecc-uncorrected|remap-failed|remap-pending|xid|xid-[1-9][0-9]{0,3})$'))
+                  message: each key must match ^(lost|driver-lost|pcie-fatal|pcie-nonfatal|pcie-correctable|temperature|wedged|reset|survivability|ras-uncorrected|ras-deferred|ras-corrected|bad-page-failed|bad-page-pending|unreachable|recovery-action|ecc-uncorrected|remap-failed|remap-pending|xid|xid-[1-9][0-9]{0,3})$
+              faultSamples:
+                description: Samples of a transient signal in 5 minutes that make a fault.
+                type: integer
+                format: int64
+                minimum: 1
+                maximum: 100
+                default: 5
+              faultQuietSeconds:
+                description: The quiet time that ends a fault. Each relapse doubles it.
+                type: integer
+                format: int64
+                minimum: 1
+                maximum: 86400
+                default: 60
+              faultRelapses:
+                description: The relapse at which a fault stays until it is cleared.
+                type: integer
+                format: int64
+                minimum: 0
+                maximum: 20
+                default: 3
+              maxTemperature:
+                description: "In \xB0C, for all sensors, in place of their own limits."
+                type: integer
+                format: int64
+                minimum: 30
+                maximum: 150
               memoryOverrides:
                 description: Memory by PCI ID (8086:56a0), for GPUs whose driver reports none.
                 type: object
@@ -167,6 +215,9 @@ spec:
             x-kubernetes-validations:
             - rule: '!has(self.fractional) || !self.fractional || self.mode == ''DevicePlugin'''
               message: fractional needs mode DevicePlugin; in mode DRA, set maxShares
+            - rule: '!has(self.faultEffect) || self.faultEffect != ''NoExecute'' || (self.onFault == ''Evict''
+                && self.mode == ''DRA'')'
+              message: faultEffect NoExecute needs onFault Evict and mode DRA
             default: {}
           status:
             type: object

@@ -2,5 +2,7 @@
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources:
+- gpubreakers.yaml
+- gpucordons.yaml
 - gpupools.yaml
 - herdnodes.yaml

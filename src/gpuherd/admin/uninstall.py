@@ -6,11 +6,11 @@ import time
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from functools import partial
 
+from gpuherd.admin.requests import for_each
 from gpuherd.admin.survey import read, slot_pods
 from gpuherd.diagnosis.findings import some_of
 from gpuherd.diagnosis.removal import REMOVED_KINDS, Removal, allocations, has_withdrawn, plan_removal
-from gpuherd.kube.client import Client, K, Selection
-from gpuherd.kube.errors import ApiError
+from gpuherd.kube.client import Client, Selection
 from gpuherd.labels.marks import Marks, node_patch
 from gpuherd.model.api import HerdNode
 from gpuherd.model.core import Node
@@ -20,8 +20,6 @@ from gpuherd.model.install import UNINSTALL_ANNOTATION
 from gpuherd.model.intel import GpuDevicePlugin, GpuDevicePluginStatus
 from gpuherd.model.meta import ApiObject
 from gpuherd.support.backoff import Backoff
-
-_WORKERS = 16
 
 
 async def plan_uninstall(client: Client) -> Removal:
@@ -75,7 +73,7 @@ class Uninstall:
             if any(patch.values()):
                 await self._client.merge_status(node, patch)
 
-        await _for_each(await self._client.list(Selection(Node)), clear)
+        await for_each(await self._client.list(Selection(Node)), clear)
 
     async def _clear_plugin_statuses(self, uids: set[str]) -> None:
         """One that names a DaemonSet is from Intel's operator."""
@@ -103,11 +101,11 @@ class Uninstall:
     async def _mark(self, value: str | None) -> Sequence[HerdNode]:
         nodes = await self._client.list_if_served(Selection(HerdNode))
         unmarked = (node for node in nodes if node.metadata.annotations.get(UNINSTALL_ANNOTATION) != value)
-        await _for_each(unmarked, partial(self._client.annotate, key=UNINSTALL_ANNOTATION, value=value))
+        await for_each(unmarked, partial(self._client.annotate, key=UNINSTALL_ANNOTATION, value=value))
         return nodes
 
     async def _delete(self, objects: Sequence[ApiObject], *, foreground: bool = False) -> None:
-        await _for_each(objects, partial(self._client.delete, any_version=True, foreground=foreground))
+        await for_each(objects, partial(self._client.delete, any_version=True, foreground=foreground))
         remaining = list(objects)
 
         async def pending() -> list[str]:
@@ -118,7 +116,7 @@ class Uninstall:
                 if found.metadata.uid == seen.metadata.uid:
                     present.append(seen)
 
-            await _for_each(remaining, look)
+            await for_each(remaining, look)
             remaining[:] = present
             return sorted(f"{found.kind} {found.key}" for found in remaining)
 
@@ -138,21 +136,3 @@ class Uninstall:
             if not self._force:
                 raise HerdError(f"{complaint}; run it again, or go on regardless with --force")
             self._progress(f"Going on, though {complaint}")
-
-
-async def _for_each(objects: Iterable[K], request: Callable[[K], Awaitable[None]]) -> None:
-    """A few at a time. An object that is gone, or has a successor, needs nothing more."""
-    queue = iter(objects)
-
-    async def work() -> None:
-        for found in queue:
-            try:
-                await request(found)
-            except ApiError as error:
-                if not error.outdated:
-                    raise
-
-    outcomes = await asyncio.gather(*(work() for _ in range(_WORKERS)), return_exceptions=True)
-    for outcome in outcomes:
-        if isinstance(outcome, BaseException):
-            raise outcome

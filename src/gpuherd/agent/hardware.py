@@ -48,6 +48,8 @@ class Hardware:
         await asyncio.shield(self._scan)
 
     async def _run_scan(self) -> None:
+        settings = self._state.current.settings
+        self._discovery.nvidia.pause = settings.nvidia_pause if settings else ""
         before, self._found = self._found, await asyncio.wrap_future(in_background(self._discovery.scan))
         self.scanned.set()
         if self._found == before:

@@ -15,6 +15,9 @@ from msgspec import structs
 from gpuherd.agent.claims import Claims
 from gpuherd.agent.fractions import Fractions
 from gpuherd.agent.hardware import Hardware
+from gpuherd.agent.health import Health
+from gpuherd.agent.health_sources import HealthSources
+from gpuherd.agent.metrics import health_metrics
 from gpuherd.agent.plain_slots import PlainSlots
 from gpuherd.agent.plugin_mode import PluginMode
 from gpuherd.agent.pods import PodSource
@@ -23,6 +26,7 @@ from gpuherd.agent.runtime import RuntimeCheck
 from gpuherd.agent.slices import Slices
 from gpuherd.agent.slot_calls import SlotCalls
 from gpuherd.agent.state import StateFile, exclusive_use
+from gpuherd.health.taints import with_health
 from gpuherd.host.discovery import Discovery
 from gpuherd.host.files import HostFiles
 from gpuherd.kube.access import PermissionCheck
@@ -34,13 +38,14 @@ from gpuherd.kubelet.api import KubeletApi
 from gpuherd.kubelet.claim_files import ClaimFiles
 from gpuherd.kubelet.dra_plugin import DraPlugin, plugin_dir
 from gpuherd.model import permissions
-from gpuherd.model.api import NOT_REGISTERED, READY, HerdNode
+from gpuherd.model.api import NOT_REGISTERED, READY, HerdNode, HerdNodeSpec
 from gpuherd.model.errors import HerdError
 from gpuherd.model.install import UNINSTALL_ANNOTATION
 from gpuherd.model.meta import find_condition
 from gpuherd.model.versions import KubeVersion
+from gpuherd.pools.gpu_status import gpu_statuses
 from gpuherd.pools.membership import observing
-from gpuherd.pools.node_status import Findings, node_status, offered, shares_were_dropped
+from gpuherd.pools.node_status import Findings, node_status, offered, reported_gpus, shares_were_dropped
 from gpuherd.support.backoff import Backoff
 from gpuherd.support.probes import Address, serve_probes
 from gpuherd.support.tasks import wait_for_event
@@ -69,7 +74,9 @@ async def run_agent(options: Options, credentials: Credentials) -> None:
     with exclusive_use(plugin_dir(options.kubelet_dir)):
         async with Client(credentials, f"agent {options.node_name}") as client:
             agent = Agent(options, client, credentials)
-            async with serve_probes(options.health_address, agent.why_unready):
+            async with serve_probes(
+                options.health_address, agent.why_unready, lambda: health_metrics(agent.health)
+            ):
                 await agent.run()
 
 
@@ -78,6 +85,7 @@ class Agent:
         self._options = options
         self._client = client
         self._changed = asyncio.Event()
+        self._scan_now = asyncio.Event()
         self._started = time.monotonic()
         self._version: KubeVersion | None = None
         self._recoveries = 0
@@ -87,7 +95,11 @@ class Agent:
         name, wake, home = options.node_name, self._changed.set, plugin_dir(options.kubelet_dir)
         self._state = StateFile(home)
         discovery = Discovery(options.root, options.nvidia_driver_root, options.cdi_dir)
-        self._hardware = Hardware(discovery, self._state, wake)
+        self._hardware = Hardware(discovery, self._state, self._hardware_changed)
+        self.health = Health(self._state, self._health_changed)
+        self._sources = HealthSources(
+            options.root, discovery, self._hardware, self.health, self._scan_now.set
+        )
         self._runtime = RuntimeCheck(options.root, options.runtime_socket, options.cdi_dir, wake)
         files = ClaimFiles(options.cdi_dir, home / "by-path")
         self._claims = Claims(name, client, self._state, self._hardware, files, options.kubelet_dir)
@@ -98,6 +110,7 @@ class Agent:
         self._plugin_mode = PluginMode(
             self._state,
             self._hardware,
+            self.health,
             self._runtime,
             PlainSlots(self._hardware, self._runtime, files),
             Fractions(self._state, self._hardware, files, self._pods, options.kubelet_dir, wake),
@@ -131,6 +144,7 @@ class Agent:
                 tasks.create_task(self._herd_nodes.run())
                 tasks.create_task(self._slices.informer.run())
                 tasks.create_task(self._follow_node())
+                tasks.create_task(self._sources.run())
                 tasks.create_task(self._follow_cluster())
                 await self._slices.informer.synced.wait()
                 self._changed.set()  # an empty list brings no event
@@ -144,9 +158,28 @@ class Agent:
             await self._runtime.refresh()  # before the first scan, which lets the first offer go ahead
             await self._hardware.rescan()
             self._claims.restore()
+            self._tell_kubelet()
             await self._plugin_mode.after_scan()
             await self._plugin.listen()
-            await asyncio.sleep(self._options.scan_interval)
+            await wait_for_event(self._scan_now, self._options.scan_interval)
+
+    def _hardware_changed(self) -> None:
+        self.health.identify(self._hardware.inventory)
+        self._sources.changed.set()
+        self._changed.set()
+
+    def _health_changed(self) -> None:
+        """The kubelet hears of it at once, whatever the API server does."""
+        with suppress(HerdError):  # the next scan reports it
+            self._plugin_mode.update()
+        self._tell_kubelet()
+        self._changed.set()
+
+    def _tell_kubelet(self) -> None:
+        reported = self._herd_nodes.items.get(self._options.node_name)
+        earlier = self.health.known(reported.status.gpus) if reported else ()
+        gpus = gpu_statuses(HerdNodeSpec(), self._hardware.inventory, earlier, 0)
+        self._plugin.health.tell(with_health(gpus, self.health.faults, HerdNodeSpec()))
 
     async def _follow_cluster(self) -> None:
         await self._permissions.checked.wait()
@@ -177,13 +210,22 @@ class Agent:
             return
         if self._options.observe_only:
             node = structs.replace(node, spec=observing(node.spec))
+        if node.spec.nvidia_pause != self.health.settings.nvidia_pause:
+            self._scan_now.set()
         self._state.update(settings=node.spec)
+        self._sources.changed.set()
         self._uninstalling = UNINSTALL_ANNOTATION in node.metadata.annotations
         await self._hardware.scanned.wait()
         self._plugin_mode.uninstalling = self._uninstalling
+        self.health.follow(node, self._hardware.inventory)
         self._plugin_mode.follow(node.status)
-        node = structs.replace(
-            node, spec=structs.replace(node.spec, served_by=self._plugin_mode.served_by(node.spec))
+        stored, node = (
+            node,
+            structs.replace(
+                node,
+                spec=structs.replace(node.spec, served_by=self._plugin_mode.served_by(node.spec)),
+                status=structs.replace(node.status, gpus=self.health.known(node.status.gpus)),
+            ),
         )
         inventory = self._hardware.inventory
         shares_dropped = shares_were_dropped(node) and self._herd_nodes.recoveries == self._recoveries
@@ -195,14 +237,15 @@ class Agent:
                 # A GPU stays shareable while shares are out, or the scheduler would take it for a free one.
                 shares = node.spec.max_shares if node.spec.max_shares > 1 or self._claims.any_shared else None
                 gpus, owners = offered(node.spec, inventory, findings), node.metadata.owner_references
-                dropped = await self._slices.offer(gpus, shares, version, owners, shares_dropped)
+                taints = {gpu.name: gpu.taints for gpu in reported_gpus(node, inventory, findings)}
+                dropped = await self._slices.offer(gpus, taints, shares, version, owners, shares_dropped)
                 findings = replace(findings, shares_dropped=dropped)
         except ApiError as error:
             if error.outdated:
                 raise
             findings, refusal = replace(findings, publish_error=str(error)), error
         findings = replace(findings, prepared_claims=len(self._state.current.claims))
-        await self._reporter.report(node, node_status(node, inventory, findings, datetime.now(UTC)))
+        await self._reporter.report(stored, node_status(node, inventory, findings, datetime.now(UTC)))
         if refusal:
             raise refusal
         self._trouble, _ = self._registration_error(node)
@@ -212,7 +255,7 @@ class Agent:
         recoveries = self._herd_nodes.recoveries
         if self._version is None or recoveries != self._recoveries:
             if self._version:
-                self._slices.informer.recheck()
+                self._slices.recheck()
             self._version, self._recoveries = await self._client.version(), recoveries
         return self._version
 
@@ -234,6 +277,8 @@ class Agent:
             plugin_gpus=serving.gpus if serving else (),
             blocker=self._plugin_mode.blocker,
             kubelet_problem=self._pods.problem,
+            faults=self.health.faults,
+            health_problems=tuple(sorted(self.health.troubles.values())),
         )
 
     def _registration_error(self, node: HerdNode) -> tuple[str, float]:

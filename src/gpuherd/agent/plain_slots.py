@@ -77,7 +77,7 @@ class PlainSlots:
 
 def placements(entries: Iterable[Entry], gpus: Iterable[GpuStatus]) -> list[PodPlacement]:
     """A slot that another plugin handed out is taken to mean what its ID says now."""
-    names = {gpu.device_id: gpu.name for gpu in sorted(gpus, key=lambda gpu: gpu.health == "Healthy")}
+    names = {gpu.device_id: gpu.name for gpu in sorted(gpus, key=lambda gpu: gpu.present)}
     pods: dict[str, PodPlacement] = {}
     for entry in entries:
         containers = pods.setdefault(entry.pod_uid, PodPlacement(entry.pod_uid)).containers

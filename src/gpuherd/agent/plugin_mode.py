@@ -12,16 +12,19 @@ from msgspec.structs import replace
 
 from gpuherd.agent.fractions import Fractions
 from gpuherd.agent.hardware import Hardware
+from gpuherd.agent.health import Health
 from gpuherd.agent.plain_slots import PlainSlots, placements
 from gpuherd.agent.runtime import RuntimeCheck
 from gpuherd.agent.slot_holders import SlotHolders
 from gpuherd.agent.state import Serving, StateFile
+from gpuherd.health.taints import with_health
 from gpuherd.kubelet.device_checkpoint import Entry
 from gpuherd.kubelet.device_plugin import DevicePlugins, rival_resources
 from gpuherd.model.api import HerdNodeSpec, HerdNodeStatus, PluginStatus
 from gpuherd.model.errors import HerdError
+from gpuherd.model.taints import DRAIN
 from gpuherd.pools.gpu_status import gpu_statuses
-from gpuherd.sharing.slots import Slots, is_fractional, slots
+from gpuherd.sharing.slots import Slots, device_of, is_fractional, slots, tainted_devices
 from gpuherd.support.folders import watch_folders
 from gpuherd.support.tasks import wait_for_event
 
@@ -40,6 +43,7 @@ class PluginMode:
         self,
         state: StateFile,
         hardware: Hardware,
+        health: Health,
         runtime: RuntimeCheck,
         plain: PlainSlots,
         fractions: Fractions,
@@ -57,12 +61,14 @@ class PluginMode:
         self.holders = SlotHolders(folder, kubelet_dir, self.plugins.list_again)
         self._state = state
         self._hardware = hardware
+        self._health = health
         self._runtime = runtime
         self._claims_held = claims_held
         self._folder = folder
         self._on_change = on_change
         self._rivals: set[str] = set()
         self._holds_outdated_slots = False
+        self._healthy_slots: dict[str, int] = {}
         self._began = asyncio.Event()
 
     @property
@@ -79,6 +85,7 @@ class PluginMode:
             rivals=rivals,
             vendors=self._hardware.inventory.vendors,
             placements=tuple(sorted(records, key=lambda record: record.uid)),
+            healthy_slots=self._healthy_slots,
         )
 
     def served_by(self, spec: HerdNodeSpec) -> tuple[str, ...]:
@@ -97,6 +104,8 @@ class PluginMode:
                     self._on_change()
                     if self.holders.error:
                         raise HerdError(self.holders.error)
+                    if self._holds_outdated_slots:
+                        await self.holders.refresh()
                     doubtful = self.fractions.clean_up({entry.pod_uid for entry in self.holders.entries})
                     if doubtful - asked:
                         await self.holders.refresh(surely=True)
@@ -117,11 +126,7 @@ class PluginMode:
                 await self.holders.refresh()
 
     def follow(self, reported: HerdNodeStatus) -> None:
-        """The last report makes up for a lost state file. A new HerdNode is the way to forget lost GPUs."""
-        if self.serving and not reported.conditions:
-            self.serving = replace(
-                self.serving, gpus=tuple(gpu for gpu in self.serving.gpus if gpu.health != "Lost")
-            )
+        """The last report makes up for a lost state file."""
         self.update(reported.device_plugin.resources)
 
     def update(self, reported: Sequence[str] = ()) -> None:
@@ -179,16 +184,14 @@ class PluginMode:
 
     def _serving(self, settings: HerdNodeSpec) -> Serving:
         """Until the first scan, the GPUs of the last run are listed: the kubelet does not wait."""
-        earlier = self.serving.gpus if self.serving else ()
+        earlier = self._health.known(self.serving.gpus) if self.serving else ()
         closed = self.blocker or (settings.fractional and self._runtime.problem)
         if not self._hardware.scanned.is_set():
-            return Serving(
-                settings, tuple(replace(gpu, max_shares=0) for gpu in earlier) if closed else earlier
-            )
-        shares = 0 if closed else settings.max_shares
-        return Serving(
-            settings, gpu_statuses(settings, self._hardware.inventory_for(settings), earlier, shares)
-        )
+            gpus = tuple(replace(gpu, max_shares=0) for gpu in earlier) if closed else earlier
+        else:
+            shares = 0 if closed else settings.max_shares
+            gpus = gpu_statuses(settings, self._hardware.inventory_for(settings), earlier, shares)
+        return Serving(settings, with_health(gpus, self._health.faults, self._health.settings))
 
     def _slots(self, serving: Serving | None, entries: list[Entry]) -> Slots:
         if not serving:
@@ -198,9 +201,17 @@ class PluginMode:
             held[entry.resource].update(entry.ids)
         listed = slots(serving.settings, serving.gpus, held)
         unheld = slots(serving.settings, serving.gpus, {})
+        tainted, draining = tainted_devices(serving.gpus), tainted_devices(serving.gpus, DRAIN)
         self._holds_outdated_slots = any(
-            len(same) != len(unheld.get(name, ())) for name, same in listed.items()
+            len(same) != len(unheld.get(name, ()))
+            or not tainted.isdisjoint(map(device_of, held.get(name, ())))
+            for name, same in listed.items()
         )
+        self._healthy_slots = {
+            name: sum(slot.healthy and device_of(slot.id) not in draining for slot in listed[name])
+            for name in sorted({gpu.resource for gpu in serving.gpus if gpu.taints} & listed.keys())
+            if not serving.settings.fractional
+        }
         return listed
 
 

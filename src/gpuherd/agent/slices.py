@@ -9,8 +9,9 @@ from gpuherd.kube.informer import Informer
 from gpuherd.model.dra import DRIVER, Device, ResourceSlice, SlicePool, SliceSpec
 from gpuherd.model.gpu import Gpu
 from gpuherd.model.meta import ObjectMeta, OwnerReference
+from gpuherd.model.taints import CORDON, NO_SCHEDULE, Taint
 from gpuherd.model.versions import KubeVersion
-from gpuherd.sharing.devices import Layout, layout
+from gpuherd.sharing.devices import Layout, Taints, layout
 
 log = logging.getLogger(__name__)
 
@@ -25,29 +26,54 @@ class Slices:
         self.informer = Informer(client, selection, lambda _: on_change(), recheck_absent=1800)
         # By slice: what was last sent, and what the server made of it. Sending it again would not help.
         self._stored_as: dict[str, tuple[Devices, Devices]] = {}
+        self._keeps_taints: bool | None = None
+
+    def recheck(self) -> None:
+        """The server may be back with other APIs or other gates."""
+        self.informer.recheck()
+        self._keeps_taints = None
 
     async def offer(
         self,
         gpus: list[Gpu],
+        taints: Taints,
         max_shares: int | None,
         version: KubeVersion,
         owners: tuple[OwnerReference, ...],
         shares_dropped: bool,
     ) -> bool:
-        """Publish the GPUs, whole with no `max_shares`, and say whether the cluster cannot share them."""
+        """Publish the GPUs, whole with no `max_shares`, and say whether the cluster cannot share them.
+
+        Where the cluster has no device taints, a GPU that should have one is withdrawn.
+        """
+        if any(taints.get(gpu.name) for gpu in gpus) and not await self._taints_are_kept():
+            gpus = [gpu for gpu in gpus if not taints.get(gpu.name)]
         wants_shares = bool(gpus and max_shares)
-        whole = layout(gpus, None, version)
+        whole = layout(gpus, None, version, taints)
+        if shares_dropped and max_shares and self._match(whole):
+            return True
         if wants_shares:
-            if shares_dropped and self._match(whole):
-                return True
-            shared = layout(gpus, max_shares, version)
+            shared = layout(gpus, max_shares, version, taints)
             if not self._match(shared):
                 await self._publish(shared, owners)
             if self._shareable:
                 return False
         if not self._match(whole):
             await self._publish(whole, owners)
-        return wants_shares
+        return wants_shares or bool(shares_dropped and max_shares)
+
+    async def _taints_are_kept(self) -> bool:
+        """Ask by a dry run. A real write would put a sick GPU back on offer, if only for a moment."""
+        if self._keeps_taints is None:
+            devices = (Device("probe", taints=(Taint(CORDON, NO_SCHEDULE),)),)
+            spec = SliceSpec(DRIVER, SlicePool(self._node, 1, 1), self._node, devices)
+            probe = ResourceSlice(metadata=ObjectMeta(self._name("probe")), spec=spec)
+            self._keeps_taints = bool((await self._client.create(probe, dry_run=True)).spec.devices[0].taints)
+            if not self._keeps_taints:
+                log.info(
+                    "the DRADeviceTaints feature gate is off, so a GPU that is out of service is withdrawn"
+                )
+        return self._keeps_taints
 
     @property
     def _shareable(self) -> bool:
@@ -87,11 +113,21 @@ class Slices:
                 metadata = ObjectMeta(name=name, owner_references=owners)
                 written = await self._client.create(ResourceSlice(metadata=metadata, spec=spec))
             self._stored_as[name] = devices, self.informer.remember(written).spec.devices
+            if any(
+                sent.taints and not kept.taints
+                for sent, kept in zip(devices, written.spec.devices, strict=False)
+            ):
+                self._keeps_taints = (
+                    False  # the API servers differ; the write's own event brings the withdrawal
+                )
         log.info("published %d ResourceSlice(s), generation %d", len(layout), generation)
 
     def _named(self, layout: Layout) -> dict[str, Devices]:
+        return {self._name(str(index)): devices for index, devices in enumerate(layout)}
+
+    def _name(self, suffix: str) -> str:
         """Fixed names, so that a create whose answer was lost cannot leave a duplicate."""
         stem = self._node
         if len(stem) > 200:
             stem = stem[:200].rstrip(".-") + "-" + hashlib.sha256(stem.encode()).hexdigest()[:16]
-        return {f"{stem}-{DRIVER}-{index}": devices for index, devices in enumerate(layout)}
+        return f"{stem}-{DRIVER}-{suffix}"

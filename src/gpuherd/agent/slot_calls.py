@@ -10,7 +10,14 @@ from gpuherd.kubelet.device_plugin import Allocation
 from gpuherd.model.errors import HerdError
 from gpuherd.model.resources import GPU_RESOURCE
 from gpuherd.sharing.edits import monitoring_edits
-from gpuherd.sharing.slots import device_of, is_fractional, monitoring_resource, overfull, preferred
+from gpuherd.sharing.slots import (
+    device_of,
+    is_fractional,
+    monitoring_resource,
+    overfull,
+    preferred,
+    tainted_devices,
+)
 
 
 class SlotCalls:
@@ -26,11 +33,12 @@ class SlotCalls:
     def prefer(self, available: Sequence[str], required: Sequence[str], size: int) -> list[str]:
         if not (serving := self._mode.serving):
             return []
-        held = self._held() - set(available)
+        held, tainted = self._held() - set(available), tainted_devices(serving.gpus)
         roomy = [
             one
             for one in available
-            if one in required or not overfull([one], held, serving.settings.max_shares)
+            if one in required
+            or not (device_of(one) in tainted or overfull([one], held, serving.settings.max_shares))
         ]
         islands = {
             gpu.plugin.device_id: gpu.link_group or gpu.numa_node for gpu in self._hardware.usable.values()
@@ -48,6 +56,9 @@ class SlotCalls:
             raise HerdError("the node's pool has just changed; create the pod again")
         if full := overfull(ids, self._held(), settings.max_shares):
             raise HerdError(f"pods from before the pool was changed still fill GPU {device_of(full)}")
+        if tainted := tainted_devices(gpus).intersection(map(device_of, ids)):
+            self._mode.plugins.list_again()  # the kubelet then shows that the slot's last pod has gone
+            raise HerdError(f"GPU {min(tainted)} is out of service; see `gpuherd get gpus -o wide`")
         self._holders.note_allocation()
         if settings.fractional:
             return self._mode.fractions.allocate()

@@ -13,6 +13,7 @@ from gpuherd.model.api import GpuStatus, HerdNodeSpec
 from gpuherd.model.claims import PreparedClaim
 from gpuherd.model.codec import Record, decode, encode
 from gpuherd.model.errors import HerdError
+from gpuherd.model.faults import CardRecords
 from gpuherd.model.placement import AdmittedPod
 from gpuherd.support.files import write_atomically
 
@@ -38,6 +39,7 @@ class State(_Versioned, frozen=True):
     serving: Serving | None = None
     resources: tuple[str, ...] = ()  # those of the kubelet's that we have registered
     pods: dict[str, AdmittedPod] = msgspec.field(default_factory=dict)  # by UID
+    cards: CardRecords = CardRecords()
 
 
 class StateFile:

@@ -11,23 +11,28 @@ from gpuherd.cli.output import print_table
 from gpuherd.cli.progress import steps
 from gpuherd.kube.credentials import Credentials
 from gpuherd.lab.demo import Outcome, requests, run_pods
+from gpuherd.lab.demo_fault import POOL, fail_and_recover
 from gpuherd.lab.lab import Lab, Plan, state_dir
 
 
 @click.command()
 def demo() -> None:
-    """Run pods on whole GPUs and on halves, in a lab of its own.
+    """Run pods on whole GPUs and on halves, and move one off a sick GPU.
 
     The cluster is real and the GPUs are simulated. Nothing is left behind but cached downloads.
 
     Example: gpuherd demo
     """
     warn_if_no_kubelets()
-    with steps() as progress, Lab.temporary(state_dir() / f"demo-{os.getpid()}", Plan(), progress) as lab:
+    with (
+        steps() as progress,
+        Lab.temporary(state_dir() / f"demo-{os.getpid()}", Plan(pool=POOL), progress) as lab,
+    ):
         wanted = requests()
         progress(f"Submitting {len(wanted)} pods: for each vendor, a whole GPU and two halves")
         outcomes = run_pods(lab, wanted)
         gpus = asyncio.run(read_gpus(Credentials.find(str(lab.kubeconfig))))
+        scenes = fail_and_recover(lab, progress)
         progress("Taking the lab down")
 
     _heading("Who got which simulated GPU (gpuherd get gpus)")
@@ -35,6 +40,8 @@ def demo() -> None:
     _heading("What each container sees in /dev" if lab.config.kubelets else "Where each pod was placed")
     rows = [("POD", "ASKED FOR", "GPU", "SEES"), *map(_row, outcomes)]
     print_table(row if lab.config.kubelets else row[:3] for row in rows)
+    _heading("What happened when a simulated GPU failed (onFault: Evict)")
+    print_table((f"{scene.seconds:4.1f} s", scene.text) for scene in scenes)
     click.echo("\nFor a cluster like this to explore: gpuherd lab up")
 
 

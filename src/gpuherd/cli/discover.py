@@ -20,6 +20,7 @@ _INTERNAL = (
     "pci_class",
     "pci_path",
     "plugin",
+    "serial",
     "toolkit_edits",
 )
 

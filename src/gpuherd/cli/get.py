@@ -4,18 +4,16 @@ import asyncio
 
 import click
 
+from gpuherd.admin.fleet import labelled, list_own
 from gpuherd.admin.survey import slot_pods
 from gpuherd.cli import options
 from gpuherd.cli.output import complain, print_data, print_table, size
 from gpuherd.kube.client import Client, Selection
 from gpuherd.kube.credentials import Credentials
-from gpuherd.kube.errors import ApiError
 from gpuherd.model.api import HerdNode
 from gpuherd.model.codec import to_plain
-from gpuherd.model.core import Node
 from gpuherd.model.dra import ResourceClaim
-from gpuherd.model.errors import HerdError, InputError
-from gpuherd.model.install import NOT_INSTALLED
+from gpuherd.model.taints import CORDON, DRAIN, FAULT
 from gpuherd.sharing.usage import GpuUsage, usage
 
 _PODS_SHOWN = 2
@@ -60,15 +58,9 @@ def gpus(
 
 async def read_gpus(credentials: Credentials, selector: str = "", namespace: str = "") -> list[GpuUsage]:
     async with Client(credentials, "cli") as client:
-        try:
-            nodes = await client.list(Selection(HerdNode))
-        except ApiError as error:
-            raise (HerdError(NOT_INSTALLED) if error.not_found else error) from None
+        nodes = list((await list_own(client, HerdNode)).values())
         if selector:
-            try:
-                chosen = {node.name for node in await client.list(Selection(Node, labels=selector))}
-            except ApiError as error:
-                raise InputError(f"--selector: {error}") if error.code == 400 else error from None
+            chosen = await labelled(client, selector)
             nodes = [node for node in nodes if node.name in chosen]
         claims = await client.list_if_served(Selection(ResourceClaim, namespace))
         return usage(nodes, claims, await slot_pods(client, nodes, namespace))
@@ -92,6 +84,14 @@ def print_gpus(found: list[GpuUsage], *, wide: bool = False, headers: bool = Tru
     print_table(row if wide else row[:6] for row in rows)
 
 
+def _health(gpu: GpuUsage) -> str:
+    """As `kubectl get nodes` has it: Healthy,Cordoned."""
+    words = {FAULT: "", CORDON: "Cordoned", DRAIN: "Drained" if not gpu.pods else "Draining"}
+    return ",".join(
+        filter(None, dict.fromkeys((gpu.health, *(words.get(one.key, "Tainted") for one in gpu.taints))))
+    )
+
+
 def _row(gpu: GpuUsage, wide: bool) -> tuple[object, ...]:
     shares = f"{gpu.allocated_shares}/{gpu.max_shares}"
     memory = gpu.memory_bytes and f"{size(gpu.allocated_memory_bytes)}/{size(gpu.memory_bytes)}"
@@ -100,7 +100,7 @@ def _row(gpu: GpuUsage, wide: bool) -> tuple[object, ...]:
     return (
         gpu.node,
         gpu.name,
-        gpu.health,
+        _health(gpu),
         shares,
         memory,
         pods,

@@ -8,10 +8,12 @@ import click
 from gpuherd.cli import options
 from gpuherd.cli.output import complain, print_data, print_table
 from gpuherd.cli.progress import steps
+from gpuherd.lab.faults import KINDS
 from gpuherd.lab.lab import KUBERNETES, Lab, Plan, state_dir, why_no_kubelets
+from gpuherd.lab.node import LabNode
 from gpuherd.lab.process import Process
 from gpuherd.lab.teardown import MARKER, take_down
-from gpuherd.model.errors import HerdError
+from gpuherd.model.errors import HerdError, InputError
 
 _POOLS: dict[str, dict[str, object]] = {
     "DRA": {},
@@ -35,6 +37,20 @@ def warn_if_no_kubelets() -> None:
         complain(f"No kubelets ({reason}): pods will be placed on GPUs, but not started.")
 
 
+def _running(folder: Path) -> Lab:
+    if not (folder / MARKER).exists():
+        raise HerdError(f"no lab is up in {folder}; start one with `gpuherd lab up`")
+    return Lab(folder)
+
+
+def _gpu(folder: Path, target: str) -> tuple[LabNode, str]:
+    found, (name, _, gpu) = _running(folder), target.partition("/")
+    nodes = sorted(path.name for path in folder.glob("nodes/*"))
+    if name not in nodes or not gpu:
+        raise InputError(f"{target!r} is not NODE/GPU with one of the lab's nodes: {', '.join(nodes)}")
+    return found.node(name), gpu
+
+
 @click.group()
 def lab() -> None:
     """Run a real local cluster with simulated GPUs."""
@@ -52,6 +68,9 @@ def lab() -> None:
     help="The version to run.",
 )
 @click.option("--mode", type=click.Choice(list(_POOLS)), default="DRA", help="How its pool offers the GPUs.")
+@click.option(
+    "--on-fault", type=click.Choice(["Report", "Taint", "Evict"]), default="Taint", help="Its pool's onFault."
+)
 @click.option("--default-gates", is_flag=True, help="Leave DRA's alpha feature gates off.")
 @click.option(
     "--image",
@@ -60,7 +79,13 @@ def lab() -> None:
 )
 @click.option("--no-install", is_flag=True, help="With --image: load it, and leave installing to you.")
 def up(
-    folder: Path, kubernetes: str, mode: str, default_gates: bool, image: Path | None, no_install: bool
+    folder: Path,
+    kubernetes: str,
+    mode: str,
+    on_fault: str,
+    default_gates: bool,
+    image: Path | None,
+    no_install: bool,
 ) -> None:
     """Start the lab, with an Intel, an NVIDIA and an AMD node.
 
@@ -71,7 +96,7 @@ def up(
     if not image:
         warn_if_no_kubelets()
     plan = Plan(
-        pool=_POOLS[mode],
+        pool=_POOLS[mode] | {"onFault": on_fault},
         extender=not image,
         kubernetes=kubernetes,
         dra_gates=not default_gates,
@@ -96,6 +121,34 @@ def down(folder: Path) -> None:
     complain("The lab is down." if take_down(folder) else f"No lab is up in {folder}.")
 
 
+@lab.command(epilog=f"KIND is one of {', '.join(KINDS)}.")
+@click.argument("target", metavar="NODE/GPU")
+@click.argument("kind")
+@_folder
+def fault(target: str, kind: str, folder: Path) -> None:
+    """Break a simulated GPU.
+
+    Example: gpuherd lab fault nvidia/gpu-0000-07-00-0 xid-79
+    """
+    node, gpu = _gpu(folder, target)
+    node.fault(gpu, kind)
+    complain(f"The simulated GPU now shows {kind}. `gpuherd get gpus` tells what came of it.")
+
+
+@lab.command()
+@click.argument("target", metavar="NODE/GPU")
+@click.option("--replace", is_flag=True, help="Put another card of the same model in its slot.")
+@_folder
+def mend(target: str, replace: bool, folder: Path) -> None:
+    """Make a simulated GPU well again.
+
+    Example: gpuherd lab mend nvidia/gpu-0000-07-00-0
+    """
+    node, gpu = _gpu(folder, target)
+    node.mend(gpu, swap=replace)
+    complain("The simulated GPU is well again.")
+
+
 @lab.command()
 @_folder
 @options.output
@@ -104,9 +157,7 @@ def status(folder: Path, output: str | None) -> None:
 
     Example: gpuherd lab status
     """
-    if not (folder / MARKER).exists():
-        raise HerdError(f"no lab is up in {folder}; start one with `gpuherd lab up`")
-    found = Lab(folder)
+    found = _running(folder)
     running = {process.name: process.running for process in Process.all(folder)}
     facts = {
         "kubernetes": found.config.kubernetes,

@@ -9,7 +9,22 @@ from gpuherd import __version__
 from gpuherd.cli.output import complain
 from gpuherd.model.errors import HerdError, InputError
 
-_COMMANDS = ("agent", "controller", "demo", "discover", "doctor", "get", "lab", "status", "uninstall")
+_COMMANDS = (
+    "agent",
+    "breaker",
+    "clear",
+    "controller",
+    "cordon",
+    "demo",
+    "discover",
+    "doctor",
+    "drain",
+    "get",
+    "lab",
+    "status",
+    "uncordon",
+    "uninstall",
+)
 
 
 class _Commands(click.Group):

@@ -51,7 +51,10 @@ def address(_: click.Context, __: click.Parameter, value: str | None) -> tuple[s
 
 
 health_address = click.option(
-    "--health-address", metavar="HOST:PORT", callback=address, help="Serve /healthz and /readyz here."
+    "--health-address",
+    metavar="HOST:PORT",
+    callback=address,
+    help="Serve /healthz, /readyz and /metrics here.",
 )
 observe_only = click.option(
     "--observe-only", is_flag=True, help="Report GPUs but offer none, whatever the pools say."

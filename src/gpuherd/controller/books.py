@@ -7,11 +7,11 @@ from collections.abc import Callable, Collection
 from itertools import filterfalse, repeat
 from typing import TypeVar
 
-from gpuherd.kube.client import Client, Selection
+from gpuherd.controller.pods import GpuPods
 from gpuherd.kube.informer import Informer
 from gpuherd.model.api import HerdNode
-from gpuherd.model.core import UNENDED_PODS, Node, Pod
-from gpuherd.sharing.books import Holder, Ledger, closed_to, ledger_of, recorded_holders, trimmed
+from gpuherd.model.core import Node, Pod
+from gpuherd.sharing.books import Holder, Ledger, closed_to, ledger_of, recorded_holders
 from gpuherd.sharing.demand import Demand
 from gpuherd.sharing.fit import Verdict, rate, rate_all
 from gpuherd.sharing.room import Room
@@ -61,8 +61,9 @@ class Promises:
 class Books:
     """A pod counts until it has ended or is gone, not merely until it is told to end."""
 
-    def __init__(self, client: Client, nodes: Informer[Node], herd_nodes: Informer[HerdNode]) -> None:
-        self.pods = Informer(client, Selection(Pod, fields=UNENDED_PODS), self._pod_changed, trim=trimmed)
+    def __init__(self, pods: GpuPods, nodes: Informer[Node], herd_nodes: Informer[HerdNode]) -> None:
+        self.pods = pods.informer
+        pods.listeners.append(self._pod_changed)
         self.binding = Promises(self.node_changed)
         self.nominated = Promises(self.node_changed)  # these yield to a pod of higher priority
         self.listeners: list[Callable[[str], None]] = []  # told of each node whose books have changed
@@ -160,6 +161,8 @@ class Books:
 
     def _pod_changed(self, changed: Pod) -> None:
         uid, node, pod = changed.metadata.uid, changed.spec.node_name, self.current(changed)
+        if not changed.spec.containers:
+            return  # it has only claims
         if pod is not None and pod is not changed:
             return  # its earlier form; the new one follows
         if node or not pod:

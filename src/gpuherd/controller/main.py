@@ -4,17 +4,21 @@ import asyncio
 import logging
 import secrets
 import socket
-from collections import defaultdict
+from collections import Counter, defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from typing import Any
+from typing import Any, get_args
 
 from msgspec.structs import replace
 
 from gpuherd.controller.extender.server import Ports
+from gpuherd.controller.faults.main import Faults
 from gpuherd.controller.intel_plugins import IntelPlugins
+from gpuherd.controller.pods import GpuPods
 from gpuherd.controller.queue import WorkQueue
 from gpuherd.controller.slot_pools import SlotPools
+from gpuherd.health.drivers import nvidia_pause
 from gpuherd.kube.access import PermissionCheck
 from gpuherd.kube.client import Client, Selection
 from gpuherd.kube.credentials import Credentials
@@ -22,7 +26,7 @@ from gpuherd.kube.election import Election
 from gpuherd.kube.errors import KubeError
 from gpuherd.kube.informer import Informer
 from gpuherd.model import permissions
-from gpuherd.model.api import MISSING_PERMISSION, READY, GpuPool, GpuPoolSpec, HerdNode, Mode
+from gpuherd.model.api import MISSING_PERMISSION, READY, GpuPool, GpuPoolSpec, Health, HerdNode, Mode
 from gpuherd.model.core import Node
 from gpuherd.model.dra import DRIVER, DeviceClass, SliceSummary
 from gpuherd.model.install import LEASE_NAME
@@ -31,6 +35,7 @@ from gpuherd.pools.membership import claimants, node_spec, observing, rivals
 from gpuherd.pools.pool_status import Member, pool_status, with_condition, without_agent
 from gpuherd.sharing.devices import DEVICE_CLASS
 from gpuherd.sharing.steering import steering_labels
+from gpuherd.support.metrics import Family
 from gpuherd.support.probes import Address, serve_probes
 
 log = logging.getLogger(__name__)
@@ -52,7 +57,7 @@ class Options:
 async def run_controller(options: Options, credentials: Credentials) -> None:
     async with Client(credentials, "controller") as client:
         controller = Controller(client, options, credentials.access.server)
-        async with serve_probes(options.health_address, controller.why_unready):
+        async with serve_probes(options.health_address, controller.why_unready, controller.metrics):
             await controller.run()
 
 
@@ -88,18 +93,30 @@ class Controller:
             self._informers.append(self._plugins.informer)
             self._queues.append(self._plugins.queue)
         self._slots: SlotPools | None = None
+        self._faults: Faults | None = None
+        self._pods = GpuPods(client)
         identity = f"{socket.gethostname()}_{secrets.token_hex(4)}"
         if not options.observe_only:
             self._slots = SlotPools(
                 client,
                 self._nodes,
                 self._herd_nodes,
+                self._pods,
                 self._writer,
                 options.ports,
                 options.namespace,
                 api_server,
             )
-            self._informers += self._slots.informers
+            self._faults = Faults(
+                client,
+                self._nodes,
+                self._herd_nodes,
+                self._pods,
+                self._writer,
+                self._node_queue.add,
+                self._report_soon,
+            )
+            self._informers += self._slots.informers + self._faults.informers
             identity += self._slots.peer_address and f"@{self._slots.peer_address}"  # where standbys find it
         self._election = Election(client, ObjectMeta(name=LEASE_NAME, namespace=options.namespace), identity)
         enabled = permissions.features(
@@ -118,14 +135,22 @@ class Controller:
         )
         return self._permissions.why_unready or cause
 
+    def metrics(self) -> Iterator[Family]:
+        gpus = Counter(gpu.health for node in self._herd_nodes.items.values() for gpu in node.status.gpus)
+        samples: dict[tuple[str, ...], float] = {(health,): gpus[health] for health in get_args(Health)}
+        yield Family("gpuherd_gpus", "The cluster's GPUs.", ("health",), samples)
+        yield from self._faults.metrics() if self._faults else ()
+
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._permissions.run())
             tasks.create_task(self._refusal_queue.work())
             for informer in self._informers:
                 tasks.create_task(informer.run())
-            if self._slots:
+            if self._slots and self._faults:
+                tasks.create_task(self._pods.run())
                 tasks.create_task(self._slots.run(self._election))
+                tasks.create_task(self._faults.view.run())
             # Half a picture would look like nodes without a pool, and withdraw their GPUs.
             for informer in self._informers:
                 await informer.synced.wait()
@@ -138,8 +163,9 @@ class Controller:
         async with asyncio.TaskGroup() as tasks:
             for queue in self._queues:
                 tasks.create_task(queue.work())
-            if self._slots:
+            if self._slots and self._faults:
                 tasks.create_task(self._slots.lead())
+                tasks.create_task(self._faults.lead())
             while True:
                 self._class_queue.add(DRIVER)  # an upgrade can bring the API, and no event tells of that
                 await asyncio.sleep(_RECHECK_DRA)
@@ -160,6 +186,8 @@ class Controller:
         self._node_queue.add(node.name)
         if self._slots:
             self._slots.node_changed(node)
+        if self._faults and isinstance(node, HerdNode):
+            self._faults.report_changed(node)
         self._report_soon()
 
     def _pool_changed(self, pool: GpuPool) -> None:
@@ -191,7 +219,9 @@ class Controller:
             return  # the garbage collector removes its HerdNode
         pools = claimants(node, self._pools.items.values(), present)
         served_by = rivals(node, self._slice_drivers.get(name, {}).values(), present)
-        spec = node_spec(pools, served_by, present)
+        spec = replace(node_spec(pools, served_by, present), nvidia_pause=nvidia_pause(node.metadata.labels))
+        if self._faults:
+            spec = self._faults.with_orders(name, spec)
         if self._observe_only:
             spec = observing(spec)
         elif spec.fractional:
@@ -223,6 +253,7 @@ class Controller:
         agentless = without_agent({name: self._herd_nodes.items.get(name) for name in self._nodes.items})
         for pool in pools:
             findings = self._plugins.conditions(pool, members[pool.name]) if self._plugins else []
+            findings += self._faults.conditions(pool) if self._faults else ()
             status = pool_status(
                 pool, members[pool.name], datetime.now(UTC), findings + self._refusals, agentless
             )

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from gpuherd.controller.books import Books
-from gpuherd.controller.events import tell
 from gpuherd.controller.queue import WorkQueue
 from gpuherd.kube.client import Client
+from gpuherd.kube.events import tell
 from gpuherd.kube.informer import Informer
 from gpuherd.model.api import HerdNode
 from gpuherd.model.core import Node, Pod

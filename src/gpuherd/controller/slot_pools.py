@@ -4,12 +4,14 @@ import asyncio
 from collections.abc import Callable
 from typing import Any
 
+from gpuherd.controller.allocatable import Allocatable
 from gpuherd.controller.books import Books
 from gpuherd.controller.extender.certificates import Certificates
 from gpuherd.controller.extender.server import Ports, Server
 from gpuherd.controller.extender.verbs import Extender
 from gpuherd.controller.node_writer import NodeWriter
 from gpuherd.controller.placements import Placements, repeats_a_gpu
+from gpuherd.controller.pods import GpuPods
 from gpuherd.kube.client import Client
 from gpuherd.kube.election import Election
 from gpuherd.kube.informer import Informer
@@ -22,13 +24,12 @@ _WORKERS = 8
 
 
 class SlotPools:
-    """The cluster's pods are watched only from when something needs them."""
-
     def __init__(
         self,
         client: Client,
         nodes: Informer[Node],
         herd_nodes: Informer[HerdNode],
+        pods: GpuPods,
         writer: Callable[[], Client],
         ports: Ports,
         namespace: str,
@@ -36,7 +37,7 @@ class SlotPools:
     ) -> None:
         self._nodes = nodes
         self._herd_nodes = herd_nodes
-        self._books = Books(client, nodes, herd_nodes)
+        self._books = Books(pods, nodes, herd_nodes)
         self._node_writer = NodeWriter(nodes, self._marks, writer)
         self._placements = Placements(self._books, nodes, herd_nodes, writer)
         self._extender = Extender(client, self._books, writer)
@@ -44,7 +45,8 @@ class SlotPools:
             client, namespace, bool(ports.webhook_address), writer, self._secret_changed
         )
         self._server = Server(ports, api_server, self._certificates.identity) if ports else None
-        self._pods_needed = asyncio.Event()
+        self._allocatable = Allocatable(nodes, herd_nodes, writer)
+        self._pods_needed = pods.needed
         self._synced = asyncio.Event()
         self.peer_address = self._server.peer_address if self._server else ""
         self.informers: list[Informer[Any]] = self._certificates.informers if ports.use_secret else []
@@ -58,6 +60,8 @@ class SlotPools:
     def node_changed(self, node: Node | HerdNode) -> None:
         self._node_writer.queue.add(node.name)
         self._books.node_changed(node.name)
+        if isinstance(node, HerdNode):
+            self._allocatable.report_changed(node)
         if isinstance(node, HerdNode) and not self._pods_needed.is_set():
             plugin = node.status.device_plugin
             if plugin.slots == "Fractional" or any(map(repeats_a_gpu, plugin.placements)):
@@ -67,9 +71,7 @@ class SlotPools:
         async with asyncio.TaskGroup() as tasks:
             if self._server:
                 tasks.create_task(self._server.run(self._extender, election, self._synced))
-            else:
-                await self._pods_needed.wait()
-            tasks.create_task(self._books.pods.run())
+                self._pods_needed.set()
             for informer in (self._books.pods, self._nodes, self._herd_nodes):
                 await informer.synced.wait()
             self._synced.set()
@@ -81,6 +83,7 @@ class SlotPools:
             tasks.create_task(self._certificates.queue.work())
             for _ in range(_WORKERS):
                 tasks.create_task(self._node_writer.queue.work())
+                tasks.create_task(self._allocatable.queue.work())
             await self._synced.wait()
             for _ in range(_WORKERS):
                 tasks.create_task(self._placements.queue.work())

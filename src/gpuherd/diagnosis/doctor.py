@@ -17,6 +17,7 @@ def diagnose(survey: Survey, now: datetime) -> list[Finding]:
         install.missing_permissions,
         install.unconfined_agents,
         install.unprotected_placements,
+        install.unguarded_claims,
         install.unready_components,
         partial(install.no_leader, now=now),
         nodes.pool_problems,

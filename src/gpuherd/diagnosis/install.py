@@ -124,6 +124,12 @@ def unprotected_placements(survey: Survey) -> Iterator[Finding]:
         yield Finding("PlacementsUnprotected", message, APPLY_AGAIN)
 
 
+def unguarded_claims(survey: Survey) -> Iterator[Finding]:
+    if any(node.spec.mode == "DRA" for node in survey.of(HerdNode)) and not _is_enforced(survey, "claims"):
+        message = "a shared claim could stay on a sick GPU: its admission policy is missing or not enforced"
+        yield Finding("ClaimsUnguarded", message, APPLY_AGAIN)
+
+
 def unconfined_agents(survey: Survey) -> Iterator[Finding]:
     enforced = _is_enforced(survey, "agent")
     risk = "an agent could write other nodes' objects"

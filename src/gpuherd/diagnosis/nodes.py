@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterator
+from typing import Literal
 
 from gpuherd.diagnosis.findings import Finding
 from gpuherd.diagnosis.install import APPLY_AGAIN
@@ -11,11 +12,12 @@ from gpuherd.model import api
 from gpuherd.model.api import GpuPool, HerdNode
 from gpuherd.model.core import Lease, Node
 from gpuherd.model.dra import SliceSummary
-from gpuherd.model.gpu import NO_NVIDIA_DRIVER, lacks_driver
+from gpuherd.model.gpu import NO_NVIDIA_DRIVER, gpu_name, lacks_driver
 from gpuherd.model.install import LEASE_NAME, UNINSTALL_ANNOTATION
 from gpuherd.model.intel import GpuDevicePlugin
 from gpuherd.model.meta import find_condition
 from gpuherd.model.runtime import Runtime
+from gpuherd.model.taints import CORDON, DRAIN
 from gpuherd.pools.intel_plugin import INVALID_PLUGIN, POOL_PREFIX, source_of
 from gpuherd.pools.membership import claimants, rivals
 from gpuherd.pools.pool_status import without_agent
@@ -26,6 +28,11 @@ _FIXES = {
     api.NOT_REGISTERED: "set the chart's kubeletDir to the kubelet's --root-dir, and see the kubelet's log",
     api.PUBLISH_FAILED: "see the agent's log, and any admission policy or quota that the message names",
     api.DRA_NOT_SERVED: "set mode DevicePlugin, or use Kubernetes 1.34 or later with DRA on",
+}
+_EVICTION_FIXES = {
+    api.BREAKER_OPEN: "find what the faults have in common and mend it, then `gpuherd breaker reset`",
+    api.EVICTION_BLOCKED: "remove that cause, or delete the pod; the eviction is tried again and again",
+    api.WOULD_EVICT: "if that is what should happen, set the pool's onFault to Evict",
 }
 _LABELLERS = {
     "nfd.node.kubernetes.io/feature-labels": "node-feature-discovery",
@@ -71,10 +78,17 @@ def _reported(node: HerdNode, excused: bool) -> Iterator[Finding]:
             yield Finding("GpuWithoutDriver", problem, fix)
         else:
             yield Finding("GpuProblem", problem, "look it up under Problems in docs/discovery.md")
-    for gpu in (gpu for gpu in status.gpus if gpu.health == "Lost"):
-        yield Finding(
-            "GpuLost", f"{gpu.name}: {gpu.message}", "repair it; if it is gone for good, delete the HerdNode"
-        )
+    for card, gpu in {gpu_name(gpu.card): gpu for gpu in status.gpus}.items():
+        clear = f"`gpuherd clear NODE/{card}`"
+        if gpu.health == "Lost":
+            yield Finding("GpuLost", f"{card}: {gpu.message}", f"repair it; if it is gone for good, {clear}")
+        elif fault := gpu.fault:
+            fix = f"mend it, then {clear}" if fault.latched else "mend it; it then comes back by itself"
+            yield Finding("GpuFault", f"{card} has the fault {fault.kind}: {fault.message}", fix)
+    for order in node.spec.taints:
+        lift = "`gpuherd uncordon`" if order.taint.key in (CORDON, DRAIN) else "delete the rule"
+        message = f"{order.gpu or 'every GPU'} is {order.reason}"
+        yield Finding("OutOfService", message, f"when it may serve again, {lift}", severity="note")
 
 
 def _split(code: str, text: str) -> Finding:
@@ -152,6 +166,10 @@ def pool_problems(survey: Survey) -> Iterator[Finding]:
         for found in pool.status.conditions if pool.status else ():
             if found.reason == INVALID_PLUGIN:
                 yield Finding(INVALID_PLUGIN, found.message, edit)
+            elif found.type in _EVICTION_FIXES:
+                severity: Literal["error", "note"] = "note" if found.type == api.WOULD_EVICT else "error"
+                message = f"pool {pool.name}: {found.message}"
+                yield Finding(found.type, message, _EVICTION_FIXES[found.type], severity=severity)
             elif found.type == api.GPUS_LEFT_OUT:
                 fix = "narrow its GpuDevicePlugin's nodeSelector, and give such nodes a GpuPool"
                 yield Finding(found.type, f"pool {pool.name} is for Intel's GPUs alone; {found.message}", fix)

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 from gpuherd.host import drm
 from gpuherd.host.files import HostFiles
 from gpuherd.host.pci import DISPLAY_CLASS, PciDevice, driver_version
+from gpuherd.model.faults import Count, Reading
 from gpuherd.model.gpu import Gpu, PluginNames, gpu_name
 from gpuherd.model.resources import GPU_RESOURCE
 
@@ -17,6 +18,12 @@ _PLATFORM = "/sys/devices/platform"
 _DIVIDED = ("DPX", "TPX", "QPX", "CPX")
 # gfx_target_version of the processors with a GPU inside: gfx902, gfx909, gfx90c and so on.
 _APUS = {90002, 90009, 90012, 100303, 100305, 100306, 110003, 110500, 110501, 110502, 110503}
+
+_RAS_ERRORS = {"ue": "uncorrected", "de": "deferred", "ce": "corrected"}
+_BAD_PAGES = {
+    "F": ("bad-page-failed", "it could not retire a bad page of its memory"),
+    "P": ("bad-page-pending", "a bad page of its memory is still in use"),
+}
 
 
 @dataclass(frozen=True)
@@ -58,6 +65,7 @@ class Amd:
             else:
                 first = next((node for node in kfd if node.render_node in nodes), None)
                 card = self._card(files, device, first, nodes)
+                card = replace(card, serial=None if device.physical_function else card.uuid)
                 slot = device.address.rpartition(".")[0]
                 others = [node for node in kfd if node.slot == slot and node.render_node not in card_nodes]
                 mode = files.text(f"{device.path}/current_compute_partition")
@@ -82,6 +90,18 @@ class Amd:
             )
             for gpu in gpus
         ]
+
+    def health(self, card: HostFiles) -> Reading:
+        blocks = [card.table(f"/ras/{name}", ": ") for name in card.names("/ras", r".+_err_count")]
+        # During a reset a block has words in place of numbers. A sum without it would read as a new count.
+        complete = all("ue" in block and all(map(_is_number, block.values())) for block in blocks)
+        counts = {
+            f"ras-{word}": Count(sum(int(block.get(key, 0)) for block in blocks), f"{word} RAS errors")
+            for key, word in (_RAS_ERRORS.items() if blocks and complete else ())
+        }
+        flags = {line[-1:] for line in (card.text("/ras/gpu_vram_bad_pages") or "").splitlines()}
+        states = dict(entry for flag, entry in _BAD_PAGES.items() if flag in flags)
+        return Reading(states, counts=counts, complete=complete)
 
     def _card(self, files: HostFiles, device: PciDevice, kfd: _KfdNode | None, nodes: tuple[str, ...]) -> Gpu:
         by_profile = f"amd.com/{_profile(files, device)}"
@@ -166,4 +186,8 @@ def _kfd_nodes(files: HostFiles) -> list[_KfdNode]:
 
 def _properties(files: HostFiles, folder: str) -> dict[str, int]:
     table = files.table(f"{folder}/properties")
-    return {key: int(value) for key, value in table.items() if value.isdecimal() and len(value) <= 20}
+    return {key: int(value) for key, value in table.items() if _is_number(value)}
+
+
+def _is_number(text: str) -> bool:
+    return text.isdecimal() and len(text) <= 20

@@ -13,6 +13,7 @@ from gpuherd.host.files import HostFiles
 from gpuherd.host.intel import Intel
 from gpuherd.host.nvidia import Nvidia
 from gpuherd.host.pci import PciDevice, pci_devices
+from gpuherd.model.faults import Reading
 from gpuherd.model.gpu import Gpu, Inventory
 from gpuherd.support.tasks import in_background
 
@@ -28,6 +29,9 @@ class Vendor(Protocol):
     def find(self, files: HostFiles, devices: list[PciDevice]) -> list[Gpu]:
         """The GPUs among this vendor's PCI devices. What is wrong with one goes to `files.problems`."""
 
+    def health(self, card: HostFiles) -> Reading:
+        """What only this vendor's driver tells in a card's sysfs folder, which is the root of `card`."""
+
 
 class Discovery:
     """Scans each vendor on a thread of its own, so that one stuck driver hides no other vendor's GPUs."""
@@ -36,14 +40,16 @@ class Discovery:
         self, root: Path, nvidia_driver_root: str | None = None, cdi_dir: Path | None = None
     ) -> None:
         self._root = root
-        self._vendors: list[Vendor] = [Intel(), Nvidia(nvidia_driver_root, cdi_dir), Amd()]
+        self.nvidia = Nvidia(nvidia_driver_root, cdi_dir)
+        vendors: list[Vendor] = [Intel(), self.nvidia, Amd()]
+        self.vendors = {vendor.name: vendor for vendor in vendors}
         self._stuck: dict[str, Future[Inventory]] = {}
 
     def scan(self) -> Inventory:
         files = HostFiles(self._root)
         devices = pci_devices(files)
         deadline = time.monotonic() + SCAN_TIMEOUT
-        waits = [self._start(vendor, devices, deadline) for vendor in self._vendors]
+        waits = [self._start(vendor, devices, deadline) for vendor in self.vendors.values()]
         parts = [Inventory(problems=tuple(files.problems)), *(wait() for wait in waits)]
         return Inventory(
             gpus=tuple(sorted((gpu for part in parts for gpu in part.gpus), key=lambda gpu: gpu.name)),
@@ -51,7 +57,7 @@ class Discovery:
             on_bus=frozenset(device.address for device in devices),
             vendors=tuple(
                 vendor.name
-                for vendor in self._vendors
+                for vendor in self.vendors.values()
                 if any(device.id.startswith(vendor.pci_vendor) for device in devices)
             ),
         )

@@ -6,9 +6,12 @@ from gpuherd.host import drm
 from gpuherd.host.files import HostFiles
 from gpuherd.host.intel_memory import local_memory
 from gpuherd.host.pci import DISPLAY_CLASS, PciDevice, driver_version
+from gpuherd.model.faults import Reading
 from gpuherd.model.gpu import Gpu, PluginNames
 
 _DRIVERS = ("i915", "xe")
+_SURVIVABILITY = "/survivability_mode"  # under xe, the file is there only while the card is in that mode
+_SURVIVING = "it is in survivability mode, and needs its firmware flashed"
 # The kernel names no Intel GPU, and pci.ids differs between nodes, which would break selectors.
 _PRODUCTS = {
     "8086:0bd5": "Intel Data Center GPU Max 1550",
@@ -39,6 +42,9 @@ class Intel:
         found = (self._read(files, device, links) for device in devices if device.base_class == DISPLAY_CLASS)
         return [gpu for gpu in found if gpu]
 
+    def health(self, card: HostFiles) -> Reading:
+        return Reading({"survivability": _SURVIVING} if card.exists(_SURVIVABILITY) else {}, complete=True)
+
     def _read(self, files: HostFiles, device: PciDevice, links: dict[str, str]) -> Gpu | None:
         names = drm.drm_names(files, device.path)
         driver = device.driver or ("i915" if names else None)
@@ -49,7 +55,10 @@ class Intel:
             return None  # its virtual functions are the GPUs
         nodes = drm.drm_nodes(files, device.path)
         if not nodes:
-            files.problems.append(drm.no_nodes_problem(device.address))
+            surviving = files.exists(device.path + _SURVIVABILITY)
+            files.problems.append(
+                f"{device.address}: {_SURVIVING}" if surviving else drm.no_nodes_problem(device.address)
+            )
             return None
 
         card = f"/sys/class/drm/{names[0]}"
@@ -69,6 +78,7 @@ class Intel:
         return replace(
             device.as_gpu(self.name, driver),
             product=_PRODUCTS.get(device.id),
+            serial=None if device.physical_function else files.text(f"{device.path}/serial_number"),
             driver_version=driver_version(files, driver),
             memory_bytes=memory if memory > 0 else None,
             memory_error=memory_error,

@@ -11,6 +11,7 @@ from gpuherd.host.files import HostFiles
 from gpuherd.host.nvidia_driver import DEFAULT_ROOTS, LIBRARY, Driver
 from gpuherd.host.nvml_report import MigDevice, NvmlGpu, NvmlReport
 from gpuherd.host.pci import DISPLAY_CLASS, PciDevice
+from gpuherd.model.faults import Reading
 from gpuherd.model.gpu import NO_NVIDIA_DRIVER, Gpu, Inventory, PluginNames, gpu_name
 from gpuherd.support.backoff import Backoff
 from gpuherd.support.child import ChildError
@@ -28,11 +29,13 @@ class Nvidia:
     pci_vendor = "10de"
 
     def __init__(self, driver_root: str | None, cdi_dir: Path | None) -> None:
+        self.pause = ""  # why NVML must be left alone
+        self.driver: Driver | None = None  # as the last scan found it
         self._roots = (driver_root,) if driver_root else DEFAULT_ROOTS
         self._cdi_dir = cdi_dir
         self._toolkit = nvidia_toolkit.Toolkit()
         # Asking NVML costs a process and wakes every GPU, so its answer stands until cheap signs change.
-        self._signs: object = None
+        self.signs: object = None
         self._expiry = 0.0
         self._answer = Inventory()
         self._retry = Backoff(first=5.0, limit=60.0)
@@ -42,27 +45,37 @@ class Nvidia:
         files.problems += [card.driver_problem(_DRIVER) for card in cards if card.driver != _DRIVER]
         cards = [card for card in cards if card.driver == _DRIVER]
         if not cards and not files.exists("/dev/nvidiactl"):  # some sandboxes have GPUs but show no PCI bus
+            self.driver = None
             return []
         driver = Driver.find(files, self._roots)
         specs = nvidia_toolkit.spec_files(files, self._cdi_dir)
         signs = (cards, driver, _file_signs(files, driver, specs))
-        if signs != self._signs or time.monotonic() >= self._expiry:
+        which = ", ".join(card.address for card in cards) or "NVIDIA"
+        if self.pause:
+            self._expiry = 0.0
+            if signs != self.signs:
+                self._answer = Inventory(
+                    problems=(f"{which}: {NO_NVIDIA_DRIVER}: the Node has {self.pause}",)
+                )
+        elif signs != self.signs or time.monotonic() >= self._expiry:
             try:
                 self._answer = self._ask(HostFiles(files.root), cards, driver or _ON_LOADER_PATH, specs)
             except ChildError as error:
-                which = ", ".join(card.address for card in cards) or "NVIDIA"
                 cause = error if driver else f"no {LIBRARY} under {' or '.join(self._roots)}"
                 # With no other sign of a change, one failed read is no reason to take GPUs away.
-                kept = self._answer.gpus if signs == self._signs else ()
+                kept = self._answer.gpus if signs == self.signs else ()
                 self._answer = Inventory(kept, (f"{which}: {NO_NVIDIA_DRIVER}: {cause}",))
-            if signs != self._signs or not self._answer.problems:
+            if signs != self.signs or not self._answer.problems:
                 self._retry.reset()
-            self._signs = signs
+            self.driver, self.signs = driver or _ON_LOADER_PATH, signs
             self._expiry = time.monotonic() + (
                 self._retry.next() if self._answer.problems else _REFRESH_SECONDS
             )
         files.problems += self._answer.problems
         return list(self._answer.gpus)
+
+    def health(self, card: HostFiles) -> Reading:
+        return Reading(complete=True)  # all of it comes through NVML
 
     def _ask(self, files: HostFiles, cards: list[PciDevice], driver: Driver, specs: list[Path]) -> Inventory:
         report = driver.read_nvml()
@@ -93,6 +106,7 @@ class Nvidia:
                 product=found.name,
                 driver_version=report.driver_version,
                 uuid=found.uuid,
+                serial=found.uuid,
                 memory_bytes=found.memory_bytes,
                 integrated=found.memory_bytes is None,
                 device_nodes=(f"/dev/nvidia{found.minor}", *shared),

@@ -2,6 +2,8 @@
 
 import platform
 import sys
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing
 from dataclasses import dataclass
 
 import msgspec
@@ -9,7 +11,8 @@ import msgspec
 from gpuherd.host.files import HostFiles
 from gpuherd.host.nvml_report import NvmlReport
 from gpuherd.model.codec import decode
-from gpuherd.support.child import ChildError, output_of
+from gpuherd.model.faults import Reading
+from gpuherd.support.child import ChildError, lines_from, output_of
 
 # gpu-operator's first: where it runs the driver, a library left on the node is not the loaded one's.
 DEFAULT_ROOTS = ("/run/nvidia/driver", "/")
@@ -47,3 +50,18 @@ class Driver:
             return decode(output_of("NVML", command, NVML_TIMEOUT), NvmlReport)
         except msgspec.DecodeError as error:
             raise ChildError(f"NVML's answer cannot be read: {error}") from error
+
+    async def watch(self, addresses: Sequence[str]) -> AsyncGenerator[tuple[str, Reading]]:
+        """Readings until it is closed, or until NVML fails or hangs and it raises ChildError."""
+        command = [sys.executable, "-P", "-m", "gpuherd.host.nvml_watch_child", self.library, *addresses]
+        complaint = "it has ended"
+        async with aclosing(lines_from("NVML's watch", command, NVML_TIMEOUT)) as lines:
+            async for line in lines:
+                try:
+                    readings = decode(line, dict[str, Reading])
+                except (msgspec.DecodeError, UnicodeDecodeError):
+                    complaint = line.decode(errors="replace").strip()[:200]
+                    continue
+                for entry in readings.items():
+                    yield entry
+        raise ChildError(f"NVML's watch failed: {complaint}")

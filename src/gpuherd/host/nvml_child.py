@@ -15,7 +15,7 @@ from gpuherd.host.nvml_report import SWITCH, MigDevice, NvmlGpu, NvmlReport
 from gpuherd.model.codec import encode
 
 # How NVML says that a GPU, or an older driver, has no such thing.
-_ABSENT = (
+ABSENT = (
     nvml.NVML_ERROR_NOT_SUPPORTED,
     nvml.NVML_ERROR_NOT_FOUND,
     nvml.NVML_ERROR_FUNCTION_NOT_FOUND,
@@ -79,7 +79,7 @@ def _optional(call: Callable[..., Any], *arguments: Any) -> Any:
     try:
         return call(*arguments)
     except nvml.NVMLError as error:
-        if error.value in _ABSENT:
+        if error.value in ABSENT:
             return None
         raise
 
@@ -89,10 +89,14 @@ def _address(pci: Any) -> str:
     return f"{pci.domain:04x}:{pci.busId.partition(':')[2].lower()}"
 
 
+def start_nvml(library: str) -> None:
+    nvml.nvmlLib = ctypes.CDLL(library)  # left alone, the bindings search the loader's path only
+    nvml.nvmlInit()
+
+
 def main(library: str) -> None:
     try:
-        nvml.nvmlLib = ctypes.CDLL(library)  # left alone, the bindings search the loader's path only
-        nvml.nvmlInit()
+        start_nvml(library)
         report = read_report()
     except (OSError, nvml.NVMLError) as error:
         sys.exit(str(error))

@@ -8,6 +8,7 @@ from gpuherd.host.files import HostFiles
 from gpuherd.model.gpu import PCI_ID_PATTERN, Gpu, driver_problem, gpu_name
 
 _ADDRESS = r"[0-9a-f]{4,8}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]"
+_BUS = "/sys/bus/pci/devices"
 DISPLAY_CLASS = 0x03
 ACCELERATOR_CLASS = 0x12  # AMD's MI300 series, but also NPUs that are no GPUs
 
@@ -58,6 +59,19 @@ def pci_devices(files: HostFiles) -> list[PciDevice]:
     return [found[address] for address in sorted(found)]
 
 
+def locate(files: HostFiles, address: str) -> str | None:
+    """One device's folder in sysfs. If that cannot be told, `files.problems` says so."""
+    if files.names(folder := f"{_BUS}/{address}"):
+        return folder
+    return next((folder for folder in _drm_folders(files) if address_of(files, folder) == address), None)
+
+
+def address_of(files: HostFiles, folder: str) -> str | None:
+    path = files.resolve(folder)
+    address = files.table(f"{path}/uevent", "=").get("PCI_SLOT_NAME", path.rpartition("/")[2])
+    return address if re.fullmatch(_ADDRESS, address) and files.exists(path) else None
+
+
 def driver_version(files: HostFiles, module: str) -> str | None:
     # A driver that is part of the kernel has no version but the kernel's.
     return files.text(f"/sys/module/{module}/version") or files.text("/proc/sys/kernel/osrelease")
@@ -65,8 +79,12 @@ def driver_version(files: HostFiles, module: str) -> str | None:
 
 def _folders(files: HostFiles) -> Iterator[str]:
     # The bus also has the GPUs that lack a driver; the DRM class is all that some sandboxes show.
-    for address in files.names("/sys/bus/pci/devices", _ADDRESS):
-        yield f"/sys/bus/pci/devices/{address}"
+    for address in files.names(_BUS, _ADDRESS):
+        yield f"{_BUS}/{address}"
+    yield from _drm_folders(files)
+
+
+def _drm_folders(files: HostFiles) -> Iterator[str]:
     for card in files.names("/sys/class/drm", r"card\d+"):
         yield f"/sys/class/drm/{card}/device"
 
@@ -80,8 +98,7 @@ def _read(files: HostFiles, path: str) -> PciDevice | None:
     if class_code >> 16 not in (DISPLAY_CLASS, ACCELERATOR_CLASS):
         return None
     uevent = files.table(f"{path}/uevent", "=")
-    address = uevent.get("PCI_SLOT_NAME", path.rpartition("/")[2])
-    if not re.fullmatch(_ADDRESS, address):
+    if not (address := address_of(files, path)):
         return None  # a platform device, such as a firmware framebuffer
     vendor, device = files.number(f"{path}/vendor", 16), files.number(f"{path}/device", 16)
     pci_id = uevent.get("PCI_ID", "").lower() if None in (vendor, device) else f"{vendor:04x}:{device:04x}"

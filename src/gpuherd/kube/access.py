@@ -51,6 +51,17 @@ class _Identity(Record, frozen=True):
     user_info: _User
 
 
+async def user_name(client: Client) -> str:
+    try:
+        return (
+            await client.review("authentication.k8s.io/v1", "SelfSubjectReview", None, _Identity)
+        ).user_info.username
+    except ApiError as error:
+        if not error.forbidden:
+            raise
+        return "someone"
+
+
 async def is_allowed(client: Client, wanted: Permission, namespace: str, account: str | None = None) -> bool:
     """For the service `account` of that namespace, or with none, for the caller."""
     resource, _, subresource = wanted.resource.partition("/")
@@ -137,11 +148,7 @@ class PermissionCheck:
     async def _check(self) -> str:
         if not (missing := await own_missing(self._client, self._wanted, self._namespace)):
             return ""
-        if not self._user:
-            identity = await self._client.review(
-                "authentication.k8s.io/v1", "SelfSubjectReview", None, _Identity
-            )
-            self._user = identity.user_info.username
+        self._user = self._user or await user_name(self._client)
         return refusal(self._user, missing, self._namespace)
 
     def _note(self, found: str) -> None:

@@ -1,6 +1,6 @@
 """Typed requests to the API server."""
 
-from collections.abc import AsyncGenerator, AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, Self, TypeVar
 from urllib.parse import quote
@@ -83,9 +83,10 @@ class Client:
     async def get(self, kind: type[K], name: str, namespace: str = "") -> K:
         return await self._call("GET", _path(kind, namespace, name), kind)
 
-    async def create(self, new: K) -> K:
+    async def create(self, new: K, *, dry_run: bool = False) -> K:
         body = {"apiVersion": new.api_version, "kind": new.kind, **to_plain(new)}
-        return await self._call("POST", _path(type(new), new.metadata.namespace), type(new), body=body)
+        path, query = _path(type(new), new.metadata.namespace), {"dryRun": "All"} if dry_run else None
+        return await self._call("POST", path, type(new), query=query, body=body)
 
     async def update(self, seen: K, fields: Mapping[str, object]) -> K:
         """Replace whole fields, given as JSON pointers, unless the object has changed since `seen`."""
@@ -94,9 +95,12 @@ class Client:
         path = _path_of(seen) + ("/status" if "/status" in fields else "")
         return await self._call("PATCH", path, type(seen), body=patch)
 
-    async def annotate(self, seen: ApiObject, key: str, value: str | None) -> None:
+    async def annotate(self, seen: K, key: str, value: str | None) -> K:
         """Set or remove one annotation, whatever else has changed."""
-        await self._call("PATCH", _path_of(seen), Record, body={"metadata": {"annotations": {key: value}}})
+        return await self.merge(seen, {"metadata": {"annotations": {key: value}}})
+
+    async def merge(self, seen: K, patch: Mapping[str, object]) -> K:
+        return await self._call("PATCH", _path_of(seen), type(seen), body=patch)
 
     async def merge_status(self, seen: K, patch: Mapping[str, Any], *, unchanged: bool = False) -> K:
         """A merge patch of the object that was seen, and if `unchanged`, only of that very version.
@@ -180,10 +184,13 @@ class Client:
                 return []
             raise
 
-    async def watch(self, selection: Selection[K], options: Mapping[str, str]) -> AsyncGenerator[WatchEvent]:
+    async def watch(
+        self, selection: Selection[K], options: Mapping[str, str], on_open: Callable[[], None] = lambda: None
+    ) -> AsyncGenerator[WatchEvent]:
         """Events until the server ends the watch. The caller bounds the time."""
         query = {**selection.query, "watch": "true", "allowWatchBookmarks": "true", **options}
         async with self._transport.open("GET", selection.path, query=query, seconds=None) as response:
+            on_open()
             rest = b""
             async for chunk in response.content.iter_any():  # aiohttp's own lines end at 512 KiB
                 *lines, rest = (rest + chunk).split(b"\n")

@@ -18,6 +18,7 @@ class UnreachableError(KubeError):
 
 class _Cause(Record, frozen=True):
     reason: str = ""
+    message: str = ""
 
 
 class _Details(Record, frozen=True):
@@ -40,7 +41,12 @@ class ApiError(KubeError):
         super().__init__(status.message or f"the API server answered {status.code}")
         self.code = status.code
         self.retry_after = retry_after or status.details.retry_after_seconds
-        self._causes = {cause.reason for cause in status.details.causes}
+        self._causes = {cause.reason: cause.message for cause in status.details.causes}
+
+    @property
+    def budget(self) -> str:
+        """The server's account of the disruption budget that has refused an eviction, if one has."""
+        return self._causes.get("DisruptionBudget", "")
 
     @property
     def not_found(self) -> bool:

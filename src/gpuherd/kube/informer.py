@@ -70,12 +70,18 @@ class Informer(Generic[K]):
         self._page_size = page_size
         self._version = ""  # where the next watch starts; empty while a list is due
         self._failing = False
+        self._watching = False
         self._recheck = asyncio.Event()
 
     @property
     def in_touch(self) -> bool:
         """False from a failure until the next word from the server."""
         return self.synced.is_set() and not self._failing
+
+    @property
+    def live(self) -> bool:
+        """Whether a change would reach the cache now."""
+        return self.synced.is_set() and (not self.served or (self._watching and bool(self._version)))
 
     async def run(self) -> None:
         backoff = Backoff()
@@ -146,7 +152,7 @@ class Informer(Generic[K]):
             # A watch that resumes on a quiet kind may rightly stay silent; TCP keep-alive guards that one.
             async with (
                 asyncio.timeout(SILENCE_SECONDS + (lifetime if self._version else 0)) as silence,
-                aclosing(self._client.watch(self._selection, options)) as events,
+                aclosing(self._client.watch(self._selection, options, self._opened)) as events,
             ):
                 async for event in events:
                     if listing is None:
@@ -159,6 +165,11 @@ class Informer(Generic[K]):
                         silence.reschedule(loop.time() + SILENCE_SECONDS)
         except TimeoutError:
             raise UnreachableError("the connection has gone silent") from None
+        finally:
+            self._watching = False
+
+    def _opened(self) -> None:
+        self._watching = True
 
     def _collect(self, event: WatchEvent, listing: dict[str, K]) -> bool:
         """Gather a streamed list, and say whether it is complete."""
@@ -175,12 +186,14 @@ class Informer(Generic[K]):
     def _apply(self, event: WatchEvent) -> None:
         self._version = decode(event.object, _Bookmark).metadata.resource_version
         self._back_in_touch()
-        if event.type == "DELETED":
+        if event.type == "BOOKMARK":
+            return
+        if event.type != "DELETED" and (found := self._read(event.object)):
+            self._store(found)
+        elif self.items:  # it is gone, or there is no longer anything to keep of it
             key = decode(event.object, ApiObject).key
             if key in self.items and int(self.items[key].metadata.resource_version) <= int(self._version):
                 self._on_change(self.items.pop(key))
-        elif event.type != "BOOKMARK" and (found := self._read(event.object)):
-            self._store(found)
 
     def _store(self, new: K) -> None:
         old = self.items.get(new.key)

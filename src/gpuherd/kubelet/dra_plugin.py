@@ -7,6 +7,7 @@ from typing import Protocol
 
 from grpclib.server import Stream
 
+from gpuherd.kubelet import dra_health
 from gpuherd.kubelet.claim_files import cdi_ids
 from gpuherd.kubelet.proto import dra_pb2, registration_pb2
 from gpuherd.kubelet.proto.dra_grpc import DRAPluginBase
@@ -38,7 +39,10 @@ class DraPlugin(RegistrationBase):
         self.registered = False
         self.refusal = ""  # why we are not registered, where that is known
         self._on_change = on_change
-        self._service = ServedSocket(plugin_dir(kubelet_dir) / "dra.sock", _ClaimService(pool, handler))
+        self.health = dra_health.HealthStream(pool)
+        self._service = ServedSocket(
+            plugin_dir(kubelet_dir) / "dra.sock", _ClaimService(pool, handler), self.health
+        )
         self._registration = ServedSocket(kubelet_dir / "plugins_registry" / f"{DRIVER}-reg.sock", self)
 
     async def listen(self) -> None:
@@ -68,7 +72,10 @@ class DraPlugin(RegistrationBase):
         endpoint = str(self._service.path.absolute())
         await stream.send_message(
             registration_pb2.PluginInfo(
-                type="DRAPlugin", name=DRIVER, endpoint=endpoint, supported_versions=["v1.DRAPlugin"]
+                type="DRAPlugin",
+                name=DRIVER,
+                endpoint=endpoint,
+                supported_versions=["v1.DRAPlugin", dra_health.VERSION],
             )
         )
 

@@ -23,11 +23,9 @@ CALL_ERRORS = (OSError, GRPCError, ProtocolError, StreamTerminatedError)
 
 
 class ServedSocket:
-    """One gRPC service."""
-
-    def __init__(self, path: Path, service: "IServable") -> None:
+    def __init__(self, path: Path, *services: "IServable") -> None:
         self.path = path
-        self._service = service
+        self._services = services
         self._server: Server | None = None
 
     @property
@@ -46,7 +44,7 @@ class ServedSocket:
         except OSError as error:
             listener.close()
             raise HerdError(f"cannot listen on {self.path}: {cause_of(error)}") from error
-        self._server = Server([self._service])
+        self._server = Server(self._services)
         await self._server.start(sock=listener)
 
     def close(self) -> None:

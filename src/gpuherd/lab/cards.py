@@ -27,6 +27,7 @@ class Card:
     mig: tuple[Mig, ...] | None = None
     hive: int = 0  # AMD's XGMI group
     partitions: int = 1  # AMD
+    serial: int = 0  # tells a card from the one that had its slot before
 
 
 def iris_xe() -> Card:

@@ -1,13 +1,17 @@
 """A simulated machine: the sysfs trees and device nodes that the ordinary discovery reads."""
 
+import secrets
 import zlib
 from collections.abc import Iterable
 from pathlib import Path
+
+import msgspec
 
 from gpuherd.lab.cards import Card
 from gpuherd.lab.nvidia import NvidiaDriver
 from gpuherd.lab.tree import COMPUTE_MAJOR, DRM_MAJOR, Tree
 
+_CARDS = "simulated-cards"  # each slot's last card, for a later command to plug in again
 _KFD_NODES = "sys/class/kfd/kfd/topology/nodes"
 
 
@@ -23,20 +27,75 @@ class Machine:
             self._plug(card)
 
     def unplug(self, cards: Iterable[Card]) -> None:
-        tree = self.tree
         for card in cards:
-            tree.remove(f"sys/bus/pci/devices/{card.address}")
-            self.nvidia.remove(card)
-            for owner in (tree.root / sysfs_folder(card), *map(tree.root.joinpath, _partition_folders(card))):
-                for node in list(owner.glob("drm/*")):
-                    tree.remove(f"sys/class/drm/{node.name}")
-                    tree.remove(f"dev/dri/{node.name}")
-                tree.remove(owner)
-            for path in list(tree.root.glob(f"dev/dri/by-path/pci-{card.address}-*")):
-                tree.remove(path)
-            for path in list(tree.root.glob(f"{_KFD_NODES}/*/name")):
-                if path.read_text().strip() == card.address:
-                    tree.remove(path.parent)
+            self.tree.remove(f"sys/bus/pci/devices/{card.address}")
+            self.unbind(card)
+            self.tree.remove(sysfs_folder(card))
+
+    @property
+    def cards(self) -> list[Card]:
+        """Those that are plugged in, and those that were."""
+        paths = sorted(self.tree.root.glob(f"{_CARDS}/[!.]*"))
+        return [msgspec.json.decode(path.read_bytes(), type=Card) for path in paths]
+
+    def is_plugged(self, card: Card) -> bool:
+        return (self.tree.root / "sys/bus/pci/devices" / card.address).exists()
+
+    def is_bound(self, card: Card) -> bool:
+        return (self.tree.root / sysfs_folder(card) / "driver").is_symlink()
+
+    def bind(self, card: Card) -> None:
+        if card.driver:
+            self.tree.write(f"sys/bus/pci/drivers/{card.driver}")
+            self.tree.link(f"{sysfs_folder(card)}/driver", f"sys/bus/pci/drivers/{card.driver}")
+        match card.driver:
+            case "i915" | "xe":
+                self._intel(card)
+            case "amdgpu":
+                self._amd(card)
+            case "nvidia":
+                self.nvidia.add(card)
+        self.make_well(card)
+
+    def unbind(self, card: Card) -> None:
+        tree, folder = self.tree, sysfs_folder(card)
+        tree.remove(f"{folder}/driver")
+        self.nvidia.remove(card)
+        for owner in (folder, *_partition_folders(card)):
+            for node in list(tree.root.glob(f"{owner}/drm/*")):
+                tree.remove(f"sys/class/drm/{node.name}")
+                tree.remove(f"dev/dri/{node.name}")
+        for path in (*(f"{folder}/{name}" for name in ("drm", "hwmon", "ras")), *_partition_folders(card)):
+            tree.remove(path)
+        for link in list(tree.root.glob(f"dev/dri/by-path/pci-{card.address}-*")):
+            tree.remove(link)
+        for name in list(tree.root.glob(f"{_KFD_NODES}/*/name")):
+            if name.read_text().strip() == card.address:
+                tree.remove(name.parent)
+
+    def make_well(self, card: Card) -> None:
+        """Sensors and counters as on a card that has just been switched on."""
+        tree, folder = self.tree, sysfs_folder(card)
+        tree.write(
+            folder,
+            aer_dev_fatal="Undefined 0\nDLP 0\nTOTAL_ERR_FATAL 0",
+            aer_dev_nonfatal="Undefined 0\nDLP 0\nTOTAL_ERR_NONFATAL 0",
+            aer_dev_correctable="RxErr 0\nBadTLP 0\nTOTAL_ERR_COR 0",
+        )
+        tree.remove(f"{folder}/survivability_mode")
+        if card.driver == "nvidia":
+            self.nvidia.make_well(card)
+        elif card.driver:
+            tree.write(f"{folder}/hwmon/hwmon0", temp1_input=41_000, temp1_crit=100_000)
+        if card.driver == "amdgpu":
+            counts = {f"{block}_err_count": "ue: 0\nce: 0\nde: 0" for block in ("umc", "gfx", "sdma")}
+            tree.write(f"{folder}/ras", gpu_vram_bad_pages="", **counts)
+
+    def own_path(self, card: Card) -> str:
+        """The card's DRM device under /sys, by a way that only this machine has: a lab's share one kernel."""
+        way = f"devices/virtual/{secrets.token_hex(8)}"
+        self.tree.link(f"sys/{way}", sysfs_folder(card))
+        return f"/{way}/drm/{min(self.tree.root.glob(f'{sysfs_folder(card)}/drm/card*')).name}"
 
     def _plug(self, card: Card) -> None:
         tree, folder = self.tree, sysfs_folder(card)
@@ -53,16 +112,8 @@ class Machine:
             parent = f"{folder.rpartition('/')[0]}/{card.physical_function}"
             tree.link(f"{folder}/physfn", parent)
             tree.write(parent, sriov_numvfs=len(list((tree.root / parent).parent.glob("*/physfn"))))
-        if card.driver:
-            tree.write(f"sys/bus/pci/drivers/{card.driver}")
-            tree.link(f"{folder}/driver", f"sys/bus/pci/drivers/{card.driver}")
-        match card.driver:
-            case "i915" | "xe":
-                self._intel(card)
-            case "amdgpu":
-                self._amd(card)
-            case "nvidia":
-                self.nvidia.add(card)
+        tree.write(_CARDS, **{card.address: msgspec.json.encode(card).decode()})
+        self.bind(card)
         tree.link(f"sys/bus/pci/devices/{card.address}", folder)
 
     def _drm(self, owner: str, address: str | None) -> int:
@@ -81,6 +132,7 @@ class Machine:
 
     def _intel(self, card: Card) -> None:
         folder = sysfs_folder(card)
+        self.tree.write(folder, serial_number=f"{zlib.crc32(card.address.encode()) + card.serial:016x}")
         drm = f"{folder}/drm/card{self._drm(folder, card.address)}"
         for tile in range(card.tiles):
             self.tree.write(f"{drm}/gt/gt{tile}" if card.driver == "i915" else f"{folder}/tile{tile}")
@@ -89,7 +141,7 @@ class Machine:
 
     def _amd(self, card: Card) -> None:
         tree, folder = self.tree, sysfs_folder(card)
-        unique_id = zlib.crc32(card.address.encode())
+        unique_id = zlib.crc32(card.address.encode()) + card.serial
         tree.write("sys/module/amdgpu", version="6.10.5.31400000")
         tree.device("dev/kfd", COMPUTE_MAJOR, 250)
         tree.write(f"{_KFD_NODES}/0", properties="cpu_cores_count 64\nsimd_count 0")

@@ -8,12 +8,15 @@ from pathlib import Path
 from typing import Any
 
 import gpuherd
-from gpuherd.lab import cgroups
+from gpuherd.lab import cgroups, faults
+from gpuherd.lab.cards import Card
 from gpuherd.lab.hardware import Machine
 from gpuherd.lab.image import IMAGE, write_image
 from gpuherd.lab.process import Process
 from gpuherd.lab.site import NAMESPACE, SERVICE_ADDRESS, SIMULATED_ROOT, Site, python
 from gpuherd.lab.tools import cache_dir
+from gpuherd.model.errors import InputError
+from gpuherd.model.gpu import gpu_name
 
 _CONTAINERD_CONFIG = """\
 version = 2
@@ -115,6 +118,28 @@ class LabNode:
             command += [f"--kubeconfig={kubeconfig}", "--kubelet-dir=var/lib/kubelet", "--cdi-dir=run/cdi"]
             command += ["--device-plugin-dir=var/lib/kubelet/device-plugins"]
             self.agent.start(command, site.env, self.root)
+
+    def card(self, name: str) -> Card:
+        """By its PCI address, or by the name of any GPU that it has."""
+        cards = self.machine.cards
+        for card in cards:
+            if name == card.address or f"{name}-".startswith(f"{gpu_name(card.address)}-"):
+                return card
+        names = ", ".join(gpu_name(card.address) for card in cards)
+        raise InputError(f"node {self.name} has no GPU {name!r}; it has {names}")
+
+    def fault(self, gpu: str, kind: str) -> None:
+        faults.inject(self.machine, self.card(gpu), kind, self._send_uevent)
+
+    def mend(self, gpu: str, *, swap: bool = False) -> None:
+        faults.mend(self.machine, self.card(gpu), swap=swap)
+
+    def _send_uevent(self, path: str, methods: str) -> None:
+        if not self._site.config.kubelets or self._site.config.image:
+            raise InputError(
+                "a uevent reaches only agents in the lab's own network: with root, and no --image"
+            )
+        self._site.run(self._site.in_network(*python("gpuherd.lab.faults", path, methods)))
 
     def load_image(self, archive: Path) -> None:
         self._site.run(self._loading(archive))

@@ -1,6 +1,6 @@
 /* A simulated libnvidia-ml. It answers from the folder `simulated` beside it: a folder for each GPU,
  * a file for each fact. A missing file is NOT_SUPPORTED, and a file `error` is that folder's answer
- * to every call. A handle is a folder's path, never freed: the callers are short-lived.
+ * to every call. A handle is a folder's path, and is never freed.
  *
  * It includes no headers, so that a bare compiler is enough to build it. */
 
@@ -8,14 +8,23 @@ typedef unsigned long size_t;
 typedef struct { const char *file; void *base, *symbol, *address; } library_info;
 int dladdr(void *, library_info *), access(const char *, int), open(const char *, int, ...), close(int);
 int snprintf(char *, size_t, const char *, ...), sscanf(const char *, const char *, ...);
-long read(int, void *, size_t);
+int strcmp(const char *, const char *), usleep(unsigned);
+long read(int, void *, size_t), lseek(int, long, int);
 char *strdup(const char *), *strrchr(const char *, int);
 unsigned long long strtoull(const char *, char **, int);
 
-enum { SUCCESS = 0, INVALID_ARGUMENT = 2, NOT_SUPPORTED = 3, NOT_FOUND = 6, PATH = 4096, GPUS = 64, MIGS = 7 };
+enum { SUCCESS = 0, INVALID_ARGUMENT = 2, NOT_SUPPORTED = 3, NOT_FOUND = 6, TIMEOUT = 10 };
+enum { PATH = 4096, GPUS = 64, MIGS = 7, XID_EVENT = 8, STEP = 100 };
 typedef const char *handle;
 typedef struct { char legacy_id[16]; unsigned domain, bus, device, pci_id, subsystem; char id[32]; } pci_info;
 typedef struct { unsigned long long total, free, used; } memory_info;
+typedef struct { handle gpu; unsigned long long type, data; unsigned gpu_instance, compute_instance; } event;
+typedef struct {
+    unsigned id, scope;
+    long long time, latency;
+    unsigned type, result;
+    union { unsigned number; double widest; } value;
+} field_value;
 
 static char top[PATH];
 
@@ -123,3 +132,71 @@ int nvmlDeviceGetMigDeviceHandleByIndex(handle gpu, unsigned index, handle *out)
 
 int nvmlDeviceGetGpuInstanceId(handle mig, unsigned *out) { return number(mig, "gpu_instance", out); }
 int nvmlDeviceGetComputeInstanceId(handle mig, unsigned *out) { return number(mig, "compute_instance", out); }
+
+/* Health. */
+
+int nvmlDeviceGetHandleByPciBusId_v2(const char *wanted, handle *out) {
+    char address[32];
+    for (unsigned minor = 0; minor < GPUS; minor++)
+        if ((*out = child(top, "gpu", minor)) && read_file(*out, "address", address, sizeof address) == SUCCESS &&
+            !strcmp(address, wanted))
+            return text(*out, "address", address, sizeof address);
+    return NOT_FOUND;
+}
+
+int nvmlDeviceGetTemperature(handle gpu, unsigned sensor, unsigned *out) { return number(gpu, "temperature", out); }
+int nvmlDeviceGetTemperatureThreshold(handle gpu, unsigned kind, unsigned *out) { return number(gpu, "slowdown", out); }
+int nvmlDeviceGetRetiredPagesPendingStatus(handle gpu, unsigned *out) { return number(gpu, "pages_pending", out); }
+
+int nvmlDeviceGetTotalEccErrors(handle gpu, unsigned type, unsigned counter, unsigned long long *out) {
+    unsigned count = 0;
+    int result = number(gpu, "ecc_errors", &count);
+    *out = count;
+    return result;
+}
+
+int nvmlDeviceGetRemappedRows(handle gpu, unsigned *corrected, unsigned *uncorrected, unsigned *pending, unsigned *failed) {
+    number(gpu, "remap_failed", failed);
+    number(gpu, "remap_pending", uncorrected);
+    return number(gpu, "remap_pending", pending);
+}
+
+int nvmlDeviceGetFieldValues(handle gpu, int count, field_value *fields) {
+    for (int n = 0; n < count; n++)
+        fields[n].result = fields[n].id == 230 ? number(gpu, "recovery_action", &fields[n].value.number) : NOT_SUPPORTED;
+    return SUCCESS;
+}
+
+/* There is one event set. A GPU's events are the lines that are added to its file `xids`, of five bytes each. */
+static struct { handle gpu; int file; } watched[GPUS];
+static unsigned watching;
+
+int nvmlEventSetCreate(void **set) {
+    *set = watched;
+    return SUCCESS;
+}
+
+int nvmlDeviceRegisterEvents(handle gpu, unsigned long long types, void *set) {
+    char path[PATH];
+    snprintf(path, PATH, "%s/xids", gpu);
+    int file = open(path, 0);
+    if (file < 0 || watching == GPUS) return NOT_SUPPORTED;
+    lseek(file, 0, 2);
+    watched[watching].gpu = gpu;
+    watched[watching++].file = file;
+    return SUCCESS;
+}
+
+int nvmlEventSetWait_v2(void *set, event *out, unsigned milliseconds) {
+    for (unsigned waited = 0;; waited += STEP) {
+        for (unsigned n = 0; n < watching; n++) {
+            char line[6] = {0};
+            if (read(watched[n].file, line, 5) == 5) {
+                *out = (event){watched[n].gpu, XID_EVENT, strtoull(line, 0, 10), -1, -1};
+                return SUCCESS;
+            }
+        }
+        if (waited >= milliseconds) return TIMEOUT;
+        usleep(1000 * (milliseconds - waited < STEP ? milliseconds - waited : STEP));
+    }
+}

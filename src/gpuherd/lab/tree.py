@@ -20,7 +20,9 @@ class Tree:
     def write(self, folder: str, **files: object) -> None:
         (self.root / folder).mkdir(parents=True, exist_ok=True)
         for name, value in files.items():
-            (self.root / folder / name).write_text(f"{value}\n")
+            draft = self.root / folder / f".{name}"  # no reader of sysfs sees half a value
+            draft.write_text(f"{value}\n")
+            draft.replace(self.root / folder / name)
 
     def link(self, path: str, target: str) -> None:
         """A relative link, as in sysfs."""

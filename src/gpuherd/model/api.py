@@ -5,10 +5,12 @@ from typing import Annotated, Literal
 from msgspec import Meta, field
 
 from gpuherd.model.codec import Record
+from gpuherd.model.faults import Fault, Severity, SignalName
 from gpuherd.model.gpu import PCI_ID_PATTERN, GpuType
 from gpuherd.model.meta import ApiObject, Condition
 from gpuherd.model.placement import PodPlacement
 from gpuherd.model.quantity import Quantity
+from gpuherd.model.taints import FAULT, Taint
 
 API_VERSION = "gpuherd.io/v1alpha1"
 
@@ -16,7 +18,7 @@ Mode = Literal["DRA", "DevicePlugin", "Observe"]
 Policy = Literal["none", "balanced", "packed"]
 Monitoring = Literal["none", "single", "split"]
 ByPath = Literal["single", "none", "all"]
-Health = Literal["Healthy", "Unavailable", "Lost"]
+Health = Literal["Healthy", "Faulty", "Unavailable", "Lost"]
 
 # Condition types, on pools and nodes alike.
 READY = "Ready"
@@ -26,6 +28,9 @@ DEGRADED = "Degraded"
 FIELDS_IGNORED = "FieldsIgnored"
 GPUS_LEFT_OUT = "GpusLeftOut"
 PODS_FROM_API_SERVER = "PodsFromAPIServer"
+BREAKER_OPEN = "BreakerOpen"
+EVICTION_BLOCKED = "EvictionBlocked"
+WOULD_EVICT = "WouldEvict"
 
 # The reasons that other programs act on.
 MISSING_PERMISSION = "MissingPermission"
@@ -50,6 +55,29 @@ class Settings(Record, frozen=True):
     on_fault: Annotated[
         Literal["Report", "Taint", "Evict"], Meta(description="What is done about a faulty GPU.")
     ] = "Taint"
+    fault_effect: Annotated[
+        Literal["NoSchedule", "NoExecute"],
+        Meta(
+            description="With Evict in mode DRA: NoExecute lets Kubernetes delete the pods, past any budget."
+        ),
+    ] = "NoSchedule"
+    fault_signals: Annotated[
+        dict[SignalName, Severity],
+        Meta(max_length=64, description="Signals that are to count otherwise than by default."),
+    ] = field(default_factory=dict)
+    fault_samples: Annotated[
+        int, Meta(ge=1, le=100, description="Samples of a transient signal in 5 minutes that make a fault.")
+    ] = 5
+    fault_quiet_seconds: Annotated[
+        int, Meta(ge=1, le=86400, description="The quiet time that ends a fault. Each relapse doubles it.")
+    ] = 60
+    fault_relapses: Annotated[
+        int, Meta(ge=0, le=20, description="The relapse at which a fault stays until it is cleared.")
+    ] = 3
+    max_temperature: Annotated[
+        Annotated[int, Meta(ge=30, le=150)] | None,
+        Meta(description="In °C, for all sensors, in place of their own limits."),
+    ] = None
     memory_overrides: Annotated[
         dict[PciId, Quantity],
         Meta(max_length=64, description="Memory by PCI ID (8086:56a0), for GPUs whose driver reports none."),
@@ -124,6 +152,12 @@ class GpuPool(ApiObject, frozen=True):
     status: GpuPoolStatus | None = None
 
 
+class OrderedTaint(Record, frozen=True):
+    taint: Taint
+    gpu: Annotated[str, Meta(description="Empty means all of the node's.")] = ""
+    reason: str = ""
+
+
 class HerdNodeSpec(Settings, frozen=True):
     """Written by the controller."""
 
@@ -138,6 +172,20 @@ class HerdNodeSpec(Settings, frozen=True):
         dict[str, str],
         Meta(description="Fractional only: the Node's labels that bear on which GPU a pod gets."),
     ] = field(default_factory=dict)
+    taints: Annotated[
+        tuple[OrderedTaint, ...], Meta(description="From GpuCordons, and in mode DevicePlugin from rules.")
+    ] = ()
+    no_execute: Annotated[
+        tuple[str, ...], Meta(description="The faulty GPUs that the breaker lets Kubernetes empty.")
+    ] = ()
+    nvidia_pause: Annotated[
+        str, Meta(description="The Node's label by which NVIDIA's operator has paused the GPUs' clients.")
+    ] = ""
+
+    @property
+    def serves(self) -> bool:
+        """Whether it is gpuherd that hands out the node's GPUs."""
+        return self.mode != "Observe" and not self.served_by
 
 
 class GpuStatus(Record, frozen=True, kw_only=True):
@@ -153,6 +201,8 @@ class GpuStatus(Record, frozen=True, kw_only=True):
     health: Health
     message: Annotated[str, Meta(description="Why the GPU is not healthy, or its pool leaves it out.")] = ""
     max_shares: Annotated[int, Meta(description="How many may share it; absent if not offered.")] = 0
+    fault: Fault | None = None
+    taints: Annotated[tuple[Taint, ...], Meta(description="What keeps new pods off it.")] = ()
     # The rest is given in mode DevicePlugin only, for GPUs that the pool does not leave out.
     resource: Annotated[str, Meta(description="The extended resource that it counts as.")] = ""
     device_id: Annotated[str, Meta(description="Its name in its vendor's own device plugin.")] = field(
@@ -163,6 +213,21 @@ class GpuStatus(Record, frozen=True, kw_only=True):
     pci_class: str = ""
     pci_group: str = ""
 
+    @property
+    def card(self) -> str:
+        """The PCI address of the physical card."""
+        return self.physical_function or self.pci_address
+
+    @property
+    def present(self) -> bool:
+        """Whether its driver offers it, with a fault or without."""
+        return self.health in ("Healthy", "Faulty")
+
+    @property
+    def sound(self) -> bool:
+        """Whether it counts as working. A fault that is only reported changes nothing."""
+        return self.present and all(taint.key != FAULT for taint in self.taints)
+
 
 class PluginStatus(Record, frozen=True):
     slots: Annotated[Literal["Plain", "Fractional"] | None, Meta(description="The kind that it serves.")] = (
@@ -172,6 +237,9 @@ class PluginStatus(Record, frozen=True):
     rivals: Annotated[tuple[str, ...], Meta(description="Those that another plugin serves just now.")] = ()
     vendors: Annotated[tuple[str, ...], Meta(description="Whose GPUs the node has, usable or not.")] = ()
     placements: Annotated[tuple[PodPlacement, ...], Meta(description="The GPUs of each pod.")] = ()
+    healthy_slots: Annotated[
+        dict[str, int], Meta(description="Plain only: how many are left of each resource with a tainted GPU.")
+    ] = field(default_factory=dict)
 
 
 class HerdNodeStatus(Record, frozen=True):

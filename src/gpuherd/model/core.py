@@ -102,6 +102,7 @@ class PodStatus(Record, frozen=True):
     nominated_node_name: str = ""
     conditions: tuple[PodCondition, ...] = ()
     resource_claim_statuses: tuple[PodClaim, ...] = ()
+    extended_resource_claim_status: Record | None = None
 
 
 class Pod(ApiObject, frozen=True):

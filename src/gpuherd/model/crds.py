@@ -7,6 +7,7 @@ import msgspec
 from msgspec import inspect as types
 
 from gpuherd.model.api import GpuPool, GpuPoolSpec, HerdNode
+from gpuherd.model.controls import GpuBreaker, GpuCordon, GpuCordonSpec
 from gpuherd.model.meta import ApiObject, Condition
 from gpuherd.model.quantity import Quantity
 
@@ -24,8 +25,20 @@ _RULES: dict[type, list[Schema]] = {
         {
             "rule": "!has(self.fractional) || !self.fractional || self.mode == 'DevicePlugin'",
             "message": "fractional needs mode DevicePlugin; in mode DRA, set maxShares",
+        },
+        {
+            "rule": "!has(self.faultEffect) || self.faultEffect != 'NoExecute' || "
+            "(self.onFault == 'Evict' && self.mode == 'DRA')",
+            "message": "faultEffect NoExecute needs onFault Evict and mode DRA",
+        },
+    ],
+    GpuCordonSpec: [
+        {
+            "rule": "self.node == oldSelf.node && self.drain == oldSelf.drain && "
+            "(has(self.gpu) ? has(oldSelf.gpu) && self.gpu == oldSelf.gpu : !has(oldSelf.gpu))",
+            "message": "node, gpu and drain cannot change, since tolerations count from its creation",
         }
-    ]
+    ],
 }
 _READY = ("Ready", "string", '.status.conditions[?(@.type=="Ready")].status')
 _REASON = ("Reason", "string", '.status.conditions[?(@.type=="Ready")].reason')
@@ -42,6 +55,20 @@ _COLUMNS: dict[type[ApiObject], list[tuple[str, str, str]]] = {
         _AGE,
     ],
     HerdNode: [("Pool", "string", ".spec.pool"), _MODE, _READY, _REASON, _AGE],
+    GpuCordon: [
+        ("Node", "string", ".spec.node"),
+        ("GPU", "string", ".spec.gpu"),
+        ("State", "string", ".status.state"),
+        ("By", "string", ".spec.by"),
+        ("Reason", "string", ".spec.reason"),
+        _AGE,
+    ],
+    GpuBreaker: [
+        ("State", "string", ".status.evict.state"),
+        ("Max percent", "integer", ".spec.maxPercent"),
+        ("GPUs per minute", "integer", ".spec.gpusPerMinute"),
+        _AGE,
+    ],
 }
 
 
@@ -55,8 +82,10 @@ def _crd(kind: type[ApiObject]) -> Schema:
     schema["description"] = inspect.getdoc(kind)
     schema["properties"] |= {"apiVersion": {"type": "string"}, "kind": {"type": "string"}}
     schema["properties"]["metadata"] = {"type": "object"}
-    schema["properties"]["spec"]["default"] = {}
-    del schema["required"]
+    schema["required"].remove("metadata")
+    if not schema["required"]:
+        schema["properties"]["spec"]["default"] = {}
+        del schema["required"]
     columns = [{"name": name, "type": type_, "jsonPath": path} for name, type_, path in _COLUMNS[kind]]
     return {
         "apiVersion": "apiextensions.k8s.io/v1",
@@ -102,7 +131,9 @@ def _schema(info: types.Type) -> Schema:
         case types.IntType():
             return _given(type="integer", format="int64", minimum=info.ge, maximum=info.le)
         case types.StrType():
-            return _given(type="string", pattern=info.pattern)
+            return _given(
+                type="string", pattern=info.pattern, minLength=info.min_length, maxLength=info.max_length
+            )
         case types.BoolType():
             return {"type": "boolean"}
         case types.DateTimeType():

@@ -7,9 +7,12 @@ from msgspec import field
 from gpuherd.model.codec import Record
 from gpuherd.model.meta import ApiObject
 from gpuherd.model.quantity import Quantity
+from gpuherd.model.taints import Taint, Toleration
 
 API_VERSION = "resource.k8s.io/v1"
 DRIVER = "gpu.gpuherd.io"
+
+EXTENDED_CLAIM = "resource.kubernetes.io/extended-resource-claim"  # the scheduler's, on a claim that it made
 
 MEMORY = "memory"
 MILLICORES = "millicores"
@@ -40,6 +43,7 @@ class Device(Record, frozen=True):
     attributes: dict[str, Attribute] = field(default_factory=dict)
     capacity: dict[str, Capacity] = field(default_factory=dict)
     allow_multiple_allocations: bool = False
+    taints: tuple[Taint, ...] = ()
 
 
 class SlicePool(Record, frozen=True):
@@ -78,6 +82,45 @@ class SliceSummary(ApiObject, frozen=True):
     spec: SliceOrigin
 
 
+class TaintedDevice(Record, frozen=True):
+    name: str
+    taints: tuple[Taint, ...] = ()
+
+
+class TaintedDevices(Record, frozen=True):
+    node_name: str = ""
+    devices: tuple[TaintedDevice, ...] = ()
+
+
+class SliceTaints(ApiObject, frozen=True):
+    """A ResourceSlice with nothing of its devices but their taints."""
+
+    api_version = API_VERSION
+    kind = ResourceSlice.kind
+    plural = ResourceSlice.plural
+
+    spec: TaintedDevices
+
+
+class Alternative(Record, frozen=True):
+    name: str = ""
+    tolerations: tuple[Toleration, ...] = ()
+
+
+class Request(Record, frozen=True):
+    name: str
+    exactly: Alternative | None = None
+    first_available: tuple[Alternative, ...] = ()
+
+
+class Requests(Record, frozen=True):
+    requests: tuple[Request, ...] = ()
+
+
+class ClaimSpec(Record, frozen=True):
+    devices: Requests = Requests()
+
+
 class AllocatedDevice(Record, frozen=True):
     request: str
     driver: str
@@ -112,6 +155,7 @@ class ResourceClaim(ApiObject, frozen=True):
     kind = "ResourceClaim"
     plural = "resourceclaims"
 
+    spec: ClaimSpec = ClaimSpec()
     status: ClaimStatus = ClaimStatus()
 
     @property
@@ -123,6 +167,15 @@ class ResourceClaim(ApiObject, frozen=True):
     @property
     def pods(self) -> list[Consumer]:
         return [consumer for consumer in self.status.reserved_for if consumer.resource == "pods"]
+
+    def tolerations(self, result: AllocatedDevice) -> tuple[Toleration, ...]:
+        """From the spec, since Kubernetes 1.34 does not copy them into the result."""
+        name, _, chosen = result.request.partition("/")
+        for request in (request for request in self.spec.devices.requests if request.name == name):
+            for one in (request.exactly, *request.first_available):
+                if one and one.name == chosen:
+                    return one.tolerations
+        return ()
 
 
 class CelSelector(Record, frozen=True):

@@ -61,6 +61,7 @@ class Gpu(Record, frozen=True, kw_only=True):
     kernel_driver: str
     driver_version: str | None = None
     uuid: str | None = None
+    serial: str | None = None  # the physical card's own name, which its partitions share
     memory_bytes: int | None = None
     memory_error: str | None = None  # why a driver that should know the memory did not say
     integrated: bool = False
@@ -73,6 +74,11 @@ class Gpu(Record, frozen=True, kw_only=True):
     monitoring_nodes: tuple[str, ...] = ()  # what only a monitoring container gets
     plugin: PluginNames = PluginNames()
     problem: str | None = None  # why it must not be offered
+
+    @property
+    def card(self) -> str:
+        """The PCI address of the physical card."""
+        return self.physical_function or self.pci_address
 
     @property
     def edits(self) -> Edits:

@@ -29,6 +29,7 @@ class ObjectMeta(Record, frozen=True):
     labels: dict[str, str] = field(default_factory=dict)
     annotations: dict[str, str] = field(default_factory=dict)
     owner_references: tuple[OwnerReference, ...] = ()
+    creation_timestamp: str = ""
     deletion_timestamp: str = ""
 
 

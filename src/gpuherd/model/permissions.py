@@ -8,12 +8,14 @@ from itertools import groupby
 from typing import Literal, NamedTuple
 
 from gpuherd.model.api import GpuPool, HerdNode
+from gpuherd.model.controls import BREAKER_NAME, GpuBreaker, GpuCordon
 from gpuherd.model.core import Event, Lease, Node, Pod, Secret
 from gpuherd.model.dra import DRIVER, DeviceClass, ResourceClaim, ResourceSlice
 from gpuherd.model.install import CERTIFICATES_SECRET, LEASE_NAME, SCHEDULER_ACCOUNT, Program
 from gpuherd.model.intel import GpuDevicePlugin
 from gpuherd.model.manifests import WebhookConfiguration
 from gpuherd.model.meta import ApiObject
+from gpuherd.model.taints import DeviceTaintRule
 
 Feature = Literal["always", "serve", "gpuDevicePlugins", "serve+gpuDevicePlugins", "scheduler", "webhook"]
 
@@ -63,17 +65,25 @@ RULES: dict[Program, tuple[Rule, ...]] = {
         Rule(GpuPool, "list watch", "Follow the pools."),
         Rule(GpuPool, "patch", "Report on each pool.", subresource="status"),
         Rule(HerdNode, "list watch create patch", "Give each node its settings, and read its report."),
-        Rule(ResourceSlice, "list watch", "Notice another DRA driver."),
+        Rule(ResourceSlice, "list watch", "Notice another DRA driver, and read taints."),
         Rule(Lease, "create", "Elect a leader. RBAC cannot tie a create to a name.", namespaced=True),
         Rule(Lease, "list watch patch", "Hold or await the Lease.", name=LEASE_NAME, namespaced=True),
         Rule(DeviceClass, "list watch", "Notice that the class is missing.", "serve", name=DRIVER),
         Rule(DeviceClass, "create", "Make the class, once the cluster has DRA.", "serve"),
         Rule(Node, "patch", "Set labels and amounts, in mode DevicePlugin.", "serve", subresource="status"),
-        Rule(Pod, "get list watch", "Keep the books of fractional pools.", "serve"),
+        Rule(Pod, "get list watch", "Keep the books of fractional pools, and find a GPU's pods.", "serve"),
         Rule(Pod, "create", "Bind a pod, with its placement.", "serve", subresource="binding"),
         Rule(Pod, "patch", "Annotate and label a GPU pod.", "serve", subresource="status"),
-        Rule(Pod, "create", "Evict a pod that fits nowhere, and preempt.", "serve", subresource="eviction"),
-        Rule(Event, "create", "Tell a pod's owner why.", "serve"),
+        Rule(Pod, "create", "Evict for a fault, a drain, or lack of room.", "serve", subresource="eviction"),
+        Rule(Event, "create", "Tell of faults, and tell a pod's owner why.", "serve"),
+        Rule(ResourceClaim, "list watch", "Find a GPU's pods, and their tolerations.", "serve"),
+        Rule(ResourceClaim, "patch", "Close a shared claim to new pods while it is emptied.", "serve"),
+        Rule(DeviceTaintRule, "list watch", "Carry out what Kubernetes leaves undone.", "serve"),
+        Rule(GpuCordon, "list watch", "Follow cordons and drains.", "serve"),
+        Rule(GpuCordon, "patch", "Report their progress.", "serve", subresource="status"),
+        Rule(GpuBreaker, "create", "Make the circuit breaker.", "serve"),
+        Rule(GpuBreaker, "list watch", "Follow its limits.", "serve", name=BREAKER_NAME),
+        Rule(GpuBreaker, "patch", "Keep its state.", "serve", subresource="status", name=BREAKER_NAME),
         Rule(
             Secret,
             "list watch patch",

@@ -80,9 +80,9 @@ def _present(gpu: Gpu, spec: HerdNodeSpec, max_shares: int) -> GpuStatus:
 
 def _missing(reported: tuple[GpuStatus, ...], inventory: Inventory) -> Iterator[GpuStatus]:
     """GPUs that were there and are not now, unless their card has merely been divided another way."""
-    cards = {gpu.physical_function or gpu.pci_address for gpu in inventory.gpus}
+    cards = {gpu.card for gpu in inventory.gpus}
     for gpu in reported:
-        if (card := gpu.physical_function or gpu.pci_address) in cards:
+        if (card := gpu.card) in cards:
             continue
         if card in inventory.on_bus:
             cause = next(

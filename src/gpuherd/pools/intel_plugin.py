@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
 import msgspec
+from msgspec.structs import replace
 
 from gpuherd.model.api import (
     FIELDS_IGNORED,
@@ -24,6 +25,14 @@ from gpuherd.model.intel import GpuDevicePlugin, GpuDevicePluginStatus
 from gpuherd.model.meta import Condition, OwnerReference, condition
 from gpuherd.pools.pool_status import Member, summary
 
+_FAULT_SETTINGS = (
+    "on_fault",
+    "fault_signals",
+    "fault_samples",
+    "fault_quiet_seconds",
+    "fault_relapses",
+    "max_temperature",
+)
 POOL_PREFIX = "gpudeviceplugin-"
 INVALID_PLUGIN = "InvalidPlugin"
 
@@ -93,6 +102,10 @@ def read_plugin(plugin: GpuDevicePlugin, mode: Mode, present: GpuPoolSpec | None
         monitoring=(slots.monitoring_mode or _monitoring_mode(plugin)) if slots.enable_monitoring else "none",
         by_path=slots.bypath_mode or "single",
     )
+    if present:  # Intel's object has no word on faults, so these are set in the pool itself
+        spec = replace(spec, **{name: getattr(present, name) for name in _FAULT_SETTINGS})
+    if present and mode == "DRA":
+        spec = replace(spec, fault_effect=present.fault_effect)
     return Reading(spec, notes)
 
 

@@ -1,10 +1,12 @@
 """What an agent offers, and what it reports of its node."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
 
 from msgspec.structs import replace
 
+from gpuherd.health.taints import with_health
 from gpuherd.model.api import (
     CHANGE_PENDING,
     DEGRADED,
@@ -24,7 +26,8 @@ from gpuherd.model.api import (
     HerdNodeStatus,
     PluginStatus,
 )
-from gpuherd.model.gpu import Gpu, Inventory, lacks_driver
+from gpuherd.model.faults import Fault
+from gpuherd.model.gpu import Gpu, Inventory, gpu_name, lacks_driver
 from gpuherd.model.meta import Condition, condition, find_condition, stamped
 from gpuherd.pools.gpu_status import MAX_TEXT, eligible, exclusion, gpu_statuses, with_missing
 
@@ -48,6 +51,8 @@ class Findings:
     plugin_gpus: tuple[GpuStatus, ...] = ()
     blocker: str = ""
     kubelet_problem: str = ""
+    faults: Mapping[str, Fault] = field(default_factory=dict)  # by card
+    health_problems: tuple[str, ...] = ()
 
 
 def offered(spec: HerdNodeSpec, inventory: Inventory, findings: Findings) -> list[Gpu]:
@@ -66,28 +71,26 @@ def shares_were_dropped(node: HerdNode) -> bool:
     return current and sharing is not None and sharing.status == "False"
 
 
-def node_status(node: HerdNode, inventory: Inventory, findings: Findings, now: datetime) -> HerdNodeStatus:
+def reported_gpus(node: HerdNode, inventory: Inventory, findings: Findings) -> tuple[GpuStatus, ...]:
     shares = (1 if findings.shares_dropped else node.spec.max_shares) * bool(
         offered(node.spec, inventory, findings)
     )
     # A GPU that went missing in another mode is known from the last report only.
     listed = findings.plugin_gpus or gpu_statuses(replace(node.spec, mode="DRA"), inventory, (), shares)
-    gpus = with_missing(listed, node.status.gpus, inventory)
+    return with_health(with_missing(listed, node.status.gpus, inventory), findings.faults, node.spec)
+
+
+def node_status(node: HerdNode, inventory: Inventory, findings: Findings, now: datetime) -> HerdNodeStatus:
+    gpus = reported_gpus(node, inventory, findings)
     on_offer = sum(gpu.max_shares > 0 for gpu in gpus)
     problems = [
         problem[:MAX_TEXT]
-        for problem in inventory.problems
+        for problem in (*inventory.problems, *findings.health_problems)
         # A GPU that the pool leaves out needs no driver. It may be meant for a virtual machine.
         if not ((pci_id := lacks_driver(problem)) and exclusion(node.spec, pci_id))
     ][:_MAX_PROBLEMS]
-    troubles = [f"{gpu.name}: {gpu.message}" for gpu in gpus if gpu.health == "Lost"] + problems
-    conditions = [
-        _ready(node.spec, inventory, on_offer, findings),
-        condition(DEGRADED, True, "GpuProblems", troubles[0])
-        if troubles
-        else condition(DEGRADED, False, "NoProblems"),
-    ]
-    if shares and (node.spec.max_shares > 1 or findings.shares_dropped):
+    conditions = [_ready(node.spec, inventory, on_offer, findings), _degraded(gpus, problems)]
+    if offered(node.spec, inventory, findings) and (node.spec.max_shares > 1 or findings.shares_dropped):
         conditions.append(_sharing(findings))
     if findings.kubelet_problem and findings.plugin.slots == "Fractional":
         conditions.append(
@@ -100,6 +103,17 @@ def node_status(node: HerdNode, inventory: Inventory, findings: Findings, now: d
         device_plugin=findings.plugin,
         conditions=stamped(conditions, node.status.conditions, now),
     )
+
+
+def _degraded(gpus: tuple[GpuStatus, ...], problems: list[str]) -> Condition:
+    if faults := list({gpu_name(gpu.card): gpu.fault for gpu in gpus if gpu.fault}.items()):
+        (name, first), more = faults[0], f" (and {len(faults) - 1} more)" * (len(faults) > 1)
+        return condition(
+            DEGRADED, True, "GpuFault", f"{name} has the fault {first.kind}{more}: {first.message}"
+        )
+    if troubles := [f"{gpu.name}: {gpu.message}" for gpu in gpus if gpu.health == "Lost"] + problems:
+        return condition(DEGRADED, True, "GpuProblems", troubles[0])
+    return condition(DEGRADED, False, "NoProblems")
 
 
 def _ready(spec: HerdNodeSpec, inventory: Inventory, on_offer: int, findings: Findings) -> Condition:

@@ -6,9 +6,8 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from gpuherd.model.api import CONFLICT, DEGRADED, READY, SHARING, GpuPool, GpuPoolStatus, HerdNode
+from gpuherd.model.api import CONFLICT, DEGRADED, READY, SHARING, GpuPool, GpuPoolStatus, HerdNode, Settings
 from gpuherd.model.meta import Condition, condition, find_condition, stamped
-from gpuherd.pools.membership import settings_of
 
 WAITING = condition(READY, False, "WaitingForAgent", "its agent has not reported on these settings")
 
@@ -92,7 +91,8 @@ def _report(pool: GpuPool, node: HerdNode | None) -> tuple[Condition, ...]:
     """A node's conditions count only once its agent has seen the pool's present settings."""
     if (
         node
-        and replace(node.spec, served_by=(), kubelet="", steering={}) == settings_of(pool)
+        and node.spec.pool == pool.name
+        and all(getattr(node.spec, name) == getattr(pool.spec, name) for name in Settings.__struct_fields__)
         and node.status.observed_generation == node.metadata.generation
     ):
         return node.status.conditions

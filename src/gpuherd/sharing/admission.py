@@ -1,6 +1,6 @@
 """The node's last word on a pod in a fractional pool."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -19,7 +19,7 @@ class Verdict(NamedTuple):
     placement: Placement | None
     as_promised: bool = False
     reason: str = ""
-    final: bool = False  # the refusal stands even if every GPU comes back
+    final: bool = False  # the refusal stands even if every GPU that has no taint comes back
 
 
 def admit(
@@ -35,22 +35,21 @@ def admit(
     """
     steering = read_steering(settings.steering, gpus)
 
-    def room(holds: Sequence[Holds], *, all_healthy: bool = False) -> Room:
+    def room(holds: Sequence[Holds], counts: Callable[[GpuStatus], bool]) -> Room:
         # Not what is on offer: a node that has stopped offering still owes its pods their GPUs.
-        cards = (
-            replace(gpu, max_shares=settings.max_shares * (all_healthy or gpu.health == "Healthy"))
-            for gpu in gpus
-        )
+        cards = (replace(gpu, max_shares=settings.max_shares * counts(gpu)) for gpu in gpus)
         return room_of(cards, settings.allocation_policy, steering, holds)
 
     try:
         demand = demand_of(pod)
     except DemandError as error:
         return Verdict(None, reason=str(error), final=True)
-    if (named := annotated_placement(pod, gpus)) and allows(demand, room(held), named):
+    # A cordon does not take back what was promised before it.
+    if (named := annotated_placement(pod, gpus)) and allows(demand, room(held, lambda gpu: gpu.sound), named):
         return Verdict(named, as_promised=True)
-    if not isinstance(found := place(demand, room([*held, *promised])), str):
+    taken = [*held, *promised]
+    if not isinstance(found := place(demand, room(taken, lambda gpu: gpu.present and not gpu.taints)), str):
         return Verdict(found)
     seen = {gpu.resource for gpu in gpus}.issuperset(part.resource for part in demand.parts)
-    hopeless = isinstance(place(demand, room([*held, *promised], all_healthy=True)), str)
+    hopeless = isinstance(place(demand, room(taken, lambda gpu: not gpu.taints)), str)
     return Verdict(None, reason=found, final=seen and hopeless)

@@ -60,7 +60,7 @@ def annotated_placement(pod: Pod, gpus: Iterable[GpuStatus]) -> Placement | None
             stored = decode(notes[PLACEMENT], _Stored)
             return stored.containers if stored.version == FORMAT_VERSION else None
         if GAS_CARDS in notes:
-            return _from_gas(pod, {gpu.device_id: gpu.name for gpu in gpus if gpu.health == "Healthy"})
+            return _from_gas(pod, {gpu.device_id: gpu.name for gpu in gpus if gpu.present})
     except (msgspec.DecodeError, RecursionError, KeyError, ValueError):
         pass
     return None

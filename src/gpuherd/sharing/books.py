@@ -10,13 +10,14 @@ from msgspec.structs import replace
 from gpuherd.model.api import GpuStatus, HerdNode, Policy
 from gpuherd.model.core import UNSCHEDULABLE, Container, ContainerResources, Pod, PodStatus
 from gpuherd.model.placement import Holds, Placement
+from gpuherd.model.taints import TOLERATIONS_ANNOTATION
 from gpuherd.sharing.annotations import PROTECTED, annotated_placement
 from gpuherd.sharing.demand import WISHES, Demand, DemandError, asks_for_gpus, demand_of, holds_of, parts_of
 from gpuherd.sharing.fit import is_shaped_for, place
 from gpuherd.sharing.room import Room, room_of
 from gpuherd.sharing.steering import DESCHEDULE_LABEL, DESCHEDULE_MARK, Steering
 
-_KEPT = frozenset({*WISHES, *PROTECTED, DESCHEDULE_MARK})
+_KEPT = frozenset({*WISHES, *PROTECTED, DESCHEDULE_MARK, TOLERATIONS_ANNOTATION})
 _STEPS_FOR_UNPLACED = 200  # it is a guess that is made again at each change, and the agent has the last word
 
 

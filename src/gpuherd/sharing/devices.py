@@ -1,6 +1,6 @@
 """How GPUs appear in ResourceSlices."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import pairwise
 
 from gpuherd.model.dra import (
@@ -22,6 +22,7 @@ from gpuherd.model.gpu import Gpu
 from gpuherd.model.install import MADE_BY_CONTROLLER
 from gpuherd.model.meta import ObjectMeta
 from gpuherd.model.quantity import Quantity
+from gpuherd.model.taints import Taint
 from gpuherd.model.versions import KubeVersion, semver
 from gpuherd.sharing.capacity import capacity
 
@@ -45,9 +46,12 @@ DEVICE_CLASS = DeviceClass(
 )
 
 Layout = list[tuple[Device, ...]]  # the devices of each slice
+Taints = Mapping[str, tuple[Taint, ...]]  # by GPU
 
 
-def layout(gpus: Sequence[Gpu], max_shares: int | None, version: KubeVersion) -> Layout:
+def layout(
+    gpus: Sequence[Gpu], max_shares: int | None, version: KubeVersion, taints: Taints | None = None
+) -> Layout:
     """Lay GPUs out in slices: shareable up to `max_shares`, or with None, whole only.
 
     See `KubeVersion.checks_capacity_by_slot` for the defect that shapes this. Shareable GPUs fill
@@ -57,7 +61,7 @@ def layout(gpus: Sequence[Gpu], max_shares: int | None, version: KubeVersion) ->
     gpus = sorted(gpus, key=lambda gpu: (-(gpu.memory_bytes or 0), gpu.name))
     if not gpus:
         return []
-    devices = [_device(gpu, max_shares) for gpu in gpus]
+    devices = [_device(gpu, max_shares, (taints or {}).get(gpu.name, ())) for gpu in gpus]
     leading: list[Device] = []
     if max_shares and version.checks_capacity_by_slot:
         leading = [
@@ -74,7 +78,7 @@ def _slices(gpus: Sequence[Gpu]) -> int:
     return -(-len(gpus) // _GPUS_PER_SLICE)
 
 
-def _device(gpu: Gpu, max_shares: int | None) -> Device:
+def _device(gpu: Gpu, max_shares: int | None, taints: tuple[Taint, ...]) -> Device:
     amounts = capacity(gpu.memory_bytes, max_shares or 1)
     policies = _policies(amounts) if max_shares else {}
     return Device(
@@ -82,6 +86,7 @@ def _device(gpu: Gpu, max_shares: int | None) -> Device:
         attributes=_attributes(gpu),
         capacity={name: Capacity(Quantity(value), policies.get(name)) for name, value in amounts.items()},
         allow_multiple_allocations=bool(max_shares),
+        taints=taints,
     )
 
 

@@ -52,6 +52,15 @@ def overfull(ids: Collection[str], held: Collection[str], max_shares: int) -> st
     return next((one for one in ids if holders[device_of(one)] > max_shares), None)
 
 
+def tainted_devices(gpus: Iterable[GpuStatus], *keys: str) -> set[str]:
+    """By their vendors' names, those with any taint, or with one of `keys`."""
+    return {
+        gpu.device_id
+        for gpu in gpus
+        if gpu.present and any(taint.key in keys or not keys for taint in gpu.taints)
+    }
+
+
 def monitoring_resource(settings: Settings, gpu: GpuStatus) -> str:
     if gpu.vendor != "intel" or not gpu.resource or settings.monitoring == "none":
         return ""
@@ -61,14 +70,14 @@ def monitoring_resource(settings: Settings, gpu: GpuStatus) -> str:
 def _plain(settings: Settings, resource: str, gpus: Iterable[GpuStatus], held: Held) -> tuple[Slot, ...]:
     here = held.get(resource, ())
     listed = {one: Slot(one, healthy=False) for one in here}
-    for gpu in sorted(gpus, key=lambda gpu: gpu.health == "Healthy"):  # a lost one's number may be reused
+    for gpu in sorted(gpus, key=lambda gpu: gpu.present):  # a lost one's number may be reused
         own = _plain_ids(gpu.device_id, settings.max_shares) if gpu.resource == resource else []
         ids = [*own, *(one for one in here if device_of(one) == gpu.device_id and one not in own)]
         # Slots that were handed out under another name still take up the GPU.
         elsewhere = sum(
             device_of(one) == gpu.device_id for name in held if name != resource for one in held[name]
         )
-        healthy = _choose(ids, here, gpu.max_shares - elsewhere) if gpu.health == "Healthy" else ()
+        healthy = _choose(ids, here, gpu.max_shares - elsewhere) if gpu.sound else ()
         listed |= {one: Slot(one, one in healthy, gpu.numa_node) for one in ids}
     return tuple(sorted(listed.values()))
 

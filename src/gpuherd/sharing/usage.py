@@ -10,6 +10,8 @@ from gpuherd.model.claims import Grant
 from gpuherd.model.codec import Record
 from gpuherd.model.core import Pod
 from gpuherd.model.dra import MEMORY, MILLICORES, SHARES, ResourceClaim
+from gpuherd.model.faults import Fault
+from gpuherd.model.taints import Taint
 from gpuherd.sharing.books import recorded_holders
 from gpuherd.sharing.capacity import capacity, taken
 
@@ -31,6 +33,8 @@ class GpuUsage(Record, frozen=True):
     allocated_shares: int
     allocated_millicores: int
     pods: list[str]
+    fault: Fault | None
+    taints: tuple[Taint, ...]
 
 
 def usage(
@@ -63,6 +67,8 @@ def usage(
             allocated_shares=used[SHARES],
             allocated_millicores=used[MILLICORES],
             pods=sorted(pods[node.name, gpu.name]),
+            fault=gpu.fault,
+            taints=gpu.taints,
         )
         for node in sorted(nodes, key=lambda node: node.name)
         for gpu in node.status.gpus

@@ -1,13 +1,15 @@
 """Running what can hang or crash in a process of its own."""
 
+import asyncio
 import os
 import signal
 import subprocess
 import threading
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import AsyncGenerator, Mapping, Sequence
+from contextlib import closing, suppress
 
 from gpuherd.model.errors import HerdError
+from gpuherd.support.tasks import in_background
 
 
 class ChildError(HerdError):
@@ -25,17 +27,7 @@ def output_of(
     too_slow = ChildError(f"{label} gave no answer within {timeout:g} s")
     if label in _killed and _killed[label].poll() is None:
         raise too_slow  # another would only get stuck behind it
-    try:
-        child = subprocess.Popen(
-            command,
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            env={**os.environ, **(env or {})},
-            process_group=0,
-        )
-    except OSError as error:
-        raise ChildError(f"{label} cannot be run: {error.strerror}") from error
+    child = _start(label, command, subprocess.PIPE, env or {})
     try:
         output, complaints = child.communicate(timeout=timeout)
     except subprocess.TimeoutExpired:
@@ -53,3 +45,47 @@ def output_of(
         lines = complaints.decode(errors="replace").strip().splitlines()
         raise ChildError(f"{label} failed: {lines[-1][:300] if lines else f'exit code {child.returncode}'}")
     return output
+
+
+async def lines_from(label: str, command: Sequence[str], patience: float) -> AsyncGenerator[bytes]:
+    """What `command` prints, complaints too. It is killed when this is closed, or falls silent."""
+    too_slow = ChildError(f"{label} gave no answer within {patience:g} s")
+    if label in _killed and _killed[label].poll() is None:
+        raise too_slow
+    child, reader = _start(label, command, subprocess.STDOUT, {}), asyncio.StreamReader()
+    try:
+        pipe, _ = await asyncio.get_running_loop().connect_read_pipe(
+            lambda: asyncio.StreamReaderProtocol(reader), child.stdout
+        )
+        with closing(pipe):
+            while True:
+                async with asyncio.timeout(patience):
+                    line = await reader.readline()
+                if not line:
+                    return
+                yield line
+    except TimeoutError:
+        raise too_slow from None
+    except ValueError as error:
+        raise ChildError(f"{label} has printed too long a line") from error
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(child.pid, signal.SIGKILL)
+        _killed[label] = child
+        await asyncio.wait([asyncio.wrap_future(in_background(child.wait))], timeout=1.0)
+
+
+def _start(
+    label: str, command: Sequence[str], stderr: int, env: Mapping[str, str]
+) -> subprocess.Popen[bytes]:
+    try:
+        return subprocess.Popen(
+            command,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=stderr,
+            env={**os.environ, **env},
+            process_group=0,
+        )
+    except OSError as error:
+        raise ChildError(f"{label} cannot be run: {error.strerror}") from error

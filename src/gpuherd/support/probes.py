@@ -1,18 +1,21 @@
-"""The endpoints that a kubelet probes."""
+"""The endpoints that a kubelet probes, and that Prometheus scrapes."""
 
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import asynccontextmanager
 from http import HTTPStatus
 
 from aiohttp import web
 
 from gpuherd.model.errors import HerdError
+from gpuherd.support.metrics import Family, exposition
 
 Address = tuple[str, int]  # an empty host means every address, IPv4 and IPv6
 
 
 @asynccontextmanager
-async def serve_probes(address: Address | None, why_unready: Callable[[], str]) -> AsyncIterator[None]:
+async def serve_probes(
+    address: Address | None, why_unready: Callable[[], str], families: Callable[[], Iterable[Family]]
+) -> AsyncIterator[None]:
     """`/healthz` answers while the event loop runs. No outage elsewhere fails it: no restart would help."""
     if address is None:
         yield
@@ -28,8 +31,13 @@ async def serve_probes(address: Address | None, why_unready: Callable[[], str]) 
             text=f"{cause or 'ok'}\n", status=HTTPStatus.SERVICE_UNAVAILABLE if cause else HTTPStatus.OK
         )
 
+    async def metrics(_: web.Request) -> web.Response:
+        return web.Response(
+            body=exposition(families()), headers={"Content-Type": "text/plain; version=0.0.4; charset=utf-8"}
+        )
+
     app = web.Application()
-    app.add_routes([web.get("/healthz", healthz), web.get("/readyz", readyz)])
+    app.add_routes([web.get("/healthz", healthz), web.get("/readyz", readyz), web.get("/metrics", metrics)])
     runner = web.AppRunner(app, access_log=None, shutdown_timeout=1.0)
     await runner.setup()
     try:

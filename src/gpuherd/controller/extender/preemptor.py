@@ -10,10 +10,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from gpuherd.controller.books import Books
-from gpuherd.controller.events import tell
 from gpuherd.controller.queue import WorkQueue
 from gpuherd.kube.client import Client
 from gpuherd.kube.errors import ApiError, KubeError
+from gpuherd.kube.events import tell
 from gpuherd.model.core import Pod
 from gpuherd.model.extender import PreemptArgs, PreemptResult, Victim, Victims
 from gpuherd.sharing.books import Holder

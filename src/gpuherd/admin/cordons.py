@@ -1,0 +1,176 @@
+"""Cordoning, draining and uncordoning GPUs."""
+
+import hashlib
+from collections.abc import Callable, Collection, Mapping, Sequence
+from datetime import UTC, datetime
+
+from msgspec.structs import replace
+
+from gpuherd.admin.fleet import list_own
+from gpuherd.admin.requests import for_each, looks
+from gpuherd.diagnosis.findings import some_of
+from gpuherd.health.holders import holders, nodes_of, trimmed_pod
+from gpuherd.health.moves import NodeTaints, moves
+from gpuherd.health.selection import Target
+from gpuherd.kube.access import user_name
+from gpuherd.kube.client import Client, Selection
+from gpuherd.kube.errors import ApiError
+from gpuherd.kube.events import tell
+from gpuherd.model.api import HerdNode
+from gpuherd.model.controls import GpuCordon, GpuCordonSpec, PendingPod
+from gpuherd.model.core import UNENDED_PODS, Node, Pod
+from gpuherd.model.dra import ResourceClaim
+from gpuherd.model.errors import HerdError, InputError
+from gpuherd.model.meta import ObjectMeta
+
+
+def target_of(cordon: GpuCordon) -> Target:
+    return Target(cordon.spec.node, cordon.spec.gpu)
+
+
+def cordon_for(target: Target, *, drain: bool, reason: str = "", by: str = "") -> GpuCordon:
+    """Its name reads well, and ends in a digest, since a node's name may have dots and fill the room."""
+    digest = hashlib.sha256(str(target).encode()).hexdigest()[:8]
+    words = (target.node[:150].rstrip(".-"), target.gpu, "drain" if drain else "cordon", digest)
+    metadata = ObjectMeta("-".join(filter(None, words)))
+    return GpuCordon(metadata=metadata, spec=GpuCordonSpec(target.node, target.gpu, drain, reason, by))
+
+
+async def record(client: Client, report: HerdNode | None, reason: str, message: str) -> None:
+    """An Event on the node, since an object that has been deleted cannot tell who did that, or why."""
+    for owner in report.metadata.owner_references[:1] if report else ():
+        node = Node(metadata=ObjectMeta(owner.name, uid=owner.uid))
+        await tell(client, node, reason, message, warning=False, occasion=datetime.now(UTC))
+
+
+async def place(
+    client: Client, targets: Sequence[Target], reports: Mapping[str, HerdNode], *, drain: bool, reason: str
+) -> list[str]:
+    """Returns the cordons' names. One that exists keeps its time, and with no new reason its own."""
+    present, by = await list_own(client, GpuCordon), await user_name(client)
+    wanted = [cordon_for(target, drain=drain, reason=reason, by=by) for target in targets]
+
+    async def write(cordon: GpuCordon) -> None:
+        if not (earlier := present.get(cordon.name)):
+            await client.create(cordon)
+            verb = "drained" if drain else "cordoned"
+            message = f"{by} has {verb} {cordon.spec.gpu or 'all its GPUs'}: {reason}".removesuffix(": ")
+            await record(client, reports[cordon.spec.node], f"Gpu{verb.capitalize()}", message)
+        elif reason and reason != earlier.spec.reason:
+            await client.merge(earlier, {"spec": {"reason": reason, "by": by}})
+
+    await for_each(wanted, write)
+    return [cordon.name for cordon in wanted]
+
+
+def to_lift(
+    targets: Sequence[Target], cordons: Collection[GpuCordon], reports: Mapping[str, HerdNode]
+) -> list[GpuCordon]:
+    """The cordons within the targets. One that reaches beyond them is not lifted in passing."""
+    whole_nodes = {target.node for target in targets if not target.gpu}
+    chosen = {(target.node, gpu.name) for target in targets for gpu in target.gpus(reports)}
+    lifted = []
+    for cordon in cordons:
+        target = target_of(cordon)
+        covered = {(target.node, gpu.name) for gpu in target.gpus(reports)}
+        if target.node in whole_nodes or target in targets or (covered and covered <= chosen):
+            lifted.append(cordon)
+        elif covered & chosen:
+            raise InputError(
+                f"all of {target} is cordoned; uncordon that, and cordon again what should stay so"
+            )
+    return lifted
+
+
+async def lift(
+    client: Client, cordons: Sequence[GpuCordon], reports: Mapping[str, HerdNode], reason: str
+) -> None:
+    by = await user_name(client)
+    await for_each(cordons, lambda cordon: client.delete(cordon, any_version=True))
+
+    async def note(target: Target) -> None:
+        message = f"{by} has uncordoned {target.gpu or 'all its GPUs'}: {reason}".removesuffix(": ")
+        await record(client, reports.get(target.node), "GpuUncordoned", message)
+
+    await for_each(set(map(target_of, cordons)), note)
+
+
+async def follow(
+    client: Client, names: Collection[str], seconds: float, progress: Callable[[str], None]
+) -> None:
+    """Wait until the cordons are in effect and the drains are done, telling of each pod on the way."""
+    shown: dict[str, PendingPod] = {}
+    open_ones: list[GpuCordon] = []
+    async for _ in looks(seconds):
+        cordons = await list_own(client, GpuCordon)
+        if missing := sorted(set(names) - cordons.keys()):
+            raise HerdError(f"someone has lifted {some_of('GpuCordon', missing)} meanwhile")
+        statuses = {name: cordons[name].status for name in names}
+        pods = {pod.pod: pod for status in statuses.values() if status for pod in status.pods}
+        listed_in_full = all(status.remaining == len(status.pods) for status in statuses.values() if status)
+        for name in sorted(shown.keys() - pods.keys()) if listed_in_full else ():
+            progress(f"pod {name} has left {shown.pop(name).gpu}")
+        for name, pod in pods.items():
+            if pod != shown.get(name) and pod.stage != "Due":
+                progress(f"pod {name} on {pod.gpu}: {outlook(pod)}")
+            shown[name] = pod
+        open_ones = [
+            cordons[name]
+            for name, status in statuses.items()
+            if not status or status.state in ("Pending", "Draining")
+        ]
+        if not open_ones:
+            return
+        hopeless = all(one.status and one.status.state == "Draining" for one in open_ones)
+        if hopeless and all(pod.stage == "Staying" for pod in pods.values()):
+            raise HerdError(f"the drain is tolerated for good by {some_of('pod', sorted(pods))}")
+    if silent := sorted(
+        {one.spec.node for one in open_ones if not one.status or one.status.state == "Pending"}
+    ):
+        raise HerdError(
+            f"it is recorded, but after {seconds:g} s not in effect on {some_of('node', silent)}; "
+            "see `gpuherd doctor`"
+        )
+    raise HerdError(f"after {seconds:g} s the drain goes on, waiting for {some_of('pod', sorted(shown))}")
+
+
+def outlook(pod: PendingPod) -> str:
+    words = {"Due": "would be evicted", "Terminating": "is terminating", "Blocked": "is blocked"}
+    return ": ".join(filter(None, (words.get(pod.stage, ""), pod.message)))
+
+
+async def preview(
+    client: Client, targets: Sequence[Target], reports: Mapping[str, HerdNode]
+) -> list[tuple[str, PendingPod]]:
+    """What a drain would do, with each pod's node. The API server judges each eviction in a dry run."""
+    nodes, now = {target.node for target in targets}, datetime.now(UTC)
+    claims = [one for one in await client.list_if_served(Selection(ResourceClaim)) if nodes & nodes_of(one)]
+    fields = UNENDED_PODS + f",spec.nodeName={min(nodes)}" * (len(nodes) == 1)
+    pods = {
+        pod.key: pod
+        async for whole in client.each(Selection(Pod, fields=fields))
+        if whole.spec.node_name in nodes and (pod := trimmed_pod(whole))
+    }
+    found: dict[str, tuple[str, PendingPod]] = {}
+    for target in targets:
+        report, drain = reports[target.node], cordon_for(target, drain=True)
+        drain = replace(drain, metadata=replace(drain.metadata, creation_timestamp=now.isoformat()))
+        there = [pod for pod in pods.values() if pod.spec.node_name == target.node]
+        for move in moves(NodeTaints(report, {}, [drain], ()), holders(report, claims, pods, there)):
+            if move.cause.origin == "drain":
+                stage, message = move._replace(cause=move.cause._replace(in_force=True)).stage(now)
+                found[move.holder.pod.key] = (
+                    target.node,
+                    PendingPod(move.holder.pod.key, move.holder.gpu, stage, message),
+                )
+
+    async def ask(key: str) -> None:
+        try:
+            await client.evict(pods[key], dry_run=True)
+        except ApiError as error:
+            if not error.forbidden:  # the controller evicts, so the caller need not be allowed to
+                node, pod = found[key]
+                found[key] = node, replace(pod, stage="Blocked", message=error.budget or str(error))
+
+    await for_each([key for key, (_, pod) in found.items() if pod.stage == "Due"], ask)
+    return sorted(found.values(), key=lambda entry: (entry[0], entry[1].gpu, entry[1].pod))

@@ -1,0 +1,37 @@
+"""Reading the cluster's GPUs, and choosing among them."""
+
+from collections.abc import Collection
+
+from gpuherd.health.selection import Choice, Target, choose
+from gpuherd.kube.client import Client, K, Selection
+from gpuherd.kube.errors import ApiError
+from gpuherd.model.api import HerdNode
+from gpuherd.model.core import Node
+from gpuherd.model.errors import HerdError, InputError
+from gpuherd.model.install import NOT_INSTALLED
+
+
+async def list_own(client: Client, kind: type[K]) -> dict[str, K]:
+    """All the objects of one of gpuherd's own kinds, by name."""
+    try:
+        return {found.name: found for found in await client.list(Selection(kind))}
+    except ApiError as error:
+        outdated = f"the cluster has no {kind.kind} CRD; see `gpuherd doctor`"
+        raise (
+            HerdError(NOT_INSTALLED if kind is HerdNode else outdated) if error.not_found else error
+        ) from None
+
+
+async def labelled(client: Client, selector: str) -> set[str]:
+    try:
+        return {node.name for node in await client.list(Selection(Node, labels=selector))}
+    except ApiError as error:
+        raise InputError(f"--selector: {error}") if error.code == 400 else error from None
+
+
+async def select(
+    client: Client, choice: Choice, also: Collection[Target] = ()
+) -> tuple[list[Target], dict[str, HerdNode]]:
+    reports = await list_own(client, HerdNode)
+    nodes = await labelled(client, choice.selector) if choice.selector else ()
+    return choose(choice, reports, nodes, also), reports

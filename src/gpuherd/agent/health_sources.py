@@ -1,0 +1,131 @@
+"""Reading the cards' health. Each card and each source has a task of its own, so none can hold up another."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable
+from contextlib import aclosing
+from functools import partial
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from gpuherd.agent.hardware import Hardware
+from gpuherd.agent.health import NVML, SYSFS, UEVENTS, Health
+from gpuherd.health.drivers import Bindings
+from gpuherd.health.taints import under_maintenance
+from gpuherd.host.discovery import Discovery
+from gpuherd.host.health import Look, look_at
+from gpuherd.host.nvidia_driver import Driver
+from gpuherd.host.uevents import wedges
+from gpuherd.model.faults import DRIVER_LOST, LOST, Reading
+from gpuherd.model.gpu import gpu_name
+from gpuherd.model.taints import CORDON, DRAIN
+from gpuherd.support.backoff import Backoff
+from gpuherd.support.child import ChildError
+from gpuherd.support.tasks import in_background, wait_for_event
+
+log = logging.getLogger(__name__)
+
+_INTERVAL = 1.0
+_STUCK = 20.0
+
+
+class HealthSources:
+    def __init__(
+        self, root: Path, discovery: Discovery, hardware: Hardware, health: Health, rescan: Callable[[], None]
+    ) -> None:
+        self.changed = asyncio.Event()  # the settings or the hardware
+        self._root = root
+        self._discovery = discovery
+        self._hardware = hardware
+        self._health = health
+        self._rescan = rescan
+        self._bindings = Bindings()
+
+    async def run(self) -> None:
+        polls: dict[str, asyncio.Task[None]] = {}
+        watching: tuple[object, asyncio.Task[None]] | None = None
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self._listen_to_kernel())
+            while True:
+                for address in self._health.cards.by_address:
+                    if address not in polls or polls[address].done():
+                        polls[address] = tasks.create_task(self._poll(address))
+                # Another driver, or another MIG layout, needs another session.
+                nvidia, addresses = self._discovery.nvidia, self._for_nvml()
+                wanted = nvidia.driver, nvidia.signs, addresses
+                if watching and watching[0] != wanted:
+                    watching[1].cancel()
+                    await asyncio.wait([watching[1]])
+                    watching = None
+                    log.info("let go of NVML")
+                    self._health.note_trouble(NVML, "")
+                if not watching and nvidia.driver and addresses:
+                    watching = wanted, tasks.create_task(self._watch_nvml(nvidia.driver, addresses))
+                await wait_for_event(self.changed, _INTERVAL)
+
+    def _for_nvml(self) -> list[str]:
+        """While NVML holds a GPU, it cannot be reset, and its driver cannot be unloaded."""
+        settings = self._health.settings
+        return [
+            address
+            for address, card in sorted(self._health.cards.by_address.items())
+            if card.record.vendor == "nvidia"
+            and self._bindings.is_bound(address, "nvidia")
+            and not (settings.nvidia_pause or under_maintenance(settings, address, DRAIN))
+        ]
+
+    async def _poll(self, address: str) -> None:
+        was: object = None
+        while card := self._health.cards.by_address.get(address):
+            vendor = self._discovery.vendors.get(card.record.vendor)
+            read = asyncio.wrap_future(in_background(partial(look_at, self._root, address, vendor)))
+            if not (await asyncio.wait([read], timeout=_STUCK))[0]:
+                self._health.note_trouble(
+                    address, f"{gpu_name(address)}: a read of its health does not return"
+                )
+            look = await read
+            self._health.note_trouble(address, "")
+            if card is self._health.cards.by_address.get(address):
+                reading = self._with_presence(address, look, card.record.on_bus, card.record.vendor)
+                self._health.observe(address, SYSFS, reading)
+            if was not in (None, state := (look.on_bus, look.driver)):
+                self._rescan()
+            was = state
+            await asyncio.sleep(_INTERVAL)
+
+    def _with_presence(self, address: str, look: Look, was_on_bus: bool, vendor: str) -> Reading:
+        if not look.on_bus:
+            gone = was_on_bus and look.on_bus is False
+            return Reading(states={LOST: "it is no longer on the PCI bus"} if gone else {})
+        settings, states = self._health.settings, look.reading.states
+        planned = under_maintenance(settings, address, CORDON, DRAIN) or bool(
+            vendor == "nvidia" and settings.nvidia_pause
+        )
+        if driver := self._bindings.lost(address, look.driver, look.loaded, planned, time.monotonic()):
+            states = {DRIVER_LOST: f"it is no longer bound to {driver}", **states}
+        working = any(gpu.card == address for gpu in self._hardware.inventory.gpus)
+        return replace(look.reading, states=states, complete=look.reading.complete and working)
+
+    async def _watch_nvml(self, driver: Driver, addresses: list[str]) -> None:
+        backoff = Backoff(first=2.0, limit=60.0)
+        while True:
+            try:
+                async with aclosing(driver.watch(addresses)) as readings:
+                    async for address, reading in readings:
+                        self._health.observe(address, NVML, reading)
+                        if address == addresses[-1]:  # it got past them all
+                            self._health.note_trouble(NVML, "")
+                            backoff.reset()
+            except ChildError as error:
+                if any(gpu.vendor == "nvidia" for gpu in self._hardware.inventory.gpus):
+                    self._health.note_trouble(NVML, f"NVIDIA's GPUs are not watched for faults: {error}")
+            await asyncio.sleep(backoff.next())
+
+    async def _listen_to_kernel(self) -> None:
+        try:
+            async for address, reading in wedges(self._root):
+                self._health.observe(address, UEVENTS, reading)
+        except OSError as error:
+            log.warning("a wedged GPU will go unnoticed: cannot listen for uevents: %s", error.strerror)

@@ -1,0 +1,94 @@
+"""`gpuherd breaker`."""
+
+import asyncio
+from datetime import UTC, datetime
+
+import click
+
+from gpuherd.admin.fleet import list_own
+from gpuherd.admin.requests import looks
+from gpuherd.cli import options
+from gpuherd.cli.output import complain, print_data, print_table
+from gpuherd.health.breaker import after_resets
+from gpuherd.kube.access import user_name
+from gpuherd.kube.client import Client
+from gpuherd.kube.credentials import Credentials
+from gpuherd.kube.events import tell
+from gpuherd.model.controls import BREAKER_NAME, Circuit, GpuBreaker
+from gpuherd.model.errors import HerdError
+
+_PATIENCE = 30.0
+
+
+@click.group()
+def breaker() -> None:
+    """The circuit breaker of automatic evictions."""
+
+
+@breaker.command()
+@options.output
+@options.cluster
+def status(output: str | None, kubeconfig: str | None, context: str | None) -> None:
+    """Show whether it is open, and its limits.
+
+    Example: gpuherd breaker status
+    """
+
+    async def read() -> GpuBreaker:
+        async with Client(Credentials.find(kubeconfig, context), "cli") as client:
+            return await _read(client)
+
+    _print(asyncio.run(read()), output)
+
+
+@breaker.command()
+@options.output
+@options.cluster
+def reset(output: str | None, kubeconfig: str | None, context: str | None) -> None:
+    """Close it. It then judges the faults that there are now, and may open again.
+
+    Example: gpuherd breaker reset
+    """
+
+    async def carry_out() -> GpuBreaker:
+        async with Client(Credentials.find(kubeconfig, context), "cli") as client:
+            resets = (found := await _read(client)).spec.resets + 1
+            await client.merge(found, {"spec": {"resets": resets}})
+            message = f"{await user_name(client)} has reset it"
+            await tell(client, found, "BreakerReset", message, warning=False, occasion=datetime.now(UTC))
+            async for _ in looks(_PATIENCE):
+                if (
+                    found := await _read(client)
+                ).status and found.status.observed_resets == found.spec.resets:
+                    return found
+            raise HerdError("the reset is recorded, but no controller has acted on it; see `gpuherd doctor`")
+
+    _print(found := asyncio.run(carry_out()), output)
+    if after_resets(found).evict.state == "Open":
+        complain("It has opened again. Mend the faults, raise its maxPercent, or use `gpuherd drain`.")
+
+
+async def _read(client: Client) -> GpuBreaker:
+    if not (found := (await list_own(client, GpuBreaker)).get(BREAKER_NAME)):
+        raise HerdError("no controller has made the breaker yet; see `gpuherd doctor`")
+    return found
+
+
+def _print(found: GpuBreaker, output: str | None) -> None:
+    limits, state = found.spec, after_resets(found)
+    circuits = {"evict": state.evict, "report": state.report}
+    if output in ("json", "yaml"):
+        data = {"maxPercent": limits.max_percent, "gpusPerMinute": limits.gpus_per_minute}
+        print_data({**data, **{name: _as_data(circuit) for name, circuit in circuits.items()}}, output)
+        return
+    rows = [
+        (name.capitalize(), one.state, len(one.gpus), _as_data(one)["since"], one.message)
+        for name, one in circuits.items()
+    ]
+    print_table([("ON FAULT", "STATE", "GPUS EMPTIED", "OPEN SINCE", "WHY"), *rows])
+    click.echo(f"\nLimits: {limits.max_percent}% of the GPUs, and {limits.gpus_per_minute} GPUs a minute.")
+
+
+def _as_data(circuit: Circuit) -> dict[str, object]:
+    since = circuit.since and f"{circuit.since:%Y-%m-%dT%H:%M:%SZ}"
+    return {"state": circuit.state, "since": since, "message": circuit.message, "gpus": list(circuit.gpus)}

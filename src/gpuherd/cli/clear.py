@@ -1,0 +1,34 @@
+"""`gpuherd clear`."""
+
+import click
+
+from gpuherd.admin import clearing
+from gpuherd.admin.fleet import select
+from gpuherd.cli.choice import on_chosen_gpus, print_done, timeout
+from gpuherd.cli.output import complain
+from gpuherd.health.selection import Choice
+from gpuherd.kube.client import Client
+from gpuherd.model.errors import HerdError
+
+
+@click.command()
+@on_chosen_gpus
+@timeout(30, "Seconds to wait for the agents; 0 is for good.")
+async def clear(
+    client: Client, choice: Choice, reason: str, dry_run: bool, output: str | None, seconds: float
+) -> None:
+    """Lift the faults of GPUs, and forget those that are gone. Cordons stay.
+
+    Example: gpuherd clear gpu-17/gpu-0000-07-00-0 --reason "reseated"
+    """
+    targets, reports = await select(client, choice)
+    if not (faults := clearing.faults_of(targets, reports)):
+        complain("None of them has a fault.")
+    again = await clearing.clear(client, faults, reports, reason, seconds) if faults and not dry_run else {}
+    print_done((card for card in faults if card not in again), "cleared", dry_run, output)
+    for card, fault in again.items():
+        complain(f"{card} has the fault {fault.kind} again: {fault.message}")
+    if again:
+        raise HerdError(
+            "the hardware still shows it; mend that, or set the signal to Ignore in the pool's faultSignals"
+        )

@@ -1,0 +1,68 @@
+"""`gpuherd drain`."""
+
+import asyncio
+
+import click
+
+from gpuherd.admin.cordons import follow, outlook, place, preview
+from gpuherd.admin.fleet import select
+from gpuherd.cli.choice import on_chosen_gpus, print_done, timeout
+from gpuherd.cli.output import complain, plain, print_table
+from gpuherd.cli.progress import steps
+from gpuherd.diagnosis.findings import some_of
+from gpuherd.health.selection import Choice, Target
+from gpuherd.kube.client import Client
+from gpuherd.model.api import HerdNode
+from gpuherd.model.errors import InputError
+
+
+@click.command()
+@on_chosen_gpus
+@timeout(0, "Seconds to wait for the pods to leave; 0 is for good.")
+@click.option("--wait/--no-wait", default=True, help="The drain goes on either way.")
+async def drain(
+    client: Client, choice: Choice, reason: str, dry_run: bool, output: str | None, seconds: float, wait: bool
+) -> None:
+    """Cordon GPUs and evict their pods, within disruption budgets.
+
+    Example: gpuherd drain gpu-17/gpu-0000-07-00-0 --reason "RMA 4711" --dry-run
+    """
+    targets, reports = await select(client, choice)
+    targets = _served(targets, reports, skip=not choice.names)
+    if dry_run:
+        pods = await preview(client, targets, reports)
+        listed = [
+            {"node": node, "gpu": pod.gpu, "pod": pod.pod, "stage": pod.stage, "message": pod.message}
+            for node, pod in pods
+        ]
+        if output in ("json", "yaml"):
+            print_done(targets, "drained", dry_run, output, pods=listed)
+        elif pods:
+            rows = ((node, pod.gpu, pod.pod, outlook(pod)) for node, pod in pods)
+            print_table([("NODE", "GPU", "POD", "OUTCOME"), *rows])
+        else:
+            complain("No pod would have to go.")
+        return
+    names = await place(client, targets, reports, drain=True, reason=reason)
+    if wait:
+        with steps() as progress:
+            progress(plain(f"Draining {some_of('target', list(map(str, targets))).partition(' ')[2]}"))
+            try:
+                await follow(client, names, seconds, lambda text: progress(plain(text)))
+            except asyncio.CancelledError:
+                progress("The drain goes on without this command; `gpuherd uncordon` ends it")
+                raise
+    print_done(targets, "drained" if wait else "draining", dry_run, output)
+
+
+def _served(targets: list[Target], reports: dict[str, HerdNode], *, skip: bool) -> list[Target]:
+    """Where another stack hands the GPUs out, gpuherd cannot know their pods."""
+    others = {one.node for one in targets if not reports[one.node].spec.serves}
+    if others:
+        message = (
+            f"gpuherd does not hand out the GPUs of {some_of('node', sorted(others))}, and cannot drain them"
+        )
+        if not skip or all(one.node in others for one in targets):
+            raise InputError(message)
+        complain(f"Left out: {message}.")
+    return [one for one in targets if one.node not in others]

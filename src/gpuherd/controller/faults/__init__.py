@@ -1,0 +1,1 @@
+"""The controller's part in taking GPUs out of service."""

@@ -1,0 +1,122 @@
+"""Keeping the circuit breaker's state in its API object."""
+
+import asyncio
+from collections.abc import Callable
+from datetime import UTC, datetime
+
+from msgspec.structs import replace
+
+from gpuherd.controller.faults.view import View
+from gpuherd.controller.queue import WorkQueue
+from gpuherd.health.breaker import CLOSED, WINDOW, after_resets, decide
+from gpuherd.health.moves import Cause
+from gpuherd.kube.client import Client, Selection
+from gpuherd.kube.events import tell
+from gpuherd.kube.informer import Informer
+from gpuherd.model.controls import BREAKER_NAME, Circuit, GpuBreaker, GpuBreakerStatus
+from gpuherd.model.gpu import gpu_name
+from gpuherd.model.meta import ObjectMeta
+
+_RECHECK = 300.0
+_PAUSE = 0.2  # gathers a burst of faults into one write
+
+
+class Breaker:
+    """A card's pods are evicted only once it is stored that they may be, so no restart can forget one."""
+
+    def __init__(
+        self, client: Client, view: View, writer: Callable[[], Client], on_change: Callable[[set[str]], None]
+    ) -> None:
+        self.queue = WorkQueue("GpuBreaker", self._reconcile)
+        selection = Selection(GpuBreaker, fields=f"metadata.name={BREAKER_NAME}")
+        self.informer = Informer(client, selection, self._changed, recheck_absent=_RECHECK)
+        self.status = GpuBreakerStatus(CLOSED, CLOSED)
+        self._view = view
+        self._writer = writer
+        self._on_change = on_change  # gets the nodes that it concerns
+        self._through: set[tuple[bool, str]] = set()  # whether in rehearsal, and the card
+        self._timer: asyncio.TimerHandle | None = None
+
+    def look_again(self) -> None:
+        self.queue.add(BREAKER_NAME)
+
+    def refusal(self, node: str, cause: Cause) -> str:
+        """Why the cause's pods may not be evicted yet. It never holds up what people ask for."""
+        if cause.origin != "fault" or (cause.rehearsal, f"{node}/{cause.source}") in self._through:
+            return ""
+        if not self.informer.served:
+            return "the cluster lacks the GpuBreaker CRD; see `gpuherd doctor`"
+        circuit = self.status.report if cause.rehearsal else self.status.evict
+        return "the circuit breaker is open" if circuit.state == "Open" else "it is waiting its turn"
+
+    def emptied_on(self, node: str) -> tuple[str, ...]:
+        cards = (card.partition("/") for card in self.status.evict.gpus)
+        return tuple(sorted(name for its_node, _, name in cards if its_node == node))
+
+    def _changed(self, _: GpuBreaker) -> None:
+        breaker = self.informer.items.get(BREAKER_NAME)
+        before, self.status = (
+            self.status,
+            after_resets(breaker) if breaker else GpuBreakerStatus(CLOSED, CLOSED),
+        )
+        through = {(False, card) for card in self.status.evict.gpus} | {
+            (True, card) for card in self.status.report.gpus
+        }
+        nodes = {card.partition("/")[0] for _, card in through ^ self._through}
+        self._through = through
+        switched = (before.evict.state, before.report.state) != (
+            self.status.evict.state,
+            self.status.report.state,
+        )
+        self._on_change(nodes | self._view.troubled if switched else nodes)
+        self.look_again()
+
+    async def _reconcile(self, name: str) -> None:
+        if not (breaker := self.informer.items.get(name)):
+            if self.informer.served:
+                self.informer.remember(await self._writer().create(GpuBreaker(metadata=ObjectMeta(name))))
+            return
+        before, now = after_resets(breaker), datetime.now(UTC)
+        status = replace(
+            before,
+            evict=self._decide(breaker, before.evict, "Evict", now),
+            report=self._decide(breaker, before.report, "Report", now),
+        )
+        if status != breaker.status:
+            self.informer.remember(await self._writer().update(breaker, {"/status": status}))
+            if status.evict.state != before.evict.state:
+                message = f"automatic evictions have stopped: {status.evict.message}"
+                await tell(self._writer(), breaker, "BreakerOpen", message, occasion=status.evict.since)
+        await asyncio.sleep(_PAUSE * bool(self._view.troubled))
+
+    def _decide(self, breaker: GpuBreaker, circuit: Circuit, on_fault: str, now: datetime) -> Circuit:
+        reports = self._view.herd_nodes.items
+        due = {
+            (move.cause.taint.time_added or now, f"{node}/{move.cause.source}")
+            for node in self._view.troubled
+            if node in reports and reports[node].spec.on_fault == on_fault
+            for move in self._view.moves(node)
+            if move.cause.origin == "fault" and move.stage(now)[0] == "Due"
+        }
+        wanted = [card for _, card in sorted(due)]
+
+        def still_faulty(card: str) -> bool:
+            node, _, name = card.partition("/")
+            if not (report := reports.get(node)):
+                return False
+            unknown = not report.status.conditions
+            return unknown or any(gpu.fault and gpu_name(gpu.card) == name for gpu in report.status.gpus)
+
+        covered = (report for report in reports.values() if report.spec.on_fault == on_fault)
+        counting = circuit.state == "Closed" and not set(wanted).issubset(circuit.gpus)
+        fleet = sum(len({gpu.card for gpu in report.status.gpus}) for report in covered) if counting else 0
+        decided = decide(circuit, breaker.spec, wanted, still_faulty, fleet, now)
+        if decided.recent and not set(wanted).issubset(decided.gpus):
+            self._look_at(min(decided.recent) + WINDOW, now)
+        return decided
+
+    def _look_at(self, moment: datetime, now: datetime) -> None:
+        loop, seconds = asyncio.get_running_loop(), (moment - now).total_seconds() + 1.0
+        pending = self._timer and self._timer.when() > loop.time()
+        if seconds > 0 and not (self._timer and pending and self._timer.when() <= loop.time() + seconds):
+            self._timer = loop.call_later(seconds, self.look_again)

@@ -1,0 +1,129 @@
+"""Telling people how things stand on a node: in Events, and in the statuses of its cordons."""
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from gpuherd.controller.faults.evictor import Evictor, Pending
+from gpuherd.controller.faults.view import View
+from gpuherd.controller.queue import WorkQueue
+from gpuherd.health.moves import reported_in_full
+from gpuherd.health.taints import cordon_taint
+from gpuherd.kube.client import Client
+from gpuherd.kube.events import tell
+from gpuherd.kube.informer import Informer
+from gpuherd.model.api import HerdNode
+from gpuherd.model.controls import GpuCordon, GpuCordonStatus, PendingPod
+from gpuherd.model.core import Node, Pod
+from gpuherd.model.faults import Fault
+from gpuherd.model.gpu import gpu_name
+
+_PODS_LISTED = 50
+
+
+class _Notice(NamedTuple):
+    reason: str
+    message: str
+
+
+class Notices:
+    def __init__(
+        self, nodes: Informer[Node], view: View, evictor: Evictor, writer: Callable[[], Client]
+    ) -> None:
+        self.queue = WorkQueue("reporting on node", self._reconcile)
+        self._nodes = nodes
+        self._view = view
+        self._evictor = evictor
+        self._writer = writer
+        # What has been told, by node:
+        self._faults: dict[str, dict[str, Fault]] = {}  # by card
+        self._pods: dict[str, dict[str, tuple[Pod, _Notice]]] = {}  # by UID
+
+    def node_changed(self, name: str) -> None:
+        report = self._view.herd_nodes.items.get(name)
+        faulty = report and any(gpu.fault for gpu in report.status.gpus)
+        if faulty or name in self._faults or name in self._pods or self._view.cordons.on(name):
+            self.queue.add(name)
+
+    async def _reconcile(self, name: str) -> None:
+        node, report = self._nodes.items.get(name), self._view.herd_nodes.items.get(name)
+        for cordon in self._view.cordons.on(name):
+            if (status := self._cordon_status(cordon, report)) != cordon.status:
+                self._view.cordons.informer.remember(await self._writer().update(cordon, {"/status": status}))
+        if not node:
+            self._faults.pop(name, None)
+        elif report and report.status.conditions:
+            await self._tell_of_faults(node, report)
+        await self._tell_pods(name)
+
+    def _cordon_status(self, cordon: GpuCordon, report: HerdNode | None) -> GpuCordonStatus:
+        order = cordon_taint(cordon), cordon.spec.gpu
+        if not (
+            report
+            and reported_in_full(report)
+            and order in ((one.taint, one.gpu) for one in report.spec.taints)
+        ):
+            # A drain that is under way stays so while its agent catches up with another change.
+            return cordon.status if report and cordon.status else GpuCordonStatus("Pending")
+        if not cordon.spec.drain:
+            return GpuCordonStatus("Cordoned")
+        if not (self._view.ready and report.spec.serves):
+            return cordon.status or GpuCordonStatus("Pending")
+        pods = {
+            move.holder.pod.key: PendingPod(move.holder.pod.key, move.holder.gpu, stage, message)
+            for move, stage, message in self._evictor.staged(report.name)
+            if (move.cause.origin, move.cause.source) == ("drain", cordon.name)
+        }
+        listed = sorted(pods.values(), key=lambda one: (one.stage == "Staying", one.pod))[:_PODS_LISTED]
+        return GpuCordonStatus("Draining" if pods else "Drained", len(pods), tuple(listed))
+
+    async def _tell_of_faults(self, node: Node, report: HerdNode) -> None:
+        faults = {gpu_name(gpu.card): gpu.fault for gpu in report.status.gpus if gpu.fault}
+        told = self._faults.get(node.name, {})
+        for card, fault in told.items():
+            if card not in faults or faults[card].since != fault.since:
+                message = f"{card} no longer has the fault {fault.kind}"
+                await tell(self._writer(), node, "GpuRecovered", message, warning=False, occasion=fault.since)
+        for card, fault in faults.items():
+            if (before := told.get(card)) is None or (before.kind, before.since) != (fault.kind, fault.since):
+                message = f"{card} has the fault {fault.kind}: {fault.message}"
+                await tell(self._writer(), node, "GpuFault", message, occasion=fault.since)
+        self._faults[node.name] = faults
+        if not faults:
+            del self._faults[node.name]
+
+    async def _tell_pods(self, node: str) -> None:
+        pending, told = self._evictor.staged(node), self._pods.get(node, {})
+        notices = {pod.metadata.uid: (pod, notice) for pod, notice in _pod_notices(pending)}
+        for uid, (pod, notice) in notices.items():
+            if uid not in told or told[uid][1] != notice:
+                await tell(self._writer(), pod, *notice)
+        moving = {one.move.holder.pod.metadata.uid for one in pending}
+        for uid, (pod, notice) in told.items():
+            if uid in moving:
+                notices.setdefault(uid, (pod, notice))
+            elif notice.reason.startswith("GpuEviction") and self._view.still_runs(pod):
+                message = "it may stay after all, since the taint on its GPU no longer evicts"
+                await tell(
+                    self._writer(), pod, "GpuEvictionCancelled", message, warning=False, occasion=notice
+                )
+        self._pods[node] = notices
+        if not notices:
+            del self._pods[node]
+
+
+def _pod_notices(pending: list[Pending]) -> Iterator[tuple[Pod, _Notice]]:
+    """The most pressing last. The pods that the breaker holds get none: there may be thousands."""
+    reasons = {
+        "Staying": "GpuTaintTolerated",
+        "Tolerating": "GpuEvictionPending",
+        "Reported": "WouldEvict",
+        "Blocked": "GpuEvictionBlocked",
+    }
+    for wanted, reason in reasons.items():
+        for move, _, message in (one for one in pending if one.stage == wanted):
+            if not move.cause.rehearsal:
+                yield move.holder.pod, _Notice(reason, f"{move.why}; {message}")
+                continue
+            outcome = "would be evicted" if wanted in ("Reported", "Tolerating") else "would stay"
+            text = f"with onFault Evict it {outcome}: {move.why}; {message}".removesuffix("; ")
+            yield move.holder.pod, _Notice("WouldEvict" if outcome != "would stay" else "WouldStay", text)

@@ -1,0 +1,156 @@
+"""One view of each node's taints, and of the pods that they move."""
+
+import asyncio
+from collections.abc import Callable, Collection, Iterable
+from typing import Any, Generic
+
+from msgspec.structs import replace
+
+from gpuherd.controller.pods import GpuPods
+from gpuherd.health.holders import holders, nodes_of, trimmed_claim
+from gpuherd.health.moves import Move, NodeTaints, Origin, may_evict, moves
+from gpuherd.kube.client import Client, K, Selection
+from gpuherd.kube.informer import Informer
+from gpuherd.model.api import HerdNode
+from gpuherd.model.controls import GpuCordon
+from gpuherd.model.core import Pod
+from gpuherd.model.dra import DRIVER, ResourceClaim, SliceTaints
+from gpuherd.model.taints import RULE_VERSIONS, DeviceTaintRule
+
+_RECHECK = 300.0
+
+
+class ByNode(Generic[K]):
+    """An informer's objects, by the nodes that they concern."""
+
+    def __init__(self, nodes_of: Callable[[K], Iterable[str]], on_change: Callable[[str], None]) -> None:
+        self.informer: Informer[K]
+        self._nodes_of = nodes_of
+        self._on_change = on_change
+        self._keys: dict[str, set[str]] = {}
+
+    def watch(self, client: Client, selection: Selection[K], **options: Any) -> "ByNode[K]":
+        self.informer = Informer(client, selection, self.changed, recheck_absent=_RECHECK, **options)
+        return self
+
+    def on(self, node: str) -> list[K]:
+        items = self.informer.items
+        return [items[key] for key in sorted(self._keys.get(node, ())) if key in items]
+
+    def changed(self, changed: K) -> None:
+        for node in self._nodes_of(changed):
+            keys = self._keys.setdefault(node, set())
+            (keys.add if self.informer.items.get(changed.key) is changed else keys.discard)(changed.key)
+            if not keys:
+                del self._keys[node]
+            self._on_change(node)
+
+
+class View:
+    """Pods, claims and slices are watched only from when something could evict."""
+
+    def __init__(
+        self,
+        client: Client,
+        herd_nodes: Informer[HerdNode],
+        pods: GpuPods,
+        on_orders: Callable[[str], None],
+        on_change: Callable[[str], None],
+    ) -> None:
+        self.ready = False
+        self.herd_nodes = herd_nodes
+        self.troubled: set[str] = set()  # the nodes with a taint that may evict
+        self._on_orders = on_orders
+        self._on_change = on_change
+        self._gpu_pods = pods
+        self._needed = asyncio.Event()
+        self._moves: dict[str, list[Move]] = {}
+
+        self.cordons = ByNode[GpuCordon](lambda one: [one.spec.node], self._orders_changed)
+        self.cordons.watch(client, Selection(GpuCordon))
+        self.claims = ByNode[ResourceClaim](nodes_of, self._holders_changed)
+        self.claims.watch(client, Selection(ResourceClaim), trim=trimmed_claim)
+        self._slices = ByNode[SliceTaints](lambda one: [one.spec.node_name], self.node_changed)
+        self._slices.watch(client, Selection(SliceTaints, fields=f"spec.driver={DRIVER}"), trim=_tainted_only)
+        self._pods = ByNode[Pod](lambda one: [one.spec.node_name], self._holders_changed)
+        self._pods.informer = pods.informer
+        pods.listeners.append(self._pods.changed)
+        self._rules = [
+            Informer(client, Selection(kind), self._rule_changed, recheck_absent=_RECHECK)
+            for kind in RULE_VERSIONS
+        ]
+        self.informers: list[Informer[Any]] = [self.cordons.informer, *self._rules]
+
+    @property
+    def rules(self) -> Collection[DeviceTaintRule]:
+        return self._rule_informer.items.values()
+
+    @property
+    def _rule_informer(self) -> Informer[DeviceTaintRule]:
+        """The newest version that answers. An upgrade can take one away."""
+        return max(self._rules, key=lambda informer: (informer.served and informer.live, informer.served))
+
+    def is_current(self, origin: Origin) -> bool:
+        """Whether it would be known by now if a taint of this origin had been lifted."""
+        sources: dict[Origin, Informer[Any]] = {
+            "fault": self.herd_nodes,
+            "drain": self.cordons.informer,
+            "rule": self._rule_informer,
+        }
+        return all(one.live for one in (sources[origin], self._pods.informer, self.claims.informer))
+
+    def still_runs(self, pod: Pod) -> bool:
+        found = self._pods.informer.items.get(pod.key)
+        return bool(found and found.metadata.uid == pod.metadata.uid and not found.ending)
+
+    async def run(self) -> None:
+        await self._needed.wait()
+        self._gpu_pods.needed.set()
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self.claims.informer.run())
+            tasks.create_task(self._slices.informer.run())
+            for source in (self.claims, self._slices, self._pods):
+                await source.informer.synced.wait()
+            self.ready = True
+            for node in self.troubled:
+                self._holders_changed(node)
+
+    def moves(self, node: str) -> list[Move]:
+        if node not in self._moves and self.ready and node in self.troubled and (view := self._taints(node)):
+            found = holders(view.report, self.claims.on(node), self._pods.informer.items, self._pods.on(node))
+            self._moves[node] = moves(view, found)
+        return self._moves.get(node, [])
+
+    def node_changed(self, node: str) -> None:
+        view = self._taints(node)
+        troubled = bool(view and may_evict(view))
+        if troubled or (view and view.report.spec.on_fault != "Taint"):  # ahead of the first fault
+            self._needed.set()
+        (self.troubled.add if troubled else self.troubled.discard)(node)
+        self._holders_changed(node)
+
+    def _taints(self, node: str) -> NodeTaints | None:
+        if not (report := self.herd_nodes.items.get(node)):
+            return None
+        published = {
+            device.name: device.taints for one in self._slices.on(node) for device in one.spec.devices
+        }
+        return NodeTaints(report, published, self.cordons.on(node), self.rules)
+
+    def _holders_changed(self, node: str) -> None:
+        self._moves.pop(node, None)
+        self._on_change(node)
+
+    def _orders_changed(self, node: str) -> None:
+        self._on_orders(node)
+        self.node_changed(node)
+
+    def _rule_changed(self, rule: DeviceTaintRule) -> None:
+        pool = rule.spec.device_selector.pool
+        for node in [pool] if pool else list(self.herd_nodes.items):
+            self._orders_changed(node)
+
+
+def _tainted_only(found: SliceTaints) -> SliceTaints | None:
+    tainted = tuple(device for device in found.spec.devices if device.taints)
+    return replace(found, spec=replace(found.spec, devices=tainted)) if tainted else None

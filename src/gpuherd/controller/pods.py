@@ -1,0 +1,24 @@
+"""The cluster's GPU pods. They are watched only from when something needs them."""
+
+import asyncio
+from collections.abc import Callable
+
+from gpuherd.health.holders import trimmed_pod
+from gpuherd.kube.client import Client, Selection
+from gpuherd.kube.informer import Informer
+from gpuherd.model.core import UNENDED_PODS, Pod
+
+
+class GpuPods:
+    def __init__(self, client: Client) -> None:
+        self.informer = Informer(client, Selection(Pod, fields=UNENDED_PODS), self._changed, trim=trimmed_pod)
+        self.listeners: list[Callable[[Pod], None]] = []
+        self.needed = asyncio.Event()
+
+    async def run(self) -> None:
+        await self.needed.wait()
+        await self.informer.run()
+
+    def _changed(self, pod: Pod) -> None:
+        for listener in self.listeners:
+            listener(pod)

@@ -1,0 +1,44 @@
+"""Telling a card that has lost its driver from one whose driver is being loaded or reloaded."""
+
+from collections.abc import Collection, Mapping
+
+# A module lets go of its cards, and takes them, one by one and within seconds of each other.
+_SETTLING = 15.0
+_RELOADING = 600.0  # a driver's container may compile it first
+_PAUSED = "paused-for-"
+
+
+class Bindings:
+    """Only a card that was seen with its driver can lose it, so the wait at boot may take any time."""
+
+    def __init__(self) -> None:
+        self._bound: dict[str, str | None] = {}  # by address
+        self._usual: dict[str, str] = {}
+        self._changed_at: dict[str, float] = {}  # by driver
+
+    def is_bound(self, address: str, driver: str) -> bool:
+        """True unless a look has shown otherwise."""
+        return self._bound.get(address, driver) == driver
+
+    def lost(
+        self, address: str, bound: str | None, loaded: Collection[str], planned: bool, now: float
+    ) -> str:
+        """Take note of the card's driver, and name the one that it has lost, if it has.
+
+        A card that another driver has taken, such as vfio-pci, was given away on purpose.
+        """
+        before, self._bound[address] = self._bound.get(address), bound
+        if bound:
+            self._usual[address] = bound
+        if not (usual := self._usual.get(address)):
+            return ""
+        if bound != before or planned:
+            self._changed_at[usual] = now
+        patience = _SETTLING if usual in loaded or usual in self._bound.values() else _RELOADING
+        return usual if not bound and now - self._changed_at[usual] >= patience else ""
+
+
+def nvidia_pause(labels: Mapping[str, str]) -> str:
+    """The label by which NVIDIA's operator has paused the GPUs' clients, as KEY=VALUE."""
+    paused = (key for key in labels if key.startswith("nvidia.com/gpu.deploy.") and _PAUSED in labels[key])
+    return next((f"{key}={labels[key]}" for key in sorted(paused)), "")

@@ -1,0 +1,120 @@
+"""One card's health. All its transitions are here.
+
+    Healthy -> Faulty     on a fatal signal, or on enough samples of a transient one
+    Faulty  -> Healthy    after a quiet time, which doubles with each relapse
+    Healthy -> Latched    instead of Faulty, after too many relapses
+    Healthy -> Latched    on a fatal event, since nothing would show that it is over
+    Latched -> Faulty     if that event turns out to be a state of the hardware
+    any     -> Healthy    when a person clears it
+
+Time is quiet only while every source keeps giving complete readings, so a failed read never ends a fault.
+"""
+
+from collections import deque
+from collections.abc import Collection
+from datetime import datetime, timedelta
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from gpuherd.health import signals
+from gpuherd.model.api import Settings
+from gpuherd.model.faults import CardRecord, Fault, Reading
+
+_SAMPLE_WINDOW = 300.0
+_SAMPLE_GAP = 0.5  # the burst of events from one incident is one sample
+_LONGEST_GAP = 10.0  # between readings that vouch for the time between them
+_RELAPSE_MEMORY = timedelta(hours=24)
+
+
+class Moment(NamedTuple):
+    wall: datetime
+    ticks: float  # durations go by this, since a node's clock jumps when it is first set
+
+
+class Card:
+    def __init__(self, record: CardRecord) -> None:
+        self.record = record
+        self._counts = dict(record.counts)
+        self._samples: dict[str, deque[float]] = {}
+        self._quiet: dict[str, tuple[float, float]] = {}  # by source: from when, to when
+        self._states: dict[str, dict[str, str]] = {}  # by source, as last read
+        self._last_began: datetime | None = None
+
+    def observe(self, source: str, reading: Reading, settings: Settings, now: Moment) -> list[str]:
+        """Take in a reading, and return its signals."""
+        states, events = signals.states(reading, settings), signals.events(reading, self._counts)
+        self._counts |= {signal: count.value for signal, count in reading.counts.items()}
+        # A noisy link must not cost a write each second, and one more sample after a restart is harmless.
+        lasting = {
+            signal: value
+            for signal, value in self._counts.items()
+            if value and signals.severity(signal, settings) == "Fatal"
+        }
+        self.record = replace(self.record, counts=lasting)
+        self._states[source] = states
+        troubled = False
+        for signal, message in (events | states).items():
+            severity = signals.severity(signal, settings)
+            troubled |= severity != "Ignore"
+            if severity == "Fatal" or (severity == "Transient" and self._sample(signal, settings, now)):
+                self._fail(
+                    Fault(signal, message, now.wall, False), severity == "Fatal", signal in states, settings
+                )
+        began, last = self._quiet.pop(source, (now.ticks, now.ticks))
+        if reading.complete and not troubled:
+            self._quiet[source] = began if now.ticks - last <= _LONGEST_GAP else now.ticks, now.ticks
+        elif troubled:
+            self._quiet.clear()
+        return [*events, *states]
+
+    def recover(self, sources: Collection[str], settings: Settings, now: Moment) -> None:
+        """End the fault, if all of `sources` have been quiet for long enough."""
+        record = self.record
+        if not record.fault or record.fault.latched or not self._quiet.keys() >= set(sources):
+            return
+        needed = settings.fault_quiet_seconds * 2**record.relapses
+        spans = (self._quiet[source] for source in sources)
+        if all(last - began >= needed and now.ticks - last <= _LONGEST_GAP for began, last in spans):
+            self._end(record.relapses, now.wall)
+
+    def clear(self, settings: Settings, now: Moment) -> None:
+        """What the hardware still shows begins a new fault, with no moment between."""
+        self._end(0, None)
+        for signal, message in (entry for states in self._states.values() for entry in states.items()):
+            if (severity := signals.severity(signal, settings)) != "Ignore":
+                self._fail(Fault(signal, message, now.wall, False), severity == "Fatal", True, settings)
+
+    def _end(self, relapses: int, at: datetime | None) -> None:
+        self._last_began = self.record.fault.since if self.record.fault else None
+        self.record = replace(
+            self.record, fault=None, fatal=False, shown=False, relapses=relapses, recovered_at=at
+        )
+        self._samples.clear()
+
+    def _sample(self, signal: str, settings: Settings, now: Moment) -> bool:
+        times = self._samples.setdefault(signal, deque())
+        while times and now.ticks - times[0] > _SAMPLE_WINDOW:
+            times.popleft()
+        if not times or now.ticks - times[-1] >= _SAMPLE_GAP:
+            times.append(now.ticks)
+        return len(times) >= settings.fault_samples
+
+    def _fail(self, new: Fault, fatal: bool, is_state: bool, settings: Settings) -> None:
+        record = self.record
+        if record.fault is None:
+            relapsed = record.recovered_at and new.since - record.recovered_at < _RELAPSE_MEMORY
+            record = replace(record, relapses=record.relapses + 1 if relapsed else 0)
+            fault = replace(new, since=self._beginning(new.since))
+        elif fatal and not record.fatal:
+            fault = replace(new, since=record.fault.since)  # a toleration's time runs on
+        else:
+            fault = record.fault
+        fatal, shown = record.fatal or fatal, record.shown or (fatal and is_state)
+        latched = record.relapses >= settings.fault_relapses or (fatal and not shown)
+        self.record = replace(record, fault=replace(fault, latched=latched), fatal=fatal, shown=shown)
+
+    def _beginning(self, wall: datetime) -> datetime:
+        """A request to clear names a fault by this, so no two in a row may share it."""
+        since = wall.replace(microsecond=0)
+        return since + timedelta(seconds=1) if since == self._last_began else since

@@ -1,0 +1,34 @@
+"""Which signals a reading holds, and how much each matters."""
+
+from collections.abc import Mapping
+
+from gpuherd.model.api import Settings
+from gpuherd.model.faults import OTHER_XIDS, SEVERITIES, TEMPERATURE, XID_SEVERITIES, Reading, Severity
+
+_USUAL_LIMIT = 100  # °C
+_CREDIBLE_LIMITS = (50, 150)  # drivers give 0, or a margin, for a limit that they lack
+
+
+def severity(signal: str, settings: Settings) -> Severity:
+    table = {**SEVERITIES, **XID_SEVERITIES, **settings.fault_signals}
+    return table.get(signal) or table[OTHER_XIDS]
+
+
+def states(reading: Reading, settings: Settings) -> dict[str, str]:
+    found = dict(reading.states)
+    for sensor in reading.sensors:
+        credible = sensor.limit and _CREDIBLE_LIMITS[0] <= sensor.limit <= _CREDIBLE_LIMITS[1]
+        limit = settings.max_temperature or (credible and sensor.limit) or _USUAL_LIMIT
+        if sensor.celsius > limit:
+            found.setdefault(TEMPERATURE, f"{sensor.name} is at {sensor.celsius:.0f} °C, above {limit:.0f}")
+    return found
+
+
+def events(reading: Reading, counted: Mapping[str, int]) -> dict[str, str]:
+    """A count that has fallen was reset, so all that it shows is new."""
+    risen = {
+        signal: f"it has counted {count.what}: {count.value}"
+        for signal, count in reading.counts.items()
+        if count.value and count.value != counted.get(signal, 0)
+    }
+    return reading.events | risen

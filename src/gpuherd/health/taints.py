@@ -1,0 +1,87 @@
+"""Which taints a GPU has: as its agent publishes them, and as the controller tells it to."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from datetime import datetime
+
+from msgspec.structs import replace
+
+from gpuherd.model.api import GpuStatus, HerdNodeSpec, OrderedTaint
+from gpuherd.model.controls import GpuCordon
+from gpuherd.model.dra import DRIVER
+from gpuherd.model.faults import Fault
+from gpuherd.model.gpu import gpu_name
+from gpuherd.model.taints import CORDON, DRAIN, FAULT, NO_EXECUTE, NO_SCHEDULE, DeviceTaintRule, Taint
+
+
+def covers(name: str, gpu: GpuStatus) -> bool:
+    """A card's name stands for its partitions and virtual functions too, and no name for all GPUs."""
+    return name in ("", gpu.name, gpu_name(gpu.card))
+
+
+def with_health(
+    gpus: Iterable[GpuStatus], faults: Mapping[str, Fault], spec: HerdNodeSpec
+) -> tuple[GpuStatus, ...]:
+    """The GPUs with their faults, given by card, and their taints. One that has a taint is not on offer."""
+    return tuple(_with_health(gpu, faults.get(gpu.card), spec) for gpu in gpus)
+
+
+def _with_health(gpu: GpuStatus, fault: Fault | None, spec: HerdNodeSpec) -> GpuStatus:
+    orders = [order for order in spec.taints if covers(order.gpu, gpu)]
+    taints: dict[tuple[str, str], Taint] = {}
+    if fault and spec.on_fault != "Report" and spec.mode != "Observe":
+        native = gpu_name(gpu.card) in spec.no_execute
+        # With NoExecute alone, a toleration for a time would let a pod come back to be evicted again.
+        for effect in (NO_SCHEDULE, *[NO_EXECUTE] * native):
+            taints[FAULT, effect] = Taint(FAULT, effect, fault.kind, fault.since)
+    for order in orders:
+        taints.setdefault((order.taint.key, order.taint.effect), order.taint)
+    gpu = replace(gpu, fault=fault, taints=tuple(taints.values()), max_shares=0 if taints else gpu.max_shares)
+    if gpu.health != "Healthy":
+        return gpu
+    if fault:
+        return replace(gpu, health="Faulty", message=fault.message)
+    return replace(gpu, message=orders[0].reason) if orders and not gpu.message else gpu
+
+
+def cordon_taint(cordon: GpuCordon) -> Taint:
+    added = datetime.fromisoformat(cordon.metadata.creation_timestamp)
+    return Taint(DRAIN if cordon.spec.drain else CORDON, NO_SCHEDULE, time_added=added)
+
+
+def applies(rule: DeviceTaintRule, node: str) -> bool:
+    """Whether gpuherd acts on the rule for the node's GPUs, or for the one that it names.
+
+    It leaves to Kubernetes a rule that names nothing and so selects everything, and one that selects in CEL.
+    """
+    chosen = rule.spec.device_selector
+    return (
+        rule.spec.taint.effect in (NO_SCHEDULE, NO_EXECUTE)
+        and bool(chosen.driver or chosen.pool or chosen.device or chosen.device_class_name)
+        and not chosen.selectors
+        and {chosen.driver, chosen.device_class_name} <= {"", DRIVER}
+        and chosen.pool in ("", node)
+    )
+
+
+def orders(
+    node: str, spec: HerdNodeSpec, cordons: Iterable[GpuCordon], rules: Iterable[DeviceTaintRule]
+) -> tuple[OrderedTaint, ...]:
+    """What the agent is to publish for people, the oldest first."""
+
+    def each() -> Iterator[OrderedTaint]:
+        for cordon in sorted(cordons, key=lambda cordon: (cordon.metadata.creation_timestamp, cordon.name)):
+            word = "drained" if cordon.spec.drain else "cordoned"
+            reason = f"{word}: {cordon.spec.reason}".removesuffix(": ")
+            yield OrderedTaint(cordon_taint(cordon), cordon.spec.gpu, reason)
+        # In mode DRA the scheduler reads the rules for itself.
+        for rule in sorted(rules, key=lambda rule: rule.name) if spec.mode == "DevicePlugin" else ():
+            if applies(rule, node):
+                reason = f"tainted by DeviceTaintRule {rule.name}"
+                yield OrderedTaint(rule.spec.taint, rule.spec.device_selector.device, reason)
+
+    return tuple(each())
+
+
+def under_maintenance(spec: HerdNodeSpec, card: str, *keys: str) -> bool:
+    """Whether a person has taken the whole card out of service, in one of these ways."""
+    return any(order.taint.key in keys and order.gpu in ("", gpu_name(card)) for order in spec.taints)

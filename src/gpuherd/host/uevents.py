@@ -1,0 +1,44 @@
+"""The kernel's word that a DRM device is wedged. It comes as a uevent, and leaves no trace in sysfs."""
+
+import asyncio
+import errno
+import socket
+from collections.abc import AsyncIterator
+from pathlib import Path
+
+from gpuherd.host.files import HostFiles
+from gpuherd.host.pci import address_of
+from gpuherd.model.faults import Reading
+
+NETLINK_KOBJECT_UEVENT = 15
+_FROM_THE_KERNEL = 1  # the multicast group; every network namespace gets its devices' events
+
+
+async def wedges(root: Path) -> AsyncIterator[tuple[str, Reading]]:
+    """Each event, with its card's PCI address. Raises OSError if the kernel will not tell."""
+    loop = asyncio.get_running_loop()
+    with socket.socket(socket.AF_NETLINK, socket.SOCK_DGRAM, NETLINK_KOBJECT_UEVENT) as listener:
+        listener.setblocking(False)
+        listener.bind((0, _FROM_THE_KERNEL))
+        while True:
+            try:
+                message, (sender, _) = await loop.sock_recvfrom(listener, 8192)
+            except OSError as error:
+                if error.errno != errno.ENOBUFS:  # that is only a flood of other events
+                    raise
+                continue
+            if not sender and (found := wedge_in(message, root)):
+                yield found
+
+
+def wedge_in(message: bytes, root: Path) -> tuple[str, Reading] | None:
+    if b"\0WEDGED=" not in message:
+        return None
+    facts = dict(entry.partition("=")[::2] for entry in message.decode(errors="replace").split("\0"))
+    if not (address := address_of(HostFiles(root), f"/sys{facts.get('DEVPATH', '')}/device")):
+        return None
+    if (methods := facts["WEDGED"][:60]) == "none":
+        return address, Reading(events={"reset": "its driver has reset it after a hang"})
+    return address, Reading(
+        events={"wedged": f"its driver has given it up; the kernel's advice is {methods}"}
+    )

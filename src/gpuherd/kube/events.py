@@ -1,0 +1,51 @@
+"""Events, which tell people what gpuherd did to a pod or saw on a node."""
+
+import hashlib
+import logging
+from datetime import UTC, datetime
+
+from gpuherd.kube.client import Client
+from gpuherd.kube.errors import ApiError
+from gpuherd.model.core import Event, EventSource, EventSubject
+from gpuherd.model.meta import ApiObject, ObjectMeta
+
+log = logging.getLogger(__name__)
+
+
+async def tell(
+    client: Client,
+    about: ApiObject,
+    reason: str,
+    message: str,
+    *,
+    warning: bool = True,
+    occasion: object = "",
+) -> None:
+    """The same words on the same `occasion` make the same Event, so a retry adds none.
+
+    A refusal holds nothing up.
+    """
+    namespace, uid, subject = (
+        about.metadata.namespace,
+        about.metadata.uid,
+        f"{about.kind.lower()} {about.key}",
+    )
+    digest = hashlib.sha256(f"{uid} {reason} {message} {occasion}".encode()).hexdigest()[:16]
+    now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+    event = Event(
+        metadata=ObjectMeta(f"{about.name[:200].rstrip('.-')}.{digest}", namespace or "default"),
+        involved_object=EventSubject(about.api_version, about.kind, namespace, about.name, uid),
+        reason=reason,
+        message=message[:1000],
+        type="Warning" if warning else "Normal",
+        source=EventSource("gpuherd"),
+        count=1,
+        first_timestamp=now,
+        last_timestamp=now,
+    )
+    try:
+        await client.create(event)
+        log.info("%s: %s", subject, message)
+    except ApiError as error:
+        if not error.outdated:
+            log.warning("%s: %s; and no Event says so: %s", subject, message, error)

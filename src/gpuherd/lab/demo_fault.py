@@ -1,0 +1,91 @@
+"""The demo's second act: a GPU fails, its pod moves, and the GPU comes back."""
+
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from gpuherd.lab.image import IMAGE
+from gpuherd.lab.lab import Lab
+from gpuherd.model.dra import API_VERSION, DRIVER
+
+# The quiet time is a minute by default, which nobody wants to watch.
+POOL = {"onFault": "Evict", "faultQuietSeconds": 2}
+_NODE = "nvidia"
+
+
+class Scene(NamedTuple):
+    seconds: float  # since the fault
+    text: str
+
+
+def fail_and_recover(lab: Lab, progress: Callable[[str], None]) -> list[Scene]:
+    """It takes over the NVIDIA node from the first act's pods."""
+    progress("Starting a Deployment on an NVIDIA GPU, and breaking that GPU")
+    how = "--now" if lab.config.kubelets else "--force"  # only a kubelet ends a graceful deletion
+    lab.kubectl("delete", "pods", f"--field-selector=spec.nodeName={_NODE}", how)
+    lab.apply(*_manifests())
+    first, sick = _wait(lab, "the Deployment's pod", lambda: _placed(lab, None))
+    began, scenes = time.monotonic(), list[Scene]()
+
+    def note(text: str) -> None:
+        scenes.append(Scene(time.monotonic() - began, text))
+
+    note(f"pod {first} is on {sick}, which now falls off the bus")
+    for kind in ("xid-79", "unreachable"):
+        lab.node(_NODE).fault(sick, kind)
+    (taint,) = _wait(lab, "the taint", lambda: _taints(lab, sick))
+    note(f"the GPU has the taint {taint['key']}={taint['value']}")
+    selector = f"--field-selector=involvedObject.name={first},reason=GpuEviction"
+    _wait(lab, "the eviction", lambda: lab.get("events", selector)["items"])
+    note(f"pod {first} is evicted")
+    second, spare = _wait(lab, "the pod's successor", lambda: _placed(lab, first))
+    note(f"pod {second} is on {spare}")
+    progress("Mending the GPU")
+    lab.node(_NODE).mend(sick)
+    note(f"{sick} is mended")
+    _wait(lab, "the recovery", lambda: _taints(lab, sick) == [])
+    note("after a quiet time its taint is lifted, and it is on offer again")
+    return scenes
+
+
+def _wait(lab: Lab, what: str, check: Callable[[], Any]) -> Any:
+    return lab.wait(what, check, needs=["controller", f"{_NODE}.agent"])
+
+
+def _taints(lab: Lab, gpu: str) -> list[dict[str, str]] | None:
+    slices = lab.get("resourceslices", f"--field-selector=spec.nodeName={_NODE}")["items"]
+    devices = (device for one in slices for device in one["spec"]["devices"])
+    return next((device.get("taints", []) for device in devices if device["name"] == gpu), None)
+
+
+def _placed(lab: Lab, other_than: str | None) -> tuple[str, str] | None:
+    """The Deployment's pod and its GPU, once it runs. Without kubelets, once it is placed."""
+    for pod in lab.get("pods", "--selector=app=trainer")["items"]:
+        there = pod["status"]["phase"] == "Running" if lab.config.kubelets else pod["spec"].get("nodeName")
+        if there and pod["metadata"]["name"] != other_than:
+            claim = lab.get("resourceclaim", pod["status"]["resourceClaimStatuses"][0]["resourceClaimName"])
+            return pod["metadata"]["name"], claim["status"]["allocation"]["devices"]["results"][0]["device"]
+    return None
+
+
+def _manifests() -> list[dict[str, Any]]:
+    named, labels = {"name": "trainer"}, {"app": "trainer"}
+    claim = {"devices": {"requests": [{"name": "gpu", "exactly": {"deviceClassName": DRIVER}}]}}
+    pod = {
+        "nodeSelector": {"kubernetes.io/hostname": _NODE},
+        "resourceClaims": [{"name": "gpu", "resourceClaimTemplateName": "trainer"}],
+        "containers": [{"name": "main", "image": IMAGE, "resources": {"claims": [{"name": "gpu"}]}}],
+    }
+    deployment = {
+        "selector": {"matchLabels": labels},
+        "template": {"metadata": {"labels": labels}, "spec": pod},
+    }
+    return [
+        {
+            "apiVersion": API_VERSION,
+            "kind": "ResourceClaimTemplate",
+            "metadata": named,
+            "spec": {"spec": claim},
+        },
+        {"apiVersion": "apps/v1", "kind": "Deployment", "metadata": named, "spec": deployment},
+    ]

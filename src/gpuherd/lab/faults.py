@@ -1,0 +1,110 @@
+"""Breaking and mending simulated GPUs. Only the hardware changes; the agent finds out for itself."""
+
+import re
+import socket
+import struct
+import sys
+from collections.abc import Callable
+from dataclasses import replace
+
+from gpuherd.lab.cards import Card
+from gpuherd.lab.hardware import Machine, sysfs_folder
+from gpuherd.model.errors import InputError
+
+Change = Callable[[Machine, Card], None]
+
+_NETLINK_KOBJECT_UEVENT = 15
+
+
+def _in_sysfs(folder: str, **files: object) -> Change:
+    return lambda machine, card: machine.tree.write(f"{sysfs_folder(card)}/{folder}", **files)
+
+
+def _in_nvml(**facts: object) -> Change:
+    return lambda machine, card: machine.nvidia.set(card, **facts)
+
+
+def _counted(path: str, key: str) -> Change:
+    def count(machine: Machine, card: Card) -> None:
+        folder, _, name = f"{sysfs_folder(card)}/{path}".rpartition("/")
+        text = (machine.tree.root / folder / name).read_text().rstrip()
+        machine.tree.write(folder, **{name: re.sub(rf"(?<={key} )\d+", lambda n: str(int(n[0]) + 1), text)})
+
+    return count
+
+
+def _heat(machine: Machine, card: Card) -> None:
+    (_in_nvml(temperature=96) if card.driver == "nvidia" else _in_sysfs("hwmon/hwmon0", temp1_input=107_000))(
+        machine, card
+    )
+
+
+def _ecc_error(machine: Machine, card: Card) -> None:
+    machine.nvidia.set(card, ecc_errors=int(machine.nvidia.get(card, "ecc_errors")) + 1)
+
+
+_ANY = ("i915", "xe", "amdgpu", "nvidia")
+# By signal: the drivers that can show it, and how. XIDs and uevents are no files.
+CHANGES: dict[str, tuple[tuple[str, ...], Change]] = {
+    "lost": (_ANY, lambda machine, card: machine.unplug([card])),
+    "driver-lost": (_ANY, Machine.unbind),
+    "pcie-fatal": (_ANY, _counted("aer_dev_fatal", "TOTAL_ERR_FATAL")),
+    "pcie-nonfatal": (_ANY, _counted("aer_dev_nonfatal", "TOTAL_ERR_NONFATAL")),
+    "pcie-correctable": (_ANY, _counted("aer_dev_correctable", "TOTAL_ERR_COR")),
+    "temperature": (_ANY, _heat),
+    "survivability": (("i915", "xe"), _in_sysfs("", survivability_mode="Runtime")),
+    "ras-uncorrected": (("amdgpu",), _counted("ras/umc_err_count", "ue:")),
+    "ras-deferred": (("amdgpu",), _counted("ras/umc_err_count", "de:")),
+    "ras-corrected": (("amdgpu",), _counted("ras/umc_err_count", "ce:")),
+    "bad-page-failed": (("amdgpu",), _in_sysfs("ras", gpu_vram_bad_pages="0x0001a2b3 : 0x00001000 : F")),
+    "bad-page-pending": (("amdgpu",), _in_sysfs("ras", gpu_vram_bad_pages="0x0001a2b3 : 0x00001000 : P")),
+    "unreachable": (("nvidia",), _in_nvml(error=15)),
+    "recovery-action": (("nvidia",), _in_nvml(recovery_action=1)),
+    "ecc-uncorrected": (("nvidia",), _ecc_error),
+    "remap-failed": (("nvidia",), _in_nvml(remap_failed=1)),
+    "remap-pending": (("nvidia",), _in_nvml(remap_pending=1)),
+}
+UEVENTS = {"wedged": "rebind,bus-reset", "reset": "none"}
+KINDS = (*CHANGES, *UEVENTS, "xid-N")
+
+
+def inject(machine: Machine, card: Card, kind: str, send_uevent: Callable[[str, str], None]) -> None:
+    """`send_uevent` takes a device's path under /sys, and the recovery methods."""
+    xid = re.fullmatch("xid-([1-9][0-9]{0,3})", kind)
+    if not (xid or kind in CHANGES or kind in UEVENTS):
+        raise InputError(f"there is no fault {kind!r}; choose from {', '.join(KINDS)}")
+    drivers = ("nvidia",) if xid else CHANGES[kind][0] if kind in CHANGES else ("i915", "xe", "amdgpu")
+    if card.driver not in drivers:
+        raise InputError(f"a GPU under {card.driver} cannot have the fault {kind}")
+    if not machine.is_plugged(card) or not (machine.is_bound(card) or kind == "lost"):
+        raise InputError("the GPU is gone or has no driver; `gpuherd lab mend` brings it back")
+    if xid:
+        machine.nvidia.raise_xid(card, int(xid[1]))
+    elif kind in CHANGES:
+        CHANGES[kind][1](machine, card)
+    else:
+        send_uevent(machine.own_path(card), UEVENTS[kind])
+
+
+def mend(machine: Machine, card: Card, *, swap: bool = False) -> None:
+    """As after a reset. With `swap`, another card of the same model takes its slot."""
+    if swap:
+        machine.unplug([card])
+        card = replace(card, serial=card.serial + 1)
+    if not machine.is_plugged(card):
+        machine.plug(card)
+    elif not machine.is_bound(card):
+        machine.bind(card)
+    machine.make_well(card)
+
+
+def main(path: str, methods: str) -> None:
+    """Have the kernel announce a wedge. It does so in this process's network namespace only."""
+    entries = (f"change@{path}", "ACTION=change", f"DEVPATH={path}", "SUBSYSTEM=drm", f"WEDGED={methods}", "")
+    body = "\0".join(entries).encode()
+    with socket.socket(socket.AF_NETLINK, socket.SOCK_DGRAM, _NETLINK_KOBJECT_UEVENT) as sender:
+        sender.sendto(struct.pack("IHHII", 16 + len(body), 16, 1, 0, 0) + body, (0, 0))  # a plain request
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

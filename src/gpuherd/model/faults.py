@@ -1,0 +1,96 @@
+"""What hardware tells of its health, and the faults that follow."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, field
+
+from gpuherd.model.codec import Record
+from gpuherd.model.meta import Timestamp
+
+Severity = Literal["Ignore", "Transient", "Fatal"]
+
+LOST = "lost"
+DRIVER_LOST = "driver-lost"
+TEMPERATURE = "temperature"
+OTHER_XIDS = "xid"
+# An application can cause these, and so must not get its neighbours evicted by them.
+_APPLICATION_XIDS = (8, 11, 13, 25, 31, 32, 39, 40, 41, 43, 45, 68, 69, 109)
+_HANDLED_XIDS = (63, 92, 94, 154)  # where they need action, the GPU's state says so
+_FATAL_XIDS = (48, 62, 64, 74, 79, 95, 119, 120, 140, 143)
+
+SEVERITIES: dict[str, Severity] = {
+    LOST: "Fatal",
+    DRIVER_LOST: "Fatal",
+    "pcie-fatal": "Fatal",
+    "pcie-nonfatal": "Transient",
+    "pcie-correctable": "Ignore",
+    TEMPERATURE: "Transient",
+    "wedged": "Fatal",
+    "reset": "Ignore",
+    "survivability": "Fatal",
+    "ras-uncorrected": "Fatal",
+    "ras-deferred": "Transient",
+    "ras-corrected": "Ignore",
+    "bad-page-failed": "Fatal",
+    "bad-page-pending": "Transient",
+    "unreachable": "Fatal",
+    "recovery-action": "Fatal",
+    "ecc-uncorrected": "Fatal",
+    "remap-failed": "Fatal",
+    "remap-pending": "Fatal",
+    OTHER_XIDS: "Transient",
+}
+XID_SEVERITIES: dict[str, Severity] = {
+    **{f"xid-{number}": "Ignore" for number in (*_APPLICATION_XIDS, *_HANDLED_XIDS)},
+    **{f"xid-{number}": "Fatal" for number in _FATAL_XIDS},
+}
+SignalName = Annotated[str, Meta(pattern=f"^({'|'.join(SEVERITIES)}|xid-[1-9][0-9]{{0,3}})$")]
+
+
+class Count(Record, frozen=True):
+    value: int
+    what: str  # in the plural: fatal PCIe errors
+
+
+class Sensor(Record, frozen=True):
+    name: str
+    celsius: float
+    limit: float | None = None  # the hardware's own
+
+
+class Reading(Record, frozen=True):
+    """One look at one card, from one source. The dicts are keyed by signal."""
+
+    states: dict[str, str] = field(default_factory=dict)  # what holds now, until the card is mended
+    events: dict[str, str] = field(default_factory=dict)  # what has happened, and leaves no trace
+    counts: dict[str, Count] = field(default_factory=dict)  # each rise is an event
+    sensors: tuple[Sensor, ...] = ()
+    complete: bool = False  # what it does not show is known not to be there
+
+
+class Fault(Record, frozen=True):
+    kind: Annotated[str, Meta(description="The signal that caused it, and its taint's value.")]
+    message: str
+    since: Timestamp
+    latched: Annotated[bool, Meta(description="It stays until `gpuherd clear` lifts it.")]
+
+
+class CardRecord(Record, frozen=True):
+    """What the agent keeps on disk of one physical card."""
+
+    serial: str | None = None
+    pci_id: str | None = None
+    vendor: str = ""
+    on_bus: bool = False  # it was seen there; some sandboxes show no bus
+    counts: dict[str, int] = field(default_factory=dict)  # how far each was when it was last acted on
+    fault: Fault | None = None
+    fatal: bool = False
+    shown: bool = False  # the fault is a state of the hardware, so its end will show too
+    relapses: int = 0
+    recovered_at: Timestamp | None = None
+
+
+class CardRecords(Record, frozen=True):
+    present: dict[str, CardRecord] = field(default_factory=dict)  # by PCI address
+    replaced: tuple[CardRecord, ...] = ()  # faulty ones, in case they come back
+    adopted: bool = False  # they include what the HerdNode knew when this file was begun

@@ -1,0 +1,68 @@
+"""Device taints and tolerations, and the rules that make taints."""
+
+from msgspec import field
+
+from gpuherd.model.codec import Record
+from gpuherd.model.meta import ApiObject, Timestamp
+
+FAULT = "gpuherd.io/fault"
+CORDON = "gpuherd.io/cordon"
+DRAIN = "gpuherd.io/drain"
+NO_SCHEDULE = "NoSchedule"
+NO_EXECUTE = "NoExecute"
+
+TOLERATIONS_ANNOTATION = "gpuherd.io/tolerations"  # on a pod that has no claim to state them in
+# On a shared claim, as NODE/GPU: while it is allocated there, an admission policy lets no more pods join it.
+CLOSED_ANNOTATION = "gpuherd.io/closed"
+CLEAR_PREFIX = "clear.gpuherd.io/"  # on a HerdNode, before a card's name; the value is its fault's `since`
+
+
+class Taint(Record, frozen=True):
+    key: str
+    effect: str
+    value: str = ""
+    time_added: Timestamp | None = None
+
+    def __str__(self) -> str:
+        return f"{self.key}={self.value}".removesuffix("=")
+
+
+class Toleration(Record, frozen=True):
+    key: str = ""
+    operator: str = "Equal"
+    value: str = ""
+    effect: str = ""
+    toleration_seconds: int | None = None
+
+
+class DeviceSelector(Record, frozen=True):
+    driver: str = ""
+    pool: str = ""
+    device: str = ""
+    # Kubernetes 1.34 only:
+    device_class_name: str = ""
+    selectors: tuple[Record, ...] = ()
+
+
+class RuleSpec(Record, frozen=True):
+    taint: Taint
+    device_selector: DeviceSelector = field(default_factory=DeviceSelector)
+
+
+class DeviceTaintRule(ApiObject, frozen=True):
+    api_version = "resource.k8s.io/v1"
+    kind = "DeviceTaintRule"
+    plural = "devicetaintrules"
+
+    spec: RuleSpec
+
+
+class BetaTaintRule(DeviceTaintRule, frozen=True):
+    api_version = "resource.k8s.io/v1beta2"
+
+
+class AlphaTaintRule(DeviceTaintRule, frozen=True):
+    api_version = "resource.k8s.io/v1alpha3"
+
+
+RULE_VERSIONS = (DeviceTaintRule, BetaTaintRule, AlphaTaintRule)  # the newest first
