@@ -6,7 +6,7 @@ LABS ?= 3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: demo image test quick lint format generate bench bench-agent bench-extender lock
+.PHONY: demo image test quick lint format generate bench bench-agent bench-extender bench-faults lock
 
 demo: .venv/.runtime  ## run pods on simulated GPUs in a real cluster
 	@$(BIN)/gpuherd demo
@@ -35,9 +35,9 @@ format: .venv/.dev
 generate: .venv/.dev  ## write the CRDs, the roles, the kustomize base and the gRPC code
 	$(BIN)/python scripts/generate.py
 
-bench: bench-agent bench-extender  ## measure, in about 15 minutes
+bench: bench-agent bench-extender bench-faults  ## measure, in about 20 minutes
 
-bench-agent bench-extender: .venv/.runtime
+bench-agent bench-extender bench-faults: .venv/.runtime
 	@$(BIN)/python bench/$(@:bench-%=%).py $(ARGS)
 
 lock:  ## move constraints.txt to the newest versions

@@ -36,7 +36,7 @@ def dump(data: object) -> str:
 
 
 def crd_files() -> dict[Path, str]:
-    source = header("src/gpuherd/model/api.py")
+    source = header("src/gpuherd/model")
     return {CHART / f"crds/{crd['spec']['names']['plural']}.yaml": source + dump(crd) for crd in crds()}
 
 

@@ -173,6 +173,13 @@ controller:
     verbs: [patch]
 - kind: ClusterRole
   when: [serve]
+  why: See if all the pods of a shared claim may go.
+  rule:
+    apiGroups: [policy]
+    resources: [poddisruptionbudgets]
+    verbs: [list]
+- kind: ClusterRole
+  when: [serve]
   why: Carry out what Kubernetes leaves undone.
   rule:
     apiGroups: [resource.k8s.io]

@@ -219,6 +219,12 @@ rules:
   verbs:
   - patch
 - apiGroups:
+  - policy
+  resources:
+  - poddisruptionbudgets
+  verbs:
+  - list
+- apiGroups:
   - resource.k8s.io
   resources:
   - devicetaintrules

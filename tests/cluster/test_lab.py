@@ -135,6 +135,8 @@ def test_the_demo_runs_from_a_wheel(tmp_path):
     for vendor, node in (("intel", "dri/renderD"), ("nvidia", "nvidiactl"), ("amd", "kfd")):
         assert rows[f"{vendor}-half-1"] == rows[f"{vendor}-half-2"] != rows[f"{vendor}-whole"]
         assert node in " ".join(rows[f"{vendor}-whole"])
+    sick, spare = re.findall(r"pod trainer-\S+ is on (gpu-[\w-]+)", done.stdout)
+    assert (sick != spare, "on offer again" in done.stdout) == (True, True)
 
 
 def test_nvml_is_built_on_a_machine_with_no_compiler(machine, tmp_path, monkeypatch):

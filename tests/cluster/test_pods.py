@@ -105,7 +105,8 @@ def test_get_gpus_names_the_pods_of_a_shared_claim(lab, tenant):
 
 @only("gated")
 def test_the_examples_run(lab, tenant):
-    lab.kubectl("apply", "--dry-run=server", "-f", str(ROOT / "examples/pool.yaml"))
+    for example in ("pool", "cordon", "tolerant-gpu"):
+        lab.kubectl("apply", "--dry-run=server", "-f", str(ROOT / f"examples/{example}.yaml"))
     for example in ("whole-gpu", "half-gpu"):
         tenant.kubectl("apply", "-f", str(ROOT / f"examples/{example}.yaml"))
         tenant.wait_running(example)

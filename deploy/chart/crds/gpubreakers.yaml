@@ -1,4 +1,4 @@
-# Generated from src/gpuherd/model/api.py by `make generate`.
+# Generated from src/gpuherd/model by `make generate`.
 apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition
 metadata:
@@ -40,7 +40,7 @@ spec:
             type: object
             properties:
               maxPercent:
-                description: It opens if more of the GPUs would be emptied. One always may be.
+                description: It opens if more of the GPUs are faulty. One always may be.
                 type: integer
                 format: int64
                 minimum: 0

@@ -40,7 +40,7 @@ spec:
             type: object
             properties:
               maxPercent:
-                description: It opens if more of the GPUs would be emptied. One always may be.
+                description: It opens if more of the GPUs are faulty. One always may be.
                 type: integer
                 format: int64
                 minimum: 0

@@ -1,6 +1,8 @@
 """Cordoning, draining and uncordoning GPUs."""
 
 import hashlib
+import time
+from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from datetime import UTC, datetime
 
@@ -22,6 +24,8 @@ from gpuherd.model.core import UNENDED_PODS, Node, Pod
 from gpuherd.model.dra import ResourceClaim
 from gpuherd.model.errors import HerdError, InputError
 from gpuherd.model.meta import ObjectMeta
+
+_USUAL_DELAY = 5.0
 
 
 def target_of(cordon: GpuCordon) -> Target:
@@ -101,6 +105,8 @@ async def follow(
     """Wait until the cordons are in effect and the drains are done, telling of each pod on the way."""
     shown: dict[str, PendingPod] = {}
     open_ones: list[GpuCordon] = []
+    silent: list[str] = []
+    remark_at = time.monotonic() + _USUAL_DELAY
     async for _ in looks(seconds):
         cordons = await list_own(client, GpuCordon)
         if missing := sorted(set(names) - cordons.keys()):
@@ -121,12 +127,18 @@ async def follow(
         ]
         if not open_ones:
             return
+        silent = sorted(
+            {one.spec.node for one in open_ones if not one.status or one.status.state == "Pending"}
+        )
+        if silent and time.monotonic() > remark_at:
+            progress(
+                f"Waiting for the controller, or the agent of {some_of('node', silent)}; see `gpuherd doctor`"
+            )
+            remark_at = float("inf")
         hopeless = all(one.status and one.status.state == "Draining" for one in open_ones)
         if hopeless and all(pod.stage == "Staying" for pod in pods.values()):
             raise HerdError(f"the drain is tolerated for good by {some_of('pod', sorted(pods))}")
-    if silent := sorted(
-        {one.spec.node for one in open_ones if not one.status or one.status.state == "Pending"}
-    ):
+    if silent:
         raise HerdError(
             f"it is recorded, but after {seconds:g} s not in effect on {some_of('node', silent)}; "
             "see `gpuherd doctor`"
@@ -144,19 +156,25 @@ async def preview(
 ) -> list[tuple[str, PendingPod]]:
     """What a drain would do, with each pod's node. The API server judges each eviction in a dry run."""
     nodes, now = {target.node for target in targets}, datetime.now(UTC)
-    claims = [one for one in await client.list_if_served(Selection(ResourceClaim)) if nodes & nodes_of(one)]
+    claims: dict[str, list[ResourceClaim]] = defaultdict(list)
+    for claim in await client.list_if_served(Selection(ResourceClaim)):
+        for node in nodes_of(claim):
+            claims[node].append(claim)
     fields = UNENDED_PODS + f",spec.nodeName={min(nodes)}" * (len(nodes) == 1)
     pods = {
         pod.key: pod
         async for whole in client.each(Selection(Pod, fields=fields))
         if whole.spec.node_name in nodes and (pod := trimmed_pod(whole))
     }
+    there: dict[str, list[Pod]] = defaultdict(list)
+    for pod in pods.values():
+        there[pod.spec.node_name].append(pod)
     found: dict[str, tuple[str, PendingPod]] = {}
     for target in targets:
         report, drain = reports[target.node], cordon_for(target, drain=True)
         drain = replace(drain, metadata=replace(drain.metadata, creation_timestamp=now.isoformat()))
-        there = [pod for pod in pods.values() if pod.spec.node_name == target.node]
-        for move in moves(NodeTaints(report, {}, [drain], ()), holders(report, claims, pods, there)):
+        on_gpus = holders(report, claims[target.node], pods, there[target.node])
+        for move in moves(NodeTaints(report, {}, [drain], ()), on_gpus):
             if move.cause.origin == "drain":
                 stage, message = move._replace(cause=move.cause._replace(in_force=True)).stage(now)
                 found[move.holder.pod.key] = (

@@ -10,14 +10,13 @@ from gpuherd.agent.state import StateFile
 from gpuherd.health.cards import Cards
 from gpuherd.health.machine import Moment
 from gpuherd.model.api import GpuStatus, HerdNode, HerdNodeSpec
-from gpuherd.model.errors import HerdError
 from gpuherd.model.faults import Fault, Reading
 from gpuherd.model.gpu import Inventory, gpu_name
 from gpuherd.model.taints import CLEAR_PREFIX
 
 log = logging.getLogger(__name__)
 
-SYSFS, NVML, UEVENTS = "sysfs", "nvml", "uevents"
+SYSFS, NVML, EVENTS = "sysfs", "nvml", "events"
 _REPEAT_IN_LOG = 600.0
 
 
@@ -26,7 +25,7 @@ def _now() -> Moment:
 
 
 class Health:
-    """Unlike the rest of the state, this may run ahead of the disk: a full one must not hide a fault."""
+    """It may run ahead of the disk, since a full one must not hide a fault."""
 
     def __init__(self, state: StateFile, on_change: Callable[[], None]) -> None:
         self.cards = Cards(state.current.cards)
@@ -91,11 +90,8 @@ class Health:
 
     def _settle(self) -> None:
         before, self.faults = self.faults, self._faults()
-        try:
-            self._state.update(cards=self.cards.records)
-            self.note_trouble("disk", "")
-        except HerdError as error:
-            self.note_trouble("disk", f"a restart would forget what is known of the GPUs' health: {error}")
+        lag = self._state.keep(cards=self.cards.records)
+        self.note_trouble("disk", lag and f"a restart would forget the latest settings and faults: {lag}")
         for address in before.keys() - self.faults.keys():
             log.info("%s no longer has the fault %s", gpu_name(address), before[address].kind)
         for address, fault in self.faults.items():

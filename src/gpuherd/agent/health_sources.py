@@ -11,7 +11,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from gpuherd.agent.hardware import Hardware
-from gpuherd.agent.health import NVML, SYSFS, UEVENTS, Health
+from gpuherd.agent.health import EVENTS, NVML, SYSFS, Health
 from gpuherd.health.drivers import Bindings
 from gpuherd.health.taints import under_maintenance
 from gpuherd.host.discovery import Discovery
@@ -29,6 +29,7 @@ log = logging.getLogger(__name__)
 
 _INTERVAL = 1.0
 _STUCK = 20.0
+_FIRST_READING = 3.0
 
 
 class HealthSources:
@@ -42,6 +43,7 @@ class HealthSources:
         self._health = health
         self._rescan = rescan
         self._bindings = Bindings()
+        self._heard: set[tuple[str, str]] = set()  # cards and their sources
 
     async def run(self) -> None:
         polls: dict[str, asyncio.Task[None]] = {}
@@ -65,6 +67,16 @@ class HealthSources:
                     watching = wanted, tasks.create_task(self._watch_nvml(nvidia.driver, addresses))
                 await wait_for_event(self.changed, _INTERVAL)
 
+    async def first_readings(self) -> None:
+        """Wait, briefly and once, for the cards that have yet to be read. They may be sick from before."""
+        expected = {(address, SYSFS) for address in self._health.cards.by_address}
+        expected |= {(address, NVML) for address in self._for_nvml() if self._discovery.nvidia.driver}
+        self._heard &= expected
+        deadline = time.monotonic() + _FIRST_READING
+        while not self._heard >= expected and time.monotonic() < deadline:  # noqa: ASYNC110
+            await asyncio.sleep(0.05)
+        self._heard |= expected
+
     def _for_nvml(self) -> list[str]:
         """While NVML holds a GPU, it cannot be reset, and its driver cannot be unloaded."""
         settings = self._health.settings
@@ -72,6 +84,7 @@ class HealthSources:
             address
             for address, card in sorted(self._health.cards.by_address.items())
             if card.record.vendor == "nvidia"
+            and settings.serves
             and self._bindings.is_bound(address, "nvidia")
             and not (settings.nvidia_pause or under_maintenance(settings, address, DRAIN))
         ]
@@ -89,7 +102,7 @@ class HealthSources:
             self._health.note_trouble(address, "")
             if card is self._health.cards.by_address.get(address):
                 reading = self._with_presence(address, look, card.record.on_bus, card.record.vendor)
-                self._health.observe(address, SYSFS, reading)
+                self._observe(address, SYSFS, reading)
             if was not in (None, state := (look.on_bus, look.driver)):
                 self._rescan()
             was = state
@@ -111,21 +124,35 @@ class HealthSources:
     async def _watch_nvml(self, driver: Driver, addresses: list[str]) -> None:
         backoff = Backoff(first=2.0, limit=60.0)
         while True:
+            heard_at = dict.fromkeys(addresses, time.monotonic())
             try:
                 async with aclosing(driver.watch(addresses)) as readings:
                     async for address, reading in readings:
-                        self._health.observe(address, NVML, reading)
-                        if address == addresses[-1]:  # it got past them all
-                            self._health.note_trouble(NVML, "")
-                            backoff.reset()
+                        if reading.events:
+                            self._health.observe(address, EVENTS, reading)
+                            continue
+                        self._observe(address, NVML, reading)
+                        heard_at[address] = now = time.monotonic()
+                        silent = ", ".join(gpu_name(one) for one, at in heard_at.items() if now - at > _STUCK)
+                        self._health.note_trouble(
+                            NVML, silent and f"{silent}: a read of its health does not return"
+                        )
+                        backoff.reset()
             except ChildError as error:
                 if any(gpu.vendor == "nvidia" for gpu in self._hardware.inventory.gpus):
                     self._health.note_trouble(NVML, f"NVIDIA's GPUs are not watched for faults: {error}")
+            finally:
+                for address in self._health.cards.by_address.keys() & addresses:
+                    self._health.cards.by_address[address].ignore(NVML)
             await asyncio.sleep(backoff.next())
+
+    def _observe(self, address: str, source: str, reading: Reading) -> None:
+        self._health.observe(address, source, reading)
+        self._heard.add((address, source))
 
     async def _listen_to_kernel(self) -> None:
         try:
             async for address, reading in wedges(self._root):
-                self._health.observe(address, UEVENTS, reading)
+                self._health.observe(address, EVENTS, reading)
         except OSError as error:
             log.warning("a wedged GPU will go unnoticed: cannot listen for uevents: %s", error.strerror)

@@ -212,10 +212,11 @@ class Agent:
             node = structs.replace(node, spec=observing(node.spec))
         if node.spec.nvidia_pause != self.health.settings.nvidia_pause:
             self._scan_now.set()
-        self._state.update(settings=node.spec)
+        self._state.keep(settings=node.spec)  # a full disk must not hold up a taint
         self._sources.changed.set()
         self._uninstalling = UNINSTALL_ANNOTATION in node.metadata.annotations
         await self._hardware.scanned.wait()
+        await self._sources.first_readings()
         self._plugin_mode.uninstalling = self._uninstalling
         self.health.follow(node, self._hardware.inventory)
         self._plugin_mode.follow(node.status)

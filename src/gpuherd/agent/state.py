@@ -2,6 +2,7 @@
 
 import fcntl
 import logging
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -20,6 +21,7 @@ from gpuherd.support.files import write_atomically
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
+_RETRY = 5.0
 
 
 class _Versioned(Record, frozen=True):
@@ -43,20 +45,38 @@ class State(_Versioned, frozen=True):
 
 
 class StateFile:
-    """`current` never runs ahead of the disk: if a write fails, the change has not happened."""
+    """`current` never runs ahead of the disk: if a write fails, the change has not happened.
+
+    The exception is what `keep` is given.
+    """
 
     def __init__(self, folder: Path) -> None:
         self._path = folder / "state.json"
-        self.current = self._load()
+        self.current = self._stored = self._load()
+        self._retry_at = 0.0
+        self._complaint = ""
+
+    def keep(self, **changes: object) -> str:
+        """For what holds whether or not it can be written. Returns why the disk lags behind, if it does."""
+        self.current = replace(self.current, **changes)
+        if self.current != self._stored and time.monotonic() >= self._retry_at:
+            try:
+                self._write(self.current)
+            except HerdError as error:
+                self._complaint, self._retry_at = str(error), time.monotonic() + _RETRY
+        return self._complaint if self.current != self._stored else ""
 
     def update(self, **changes: object) -> None:
         state = replace(self.current, **changes)
         if state != self.current:
-            try:
-                write_atomically(self._path, encode(state), mode=0o600)
-            except OSError as error:
-                raise HerdError(f"cannot write {self._path}: {error.strerror}") from error
-            self.current = state
+            self._write(state)
+
+    def _write(self, state: State) -> None:
+        try:
+            write_atomically(self._path, encode(state), mode=0o600)
+        except OSError as error:
+            raise HerdError(f"cannot write {self._path}: {error.strerror}") from error
+        self.current = self._stored = state
 
     def _load(self) -> State:
         try:

@@ -8,11 +8,14 @@ from typing import Any
 import click
 
 from gpuherd.cli import options
-from gpuherd.cli.output import plain, print_data
+from gpuherd.cli.output import complain, plain, print_data
+from gpuherd.diagnosis.findings import some_of
 from gpuherd.health.selection import Choice, Target
 from gpuherd.kube.client import Client
 from gpuherd.kube.credentials import Credentials
+from gpuherd.model.api import HerdNode
 from gpuherd.model.controls import MAX_REASON
+from gpuherd.model.errors import InputError
 
 _OPTIONS = (
     click.argument("names", nargs=-1, metavar="[NODE | NODE/GPU]..."),
@@ -57,6 +60,17 @@ def on_chosen_gpus(command: Callable[..., Awaitable[None]]) -> Callable[..., Non
 
 def timeout(default: float, text: str) -> Callable[[options.F], options.F]:
     return click.option("--timeout", "seconds", type=click.FloatRange(0), default=default, help=text)
+
+
+def served(targets: list[Target], reports: dict[str, HerdNode], choice: Choice) -> list[Target]:
+    """Where another stack hands the GPUs out, gpuherd can neither keep pods off them nor know their pods."""
+    others = {one.node for one in targets if not reports[one.node].spec.serves}
+    if others:
+        message = f"gpuherd does not hand out the GPUs of {some_of('node', sorted(others))}"
+        if choice.names or all(one.node in others for one in targets):
+            raise InputError(message)
+        complain(f"Left out, since {message}.")
+    return [one for one in targets if one.node not in others]
 
 
 def print_done(

@@ -4,7 +4,7 @@ import click
 
 from gpuherd.admin.cordons import follow, place
 from gpuherd.admin.fleet import select
-from gpuherd.cli.choice import on_chosen_gpus, print_done, timeout
+from gpuherd.cli.choice import on_chosen_gpus, print_done, served, timeout
 from gpuherd.cli.output import complain
 from gpuherd.health.selection import Choice
 from gpuherd.kube.client import Client
@@ -21,6 +21,7 @@ async def cordon(
     Example: gpuherd cordon gpu-17/gpu-0000-07-00-0 --reason "noisy fan"
     """
     targets, reports = await select(client, choice)
+    targets = served(targets, reports, choice)
     if not dry_run:
         await follow(
             client, await place(client, targets, reports, drain=False, reason=reason), seconds, complain

@@ -6,14 +6,12 @@ import click
 
 from gpuherd.admin.cordons import follow, outlook, place, preview
 from gpuherd.admin.fleet import select
-from gpuherd.cli.choice import on_chosen_gpus, print_done, timeout
+from gpuherd.cli.choice import on_chosen_gpus, print_done, served, timeout
 from gpuherd.cli.output import complain, plain, print_table
 from gpuherd.cli.progress import steps
 from gpuherd.diagnosis.findings import some_of
-from gpuherd.health.selection import Choice, Target
+from gpuherd.health.selection import Choice
 from gpuherd.kube.client import Client
-from gpuherd.model.api import HerdNode
-from gpuherd.model.errors import InputError
 
 
 @click.command()
@@ -28,7 +26,7 @@ async def drain(
     Example: gpuherd drain gpu-17/gpu-0000-07-00-0 --reason "RMA 4711" --dry-run
     """
     targets, reports = await select(client, choice)
-    targets = _served(targets, reports, skip=not choice.names)
+    targets = served(targets, reports, choice)
     if dry_run:
         pods = await preview(client, targets, reports)
         listed = [
@@ -53,16 +51,3 @@ async def drain(
                 progress("The drain goes on without this command; `gpuherd uncordon` ends it")
                 raise
     print_done(targets, "drained" if wait else "draining", dry_run, output)
-
-
-def _served(targets: list[Target], reports: dict[str, HerdNode], *, skip: bool) -> list[Target]:
-    """Where another stack hands the GPUs out, gpuherd cannot know their pods."""
-    others = {one.node for one in targets if not reports[one.node].spec.serves}
-    if others:
-        message = (
-            f"gpuherd does not hand out the GPUs of {some_of('node', sorted(others))}, and cannot drain them"
-        )
-        if not skip or all(one.node in others for one in targets):
-            raise InputError(message)
-        complain(f"Left out: {message}.")
-    return [one for one in targets if one.node not in others]

@@ -24,12 +24,25 @@ class WorkQueue:
         self._due: set[str] = set()
         self._held: set[str] = set()
         self._backoffs: dict[str, Backoff] = {}
+        self._timers: dict[str, asyncio.TimerHandle] = {}
 
     def add(self, key: str) -> None:
         if key not in self._due:
             self._due.add(key)
             if key not in self._held:
                 self._ready.put_nowait(key)
+
+    def add_after(self, key: str, seconds: float) -> None:
+        """A key has one timer at most, the earliest."""
+        loop, timer = asyncio.get_running_loop(), self._timers.get(key)
+        if not timer or loop.time() + seconds < timer.when():
+            if timer:
+                timer.cancel()
+            self._timers[key] = loop.call_later(seconds, self._ring, key)
+
+    def _ring(self, key: str) -> None:
+        del self._timers[key]
+        self.add(key)
 
     async def work(self) -> None:
         while True:
@@ -43,7 +56,7 @@ class WorkQueue:
                 lost_race = isinstance(error, ApiError) and error.outdated
                 log.log(logging.DEBUG if lost_race else logging.WARNING, "%s %s: %s", self._label, key, error)
                 delay = self._backoffs.setdefault(key, Backoff()).next(error.retry_after)
-                asyncio.get_running_loop().call_later(delay, self.add, key)
+                self.add_after(key, delay)
             except asyncio.CancelledError:
                 self._due.add(key)  # unfinished, for the next time that we lead
                 raise

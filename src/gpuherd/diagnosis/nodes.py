@@ -85,6 +85,14 @@ def _reported(node: HerdNode, excused: bool) -> Iterator[Finding]:
         elif fault := gpu.fault:
             fix = f"mend it, then {clear}" if fault.latched else "mend it; it then comes back by itself"
             yield Finding("GpuFault", f"{card} has the fault {fault.kind}: {fault.message}", fix)
+    if node.spec.nvidia_pause:
+        message = f"NVIDIA's GPUs are not watched for faults, since the Node has {node.spec.nvidia_pause}"
+        yield Finding(
+            "NvidiaPaused",
+            message,
+            "wait for NVIDIA's operator; if it has finished, reset that label",
+            severity="note",
+        )
     for order in node.spec.taints:
         lift = "`gpuherd uncordon`" if order.taint.key in (CORDON, DRAIN) else "delete the rule"
         message = f"{order.gpu or 'every GPU'} is {order.reason}"

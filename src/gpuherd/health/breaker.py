@@ -1,11 +1,16 @@
 """The circuit breaker. It counts physical cards, each as NODE/GPU."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Collection, Sequence
 from datetime import datetime, timedelta
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from gpuherd.health.taints import under_maintenance
+from gpuherd.model.api import HerdNode
 from gpuherd.model.controls import Circuit, GpuBreaker, GpuBreakerSpec, GpuBreakerStatus
+from gpuherd.model.gpu import gpu_name
+from gpuherd.model.taints import CORDON, DRAIN
 
 WINDOW = timedelta(minutes=1)
 CLOSED = Circuit("Closed")
@@ -20,26 +25,35 @@ def after_resets(breaker: GpuBreaker) -> GpuBreakerStatus:
     return GpuBreakerStatus(evict, report, resets)
 
 
-def decide(
-    circuit: Circuit,
-    limits: GpuBreakerSpec,
-    wanted: Sequence[str],
-    still_faulty: Callable[[str], bool],
-    fleet: int,
-    now: datetime,
-) -> Circuit:
-    """Let through what may go of `wanted`, the faulty cards that have pods due, in their order.
+class Situation(NamedTuple):
+    fleet: int  # all the cluster's cards
+    faulty: Collection[str]
+    wanted: Sequence[str]  # those that have pods due, in their order
+    unmended: Collection[str]  # of those that were let through
 
-    The share counts the cards that wait their turn too. So the rate buys the time to see a fault that has hit
-    the whole fleet, and the breaker opens long before the share is spent.
+
+def unattended_faults(report: HerdNode) -> set[str]:
+    """A card that a person has cordoned or drained is in their hands, and no sign of a wider fault."""
+    return {
+        f"{report.name}/{gpu_name(gpu.card)}"
+        for gpu in report.status.gpus
+        if gpu.fault and not under_maintenance(report.spec, gpu.card, CORDON, DRAIN)
+    }
+
+
+def decide(circuit: Circuit, limits: GpuBreakerSpec, situation: Situation, now: datetime) -> Circuit:
+    """Let through what may go.
+
+    The share counts the faulty cards that are idle or wait their turn too. So the rate buys the time to see
+    a fault that has hit the whole fleet, and the breaker opens long before the share is spent.
     """
     now = now.replace(microsecond=0)
-    circuit = replace(circuit, gpus=tuple(filter(still_faulty, circuit.gpus)))
+    circuit = replace(circuit, gpus=tuple(card for card in circuit.gpus if card in situation.unmended))
     through = set(circuit.gpus)
-    waiting = [card for card in wanted if card not in through]
-    most = max(1, fleet * limits.max_percent // 100)
-    if circuit.state == "Closed" and waiting and (touched := len(through) + len(waiting)) > most:
-        message = f"faults would empty {touched} of {fleet} GPUs, and at most {most} may be"
+    waiting = [card for card in situation.wanted if card not in through]
+    most, faulty = max(1, situation.fleet * limits.max_percent // 100), {*situation.faulty, *situation.wanted}
+    if circuit.state == "Closed" and len(faulty) > most:
+        message = f"{len(faulty)} of {situation.fleet} GPUs are faulty, and the limit is {most}"
         circuit = replace(circuit, state="Open", since=now, message=message)
     if circuit.state == "Open":
         waiting = [] if through else waiting[:1]

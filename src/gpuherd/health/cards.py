@@ -48,7 +48,7 @@ class Cards:
             self.by_address[address] = card = card or Card(CardRecord())
             card.record = replace(
                 card.record,
-                serial=serial or card.record.serial,
+                serial=serial if gpu.serial else card.record.serial,
                 pci_id=pci_id or card.record.pci_id,
                 vendor=gpu.vendor,
                 on_bus=card.record.on_bus or address in inventory.on_bus,

@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping
 # A module lets go of its cards, and takes them, one by one and within seconds of each other.
 _SETTLING = 15.0
 _RELOADING = 600.0  # a driver's container may compile it first
+_DEPLOY = "nvidia.com/gpu.deploy."
 _PAUSED = "paused-for-"
 
 
@@ -15,6 +16,7 @@ class Bindings:
         self._bound: dict[str, str | None] = {}  # by address
         self._usual: dict[str, str] = {}
         self._changed_at: dict[str, float] = {}  # by driver
+        self._loaded: dict[str, bool] = {}
 
     def is_bound(self, address: str, driver: str) -> bool:
         """True unless a look has shown otherwise."""
@@ -32,13 +34,19 @@ class Bindings:
             self._usual[address] = bound
         if not (usual := self._usual.get(address)):
             return ""
-        if bound != before or planned:
+        is_loaded = usual in loaded or usual in self._bound.values()
+        if bound != before or planned or is_loaded != self._loaded.get(usual):
             self._changed_at[usual] = now
-        patience = _SETTLING if usual in loaded or usual in self._bound.values() else _RELOADING
+        self._loaded[usual] = is_loaded
+        patience = _SETTLING if is_loaded else _RELOADING
         return usual if not bound and now - self._changed_at[usual] >= patience else ""
 
 
 def nvidia_pause(labels: Mapping[str, str]) -> str:
     """The label by which NVIDIA's operator has paused the GPUs' clients, as KEY=VALUE."""
-    paused = (key for key in labels if key.startswith("nvidia.com/gpu.deploy.") and _PAUSED in labels[key])
-    return next((f"{key}={labels[key]}" for key in sorted(paused)), "")
+    # One of the others can be left paused for good, so they count only where these say nothing.
+    keys = [
+        key for key in (f"{_DEPLOY}client", f"{_DEPLOY}device-plugin") if labels.get(key, "false") != "false"
+    ]
+    keys = keys or sorted(key for key in labels if key.startswith(_DEPLOY))
+    return next((f"{key}={labels[key]}" for key in keys if _PAUSED in labels[key]), "")

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from gpuherd.model.api import HerdNode
-from gpuherd.model.core import Pod, PodSpec
+from gpuherd.model.core import Pod, PodSpec, PodStatus
 from gpuherd.model.dra import EXTENDED_CLAIM, AllocatedDevices, Allocation, ClaimSpec, ResourceClaim
 from gpuherd.model.taints import CLOSED_ANNOTATION, TOLERATIONS_ANNOTATION, Toleration
 from gpuherd.sharing import books
@@ -15,6 +15,7 @@ from gpuherd.sharing import books
 # Shared by tens of thousands of cached objects, and never changed.
 _NONE: dict[str, Any] = {}
 _NO_SPEC = ClaimSpec()
+_NOT_YET = "9999-01-01T00:00:00Z"
 
 
 class Holder(NamedTuple):
@@ -23,7 +24,7 @@ class Holder(NamedTuple):
     # The rest is for a claim of the pod's own asking, which is all that Kubernetes' eviction knows of.
     claim: ResourceClaim | None = None
     tolerations: tuple[Toleration, ...] = ()
-    arrived: datetime | None = None  # when the first of the claim's pods was made
+    arrived: datetime | None = None  # when the first of the claim's pods reached the node
 
     @property
     def shared_claim(self) -> ResourceClaim | None:
@@ -45,7 +46,7 @@ def holders(
             if EXTENDED_CLAIM in claim.metadata.annotations:
                 yield from (Holder(pod, result.device) for pod in users)
                 continue
-            arrived = datetime.fromisoformat(min(pod.metadata.creation_timestamp for pod in users))
+            arrived = min(datetime.fromisoformat(pod.status.start_time or _NOT_YET) for pod in users)
             yield from (
                 Holder(pod, result.device, claim, claim.tolerations(result), arrived) for pod in users
             )
@@ -56,13 +57,20 @@ def holders(
 
 def trimmed_pod(pod: Pod) -> Pod | None:
     """What the controller keeps of a pod. One that has only claims keeps no containers."""
+    started = pod.status.start_time if pod.spec.resource_claims else ""
     if with_slots := books.trimmed(pod):
-        return with_slots
+        return (
+            replace(with_slots, status=replace(with_slots.status, start_time=started))
+            if started
+            else with_slots
+        )
     if not (pod.spec.resource_claims or pod.status.extended_resource_claim_status):
         return None
     notes = _only(pod.metadata.annotations, TOLERATIONS_ANNOTATION)
     metadata = replace(pod.metadata, labels=_NONE, annotations=notes, owner_references=())
-    return Pod(metadata=metadata, spec=PodSpec(node_name=pod.spec.node_name))
+    return Pod(
+        metadata=metadata, spec=PodSpec(node_name=pod.spec.node_name), status=PodStatus(start_time=started)
+    )
 
 
 def trimmed_claim(claim: ResourceClaim) -> ResourceClaim | None:

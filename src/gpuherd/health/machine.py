@@ -19,17 +19,23 @@ from msgspec.structs import replace
 
 from gpuherd.health import signals
 from gpuherd.model.api import Settings
-from gpuherd.model.faults import CardRecord, Fault, Reading
+from gpuherd.model.faults import DRIVER_LOST, LOST, CardRecord, Fault, Reading
 
 _SAMPLE_WINDOW = 300.0
 _SAMPLE_GAP = 0.5  # the burst of events from one incident is one sample
 _LONGEST_GAP = 10.0  # between readings that vouch for the time between them
+_FALLING_OFF = ("xid-79", "pcie-fatal")
 _RELAPSE_MEMORY = timedelta(hours=24)
 
 
 class Moment(NamedTuple):
     wall: datetime
     ticks: float  # durations go by this, since a node's clock jumps when it is first set
+
+
+def _explains(state: str, fault: str) -> bool:
+    """A card that is unbound or taken off the bus for repairs shows nothing about its earlier fault."""
+    return state == fault or state not in (LOST, DRIVER_LOST) or (state == LOST and fault in _FALLING_OFF)
 
 
 class Card:
@@ -85,6 +91,11 @@ class Card:
             if (severity := signals.severity(signal, settings)) != "Ignore":
                 self._fail(Fault(signal, message, now.wall, False), severity == "Fatal", True, settings)
 
+    def ignore(self, source: str) -> None:
+        """It is no longer read, so what it last showed says nothing."""
+        self._states.pop(source, None)
+        self._quiet.pop(source, None)
+
     def _end(self, relapses: int, at: datetime | None) -> None:
         self._last_began = self.record.fault.since if self.record.fault else None
         self.record = replace(
@@ -110,7 +121,10 @@ class Card:
             fault = replace(new, since=record.fault.since)  # a toleration's time runs on
         else:
             fault = record.fault
-        fatal, shown = record.fatal or fatal, record.shown or (fatal and is_state)
+        fatal, shown = (
+            record.fatal or fatal,
+            record.shown or (fatal and is_state and _explains(new.kind, fault.kind)),
+        )
         latched = record.relapses >= settings.fault_relapses or (fatal and not shown)
         self.record = replace(record, fault=replace(fault, latched=latched), fatal=fatal, shown=shown)
 

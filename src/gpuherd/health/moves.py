@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 from gpuherd.health.holders import Holder
 from gpuherd.health.taints import applies, cordon_taint
 from gpuherd.health.tolerations import annotated, deadline
-from gpuherd.model.api import PUBLISH_FAILED, READY, GpuStatus, HerdNode
+from gpuherd.model.api import MISSING_PERMISSION, PUBLISH_FAILED, READY, GpuStatus, HerdNode
 from gpuherd.model.controls import GpuCordon, Stage
 from gpuherd.model.errors import HerdError
 from gpuherd.model.gpu import gpu_name
@@ -67,7 +67,9 @@ def reported_in_full(report: HerdNode) -> bool:
     """Whether the agent has acted on the node's present settings and taints."""
     ready = find_condition(report.status.conditions, READY)
     current = report.status.observed_generation == report.metadata.generation
-    return current and ready is not None and ready.reason != PUBLISH_FAILED
+    # A missing permission is named in place of the write that has failed for it.
+    failures = (PUBLISH_FAILED, MISSING_PERMISSION) if report.spec.mode == "DRA" else ()
+    return current and ready is not None and ready.reason not in failures
 
 
 def may_evict(view: NodeTaints) -> bool:
@@ -96,6 +98,11 @@ def moves(view: NodeTaints, holders: Iterable[Holder]) -> list[Move]:
             else:
                 found.append(Move(holder, cause, deadline(cause.taint, tolerations, holder.arrived)))
     return found
+
+
+def is_being_emptied(view: NodeTaints, name: str) -> bool:
+    gpu = next((gpu for gpu in view.report.status.gpus if gpu.name == name), None)
+    return any(not cause.rehearsal for cause in _causes(view, name, gpu))
 
 
 def _causes(view: NodeTaints, name: str, gpu: GpuStatus | None) -> Iterator[Cause]:

@@ -1,5 +1,6 @@
 """Which signals a reading holds, and how much each matters."""
 
+from collections import ChainMap
 from collections.abc import Mapping
 
 from gpuherd.model.api import Settings
@@ -10,8 +11,8 @@ _CREDIBLE_LIMITS = (50, 150)  # drivers give 0, or a margin, for a limit that th
 
 
 def severity(signal: str, settings: Settings) -> Severity:
-    table = {**SEVERITIES, **XID_SEVERITIES, **settings.fault_signals}
-    return table.get(signal) or table[OTHER_XIDS]
+    table = ChainMap(settings.fault_signals, SEVERITIES, XID_SEVERITIES)
+    return table.get(signal.partition("/")[0]) or table[OTHER_XIDS]
 
 
 def states(reading: Reading, settings: Settings) -> dict[str, str]:
@@ -27,8 +28,8 @@ def states(reading: Reading, settings: Settings) -> dict[str, str]:
 def events(reading: Reading, counted: Mapping[str, int]) -> dict[str, str]:
     """A count that has fallen was reset, so all that it shows is new."""
     risen = {
-        signal: f"it has counted {count.what}: {count.value}"
-        for signal, count in reading.counts.items()
-        if count.value and count.value != counted.get(signal, 0)
+        key.partition("/")[0]: f"its count of {count.what} has reached {count.value}"
+        for key, count in reading.counts.items()
+        if count.value and count.value != counted.get(key, 0)
     }
     return reading.events | risen

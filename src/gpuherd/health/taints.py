@@ -48,19 +48,20 @@ def cordon_taint(cordon: GpuCordon) -> Taint:
     return Taint(DRAIN if cordon.spec.drain else CORDON, NO_SCHEDULE, time_added=added)
 
 
-def applies(rule: DeviceTaintRule, node: str) -> bool:
-    """Whether gpuherd acts on the rule for the node's GPUs, or for the one that it names.
-
-    It leaves to Kubernetes a rule that names nothing and so selects everything, and one that selects in CEL.
-    """
+def concerns_us(rule: DeviceTaintRule) -> bool:
+    """A rule that names nothing, and so selects everything, is left to Kubernetes, as is one in CEL."""
     chosen = rule.spec.device_selector
     return (
         rule.spec.taint.effect in (NO_SCHEDULE, NO_EXECUTE)
         and bool(chosen.driver or chosen.pool or chosen.device or chosen.device_class_name)
         and not chosen.selectors
         and {chosen.driver, chosen.device_class_name} <= {"", DRIVER}
-        and chosen.pool in ("", node)
     )
+
+
+def applies(rule: DeviceTaintRule, node: str) -> bool:
+    """Whether gpuherd acts on the rule for the node's GPUs, or for the one that it names."""
+    return rule.spec.device_selector.pool in ("", node) and concerns_us(rule)
 
 
 def orders(

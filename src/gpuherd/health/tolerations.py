@@ -13,7 +13,6 @@ from gpuherd.model.taints import NO_EXECUTE, TOLERATIONS_ANNOTATION, Taint, Tole
 
 AT_ONCE = datetime.fromtimestamp(0, UTC)
 _LONGEST_TEXT = 8192
-_FOR_GOOD = 100 * 365 * 86400
 
 
 class _Written(Toleration, frozen=True, forbid_unknown_fields=True):
@@ -41,19 +40,22 @@ def annotated(pod: Pod) -> Sequence[Toleration]:
 def deadline(taint: Taint, tolerations: Sequence[Toleration], arrived: datetime | None) -> datetime | None:
     """When the pod has to go from a taint that evicts; None for never.
 
-    `arrived` is when the pod was made, if a scheduler has placed it by these tolerations.
+    `arrived` is when the pod reached its node, if a scheduler has placed it by these tolerations.
     """
     matching = [one for one in tolerations if _matches(one, taint)]
     let_in = any(one.effect in ("", taint.effect) for one in matching)
     if let_in and arrived and taint.time_added and arrived > taint.time_added:
         return None  # it came in spite of the taint, and so would each of its successors
     seconds = [one.toleration_seconds for one in matching if one.effect in ("", NO_EXECUTE)]
-    times = [one for one in seconds if one is not None and one < _FOR_GOOD]
+    times = [one for one in seconds if one is not None]
     if len(times) < len(seconds):
         return None
     if not times or min(times) <= 0 or not taint.time_added:
         return AT_ONCE  # whatever the node's clock says
-    return taint.time_added + timedelta(seconds=min(times))
+    try:
+        return (taint.time_added + timedelta(seconds=min(times))).astimezone(UTC)
+    except OverflowError:
+        return None
 
 
 def _matches(toleration: Toleration, taint: Taint) -> bool:

@@ -92,13 +92,17 @@ class Amd:
         ]
 
     def health(self, card: HostFiles) -> Reading:
-        blocks = [card.table(f"/ras/{name}", ": ") for name in card.names("/ras", r".+_err_count")]
-        # During a reset a block has words in place of numbers. A sum without it would read as a new count.
-        complete = all("ue" in block and all(map(_is_number, block.values())) for block in blocks)
-        counts = {
-            f"ras-{word}": Count(sum(int(block.get(key, 0)) for block in blocks), f"{word} RAS errors")
-            for key, word in (_RAS_ERRORS.items() if blocks and complete else ())
+        # The files are named aca_BLOCK where the kernel reads the errors through ACA.
+        blocks = {
+            name: card.table(f"/ras/{name}", ": ") for name in card.names("/ras", r".+_err_count|aca_.+")
         }
+        counts = {
+            f"ras-{word}/{name}": Count(int(block[key]), f"{word} errors in ras/{name[:40]}")
+            for name, block in blocks.items()
+            for key, word in _RAS_ERRORS.items()
+            if _is_number(block.get(key, ""))
+        }
+        complete = all(f"ras-uncorrected/{name}" in counts for name in blocks)  # during a reset, it has words
         flags = {line[-1:] for line in (card.text("/ras/gpu_vram_bad_pages") or "").splitlines()}
         states = dict(entry for flag, entry in _BAD_PAGES.items() if flag in flags)
         return Reading(states, counts=counts, complete=complete)

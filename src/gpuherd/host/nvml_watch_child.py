@@ -1,14 +1,15 @@
 """Watches GPUs through NVML: `python -m gpuherd.host.nvml_watch_child LIBRARY ADDRESS...`.
 
-It prints a line of readings by address each second, and one for each XID. It opens no other GPU, so those
-can be reset meanwhile. It ends when nobody reads any more.
+It prints a line for each GPU each second, and one for each XID. Each GPU has a thread for either, so that a
+call which hangs holds up nothing else. It asks for no other GPU, and ends when nobody reads any more.
 """
 
-import ctypes
+import os
+import queue
 import sys
+import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 
 import pynvml as nvml
@@ -18,9 +19,12 @@ from gpuherd.model.codec import encode
 from gpuherd.model.faults import Count, Reading, Sensor
 
 _INTERVAL = 1.0
+_WAIT_MILLISECONDS = 5000
 _RECOVERY_ACTION_FIELD = 230
 # The other actions concern links, and are no fault of this GPU's.
 _RECOVERY_ACTIONS = {1: "a reset", 2: "a reboot", 4: "a drain and a reset", 6: "a bus reset", 7: "a reboot"}
+
+_failures: queue.SimpleQueue[Exception] = queue.SimpleQueue()
 
 
 class _Poll:
@@ -74,62 +78,60 @@ def _recovery_action(handle: Any) -> int:
     return int(answer.value.uiVal)
 
 
-class _Watch:
-    def __init__(self) -> None:
-        self._events = _Poll().ask(nvml.nvmlEventSetCreate)
-        self._handles: dict[str, Any] = {}
-
-    def poll(self, address: str) -> Reading:
-        poll = _Poll()
-        if address not in self._handles:
-            if (handle := poll.ask(nvml.nvmlDeviceGetHandleByPciBusId, address)) is None:
-                return Reading(states=poll.states)
-            if self._events:
-                poll.ask(
-                    nvml.nvmlDeviceRegisterEvents, handle, nvml.nvmlEventTypeXidCriticalError, self._events
-                )
-            if not poll.complete:
-                return poll.read(handle)  # and register at the next poll
-            self._handles[address] = handle
-        return poll.read(self._handles[address])
-
-    def wait(self, seconds: float) -> dict[str, Reading]:
-        """A failed wait names no GPU, so it blames none: the next poll finds the one that is lost."""
-        began = time.monotonic()
-        with suppress(nvml.NVMLError):
-            if self._events:
-                event = nvml.nvmlEventSetWait(self._events, max(1, int(1000 * seconds)))
-                xid = Reading(
-                    events={f"xid-{event.eventData}": f"its driver has reported XID {event.eventData}"}
-                )
-                # By the handle itself, since a GPU that has fallen off the bus answers no question.
-                return {at: xid for at, handle in self._handles.items() if _same(handle, event.device)}
-        time.sleep(max(0.0, began + seconds - time.monotonic()))
-        return {}
+def _poll(address: str) -> None:
+    handle, listening = None, False
+    while True:
+        began, poll = time.monotonic(), _Poll()
+        handle = handle or poll.ask(nvml.nvmlDeviceGetHandleByPciBusId, address)
+        if handle and not listening:
+            if events := poll.ask(_xid_events, handle):
+                _start(_listen, address, events)
+            listening = poll.complete
+        _say(address, poll.read(handle) if handle else Reading(states=poll.states))
+        time.sleep(max(_INTERVAL / 2, began + _INTERVAL - time.monotonic()))
 
 
-def _same(one: Any, other: Any) -> bool:
-    return ctypes.cast(one, ctypes.c_void_p).value == ctypes.cast(other, ctypes.c_void_p).value
+def _xid_events(handle: Any) -> Any:
+    events = nvml.nvmlEventSetCreate()
+    try:
+        nvml.nvmlDeviceRegisterEvents(handle, nvml.nvmlEventTypeXidCriticalError, events)
+    except nvml.NVMLError:
+        nvml.nvmlEventSetFree(events)
+        raise
+    return events
 
 
-def _say(readings: dict[str, Reading]) -> None:
-    sys.stdout.buffer.write(encode(readings) + b"\n")
-    sys.stdout.buffer.flush()
+def _listen(address: str, events: Any) -> None:
+    while True:
+        try:
+            xid = nvml.nvmlEventSetWait(events, _WAIT_MILLISECONDS).eventData
+        except nvml.NVMLError as error:
+            if error.value != nvml.NVML_ERROR_TIMEOUT:
+                time.sleep(_INTERVAL)  # the polls tell what is wrong
+        else:
+            _say(address, Reading(events={f"xid-{xid}": f"its driver has reported XID {xid}"}))
+
+
+def _say(address: str, reading: Reading) -> None:
+    os.write(sys.stdout.fileno(), encode({address: reading}) + b"\n")  # short enough for a pipe to keep whole
+
+
+def _start(work: Callable[..., None], *arguments: object) -> None:
+    def run() -> None:
+        try:
+            work(*arguments)
+        except Exception as error:
+            _failures.put(error)
+
+    threading.Thread(target=run, daemon=True).start()
 
 
 def main(library: str, *addresses: str) -> None:
     try:
         start_nvml(library)
-        watch = _Watch()
-        while True:
-            due = time.monotonic() + _INTERVAL
-            for address in addresses:
-                _say({address: watch.poll(address)})
-            while True:  # at least once, however long the polls took
-                if found := watch.wait(max(0.0, due - time.monotonic())):
-                    _say(found)
-                if time.monotonic() >= due + _INTERVAL * bool(found):
-                    break
+        for address in addresses:
+            _start(_poll, address)
+        raise _failures.get()
     except (OSError, nvml.NVMLError) as error:
         sys.exit(str(error))
 

@@ -78,6 +78,8 @@ class NvidiaDriver:
             self._add_mig(card, mig, minor, f"{folder}/mig{index}")
         self._describe()
         tree.device(f"dev/nvidia{minor}", COMPUTE_MAJOR, minor)
+        # No real card is swapped between two scans, so this stands in for the gap that would show.
+        (tree.root / LIBRARIES / "libnvidia-ml.so.1").touch()
 
     def remove(self, card: Card) -> None:
         tree = self._tree

@@ -11,6 +11,7 @@ int snprintf(char *, size_t, const char *, ...), sscanf(const char *, const char
 int strcmp(const char *, const char *), usleep(unsigned);
 long read(int, void *, size_t), lseek(int, long, int);
 char *strdup(const char *), *strrchr(const char *, int);
+void *malloc(size_t), free(void *);
 unsigned long long strtoull(const char *, char **, int);
 
 enum { SUCCESS = 0, INVALID_ARGUMENT = 2, NOT_SUPPORTED = 3, NOT_FOUND = 6, TIMEOUT = 10 };
@@ -167,36 +168,32 @@ int nvmlDeviceGetFieldValues(handle gpu, int count, field_value *fields) {
     return SUCCESS;
 }
 
-/* There is one event set. A GPU's events are the lines that are added to its file `xids`, of five bytes each. */
-static struct { handle gpu; int file; } watched[GPUS];
-static unsigned watching;
+/* An event set has one GPU. Its events are the lines that are added to its file `xids`, of five bytes each. */
+typedef struct { handle gpu; int file; } event_set;
 
-int nvmlEventSetCreate(void **set) {
-    *set = watched;
+int nvmlEventSetCreate(event_set **set) {
+    *set = malloc(sizeof **set);
     return SUCCESS;
 }
 
-int nvmlDeviceRegisterEvents(handle gpu, unsigned long long types, void *set) {
+int nvmlEventSetFree(event_set *set) {
+    free(set);
+    return SUCCESS;
+}
+
+int nvmlDeviceRegisterEvents(handle gpu, unsigned long long types, event_set *set) {
     char path[PATH];
     snprintf(path, PATH, "%s/xids", gpu);
-    int file = open(path, 0);
-    if (file < 0 || watching == GPUS) return NOT_SUPPORTED;
-    lseek(file, 0, 2);
-    watched[watching].gpu = gpu;
-    watched[watching++].file = file;
-    return SUCCESS;
+    *set = (event_set){gpu, open(path, 0)};
+    return lseek(set->file, 0, 2) < 0 ? NOT_SUPPORTED : SUCCESS;
 }
 
-int nvmlEventSetWait_v2(void *set, event *out, unsigned milliseconds) {
-    for (unsigned waited = 0;; waited += STEP) {
-        for (unsigned n = 0; n < watching; n++) {
-            char line[6] = {0};
-            if (read(watched[n].file, line, 5) == 5) {
-                *out = (event){watched[n].gpu, XID_EVENT, strtoull(line, 0, 10), -1, -1};
-                return SUCCESS;
-            }
-        }
+int nvmlEventSetWait_v2(event_set *set, event *out, unsigned milliseconds) {
+    char line[6] = {0};
+    for (unsigned waited = 0; read(set->file, line, 5) != 5; waited += STEP) {
         if (waited >= milliseconds) return TIMEOUT;
-        usleep(1000 * (milliseconds - waited < STEP ? milliseconds - waited : STEP));
+        usleep(1000 * STEP);
     }
+    *out = (event){set->gpu, XID_EVENT, strtoull(line, 0, 10), -1, -1};
+    return SUCCESS;
 }

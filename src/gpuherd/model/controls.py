@@ -56,7 +56,7 @@ class GpuCordon(ApiObject, frozen=True):
 class GpuBreakerSpec(Record, frozen=True):
     max_percent: Annotated[
         int,
-        Meta(ge=0, le=100, description="It opens if more of the GPUs would be emptied. One always may be."),
+        Meta(ge=0, le=100, description="It opens if more of the GPUs are faulty. One always may be."),
     ] = 20
     gpus_per_minute: Annotated[int, Meta(ge=1, description="How many GPUs may begin to be emptied.")] = 10
     resets: Annotated[int, Meta(ge=0, description="Any change of this number resets the breaker.")] = 0

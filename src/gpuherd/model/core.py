@@ -101,6 +101,7 @@ class PodStatus(Record, frozen=True):
     phase: str = ""
     nominated_node_name: str = ""
     conditions: tuple[PodCondition, ...] = ()
+    start_time: str = ""  # when its kubelet took it on
     resource_claim_statuses: tuple[PodClaim, ...] = ()
     extended_resource_claim_status: Record | None = None
 
@@ -136,6 +137,34 @@ class TenantPod(Pod, frozen=True):
 
 
 UNENDED_PODS = "status.phase!=Succeeded,status.phase!=Failed"  # a field selector
+
+
+class Requirement(Record, frozen=True):
+    key: str
+    operator: str
+    values: tuple[str, ...] = ()
+
+
+class LabelSelector(Record, frozen=True):
+    match_labels: dict[str, str] = field(default_factory=dict)
+    match_expressions: tuple[Requirement, ...] = ()
+
+
+class BudgetSpec(Record, frozen=True):
+    selector: LabelSelector | None = None
+
+
+class BudgetStatus(Record, frozen=True):
+    disruptions_allowed: int = 0
+
+
+class DisruptionBudget(ApiObject, frozen=True):
+    api_version = "policy/v1"
+    kind = "PodDisruptionBudget"
+    plural = "poddisruptionbudgets"
+
+    spec: BudgetSpec = BudgetSpec()
+    status: BudgetStatus = BudgetStatus()
 
 
 class EventSubject(Record, frozen=True):

@@ -13,10 +13,16 @@ LOST = "lost"
 DRIVER_LOST = "driver-lost"
 TEMPERATURE = "temperature"
 OTHER_XIDS = "xid"
-# An application can cause these, and so must not get its neighbours evicted by them.
-_APPLICATION_XIDS = (8, 11, 13, 25, 31, 32, 39, 40, 41, 43, 45, 68, 69, 109)
-_HANDLED_XIDS = (63, 92, 94, 154)  # where they need action, the GPU's state says so
-_FATAL_XIDS = (48, 62, 64, 74, 79, 95, 119, 120, 140, 143)
+# After NVIDIA's catalogue. An application can cause these, and must not get its neighbours evicted by them.
+_APPLICATION_XIDS = "8 11 13 25 31 32 39-41 43 45 60 68-72 75-77 80 82-86 88 89 94 96-105 109 126-135 139"
+_HARMLESS_XIDS = "37 38 44 63 66 67 92 93 106-108 121 137 141 152-154 157 160 161"
+_FATAL_XIDS = "46 48 62 64 74 79 95 110 119 120 136 140 143 155 156 158"
+
+
+def _xids(listed: str) -> list[str]:
+    spans = (span.split("-") for span in listed.split())
+    return [f"xid-{number}" for span in spans for number in range(int(span[0]), int(span[-1]) + 1)]
+
 
 SEVERITIES: dict[str, Severity] = {
     LOST: "Fatal",
@@ -41,8 +47,8 @@ SEVERITIES: dict[str, Severity] = {
     OTHER_XIDS: "Transient",
 }
 XID_SEVERITIES: dict[str, Severity] = {
-    **{f"xid-{number}": "Ignore" for number in (*_APPLICATION_XIDS, *_HANDLED_XIDS)},
-    **{f"xid-{number}": "Fatal" for number in _FATAL_XIDS},
+    **dict.fromkeys(_xids(f"{_APPLICATION_XIDS} {_HARMLESS_XIDS}"), "Ignore"),
+    **dict.fromkeys(_xids(_FATAL_XIDS), "Fatal"),
 }
 SignalName = Annotated[str, Meta(pattern=f"^({'|'.join(SEVERITIES)}|xid-[1-9][0-9]{{0,3}})$")]
 
@@ -63,7 +69,7 @@ class Reading(Record, frozen=True):
 
     states: dict[str, str] = field(default_factory=dict)  # what holds now, until the card is mended
     events: dict[str, str] = field(default_factory=dict)  # what has happened, and leaves no trace
-    counts: dict[str, Count] = field(default_factory=dict)  # each rise is an event
+    counts: dict[str, Count] = field(default_factory=dict)  # each rise is an event; a key may be SIGNAL/PART
     sensors: tuple[Sensor, ...] = ()
     complete: bool = False  # what it does not show is known not to be there
 

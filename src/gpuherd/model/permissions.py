@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 
 from gpuherd.model.api import GpuPool, HerdNode
 from gpuherd.model.controls import BREAKER_NAME, GpuBreaker, GpuCordon
-from gpuherd.model.core import Event, Lease, Node, Pod, Secret
+from gpuherd.model.core import DisruptionBudget, Event, Lease, Node, Pod, Secret
 from gpuherd.model.dra import DRIVER, DeviceClass, ResourceClaim, ResourceSlice
 from gpuherd.model.install import CERTIFICATES_SECRET, LEASE_NAME, SCHEDULER_ACCOUNT, Program
 from gpuherd.model.intel import GpuDevicePlugin
@@ -78,6 +78,7 @@ RULES: dict[Program, tuple[Rule, ...]] = {
         Rule(Event, "create", "Tell of faults, and tell a pod's owner why.", "serve"),
         Rule(ResourceClaim, "list watch", "Find a GPU's pods, and their tolerations.", "serve"),
         Rule(ResourceClaim, "patch", "Close a shared claim to new pods while it is emptied.", "serve"),
+        Rule(DisruptionBudget, "list", "See if all the pods of a shared claim may go.", "serve"),
         Rule(DeviceTaintRule, "list watch", "Carry out what Kubernetes leaves undone.", "serve"),
         Rule(GpuCordon, "list watch", "Follow cordons and drains.", "serve"),
         Rule(GpuCordon, "patch", "Report their progress.", "serve", subresource="status"),

@@ -14,6 +14,7 @@ NO_EXECUTE = "NoExecute"
 TOLERATIONS_ANNOTATION = "gpuherd.io/tolerations"  # on a pod that has no claim to state them in
 # On a shared claim, as NODE/GPU: while it is allocated there, an admission policy lets no more pods join it.
 CLOSED_ANNOTATION = "gpuherd.io/closed"
+CLOSED_LABEL = "gpuherd.io/closed"  # beside it, so that such claims can be found without watching all
 CLEAR_PREFIX = "clear.gpuherd.io/"  # on a HerdNode, before a card's name; the value is its fault's `since`
 
 

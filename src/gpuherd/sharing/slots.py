@@ -54,11 +54,8 @@ def overfull(ids: Collection[str], held: Collection[str], max_shares: int) -> st
 
 def tainted_devices(gpus: Iterable[GpuStatus], *keys: str) -> set[str]:
     """By their vendors' names, those with any taint, or with one of `keys`."""
-    return {
-        gpu.device_id
-        for gpu in gpus
-        if gpu.present and any(taint.key in keys or not keys for taint in gpu.taints)
-    }
+    by_device = {gpu.device_id: gpu for gpu in sorted(gpus, key=lambda gpu: gpu.present)}
+    return {name for name, gpu in by_device.items() if any(one.key in keys or not keys for one in gpu.taints)}
 
 
 def monitoring_resource(settings: Settings, gpu: GpuStatus) -> str:
@@ -67,7 +64,7 @@ def monitoring_resource(settings: Settings, gpu: GpuStatus) -> str:
     return f"{gpu.resource}_monitoring" if settings.monitoring == "split" else "gpu.intel.com/monitoring"
 
 
-def _plain(settings: Settings, resource: str, gpus: Iterable[GpuStatus], held: Held) -> tuple[Slot, ...]:
+def _plain(settings: Settings, resource: str, gpus: Collection[GpuStatus], held: Held) -> tuple[Slot, ...]:
     here = held.get(resource, ())
     listed = {one: Slot(one, healthy=False) for one in here}
     for gpu in sorted(gpus, key=lambda gpu: gpu.present):  # a lost one's number may be reused
@@ -79,6 +76,11 @@ def _plain(settings: Settings, resource: str, gpus: Iterable[GpuStatus], held: H
         )
         healthy = _choose(ids, here, gpu.max_shares - elsewhere) if gpu.sound else ()
         listed |= {one: Slot(one, one in healthy, gpu.numa_node) for one in ids}
+    # The scheduler counts a sick GPU's pod against the healthy slots, so its own has to be one.
+    # With no other free it is withdrawn: the next pod would get it the moment that this one ends.
+    if any(slot.healthy and slot.id not in here for slot in listed.values()):
+        sick = tainted_devices(gpus)
+        listed |= {one: listed[one]._replace(healthy=True) for one in here if device_of(one) in sick}
     return tuple(sorted(listed.values()))
 
 

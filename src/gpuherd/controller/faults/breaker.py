@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from gpuherd.controller.faults.view import View
 from gpuherd.controller.queue import WorkQueue
-from gpuherd.health.breaker import CLOSED, WINDOW, after_resets, decide
+from gpuherd.health.breaker import CLOSED, WINDOW, Situation, after_resets, decide, unattended_faults
 from gpuherd.health.moves import Cause
 from gpuherd.kube.client import Client, Selection
 from gpuherd.kube.events import tell
@@ -35,7 +35,6 @@ class Breaker:
         self._writer = writer
         self._on_change = on_change  # gets the nodes that it concerns
         self._through: set[tuple[bool, str]] = set()  # whether in rehearsal, and the card
-        self._timer: asyncio.TimerHandle | None = None
 
     def look_again(self) -> None:
         self.queue.add(BREAKER_NAME)
@@ -48,10 +47,6 @@ class Breaker:
             return "the cluster lacks the GpuBreaker CRD; see `gpuherd doctor`"
         circuit = self.status.report if cause.rehearsal else self.status.evict
         return "the circuit breaker is open" if circuit.state == "Open" else "it is waiting its turn"
-
-    def emptied_on(self, node: str) -> tuple[str, ...]:
-        cards = (card.partition("/") for card in self.status.evict.gpus)
-        return tuple(sorted(name for its_node, _, name in cards if its_node == node))
 
     def _changed(self, _: GpuBreaker) -> None:
         breaker = self.informer.items.get(BREAKER_NAME)
@@ -91,14 +86,19 @@ class Breaker:
 
     def _decide(self, breaker: GpuBreaker, circuit: Circuit, on_fault: str, now: datetime) -> Circuit:
         reports = self._view.herd_nodes.items
-        due = {
-            (move.cause.taint.time_added or now, f"{node}/{move.cause.source}")
+        nodes = [
+            node
             for node in self._view.troubled
             if node in reports and reports[node].spec.on_fault == on_fault
+        ]
+        due = {
+            (move.cause.taint.time_added or now, f"{node}/{move.cause.source}")
+            for node in nodes
             for move in self._view.moves(node)
             if move.cause.origin == "fault" and move.stage(now)[0] == "Due"
         }
-        wanted = [card for _, card in sorted(due)]
+        wanted = list(dict.fromkeys(card for _, card in sorted(due)))
+        faulty = {card for node in nodes for card in unattended_faults(reports[node])}
 
         def still_faulty(card: str) -> bool:
             node, _, name = card.partition("/")
@@ -107,16 +107,13 @@ class Breaker:
             unknown = not report.status.conditions
             return unknown or any(gpu.fault and gpu_name(gpu.card) == name for gpu in report.status.gpus)
 
-        covered = (report for report in reports.values() if report.spec.on_fault == on_fault)
-        counting = circuit.state == "Closed" and not set(wanted).issubset(circuit.gpus)
-        fleet = sum(len({gpu.card for gpu in report.status.gpus}) for report in covered) if counting else 0
-        decided = decide(circuit, breaker.spec, wanted, still_faulty, fleet, now)
-        if decided.recent and not set(wanted).issubset(decided.gpus):
-            self._look_at(min(decided.recent) + WINDOW, now)
+        through = {*filter(still_faulty, circuit.gpus), *set(wanted).intersection(circuit.gpus)}
+        counted = reports.values() if circuit.state == "Closed" and (faulty or wanted) else ()
+        fleet = sum(len({gpu.card for gpu in report.status.gpus}) for report in counted)
+        decided = decide(circuit, breaker.spec, Situation(fleet, faulty, wanted, through), now)
+        expiries = [
+            moment + WINDOW for moment in decided.recent if moment + WINDOW >= now.replace(microsecond=0)
+        ]
+        if expiries and not set(wanted).issubset(decided.gpus):
+            self.queue.add_after(BREAKER_NAME, (min(expiries) - now).total_seconds() + 1.0)
         return decided
-
-    def _look_at(self, moment: datetime, now: datetime) -> None:
-        loop, seconds = asyncio.get_running_loop(), (moment - now).total_seconds() + 1.0
-        pending = self._timer and self._timer.when() > loop.time()
-        if seconds > 0 and not (self._timer and pending and self._timer.when() <= loop.time() + seconds):
-            self._timer = loop.call_later(seconds, self.look_again)

@@ -1,6 +1,5 @@
 """Evicting the pods that have to leave their GPUs."""
 
-import asyncio
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable
@@ -11,18 +10,20 @@ from typing import NamedTuple
 from gpuherd.controller.faults.breaker import Breaker
 from gpuherd.controller.faults.view import View
 from gpuherd.controller.queue import WorkQueue
+from gpuherd.health.budgets import refusal_for_all
 from gpuherd.health.moves import Move, Origin
-from gpuherd.kube.client import Client
+from gpuherd.kube.client import Client, Selection
 from gpuherd.kube.errors import ApiError
 from gpuherd.kube.events import tell
 from gpuherd.model.controls import Stage
-from gpuherd.model.core import Pod
+from gpuherd.model.core import DisruptionBudget, Pod
 from gpuherd.model.dra import ResourceClaim
-from gpuherd.model.taints import CLOSED_ANNOTATION
+from gpuherd.model.taints import CLOSED_ANNOTATION, CLOSED_LABEL
 from gpuherd.support.backoff import Backoff
 
 _KUBERNETES_HEAD_START = 30.0
 _OUT_OF_TOUCH = 1.0
+_LONGEST_WAIT = 600.0  # the clock may be set meanwhile
 _NEVER = float("inf")
 
 
@@ -59,7 +60,6 @@ class Evictor:
         self._writer = writer
         self._on_progress = on_progress
         self._attempts: dict[str, dict[tuple[str, bool], _Attempt]] = {}  # by node, then by `_key`
-        self._timers: dict[str, asyncio.TimerHandle] = {}
 
     def node_changed(self, node: str) -> None:
         closed = (CLOSED_ANNOTATION in claim.metadata.annotations for claim in self._view.claims.on(node))
@@ -77,6 +77,17 @@ class Evictor:
             return Pending(move, attempt.stage, attempt.message) if attempt else Pending(move, stage, message)
 
         return list(map(pending, self._view.moves(node)))
+
+    def for_kubernetes(self, node: str) -> tuple[str, ...]:
+        """The cards that need NoExecute now. Left on, it would delete each pod that tolerates its way in."""
+        now = datetime.now(UTC)
+        cards = {
+            move.cause.source
+            for move in self._view.moves(node)
+            if move.cause.origin == "fault" and move.cause.native and move.holder.claim
+            if move.stage(now)[0] in ("Due", "Waiting") and not self._breaker.refusal(node, move.cause)
+        }
+        return tuple(sorted(cards))
 
     async def _reconcile(self, node: str) -> None:
         due = self._due(node)
@@ -117,11 +128,8 @@ class Evictor:
             return
         left_to_kubernetes = first.cause.native and first.holder.claim and _key(group[0]) not in attempts
         if (claim := first.holder.shared_claim) and CLOSED_ANNOTATION not in claim.metadata.annotations:
-            # None is evicted in vain, to wait for a claim that another pod cannot leave.
-            for move in () if left_to_kubernetes else group:
-                if refusal := await self._request(move.holder.pod, dry_run=True):
-                    self._block(node, group, move.holder.pod, refusal)
-                    return
+            if not left_to_kubernetes and not await self._may_all_go(node, group):
+                return
             await self._mark(claim, f"{node}/{first.holder.gpu}")
         for move in group:
             if left_to_kubernetes:
@@ -133,7 +141,7 @@ class Evictor:
     async def _evict(self, node: str, move: Move) -> None:
         pod = move.holder.pod
         if refusal := await self._request(pod):
-            self._block(node, [move], pod, refusal)
+            self._block(node, [move], refusal)
             return
         self._attempts[node][_key(move)] = _Attempt("Terminating")
         self.evictions[move.cause.origin] += 1
@@ -149,29 +157,56 @@ class Evictor:
             return error.budget or str(error)
         return ""
 
-    def _block(self, node: str, group: list[Move], by: Pod, refusal: str) -> None:
+    async def _may_all_go(self, node: str, group: list[Move]) -> bool:
+        """None is to be evicted in vain, to wait for a claim that another pod cannot leave."""
+        pods, refusal = [move.holder.pod for move in group], ""
+        for pod in pods:
+            if refusal := await self._request(pod, dry_run=True):
+                refusal = (
+                    f"pod {pod.name}, of those that share its claim, cannot go: " * (len(pods) > 1) + refusal
+                )
+                break
+        client, namespace = self._writer(), pods[0].metadata.namespace
+        if (
+            not refusal
+            and len(pods) > 1
+            and (budgets := await client.list(Selection(DisruptionBudget, namespace)))
+        ):
+            refusal = refusal_for_all([await client.get(Pod, pod.name, namespace) for pod in pods], budgets)
+        if refusal:
+            self._block(node, group, refusal)
+        return not refusal
+
+    def _block(self, node: str, group: list[Move], refusal: str) -> None:
         attempts = self._attempts[node]
         backoff = attempts.get(_key(group[0]), _Attempt("Blocked")).backoff
         again_at = time.monotonic() + backoff.next()
-        for move in group:
-            other = f"pod {by.name} shares its claim, and cannot go: " * (move.holder.pod is not by)
-            attempts[_key(move)] = _Attempt("Blocked", other + refusal, again_at, backoff)
+        attempts |= {_key(move): _Attempt("Blocked", refusal, again_at, backoff) for move in group}
 
     async def _reopen_claims(self, node: str) -> None:
-        leaving = {
+        """One that is left on the GPU with no pod stays closed, since Kubernetes has yet to free it."""
+        staying = {
             claim.key
             for move in self._view.moves(node)
-            if (claim := move.holder.shared_claim) and move.due and not move.cause.rehearsal
+            if (claim := move.holder.shared_claim) and not move.due
+        }
+        staying -= {
+            claim.key for move in self._view.moves(node) if (claim := move.holder.shared_claim) and move.due
         }
         for claim in self._view.claims.on(node) if self._view.ready else ():
-            closed_on = claim.metadata.annotations.get(CLOSED_ANNOTATION)
-            if closed_on is not None and closed_on.partition("/")[0] == node and claim.key not in leaving:
+            its_node, _, gpu = claim.metadata.annotations.get(CLOSED_ANNOTATION, "").partition("/")
+            still_there = any((one.pool, one.device) == (node, gpu) for one in claim.gpus)
+            if its_node == node and (
+                claim.key in staying or not (still_there and self._view.is_being_emptied(node, gpu))
+            ):
                 await self._mark(claim, None)
 
     async def _mark(self, claim: ResourceClaim, closed_on: str | None) -> None:
-        self._view.claims.informer.remember(
-            await self._writer().annotate(claim, CLOSED_ANNOTATION, closed_on)
-        )
+        marks = {
+            "annotations": {CLOSED_ANNOTATION: closed_on},
+            "labels": {CLOSED_LABEL: closed_on and "true"},
+        }
+        self._view.claims.informer.remember(await self._writer().merge(claim, {"metadata": marks}))
 
     def _finish(self, node: str) -> None:
         """Publish how things stand, and come back when time alone will change that."""
@@ -183,10 +218,8 @@ class Evictor:
         ]
         waits += [max(one.again_at - time.monotonic(), _OUT_OF_TOUCH) for one in attempts.values()]
         waits += [_OUT_OF_TOUCH for one in pending if one.stage == "Due"]
-        if timer := self._timers.pop(node, None):
-            timer.cancel()
         if waits and min(waits) < _NEVER:
-            self._timers[node] = asyncio.get_running_loop().call_later(min(waits), self.queue.add, node)
+            self.queue.add_after(node, min(*waits, _LONGEST_WAIT))
         if any(one.stage == "Held" for one in pending):
             self._breaker.look_again()
         self.pending[node] = pending

@@ -59,8 +59,8 @@ class Faults:
     def with_orders(self, node: str, spec: HerdNodeSpec) -> HerdNodeSpec:
         return replace(
             spec,
-            taints=orders(node, spec, self.view.cordons.on(node), self.view.rules),
-            no_execute=self._breaker.emptied_on(node) if spec.fault_effect == "NoExecute" else (),
+            taints=orders(node, spec, self.view.cordons.on(node), self.view.rules(node)),
+            no_execute=self._evictor.for_kubernetes(node) if spec.fault_effect == "NoExecute" else (),
         )
 
     def conditions(self, pool: GpuPool) -> Iterator[Condition]:
@@ -137,12 +137,12 @@ class Faults:
 
     def _breaker_changed(self, nodes: set[str]) -> None:
         for node in nodes:
-            self._on_orders(node)
             self._evictor.node_changed(node)
         self._on_conditions()
 
     def _progressed(self, node: str) -> None:
         self._notices.queue.add(node)
+        self._on_orders(node)
         self._on_conditions()
 
 

@@ -7,7 +7,7 @@ from gpuherd.controller.faults.evictor import Evictor, Pending
 from gpuherd.controller.faults.view import View
 from gpuherd.controller.queue import WorkQueue
 from gpuherd.health.moves import reported_in_full
-from gpuherd.health.taints import cordon_taint
+from gpuherd.health.taints import cordon_taint, covers
 from gpuherd.kube.client import Client
 from gpuherd.kube.events import tell
 from gpuherd.kube.informer import Informer
@@ -18,6 +18,7 @@ from gpuherd.model.faults import Fault
 from gpuherd.model.gpu import gpu_name
 
 _PODS_LISTED = 50
+_OUT_OF_TOUCH = 1.0
 
 
 class _Notice(NamedTuple):
@@ -57,17 +58,21 @@ class Notices:
 
     def _cordon_status(self, cordon: GpuCordon, report: HerdNode | None) -> GpuCordonStatus:
         order = cordon_taint(cordon), cordon.spec.gpu
+        # What was reached stands while the agent catches up with another change, or a watch is down.
+        unknown = cordon.status if report and cordon.status else GpuCordonStatus("Pending")
         if not (
             report
+            and report.spec.serves
             and reported_in_full(report)
             and order in ((one.taint, one.gpu) for one in report.spec.taints)
+            and (not cordon.spec.gpu or any(covers(cordon.spec.gpu, gpu) for gpu in report.status.gpus))
         ):
-            # A drain that is under way stays so while its agent catches up with another change.
-            return cordon.status if report and cordon.status else GpuCordonStatus("Pending")
+            return unknown
         if not cordon.spec.drain:
             return GpuCordonStatus("Cordoned")
-        if not (self._view.ready and report.spec.serves):
-            return cordon.status or GpuCordonStatus("Pending")
+        if not (self._view.ready and self._view.is_current("drain")):
+            self.queue.add_after(report.name, _OUT_OF_TOUCH)
+            return unknown
         pods = {
             move.holder.pod.key: PendingPod(move.holder.pod.key, move.holder.gpu, stage, message)
             for move, stage, message in self._evictor.staged(report.name)

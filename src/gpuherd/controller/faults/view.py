@@ -8,14 +8,16 @@ from msgspec.structs import replace
 
 from gpuherd.controller.pods import GpuPods
 from gpuherd.health.holders import holders, nodes_of, trimmed_claim
-from gpuherd.health.moves import Move, NodeTaints, Origin, may_evict, moves
+from gpuherd.health.moves import Move, NodeTaints, Origin, is_being_emptied, may_evict, moves
+from gpuherd.health.taints import concerns_us
 from gpuherd.kube.client import Client, K, Selection
 from gpuherd.kube.informer import Informer
 from gpuherd.model.api import HerdNode
 from gpuherd.model.controls import GpuCordon
 from gpuherd.model.core import Pod
 from gpuherd.model.dra import DRIVER, ResourceClaim, SliceTaints
-from gpuherd.model.taints import RULE_VERSIONS, DeviceTaintRule
+from gpuherd.model.taints import CLOSED_LABEL, RULE_VERSIONS, DeviceTaintRule
+from gpuherd.support.tasks import wait_for_event
 
 _RECHECK = 300.0
 
@@ -32,6 +34,10 @@ class ByNode(Generic[K]):
     def watch(self, client: Client, selection: Selection[K], **options: Any) -> "ByNode[K]":
         self.informer = Informer(client, selection, self.changed, recheck_absent=_RECHECK, **options)
         return self
+
+    @property
+    def nodes(self) -> Collection[str]:
+        return self._keys.keys()
 
     def on(self, node: str) -> list[K]:
         items = self.informer.items
@@ -64,6 +70,7 @@ class View:
         self._on_change = on_change
         self._gpu_pods = pods
         self._needed = asyncio.Event()
+        self._wide_rule_changed = asyncio.Event()
         self._moves: dict[str, list[Move]] = {}
 
         self.cordons = ByNode[GpuCordon](lambda one: [one.spec.node], self._orders_changed)
@@ -75,27 +82,43 @@ class View:
         self._pods = ByNode[Pod](lambda one: [one.spec.node_name], self._holders_changed)
         self._pods.informer = pods.informer
         pods.listeners.append(self._pods.changed)
+        # A leader that ended half-way may have left one closed, with nothing else to make us watch claims.
+        closed = Informer(
+            client,
+            Selection(ResourceClaim, labels=CLOSED_LABEL),
+            lambda _: self._needed.set(),
+            recheck_absent=_RECHECK,
+            trim=trimmed_claim,
+        )
         self._rules = [
-            Informer(client, Selection(kind), self._rule_changed, recheck_absent=_RECHECK)
+            ByNode[DeviceTaintRule](lambda one: [one.spec.device_selector.pool], self._rules_changed).watch(
+                client, Selection(kind), trim=lambda rule: rule if concerns_us(rule) else None
+            )
             for kind in RULE_VERSIONS
         ]
-        self.informers: list[Informer[Any]] = [self.cordons.informer, *self._rules]
+        self.informers: list[Informer[Any]] = [
+            self.cordons.informer,
+            closed,
+            *(one.informer for one in self._rules),
+        ]
+
+    def rules(self, node: str) -> list[DeviceTaintRule]:
+        rules = self._served_rules
+        return rules.on(node) + rules.on("")
 
     @property
-    def rules(self) -> Collection[DeviceTaintRule]:
-        return self._rule_informer.items.values()
-
-    @property
-    def _rule_informer(self) -> Informer[DeviceTaintRule]:
-        """The newest version that answers. An upgrade can take one away."""
-        return max(self._rules, key=lambda informer: (informer.served and informer.live, informer.served))
+    def _served_rules(self) -> ByNode[DeviceTaintRule]:
+        """At the newest version that answers. An upgrade can take one away."""
+        return max(
+            self._rules, key=lambda one: (one.informer.served and one.informer.live, one.informer.served)
+        )
 
     def is_current(self, origin: Origin) -> bool:
         """Whether it would be known by now if a taint of this origin had been lifted."""
         sources: dict[Origin, Informer[Any]] = {
             "fault": self.herd_nodes,
             "drain": self.cordons.informer,
-            "rule": self._rule_informer,
+            "rule": self._served_rules.informer,
         }
         return all(one.live for one in (sources[origin], self._pods.informer, self.claims.informer))
 
@@ -104,16 +127,28 @@ class View:
         return bool(found and found.metadata.uid == pod.metadata.uid and not found.ending)
 
     async def run(self) -> None:
-        await self._needed.wait()
-        self._gpu_pods.needed.set()
         async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self._spread_rules())
+            await self._needed.wait()
+            self._gpu_pods.needed.set()
             tasks.create_task(self.claims.informer.run())
             tasks.create_task(self._slices.informer.run())
             for source in (self.claims, self._slices, self._pods):
                 await source.informer.synced.wait()
             self.ready = True
-            for node in self.troubled:
+            for node in {*self.troubled, *self.claims.nodes}:
                 self._holders_changed(node)
+
+    async def _spread_rules(self) -> None:
+        """A rule that names no pool concerns every node. One unhurried pass does for any number of them."""
+        while True:
+            await wait_for_event(self._wide_rule_changed, None)
+            for node in list(self.herd_nodes.items):
+                self._orders_changed(node)
+                await asyncio.sleep(0)
+
+    def is_being_emptied(self, node: str, gpu: str) -> bool:
+        return bool((view := self._taints(node)) and is_being_emptied(view, gpu))
 
     def moves(self, node: str) -> list[Move]:
         if node not in self._moves and self.ready and node in self.troubled and (view := self._taints(node)):
@@ -135,7 +170,7 @@ class View:
         published = {
             device.name: device.taints for one in self._slices.on(node) for device in one.spec.devices
         }
-        return NodeTaints(report, published, self.cordons.on(node), self.rules)
+        return NodeTaints(report, published, self.cordons.on(node), self.rules(node))
 
     def _holders_changed(self, node: str) -> None:
         self._moves.pop(node, None)
@@ -145,10 +180,12 @@ class View:
         self._on_orders(node)
         self.node_changed(node)
 
-    def _rule_changed(self, rule: DeviceTaintRule) -> None:
-        pool = rule.spec.device_selector.pool
-        for node in [pool] if pool else list(self.herd_nodes.items):
+    def _rules_changed(self, node: str) -> None:
+        if node:
             self._orders_changed(node)
+        else:
+            self._moves.clear()  # at once, since the rule may have been lifted
+            self._wide_rule_changed.set()
 
 
 def _tainted_only(found: SliceTaints) -> SliceTaints | None:

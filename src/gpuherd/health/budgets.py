@@ -1,0 +1,26 @@
+"""Whether disruption budgets let several pods go at once. The Eviction API answers for one pod only."""
+
+from collections.abc import Collection, Iterable, Mapping
+
+from gpuherd.model.core import DisruptionBudget, LabelSelector, Pod
+
+
+def refusal_for_all(pods: Collection[Pod], budgets: Iterable[DisruptionBudget]) -> str:
+    for budget in budgets:
+        selector, allowed = budget.spec.selector, budget.status.disruptions_allowed
+        # A pod that is not ready takes nothing from a budget.
+        needed = sum(pod.ready and _selects(selector, pod.metadata.labels) for pod in pods) if selector else 0
+        if needed > allowed:
+            together = f"{needed} pods share a claim and must go together"
+            return f"{together}, but the disruption budget {budget.name} lets {allowed} go"
+    return ""
+
+
+def _selects(selector: LabelSelector, labels: Mapping[str, str]) -> bool:
+    def holds(key: str, operator: str, values: Collection[str]) -> bool:
+        found = labels.get(key) in values if operator in ("In", "NotIn") else key in labels
+        return found == (operator in ("In", "Exists"))
+
+    return selector.match_labels.items() <= labels.items() and all(
+        holds(one.key, one.operator, one.values) for one in selector.match_expressions
+    )
