@@ -36,7 +36,7 @@ class Tenant:
         return self.lab.kubectl(verb, f"--namespace={self.namespace}", *arguments)
 
     def get(self, *arguments):
-        return json.loads(self.kubectl("get", "-ojson", *arguments))
+        return self.lab.get(*arguments, f"--namespace={self.namespace}")
 
     def create(self, api_version, kind, name, spec):
         metadata = {"name": name, "namespace": self.namespace}

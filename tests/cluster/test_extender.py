@@ -25,7 +25,8 @@ NODES = {"a": CARDS, "b": CARDS, "plain": CARDS}
 
 @pytest.fixture(scope="module")
 def lab(tmp_path_factory):
-    plan = Plan(nodes=NODES, kubelets=False, dra_gates=False, pool=FRACTIONAL, max_shares=10, extender=True)
+    pool = FRACTIONAL | {"faultQuietSeconds": 1}
+    plan = Plan(nodes=NODES, kubelets=False, dra_gates=False, pool=pool, max_shares=10, extender=True)
     with Lab.temporary(tmp_path_factory.mktemp("extender"), plan) as lab:
         add_pool(lab, "plain", mode="DevicePlugin", nodeSelector={"kubernetes.io/hostname": "plain"})
         wait_until(

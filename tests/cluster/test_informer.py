@@ -118,9 +118,7 @@ async def test_a_list_that_expires_half_way_starts_again(
 async def test_a_watch_that_ends_resumes_from_its_bookmark_with_no_list(client, namespace, monkeypatch):
     monkeypatch.setattr(informer_module, "WATCH_SECONDS", (4, 4))  # the server marks the place before the end
     starts, watch = [], client.watch
-    monkeypatch.setattr(
-        client, "watch", lambda selection, options: starts.append(options) or watch(selection, options)
-    )
+    monkeypatch.setattr(client, "watch", lambda *arguments: starts.append(arguments[1]) or watch(*arguments))
     async with watching(client, Selection(Lease, namespace, fields="metadata.name=quiet")) as informer:
         await informer.synced.wait()
         (other,) = await create(client, namespace, ["other"])

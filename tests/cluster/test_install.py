@@ -222,7 +222,12 @@ def test_observing_offers_nothing_and_removal_keeps_what_is_others(lab):
     lab.apply(theirs, {"apiVersion": "v1", "kind": "ServiceAccount", "metadata": reader})
     before = picture(lab)
     since = len(lab.audit_log.read_text().splitlines())
-    helm(lab, NAMESPACE, observeOnly=True, gpuDevicePlugins={"enabled": True, "installCRD": True})
+    helm(
+        lab,
+        NAMESPACE,
+        observeOnly=True,
+        gpuDevicePlugins={"enabled": True, "installCRD": True, "mode": "DRA"},
+    )
     wait_installed(lab, NAMESPACE)
     wait_condition(lab, "gpupool/default", "Ready", "True", "Observing")
     assert [(gpu["health"], gpu["maxShares"]) for gpu in listed_gpus(lab).values()] == [("Healthy", 0)] * 2

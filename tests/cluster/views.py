@@ -1,10 +1,22 @@
 """What an administrator can see of the lab."""
 
+import asyncio
 import json
+from concurrent.futures import ThreadPoolExecutor
 
+from gpuherd.cli.get import read_gpus
+from gpuherd.kube.credentials import Access, Credentials
 from gpuherd.lab.process import wait_until
+from gpuherd.model.codec import to_plain
 from gpuherd.model.errors import HerdError
 from tests.helpers import ROOT, run, run_json
+
+
+def credentials(lab):
+    ca, identity = (
+        (lab.dir / "pki" / name).read_text() for name in (lab.authority.certificate.name, "admin.pem")
+    )
+    return Credentials(lambda: Access(lab.server, ca=ca, certificate_and_key=identity))
 
 
 def published(lab, node):
@@ -17,7 +29,12 @@ def offered(lab, node):
 
 
 def listed_gpus(lab, *flags):
-    items = run_json("get", "gpus", "--kubeconfig", lab.kubeconfig, *flags)["items"]
+    """Without flags, the command's work is done in this process, since waits poll it."""
+    if flags:
+        items = run_json("get", "gpus", "--kubeconfig", lab.kubeconfig, *flags)["items"]
+    else:
+        with ThreadPoolExecutor() as thread:  # the test may have an event loop running
+            items = to_plain(thread.submit(asyncio.run, read_gpus(credentials(lab))).result())
     return {(item["node"], item["name"]): item for item in items}
 
 

@@ -4,12 +4,14 @@ import json
 import subprocess
 import sys
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
 from gpuherd.lab.pki import Authority
 from gpuherd.lab.process import Process, wait_until
+from gpuherd.lab.reader import Reader
 from gpuherd.lab.teardown import MARKER
 from gpuherd.lab.tools import Tools
 from gpuherd.model.codec import Record, decode
@@ -62,6 +64,10 @@ class Site:
     @cached_property
     def authority(self) -> Authority:
         return Authority(self.dir / "pki")
+
+    @cached_property
+    def _reader(self) -> Reader:
+        return Reader(self.config.port, self.authority.certificate, self.dir / "pki/admin.pem")
 
     def process(self, name: str) -> Process:
         return Process(self.dir, name)
@@ -118,6 +124,10 @@ class Site:
         self.kubectl("apply", "--server-side", "--force-conflicts", "--filename=-", stdin=listed)
 
     def get(self, *arguments: str) -> Any:
+        """As kubectl does. Where the reader fails, kubectl has the last word: it waits out a 429, for one."""
+        with suppress(HerdError):
+            if found := self._reader.get(*arguments):
+                return found
         return json.loads(self.kubectl("get", "--output=json", *arguments))
 
     def token(self, account: str, *options: str) -> str:
