@@ -111,7 +111,8 @@ def grpc_files() -> dict[Path, str]:
         subprocess.run(
             [sys.executable, "-m", "grpc_tools.protoc", f"-I{source}", *targets, *protos], env=env, check=True
         )
-        return {source / path.relative_to(out): path.read_text() for path in Path(out).rglob("*.py*")}
+        files = {source / path.relative_to(out): path.read_text() for path in Path(out).rglob("*.py*")}
+    return {path: text for path, text in files.items() if not path.stem.endswith("_grpc") or "class " in text}
 
 
 def main() -> None:

@@ -17,10 +17,6 @@ def refusal_for_all(pods: Collection[Pod], budgets: Iterable[DisruptionBudget]) 
 
 
 def _selects(selector: LabelSelector, labels: Mapping[str, str]) -> bool:
-    def holds(key: str, operator: str, values: Collection[str]) -> bool:
-        found = labels.get(key) in values if operator in ("In", "NotIn") else key in labels
-        return found == (operator in ("In", "Exists"))
-
     return selector.match_labels.items() <= labels.items() and all(
-        holds(one.key, one.operator, one.values) for one in selector.match_expressions
+        one.holds(labels) for one in selector.match_expressions
     )

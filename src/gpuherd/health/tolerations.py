@@ -42,7 +42,7 @@ def deadline(taint: Taint, tolerations: Sequence[Toleration], arrived: datetime 
 
     `arrived` is when the pod reached its node, if a scheduler has placed it by these tolerations.
     """
-    matching = [one for one in tolerations if _matches(one, taint)]
+    matching = [one for one in tolerations if one.names(taint)]
     let_in = any(one.effect in ("", taint.effect) for one in matching)
     if let_in and arrived and taint.time_added and arrived > taint.time_added:
         return None  # it came in spite of the taint, and so would each of its successors
@@ -56,9 +56,3 @@ def deadline(taint: Taint, tolerations: Sequence[Toleration], arrived: datetime 
         return (taint.time_added + timedelta(seconds=min(times))).astimezone(UTC)
     except OverflowError:
         return None
-
-
-def _matches(toleration: Toleration, taint: Taint) -> bool:
-    return toleration.key in ("", taint.key) and (
-        toleration.operator == "Exists" or toleration.value == taint.value
-    )

@@ -1,6 +1,6 @@
 """JSON in and out, for every struct in the model."""
 
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any, TypeVar
 
 import msgspec
@@ -23,6 +23,10 @@ def decode(data: bytes | str | msgspec.Raw, shape: type[T]) -> T:
     return value
 
 
+def from_plain(data: object, shape: type[T]) -> T:
+    return msgspec.convert(data, shape, dec_hook=_read_quantity)
+
+
 def to_plain(value: object) -> Any:
     """Turn structs into dicts, lists and scalars."""
     return msgspec.json.decode(encode(value))
@@ -34,9 +38,12 @@ def _decoder(shape: type[Any]) -> msgspec.json.Decoder[Any]:
 
 
 def _read_quantity(shape: type[Any], value: object) -> Quantity:
-    if shape is not Quantity or not isinstance(value, int | str):
+    if shape is not Quantity or type(value) not in (str, int, float):
         raise TypeError(f"expected a {shape.__name__}, got {type(value).__name__}")
-    return Quantity(value)
+    return _quantity(value)
+
+
+_quantity = lru_cache(maxsize=1024)(Quantity)  # a cluster has few different ones, and many of each
 
 
 def _write_quantity(value: object) -> str:

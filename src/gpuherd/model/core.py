@@ -4,7 +4,8 @@ from msgspec import field
 
 from gpuherd.model.codec import Record
 from gpuherd.model.meta import ApiObject
-from gpuherd.model.quantity import Quantity
+from gpuherd.model.quantity import Quantity, Written
+from gpuherd.model.selectors import Requirement
 
 
 class NodeInfo(Record, frozen=True):
@@ -57,8 +58,8 @@ class ContainerClaim(Record, frozen=True):
 class ContainerResources(Record, frozen=True):
     claims: tuple[ContainerClaim, ...] = ()
     # As text, since few of them are ever needed as numbers.
-    requests: dict[str, str | int] = field(default_factory=dict)
-    limits: dict[str, str | int] = field(default_factory=dict)
+    requests: dict[str, Written] = field(default_factory=dict)
+    limits: dict[str, Written] = field(default_factory=dict)
 
 
 class Variable(Record, frozen=True):
@@ -76,6 +77,7 @@ class Container(Record, frozen=True):
 class PodClaim(Record, frozen=True):
     name: str
     resource_claim_name: str = ""
+    resource_claim_template_name: str = ""
 
 
 class PodSpec(Record, frozen=True):
@@ -116,11 +118,11 @@ class Pod(ApiObject, frozen=True):
 
     @property
     def ready(self) -> bool:
-        return PodCondition("Ready", "True") in self.status.conditions
+        return self._has(PodCondition("Ready", "True"))
 
     @property
     def unschedulable(self) -> bool:
-        return UNSCHEDULABLE in self.status.conditions
+        return self._has(UNSCHEDULABLE)
 
     @property
     def ended(self) -> bool:
@@ -131,18 +133,15 @@ class Pod(ApiObject, frozen=True):
     def ending(self) -> bool:
         return bool(self.metadata.deletion_timestamp) or self.ended
 
+    def _has(self, wanted: PodCondition) -> bool:
+        return any(one.type == wanted.type and one.status == wanted.status for one in self.status.conditions)
+
 
 class TenantPod(Pod, frozen=True):
     """Any pod of the cluster, where Pod would mean one of gpuherd's own."""
 
 
 UNENDED_PODS = "status.phase!=Succeeded,status.phase!=Failed"  # a field selector
-
-
-class Requirement(Record, frozen=True):
-    key: str
-    operator: str
-    values: tuple[str, ...] = ()
 
 
 class LabelSelector(Record, frozen=True):
@@ -192,6 +191,7 @@ class Event(ApiObject, frozen=True):
     count: int = 0
     first_timestamp: str | None = None
     last_timestamp: str | None = None
+    event_time: str | None = None  # in place of those two, where it was written to events.k8s.io
 
 
 class Secret(ApiObject, frozen=True):

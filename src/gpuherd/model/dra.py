@@ -1,12 +1,13 @@
 """The parts of `resource.k8s.io/v1` that gpuherd uses, and its own names there."""
 
-from typing import Any
+from typing import TypedDict
 
 from msgspec import field
 
 from gpuherd.model.codec import Record
 from gpuherd.model.meta import ApiObject
 from gpuherd.model.quantity import Quantity
+from gpuherd.model.selectors import NodeSelector, Selector
 from gpuherd.model.taints import Taint, Toleration
 
 API_VERSION = "resource.k8s.io/v1"
@@ -18,13 +19,19 @@ MEMORY = "memory"
 MILLICORES = "millicores"
 SHARES = "shares"
 
+PLACEHOLDER = "placeholder"  # the type of a device that is no GPU; see `sharing.devices.layout`
+MAX_RESULTS = 32  # devices for one claim
+MAX_CONSUMERS = 256  # of one claim
+
 
 class ValidRange(Record, frozen=True):
     min: Quantity
+    max: Quantity | None = None
+    step: Quantity | None = None
 
 
 class RequestPolicy(Record, frozen=True):
-    default: Quantity
+    default: Quantity | None = None
     valid_range: ValidRange | None = None
     valid_values: tuple[Quantity, ...] = ()
 
@@ -34,8 +41,26 @@ class Capacity(Record, frozen=True):
     request_policy: RequestPolicy | None = None
 
 
-# One entry, keyed by its type: string, int, bool or version.
-Attribute = dict[str, Any]
+# It has one entry. One of a type that is unknown here has none.
+class Attribute(TypedDict, total=False):
+    string: str
+    int: int
+    bool: bool
+    version: str
+
+
+class Counter(Record, frozen=True):
+    value: Quantity
+
+
+class CounterSet(Record, frozen=True):
+    name: str
+    counters: dict[str, Counter] = field(default_factory=dict)
+
+
+class Consumption(Record, frozen=True):
+    counter_set: str
+    counters: dict[str, Counter] = field(default_factory=dict)
 
 
 class Device(Record, frozen=True):
@@ -44,12 +69,18 @@ class Device(Record, frozen=True):
     capacity: dict[str, Capacity] = field(default_factory=dict)
     allow_multiple_allocations: bool = False
     taints: tuple[Taint, ...] = ()
+    consumes_counters: tuple[Consumption, ...] = ()
+    binding_conditions: tuple[str, ...] = ()
+    # Where its slice has perDeviceNodeSelection:
+    node_name: str = ""
+    node_selector: NodeSelector | None = None
+    all_nodes: bool = False
 
 
 class SlicePool(Record, frozen=True):
     name: str
-    generation: int
-    resource_slice_count: int
+    generation: int = 0
+    resource_slice_count: int = 1
 
 
 class SliceSpec(Record, frozen=True):
@@ -57,6 +88,10 @@ class SliceSpec(Record, frozen=True):
     pool: SlicePool
     node_name: str = ""
     devices: tuple[Device, ...] = ()
+    node_selector: NodeSelector | None = None
+    all_nodes: bool = False
+    per_device_node_selection: bool = False
+    shared_counters: tuple[CounterSet, ...] = ()
 
 
 class ResourceSlice(ApiObject, frozen=True):
@@ -102,9 +137,19 @@ class SliceTaints(ApiObject, frozen=True):
     spec: TaintedDevices
 
 
+class CapacityRequests(Record, frozen=True):
+    requests: dict[str, Quantity] = field(default_factory=dict)
+
+
 class Alternative(Record, frozen=True):
     name: str = ""
     tolerations: tuple[Toleration, ...] = ()
+    device_class_name: str = ""
+    selectors: tuple[Selector, ...] = ()
+    allocation_mode: str = ""  # ExactCount if empty, or All
+    count: int = 0  # 1 if 0
+    admin_access: bool = False
+    capacity: CapacityRequests | None = None
 
 
 class Request(Record, frozen=True):
@@ -112,9 +157,20 @@ class Request(Record, frozen=True):
     exactly: Alternative | None = None
     first_available: tuple[Alternative, ...] = ()
 
+    @property
+    def alternatives(self) -> tuple[Alternative, ...]:
+        return self.first_available or (self.exactly or Alternative(),)
+
+
+class Constraint(Record, frozen=True):
+    requests: tuple[str, ...] = ()  # all, if empty
+    match_attribute: str = ""
+    distinct_attribute: str = ""
+
 
 class Requests(Record, frozen=True):
     requests: tuple[Request, ...] = ()
+    constraints: tuple[Constraint, ...] = ()
 
 
 class ClaimSpec(Record, frozen=True):
@@ -137,6 +193,7 @@ class AllocatedDevices(Record, frozen=True):
 
 class Allocation(Record, frozen=True):
     devices: AllocatedDevices = AllocatedDevices()
+    node_selector: NodeSelector | None = None
 
 
 class Consumer(Record, frozen=True):
@@ -159,10 +216,13 @@ class ResourceClaim(ApiObject, frozen=True):
     status: ClaimStatus = ClaimStatus()
 
     @property
+    def results(self) -> tuple[AllocatedDevice, ...]:
+        return self.status.allocation.devices.results if self.status.allocation else ()
+
+    @property
     def gpus(self) -> list[AllocatedDevice]:
         """gpuherd's part of the allocation. A claim can mix drivers."""
-        results = self.status.allocation.devices.results if self.status.allocation else ()
-        return [result for result in results if result.driver == DRIVER]
+        return [result for result in self.results if result.driver == DRIVER]
 
     @property
     def pods(self) -> list[Consumer]:
@@ -172,22 +232,27 @@ class ResourceClaim(ApiObject, frozen=True):
         """From the spec, since Kubernetes 1.34 does not copy them into the result."""
         name, _, chosen = result.request.partition("/")
         for request in (request for request in self.spec.devices.requests if request.name == name):
-            for one in (request.exactly, *request.first_available):
-                if one and one.name == chosen:
+            for one in request.alternatives:
+                if one.name == chosen:
                     return one.tolerations
         return ()
 
 
-class CelSelector(Record, frozen=True):
-    expression: str
+class TemplateSpec(Record, frozen=True):
+    spec: ClaimSpec = ClaimSpec()
 
 
-class Selector(Record, frozen=True):
-    cel: CelSelector
+class ResourceClaimTemplate(ApiObject, frozen=True):
+    api_version = API_VERSION
+    kind = "ResourceClaimTemplate"
+    plural = "resourceclaimtemplates"
+
+    spec: TemplateSpec
 
 
 class DeviceClassSpec(Record, frozen=True):
     selectors: tuple[Selector, ...] = ()
+    extended_resource_name: str = ""
 
 
 class DeviceClass(ApiObject, frozen=True):
@@ -195,4 +260,4 @@ class DeviceClass(ApiObject, frozen=True):
     kind = "DeviceClass"
     plural = "deviceclasses"
 
-    spec: DeviceClassSpec
+    spec: DeviceClassSpec = DeviceClassSpec()

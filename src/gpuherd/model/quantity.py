@@ -13,6 +13,8 @@ _FORM = re.compile(
     re.ASCII,
 )
 
+Written = str | int | float  # as a manifest may have it
+
 
 @total_ordering
 class Quantity:
@@ -20,8 +22,26 @@ class Quantity:
 
     __slots__ = ("_nanos",)
 
-    def __init__(self, value: int | str) -> None:
-        self._nanos = value * _NANO if isinstance(value, int) else _parse(value)
+    def __init__(self, value: Written) -> None:
+        self._nanos = value * _NANO if isinstance(value, int) else _parse(str(value))
+
+    @classmethod
+    def of_nanos(cls, nanos: int) -> "Quantity":
+        made = cls(0)
+        made._nanos = nanos
+        return made
+
+    @property
+    def nanos(self) -> int:
+        return self._nanos
+
+    @property
+    def shortest(self) -> str:
+        """As a person is likely to have written it."""
+        whole, rest = divmod(self._nanos, _NANO)
+        units = (("T", 10**12), ("G", 10**9), ("M", 10**6))
+        decimal = (f"{whole // unit}{name}" for name, unit in units if not (rest or whole % unit))
+        return min((str(self), *decimal), key=len)
 
     def __int__(self) -> int:
         """The amount in whole units, rounded up."""

@@ -4,6 +4,7 @@ from msgspec import field
 
 from gpuherd.model.codec import Record
 from gpuherd.model.meta import ApiObject, Timestamp
+from gpuherd.model.selectors import Selector
 
 FAULT = "gpuherd.io/fault"
 CORDON = "gpuherd.io/cordon"
@@ -35,6 +36,13 @@ class Toleration(Record, frozen=True):
     effect: str = ""
     toleration_seconds: int | None = None
 
+    def names(self, taint: Taint) -> bool:
+        """Whatever their effects."""
+        return self.key in ("", taint.key) and (self.operator == "Exists" or self.value == taint.value)
+
+    def tolerates(self, taint: Taint) -> bool:
+        return self.effect in ("", taint.effect) and self.names(taint)
+
 
 class DeviceSelector(Record, frozen=True):
     driver: str = ""
@@ -42,7 +50,7 @@ class DeviceSelector(Record, frozen=True):
     device: str = ""
     # Kubernetes 1.34 only:
     device_class_name: str = ""
-    selectors: tuple[Record, ...] = ()
+    selectors: tuple[Selector, ...] = ()
 
 
 class RuleSpec(Record, frozen=True):

@@ -1,30 +1,97 @@
 """Version numbers, and all that differs between versions of Kubernetes."""
 
 import re
+from enum import Enum
 from typing import NamedTuple
+
+
+class Defect(Enum):
+    """A way in which kube-scheduler departs from the rules of DRA. Each value finishes "The scheduler …"."""
+
+    CAPACITY_BY_SLOT = (
+        "checks a request's Nth device against the free capacity of its slice's Nth entry as well, "
+        "and crashes if there is no such entry (kubernetes/kubernetes#133705, fixed in 1.35)"
+    )
+    LEAKS_COUNTERS = "keeps the counters of a device that it has passed over (kubernetes/kubernetes#140431)"
+    COUNTERS_PER_SHARE = "charges a device's counters again for each share that it takes (fixed in 1.35)"
+    SHARES_HOLD_NO_COUNTERS = "overlooks the counters of a device that is held in shares (fixed in 1.36.2)"
+    REPEATS_SHARED_DEVICE = "can count one shareable device several times in a request (fixed in 1.36)"
+    DISTINCT_BY_DEVICE = "takes any two devices for distinct, whatever their values (fixed in 1.35)"
+    DISTINCT_FORGETS = "compares a distinctAttribute with only the last device of each request"
+    ALL_IN_ALTERNATIVE = "mixes up an alternative of mode All with the first alternative (fixed in 1.36)"
+    ALL_WITH_COUNTERS = (
+        "crashes on mode All with a device that has counters "
+        "(kubernetes/kubernetes#138885, fixed in 1.35.6 and 1.36.2)"
+    )
+    ZERO_ALLOCATABLE = "leaves an extended resource to a device plugin that offers none of it (fixed in 1.35)"
 
 
 class KubeVersion(NamedTuple):
     major: int
     minor: int
+    patch: int = 0
 
     @classmethod
     def parse(cls, git_version: str) -> "KubeVersion":
-        """Read `v1.34.3` and its vendor forms, such as `v1.34.1-eks-113cf36`."""
-        major, minor, *_ = map(int, re.findall("[0-9]+", git_version))
-        return cls(major, minor)
+        """Read `v1.34.3` and its vendor forms, such as `v1.34.1-eks-113cf36`. Raises ValueError."""
+        if not (found := re.match(r"v?([0-9]{1,4})\.([0-9]{1,4})(?:\.([0-9]{1,4}))?", git_version)):
+            raise ValueError(f"{git_version[:64]!r} is not a version such as 1.34.3")
+        return cls(*map(int, found.groups("0")))
 
     def __str__(self) -> str:
         return f"{self.major}.{self.minor}"
 
     @property
-    def checks_capacity_by_slot(self) -> bool:
-        """Whether the scheduler has the defect of kubernetes/kubernetes#133705.
+    def defects(self) -> frozenset[Defect]:
+        """As read from each release's source, up to 1.36.2. Only 1.34.3 has been run."""
+        present = {
+            Defect.CAPACITY_BY_SLOT: (1, 34) <= self < (1, 35),
+            Defect.LEAKS_COUNTERS: self < (1, 37),
+            Defect.COUNTERS_PER_SHARE: self < (1, 35),
+            Defect.SHARES_HOLD_NO_COUNTERS: self < (1, 36, 2),
+            Defect.REPEATS_SHARED_DEVICE: self < (1, 36),
+            Defect.DISTINCT_BY_DEVICE: self < (1, 35),
+            Defect.DISTINCT_FORGETS: self < (1, 37),
+            Defect.ALL_IN_ALTERNATIVE: self < (1, 36),
+            Defect.ALL_WITH_COUNTERS: (1, 35) <= self < (1, 35, 6) or (1, 36) <= self < (1, 36, 2),
+            Defect.ZERO_ALLOCATABLE: self < (1, 35),
+        }
+        return frozenset(defect for defect, has in present.items() if has)
 
-        With DRAConsumableCapacity on, it checks a request's Nth device against the capacity of the
-        slice's Nth entry as well, and crashes if the slice has no such entry.
+    @property
+    def judges_whole_pools(self) -> bool:
+        """Whether counters span a pool's slices, and a pool that is incomplete or invalid is passed over.
+
+        Before, a node saw only its own slices, used an incomplete pool, and stopped at an invalid one.
         """
-        return self == (1, 34)
+        return self >= (1, 35)
+
+    @property
+    def ignores_unknown_effects(self) -> bool:
+        return self >= (1, 35)
+
+    @property
+    def has_implicit_resources(self) -> bool:
+        """Whether any class can be asked for as `deviceclass.resource.kubernetes.io/NAME`."""
+        return self >= (1, 35)
+
+    @property
+    def reuses_init_devices(self) -> bool:
+        """Whether an init container's extended resources come out of those of the containers after it."""
+        return self >= (1, 35)
+
+    @property
+    def searches_in_order(self) -> bool:
+        """Whether pools and slices are tried by name, and a set of devices in one order only."""
+        return self >= (1, 36)
+
+    @property
+    def shares_by_default(self) -> bool:
+        """Whether the gate DRAConsumableCapacity is on unless it is turned off."""
+        return self >= (1, 36)
+
+
+NEWEST = KubeVersion(1, 37)  # whose rules apply where the version is unknown
 
 
 def semver(driver_version: str) -> str | None:

@@ -11,7 +11,7 @@ from gpuherd.model.core import Container, Pod
 from gpuherd.model.errors import HerdError
 from gpuherd.model.gpu import PCI_ID_PATTERN
 from gpuherd.model.placement import Hold, Holds, Placement
-from gpuherd.model.quantity import Quantity
+from gpuherd.model.quantity import Quantity, Written
 
 ALLOW = "gas-allow"
 DENY = "gas-deny"
@@ -141,7 +141,7 @@ def parts_of(pod: Pod) -> tuple[Part, ...]:
 
 @lru_cache(maxsize=1024)  # pods come in runs of equals
 def _parts(
-    container: str, limits: tuple[tuple[str, str | int], ...], stages: tuple[int, ...]
+    container: str, limits: tuple[tuple[str, Written], ...], stages: tuple[int, ...]
 ) -> tuple[Part, ...]:
     asked = dict(limits)
     counts = {name: _amount(asked, name) for name in sorted(asked) if resources.GPU_RESOURCE.fullmatch(name)}
@@ -203,7 +203,7 @@ def _check_same_gpu(pod: Pod, demand: Demand) -> None:
             )
 
 
-def _amount(asked: Mapping[str, str | int], *names: str) -> int:
+def _amount(asked: Mapping[str, Written], *names: str) -> int:
     """The largest of several spellings."""
     try:
         return max((_number(asked[name]) for name in names if name in asked), default=0)
@@ -213,7 +213,7 @@ def _amount(asked: Mapping[str, str | int], *names: str) -> int:
         ) from None
 
 
-def _number(text: str | int) -> int:
+def _number(text: Written) -> int:
     if (number := int(Quantity(text))) < 0:
         raise ValueError(f"{text} is out of range")
     return min(number, 2**63 - 1)  # as Kubernetes does

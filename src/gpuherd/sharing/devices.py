@@ -5,29 +5,30 @@ from itertools import pairwise
 
 from gpuherd.model.dra import (
     DRIVER,
+    MAX_RESULTS,
     MEMORY,
     MILLICORES,
+    PLACEHOLDER,
     SHARES,
     Attribute,
     Capacity,
-    CelSelector,
     Device,
     DeviceClass,
     DeviceClassSpec,
     RequestPolicy,
-    Selector,
     ValidRange,
 )
 from gpuherd.model.gpu import Gpu
 from gpuherd.model.install import MADE_BY_CONTROLLER
 from gpuherd.model.meta import ObjectMeta
 from gpuherd.model.quantity import Quantity
+from gpuherd.model.selectors import CelSelector, Selector
 from gpuherd.model.taints import Taint
-from gpuherd.model.versions import KubeVersion, semver
+from gpuherd.model.versions import Defect, KubeVersion, semver
 from gpuherd.sharing.capacity import capacity
 
 _GPUS_PER_SLICE = 64  # the limit for a slice in which any device has a taint
-_PLACEHOLDERS = 32  # the most devices that one claim can get
+_PLACEHOLDERS = MAX_RESULTS
 _LEAST_MEMORY = 2**20
 _STRING_BYTES = 64
 
@@ -54,7 +55,7 @@ def layout(
 ) -> Layout:
     """Lay GPUs out in slices: shareable up to `max_shares`, or with None, whole only.
 
-    See `KubeVersion.checks_capacity_by_slot` for the defect that shapes this. Shareable GPUs fill
+    See `Defect.CAPACITY_BY_SLOT` for the defect that shapes this. Shareable GPUs fill
     up, so placeholders that never do must take the leading entries. Whole GPUs need only stand
     largest first, in slices of even length.
     """
@@ -63,7 +64,7 @@ def layout(
         return []
     devices = [_device(gpu, max_shares, (taints or {}).get(gpu.name, ())) for gpu in gpus]
     leading: list[Device] = []
-    if max_shares and version.checks_capacity_by_slot:
+    if max_shares and Defect.CAPACITY_BY_SLOT in version.defects:
         leading = [
             _placeholder(gpus[0], max_shares, number) for number in range(_PLACEHOLDERS * _slices(gpus))
         ]
@@ -106,7 +107,7 @@ def _policies(amounts: dict[str, int]) -> dict[str, RequestPolicy]:
 def _placeholder(largest: Gpu, max_shares: int, number: int) -> Device:
     return Device(
         name=f"placeholder-{number}",
-        attributes={"type": {"string": "placeholder"}, "vendor": {"string": "none"}},
+        attributes={"type": {"string": PLACEHOLDER}, "vendor": {"string": "none"}},
         capacity={
             name: Capacity(Quantity(value))
             for name, value in capacity(largest.memory_bytes, max_shares).items()
@@ -139,4 +140,4 @@ def _attributes(gpu: Gpu) -> dict[str, Attribute]:
 def _attribute(value: str | int | bool) -> Attribute:
     if isinstance(value, str):
         return {"string": value.encode()[:_STRING_BYTES].decode(errors="ignore")}
-    return {"bool" if isinstance(value, bool) else "int": value}
+    return {"bool": value} if isinstance(value, bool) else {"int": value}

@@ -157,7 +157,7 @@ def _shortage(part: Part, choice: Choice | None, room: Room) -> str:
         return f"{_too_few(part.gpus, 'matches', 'match')} the pod's {choice}"
     large = [card for card in cards if all(map(ge, card.total[1:], part.each[1:]))]
     if len(large) < part.gpus:
-        return f"{_too_few(part.gpus, 'is', 'are')} known to have {_describe(part.each)}, even when idle"
+        return f"{_too_few(part.gpus, 'is', 'are')} known to have {describe(part.each)}, even when idle"
     closed = [card.closed for card in large if card.closed]
     if len(large) - len(closed) < part.gpus:
         return f"a GPU that it needs is {closed[0]}"
@@ -166,7 +166,7 @@ def _shortage(part: Part, choice: Choice | None, room: Room) -> str:
     if len(free) >= part.gpus:
         columns = zip(part.each, zip(*free, strict=True), strict=True)
         short = Amounts(*(need * (sorted(column)[-part.gpus] < need) for need, column in columns))
-        wanted = _describe(short if any(short) else part.each)
+        wanted = describe(short if any(short) else part.each)
     return f"{_too_few(part.gpus, 'has', 'have')} {wanted} free" + (
         f", and another is {closed[0]}" if closed else ""
     )
@@ -185,16 +185,10 @@ def _too_few(gpus: int, singular: str, plural: str) -> str:
     return f"no GPU {singular}" if gpus == 1 else f"fewer than {gpus} GPUs {plural}"
 
 
-def _size(memory: int) -> str:
-    """As its owner is likely to have written it."""
-    decimal = (f"{memory // unit}{name}" for name, unit in (("G", 10**9), ("M", 10**6)) if not memory % unit)
-    return min((str(Quantity(memory)), *decimal), key=len)
-
-
 @lru_cache(maxsize=256)
-def _describe(amounts: Amounts) -> str:
+def describe(amounts: Amounts) -> str:
     named = (
-        (amounts.memory, f"{_size(amounts.memory)} of memory"),
+        (amounts.memory, f"{Quantity(amounts.memory).shortest} of memory"),
         (amounts.millicores, f"{amounts.millicores} millicores"),
         (amounts.tiles, f"{amounts.tiles} tile{'s' * (amounts.tiles > 1)}"),
     )

@@ -1,0 +1,1 @@
+"""Kubernetes' CEL environment for device selectors. Only a child process imports this."""

@@ -1,0 +1,140 @@
+"""What is known of a cluster and of its scheduler."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+from gpuherd.model.api import HerdNode
+from gpuherd.model.core import Event
+from gpuherd.model.dra import DeviceClass, Requests, ResourceClaim, ResourceClaimTemplate, ResourceSlice
+from gpuherd.model.install import SCHEDULER_ACCOUNT, SCHEDULER_NAME
+from gpuherd.model.meta import ApiObject, ObjectMeta
+from gpuherd.model.scheduling import Namespace, Node, Pod
+from gpuherd.model.taints import DeviceTaintRule
+from gpuherd.model.versions import NEWEST, Defect, KubeVersion
+
+DEFAULT_SCHEDULER = "default-scheduler"
+ANY_NODE = "(any node)"
+
+# Each kind that is read, and the field that holds it by key.
+KINDS: dict[type[ApiObject], str] = {
+    Node: "nodes",
+    ResourceSlice: "slices",
+    DeviceClass: "classes",
+    ResourceClaim: "claims",
+    ResourceClaimTemplate: "templates",
+    DeviceTaintRule: "rules",
+    Pod: "pods",
+    HerdNode: "herd_nodes",
+    Namespace: "namespaces",
+    Event: "events",
+}
+_FIELDS = {kind.kind: name for kind, name in KINDS.items()}
+
+
+@dataclass(frozen=True)
+class Cluster:
+    version: KubeVersion | None = None
+    gates: Mapping[str, bool] = field(default_factory=dict)  # those whose state is known
+    unread: Mapping[str, str] = field(default_factory=dict)  # by kind, why its objects are missing
+    files: Mapping[tuple[str, str], str] = field(default_factory=dict)  # by kind and key, an object's file
+    nodes: Mapping[str, Node] = field(default_factory=dict)
+    slices: Mapping[str, ResourceSlice] = field(default_factory=dict)
+    classes: Mapping[str, DeviceClass] = field(default_factory=dict)
+    claims: Mapping[str, ResourceClaim] = field(default_factory=dict)
+    templates: Mapping[str, ResourceClaimTemplate] = field(default_factory=dict)
+    rules: Mapping[str, DeviceTaintRule] = field(default_factory=dict)
+    pods: Mapping[str, Pod] = field(default_factory=dict)
+    herd_nodes: Mapping[str, HerdNode] = field(default_factory=dict)
+    namespaces: Mapping[str, Namespace] = field(default_factory=dict)
+    events: Mapping[str, Event] = field(default_factory=dict)
+
+    def having(self, objects: Iterable[ApiObject], without: Iterable[ApiObject] = ()) -> "Cluster":
+        """An object replaces one of the same name. A field that is not touched stays the same object."""
+        fields: dict[str, Any] = {}
+
+        def of(one: ApiObject) -> dict[str, ApiObject]:
+            if (name := _FIELDS[one.kind]) not in fields:
+                fields[name] = dict(getattr(self, name))
+            same_kind: dict[str, ApiObject] = fields[name]
+            return same_kind
+
+        for one in objects:
+            of(one)[one.key] = one
+        for one in without:
+            of(one).pop(one.key, None)
+        return replace(self, **fields)
+
+    def with_assumed_nodes(self) -> "Cluster":
+        """Where no Node was read, those that other objects name stand in, with nothing known of them."""
+        if self.nodes:
+            return self
+        specs = [one.spec for one in self.slices.values()]
+        names = {
+            device.node_name for spec in specs if spec.per_device_node_selection for device in spec.devices
+        }
+        names |= {spec.node_name for spec in specs} | self.herd_nodes.keys()
+        nodes = {name: Node(metadata=ObjectMeta(name)) for name in sorted(names - {""}) or [ANY_NODE]}
+        return replace(self, nodes=nodes, unread={Node.kind: "none was found", **self.unread})
+
+
+class Scheduler(NamedTuple):
+    version: KubeVersion
+    defects: frozenset[Defect]
+    shares: bool  # the gate DRAConsumableCapacity
+    extended: bool  # DRAExtendedResource
+    taints: bool
+    rules: bool
+    extender: bool  # whether some pool needs gpuherd's
+    names: frozenset[str]  # of the schedulers that are seen to exist
+
+    @classmethod
+    def of(cls, cluster: Cluster) -> "Scheduler":
+        """A gate that is off drops its fields, so one whose state is unknown is on if they are there."""
+        kubelets = {node.status.node_info.kubelet_version for node in cluster.nodes.values()}
+        version, gates = cluster.version or _newest(kubelets), cluster.gates
+        shares = gates.get("DRAConsumableCapacity")
+        if shares is None:
+            shares = bool(version and version.shares_by_default) or _shows_shares(cluster)
+        pods = cluster.pods.values()
+        names = {pod.spec.scheduler_name for pod in pods if pod.spec.node_name or pod.unschedulable}
+        names |= {SCHEDULER_NAME for pod in pods if pod.spec.service_account_name == SCHEDULER_ACCOUNT}
+        return cls(
+            version or NEWEST,
+            version.defects if version else frozenset(),
+            shares,
+            extended=gates.get("DRAExtendedResource", True),
+            taints=gates.get("DRADeviceTaints", True),
+            rules=gates.get("DRADeviceTaintRules", True),
+            extender=any(report.spec.fractional for report in cluster.herd_nodes.values()),
+            names=frozenset({DEFAULT_SCHEDULER, *names}),
+        )
+
+
+def _newest(kubelets: Iterable[str]) -> KubeVersion | None:
+    """No kubelet is newer than the control plane."""
+    versions = []
+    for text in kubelets:
+        try:
+            versions.append(KubeVersion.parse(text))
+        except ValueError:
+            continue
+    return max(versions, default=None)
+
+
+def _shows_shares(cluster: Cluster) -> bool:
+    def asks(devices: Requests) -> bool:
+        alternatives = (one for request in devices.requests for one in request.alternatives)
+        return any(one.capacity for one in alternatives) or any(
+            one.distinct_attribute for one in devices.constraints
+        )
+
+    return (
+        any(
+            device.allow_multiple_allocations
+            for one in cluster.slices.values()
+            for device in one.spec.devices
+        )
+        or any(asks(template.spec.spec.devices) for template in cluster.templates.values())
+        or any(asks(claim.spec.devices) for claim in cluster.claims.values())
+    )

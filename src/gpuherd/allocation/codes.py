@@ -1,0 +1,53 @@
+"""The codes of reasons. Scripts match on them, so none is ever renamed; docs/why.md explains each."""
+
+from enum import StrEnum
+from typing import NamedTuple
+
+
+class Code(StrEnum):
+    # Of the pod or a claim as a whole:
+    WRONG_SCHEDULER = "WrongScheduler"
+    SCHEDULING_GATED = "SchedulingGated"
+    CLAIM_MISSING = "ClaimMissing"
+    CLAIM_UNUSABLE = "ClaimUnusable"
+    CLASS_MISSING = "ClassMissing"
+    INVALID_REQUEST = "InvalidRequest"
+    NO_DEVICES = "NoDevices"
+    # Of a device:
+    STALE_POOL = "StalePool"
+    INCOMPLETE_POOL = "IncompletePool"
+    INVALID_POOL = "InvalidPool"
+    UNREACHABLE = "Unreachable"
+    SELECTOR_MISMATCH = "SelectorMismatch"
+    SELECTOR_ERROR = "SelectorError"
+    INSUFFICIENT_CAPACITY = "InsufficientCapacity"
+    IN_USE = "InUse"
+    INSUFFICIENT_COUNTERS = "InsufficientCounters"
+    TAINTED = "Tainted"
+    # Of a node's devices together:
+    TOO_FEW_DEVICES = "TooFewDevices"
+    CONSTRAINT_UNSATISFIED = "ConstraintUnsatisfied"
+    SCHEDULER_DEFECT = "SchedulerDefect"
+    EXTENDER_REFUSED = "ExtenderRefused"
+    # Of a node:
+    NODE_UNSCHEDULABLE = "NodeUnschedulable"
+    NODE_TAINTED = "NodeTainted"
+    NODE_SELECTOR_MISMATCH = "NodeSelectorMismatch"
+    NODE_AFFINITY_MISMATCH = "NodeAffinityMismatch"
+    ALLOCATED_ELSEWHERE = "AllocatedElsewhere"
+    INSUFFICIENT_CPU = "InsufficientCPU"
+    INSUFFICIENT_MEMORY = "InsufficientMemory"
+    INSUFFICIENT_RESOURCE = "InsufficientResource"
+    # Why there is no verdict:
+    ORDER_DEPENDENT = "OrderDependent"
+    UNDECIDED = "Undecided"
+    # After the scheduler:
+    PREPARE_FAILED = "PrepareFailed"
+    REJECTED = "Rejected"
+    EVICTED = "Evicted"
+
+
+class Problem(NamedTuple):
+    code: Code
+    message: str
+    about: str = ""  # the name at fault, where a fix needs it

@@ -1,0 +1,134 @@
+"""The cluster's devices, numbered, and the pools that each node sees them in."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
+from itertools import accumulate, pairwise
+from typing import NamedTuple
+
+from gpuherd.allocation.codes import Code, Problem
+from gpuherd.model.dra import Device, ResourceSlice, SliceSpec
+from gpuherd.model.scheduling import Node
+from gpuherd.model.versions import KubeVersion
+
+_STALE = Problem(Code.STALE_POOL, "their pool has a newer generation")
+_NO_NODE = Problem(Code.UNREACHABLE, "no node of the cluster reaches them")
+
+
+class Pool(NamedTuple):
+    name: str
+    slices: tuple[int, ...]  # those that the node reaches
+    flaw: Problem | None
+    usable: bool  # for a request with a count
+
+
+class Inventory:
+    """A slice or a device is known by its index here."""
+
+    def __init__(
+        self, slices: Iterable[ResourceSlice], nodes: Mapping[str, Node], version: KubeVersion
+    ) -> None:
+        self.slices = sorted(slices, key=lambda one: (one.spec.driver, one.spec.pool.name, one.name))
+        self.specs = [one.spec for one in self.slices]
+        self.devices = [device for spec in self.specs for device in spec.devices]
+        self.slice_of = [index for index, spec in enumerate(self.specs) for _ in spec.devices]
+        self.spans = [
+            range(*ends) for ends in pairwise([0, *accumulate(len(one.devices) for one in self.specs)])
+        ]
+        self.members: dict[tuple[str, str], list[int]] = defaultdict(list)  # slices by driver and pool
+        self._nodes = nodes
+        self._whole = version.judges_whole_pools
+        self._reached: dict[str, list[int]] = defaultdict(list)
+        self._slice_nodes: list[Sequence[str]] = []
+        self._device_nodes: dict[int, Sequence[str]] = {}  # where they differ within a slice
+        for index, spec in enumerate(self.specs):
+            self.members[spec.driver, spec.pool.name].append(index)
+            self._slice_nodes.append(self._reach_of_slice(index))
+            for name in self._slice_nodes[index]:
+                self._reached[name].append(index)
+        self.pools = {name: list(self._pools(slices)) for name, slices in self._reached.items()}
+
+    def name_of(self, device: int) -> str:
+        return f"{self.specs[self.slice_of[device]].pool.name}/{self.devices[device].name}"
+
+    def driver_of(self, device: int) -> str:
+        return self.specs[self.slice_of[device]].driver
+
+    def nodes_of(self, device: int) -> Sequence[str]:
+        return self._device_nodes.get(device, self._slice_nodes[self.slice_of[device]])
+
+    def out_of_reach(self, index: int, node: str) -> list[int]:
+        if not self.specs[index].per_device_node_selection:
+            return []
+        return [device for device in self.spans[index] if node not in self._device_nodes[device]]
+
+    def sharing_counters(self, index: int) -> list[int]:
+        """The slices whose devices draw on the same counters as this one's."""
+        return self._generation_of(index) if self._whole else [index]
+
+    @cached_property
+    def flaws(self) -> list[Problem | None]:
+        """By slice, why no node can use it."""
+        flaws: list[Problem | None] = [_STALE if nodes else _NO_NODE for nodes in self._slice_nodes]
+        for pool in (pool for pools in self.pools.values() for pool in pools):
+            for index in pool.slices:
+                flaws[index] = None if pool.usable else flaws[index] and pool.flaw
+        return flaws
+
+    def _reach_of_slice(self, index: int) -> Sequence[str]:
+        if not self.specs[index].per_device_node_selection:
+            return self._reach(self.specs[index])
+        own = {device: self._reach(self.devices[device]) for device in self.spans[index]}
+        self._device_nodes |= own
+        return sorted({name for names in own.values() for name in names})
+
+    def _reach(self, one: SliceSpec | Device) -> Sequence[str]:
+        if one.node_name:
+            return [one.node_name] if one.node_name in self._nodes else []
+        if selector := one.node_selector:
+            return [
+                name for name, node in self._nodes.items() if selector.matches(name, node.metadata.labels)
+            ]
+        return list(self._nodes) if one.all_nodes else []
+
+    def _generation_of(self, index: int) -> list[int]:
+        spec = self.specs[index]
+        members = self.members[spec.driver, spec.pool.name]
+        return [other for other in members if self.specs[other].pool.generation == spec.pool.generation]
+
+    def _pools(self, reached: list[int]) -> Iterator[Pool]:
+        by_pool = defaultdict(list)
+        for index in reached:
+            by_pool[self.specs[index].driver, self.specs[index].pool.name].append(index)
+        for key, slices in by_pool.items():
+            newest = max(self.specs[index].pool.generation for index in slices)
+            slices = [index for index in slices if self.specs[index].pool.generation == newest]
+            name, expected, present = "/".join(key), self.specs[slices[0]].pool.resource_slice_count, slices
+            if self._whole and len(slices) != expected:
+                if any(self.specs[other].pool.generation > newest for other in self.members[key]):
+                    continue
+                present = self._generation_of(slices[0])
+            flaw = self._invalidity(name, slices, present)
+            usable = not flaw
+            if len(present) != expected and (self._whole or not flaw):
+                flaw = Problem(
+                    Code.INCOMPLETE_POOL, f"pool {name} has {len(present)} of its {expected} slices"
+                )
+                usable = not self._whole
+            yield Pool(name, tuple(slices), flaw, usable)
+
+    def _invalidity(self, name: str, reached: list[int], present: list[int]) -> Problem | None:
+        specs = [self.specs[index] for index in present] if self._whole else []
+        sets = [one for spec in specs for one in spec.shared_counters]
+        known = {(one.name, counter) for one in sets for counter in one.counters}
+        for what, names in (
+            ("devices", [device.name for index in reached for device in self.specs[index].devices]),
+            ("counter sets", [one.name for one in sets]),
+        ):
+            if len(set(names)) < len(names):
+                ((twice, _),) = Counter(names).most_common(1)
+                return Problem(Code.INVALID_POOL, f"pool {name} has two {what} named {twice}")
+        for used in (used for spec in specs for device in spec.devices for used in device.consumes_counters):
+            for counter in (counter for counter in used.counters if (used.counter_set, counter) not in known):
+                return Problem(Code.INVALID_POOL, f"pool {name} has no counter {used.counter_set}/{counter}")
+        return None

@@ -1,0 +1,1 @@
+"""The controller's child, which explains waiting pods."""

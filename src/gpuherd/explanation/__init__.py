@@ -1,0 +1,1 @@
+"""Why a pod got no GPU, in words, and what would fix it."""

@@ -1,0 +1,109 @@
+"""Pods and nodes with all that `why` reads. The daemons' caches keep the leaner kinds of `core`."""
+
+from typing import Any
+
+from msgspec import field
+
+from gpuherd.model import core
+from gpuherd.model.codec import Record
+from gpuherd.model.meta import ApiObject
+from gpuherd.model.quantity import Written
+from gpuherd.model.selectors import NodeSelector
+from gpuherd.model.taints import Taint, Toleration
+
+
+class NodeSpec(Record, frozen=True):
+    unschedulable: bool = False
+    taints: tuple[Taint, ...] = ()
+
+
+class NodeInfo(core.NodeInfo, frozen=True):
+    kubelet_version: str = ""
+
+
+class NodeStatus(core.NodeStatus, frozen=True):
+    node_info: NodeInfo = NodeInfo()
+
+
+class Node(core.Node, frozen=True):
+    status: NodeStatus = NodeStatus()
+    spec: NodeSpec = NodeSpec()
+
+
+class NodeAffinity(Record, frozen=True):
+    required: NodeSelector | None = field(default=None, name="requiredDuringSchedulingIgnoredDuringExecution")
+
+
+class Affinity(Record, frozen=True):
+    node_affinity: NodeAffinity = NodeAffinity()
+
+
+class SchedulingGate(Record, frozen=True):
+    name: str
+
+
+class PodSpec(core.PodSpec, frozen=True):
+    service_account_name: str = ""
+    node_selector: dict[str, str] = field(default_factory=dict)
+    affinity: Affinity = Affinity()
+    tolerations: tuple[Toleration, ...] = ()
+    scheduling_gates: tuple[SchedulingGate, ...] = ()
+    overhead: dict[str, Written] = field(default_factory=dict)
+    resources: core.ContainerResources | None = None  # of the pod as a whole
+
+
+class PodCondition(core.PodCondition, frozen=True):
+    reason: str = ""
+    message: str = ""
+
+
+class Waiting(Record, frozen=True):
+    reason: str = ""
+    message: str = ""
+
+
+class ContainerState(Record, frozen=True):
+    waiting: Waiting | None = None
+
+
+class ContainerStatus(Record, frozen=True):
+    state: ContainerState = ContainerState()
+
+
+class PodStatus(core.PodStatus, frozen=True):
+    conditions: tuple[PodCondition, ...] = ()
+    reason: str = ""
+    message: str = ""
+    init_container_statuses: tuple[ContainerStatus, ...] = ()
+    container_statuses: tuple[ContainerStatus, ...] = ()
+
+
+class Pod(core.Pod, frozen=True):
+    spec: PodSpec
+    status: PodStatus = PodStatus()
+
+    def condition(self, type_: str) -> PodCondition | None:
+        return next((one for one in self.status.conditions if one.type == type_), None)
+
+
+class Namespace(ApiObject, frozen=True):
+    api_version = "v1"
+    kind = "Namespace"
+    plural = "namespaces"
+
+
+# The kinds that make pods and that can be read from a cluster by name, as their API versions.
+WORKLOADS = {
+    "Deployment": "apps/v1",
+    "StatefulSet": "apps/v1",
+    "DaemonSet": "apps/v1",
+    "ReplicaSet": "apps/v1",
+    "Job": "batch/v1",
+    "CronJob": "batch/v1",
+}
+
+
+class Workload(ApiObject, frozen=True):
+    """Any kind with pod templates somewhere in its spec."""
+
+    spec: dict[str, Any] = field(default_factory=dict)
