@@ -6,7 +6,7 @@ LABS ?= 3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: demo image test quick lint format generate bench bench-agent bench-extender bench-faults lock
+.PHONY: demo image test quick compare lint format generate bench bench-agent bench-extender bench-faults bench-why lock
 
 demo: .venv/.runtime  ## run pods on simulated GPUs in a real cluster
 	@$(BIN)/gpuherd demo
@@ -20,6 +20,9 @@ test: lint  ## every check and test; those on kubelets need root
 
 quick: lint  ## the checks and tests that need no cluster
 	$(BIN)/pytest tests/unit $(ARGS)
+
+compare: .venv/.dev  ## put 3,000 generated cases to `why` and to the real kube-scheduler
+	GPUHERD_ROUNDS=15 $(BIN)/pytest --numprocesses=2 tests/cluster/test_allocator.py $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check
@@ -35,9 +38,9 @@ format: .venv/.dev
 generate: .venv/.dev  ## write the CRDs, the roles, the kustomize base and the gRPC code
 	$(BIN)/python scripts/generate.py
 
-bench: bench-agent bench-extender bench-faults  ## measure, in about 20 minutes
+bench: bench-agent bench-extender bench-faults bench-why  ## measure, in about 20 minutes
 
-bench-agent bench-extender bench-faults: .venv/.runtime
+bench-agent bench-extender bench-faults bench-why: .venv/.runtime
 	@$(BIN)/python bench/$(@:bench-%=%).py $(ARGS)
 
 lock:  ## move constraints.txt to the newest versions

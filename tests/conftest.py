@@ -1,5 +1,6 @@
 import os
 import tarfile
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -57,3 +58,12 @@ def unpack(samples, tmp_path):
         return top
 
     return unpack
+
+
+def pytest_terminal_summary(terminalreporter):
+    """The totals of the comparison with kube-scheduler."""
+    totals = Counter()
+    for report in terminalreporter.stats.get("passed", ()):
+        totals.update(dict(report.user_properties).get("cases", {}))
+    for name, count in totals.items():
+        terminalreporter.write_line(f"generated cases {name}: {count}")

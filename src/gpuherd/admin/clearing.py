@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 
 from gpuherd.admin.cordons import record
 from gpuherd.admin.requests import for_each, looks
-from gpuherd.diagnosis.findings import some_of
 from gpuherd.health.selection import Target
 from gpuherd.kube.access import user_name
 from gpuherd.kube.client import Client
@@ -13,6 +12,7 @@ from gpuherd.model.errors import HerdError
 from gpuherd.model.faults import Fault
 from gpuherd.model.gpu import gpu_name
 from gpuherd.model.taints import CLEAR_PREFIX
+from gpuherd.model.words import some_of
 
 
 def faults_of(targets: Sequence[Target], reports: Mapping[str, HerdNode]) -> dict[Target, Fault]:

@@ -10,7 +10,6 @@ from msgspec.structs import replace
 
 from gpuherd.admin.fleet import list_own
 from gpuherd.admin.requests import for_each, looks
-from gpuherd.diagnosis.findings import some_of
 from gpuherd.health.holders import holders, nodes_of, trimmed_pod
 from gpuherd.health.moves import NodeTaints, moves
 from gpuherd.health.selection import Target
@@ -24,6 +23,7 @@ from gpuherd.model.core import UNENDED_PODS, Node, Pod
 from gpuherd.model.dra import ResourceClaim
 from gpuherd.model.errors import HerdError, InputError
 from gpuherd.model.meta import ObjectMeta
+from gpuherd.model.words import some_of
 
 _USUAL_DELAY = 5.0
 

@@ -8,7 +8,6 @@ from functools import partial
 
 from gpuherd.admin.requests import for_each
 from gpuherd.admin.survey import read, slot_pods
-from gpuherd.diagnosis.findings import some_of
 from gpuherd.diagnosis.removal import REMOVED_KINDS, Removal, allocations, has_withdrawn, plan_removal
 from gpuherd.kube.client import Client, Selection
 from gpuherd.labels.marks import Marks, node_patch
@@ -19,6 +18,7 @@ from gpuherd.model.errors import HerdError
 from gpuherd.model.install import UNINSTALL_ANNOTATION
 from gpuherd.model.intel import GpuDevicePlugin, GpuDevicePluginStatus
 from gpuherd.model.meta import ApiObject
+from gpuherd.model.words import some_of
 from gpuherd.support.backoff import Backoff
 
 

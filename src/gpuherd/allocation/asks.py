@@ -19,6 +19,7 @@ from gpuherd.model.dra import (
     ResourceClaimTemplate,
 )
 from gpuherd.model.meta import ApiObject
+from gpuherd.model.older import CLASSIC_ANNOTATION
 from gpuherd.model.quantity import Quantity
 from gpuherd.model.scheduling import Pod
 from gpuherd.model.taints import CLOSED_ANNOTATION
@@ -96,6 +97,9 @@ def asks_of(pod: Pod, cluster: Cluster, scheduler: Scheduler) -> Asks:
             else:
                 asks.requests += _requests(pod, entry, found.spec.devices, found, "/spec", scheduler)
     asks.problems += dict.fromkeys(problem for want in asks.wants for problem in _refusals(want, cluster))
+    if pod.spec.node_name and asks.requests:
+        message = "it has a nodeName, so no scheduler sees it, and nothing else allocates its claims"
+        asks.problems.append(Problem(Code.WRONG_SCHEDULER, message))
     if scheduler.extended:
         asks.requests += _extended(pod, cluster, scheduler)
     return asks
@@ -107,7 +111,7 @@ def _held_back(pod: Pod, scheduler: Scheduler) -> Iterator[Problem]:
         yield Problem(
             Code.SCHEDULING_GATED, f"no scheduler looks at it while it has the scheduling gate {gates}"
         )
-    elif pod.metadata.uid and name not in scheduler.names and not pod.condition("PodScheduled"):
+    elif pod.created and name not in scheduler.names and not pod.condition("PodScheduled"):
         message = f"it waits for a scheduler named {name}, which has looked at neither it nor any other pod"
         yield Problem(Code.WRONG_SCHEDULER, message, name)
 
@@ -146,7 +150,9 @@ def _source(
     ):
         if unusable:
             return Problem(Code.CLAIM_UNUSABLE, f"its claim {name} {why}")
-    return claim
+    origin = cluster.templates.get(f"{namespace}/{template}")
+    # Where they agree the template stands in, since that is what a fix has to change.
+    return origin if origin and origin.spec.spec == claim.spec and not claim.status.allocation else claim
 
 
 def _requests(
@@ -183,22 +189,20 @@ def _requests(
 
 def _refusals(want: Want, cluster: Cluster) -> Iterator[Problem]:
     """Even an alternative that would never be reached needs its class."""
-    if (name := want.spec.device_class_name) not in cluster.classes:
+    if CLASSIC_ANNOTATION in want.source.metadata.annotations:
+        yield Problem(
+            Code.INVALID_REQUEST,
+            f"{want.source.kind} {want.source.name} is written for resource.k8s.io/v1alpha2, which "
+            "Kubernetes has not served since 1.31; state its parameters as requests with selectors",
+        )
+    elif (name := want.spec.device_class_name) not in cluster.classes:
         yield Problem(
             Code.CLASS_MISSING, f"request {want.label} names the class {name}, which does not exist", name
         )
     namespace = cluster.namespaces.get(want.source.metadata.namespace)
-    admitted = isinstance(want.source, ResourceClaim) and want.source.metadata.uid
-    if (
-        want.spec.admin_access
-        and not admitted
-        and namespace
-        and namespace.metadata.labels.get(ADMIN_LABEL) != "true"
-    ):
-        yield Problem(
-            Code.INVALID_REQUEST,
-            f"admin access needs the label {ADMIN_LABEL}=true on namespace {namespace.name}",
-        )
+    if want.spec.admin_access and namespace and namespace.metadata.labels.get(ADMIN_LABEL) != "true":
+        message = f"admin access needs the label {ADMIN_LABEL}=true on namespace {namespace.name}"
+        yield Problem(Code.INVALID_REQUEST, message, ADMIN_LABEL)
 
 
 def _extended(pod: Pod, cluster: Cluster, scheduler: Scheduler) -> Iterator[Choices]:

@@ -11,8 +11,8 @@ from gpuherd.model.dra import Device, ResourceSlice, SliceSpec
 from gpuherd.model.scheduling import Node
 from gpuherd.model.versions import KubeVersion
 
-_STALE = Problem(Code.STALE_POOL, "their pool has a newer generation")
-_NO_NODE = Problem(Code.UNREACHABLE, "no node of the cluster reaches them")
+_STALE = Problem(Code.STALE_POOL, "the pool has a newer generation")
+_NO_NODE = Problem(Code.UNREACHABLE, "no node of the cluster is within reach")
 
 
 class Pool(NamedTuple):
@@ -67,13 +67,16 @@ class Inventory:
         return self._generation_of(index) if self._whole else [index]
 
     @cached_property
-    def flaws(self) -> list[Problem | None]:
-        """By slice, why no node can use it."""
+    def flaws(self) -> dict[int, Problem]:
+        """By device, why no node can use it."""
         flaws: list[Problem | None] = [_STALE if nodes else _NO_NODE for nodes in self._slice_nodes]
         for pool in (pool for pools in self.pools.values() for pool in pools):
             for index in pool.slices:
                 flaws[index] = None if pool.usable else flaws[index] and pool.flaw
-        return flaws
+        found = {
+            device: flaw for flaw, span in zip(flaws, self.spans, strict=True) if flaw for device in span
+        }
+        return {device: _NO_NODE for device, nodes in self._device_nodes.items() if not nodes} | found
 
     def _reach_of_slice(self, index: int) -> Sequence[str]:
         if not self.specs[index].per_device_node_selection:
@@ -103,7 +106,8 @@ class Inventory:
         for key, slices in by_pool.items():
             newest = max(self.specs[index].pool.generation for index in slices)
             slices = [index for index in slices if self.specs[index].pool.generation == newest]
-            name, expected, present = "/".join(key), self.specs[slices[0]].pool.resource_slice_count, slices
+            name, present = "/".join(key), slices
+            expected = self.specs[slices[0]].pool.resource_slice_count or len(slices)
             if self._whole and len(slices) != expected:
                 if any(self.specs[other].pool.generation > newest for other in self.members[key]):
                     continue

@@ -66,8 +66,9 @@ class Solver:
         solver = Solver(self.cluster.having(objects, without or ()), self.scheduler, self.memory)
         solver.inventory, solver.selectors = self.inventory, self.selectors
         touched = [*objects, *(without or ())]
-        before = [self.cluster.claims.get(one.key) for one in touched if isinstance(one, ResourceClaim)]
-        if solver.cluster.classes is self.cluster.classes and not any(one and one.results for one in before):
+        claims = [one for one in touched if isinstance(one, ResourceClaim)]
+        claims += [self.cluster.claims.get(one.key, one) for one in claims]
+        if solver.cluster.classes is self.cluster.classes and not any(one.results for one in claims):
             solver.stock = self.stock
         if not without:
             solver.load = self.load

@@ -9,13 +9,13 @@ import click
 
 from gpuherd.cli import options
 from gpuherd.cli.output import complain, plain, print_data
-from gpuherd.diagnosis.findings import some_of
 from gpuherd.health.selection import Choice, Target
 from gpuherd.kube.client import Client
 from gpuherd.kube.credentials import Credentials
 from gpuherd.model.api import HerdNode
 from gpuherd.model.controls import MAX_REASON
 from gpuherd.model.errors import InputError
+from gpuherd.model.words import some_of
 
 _OPTIONS = (
     click.argument("names", nargs=-1, metavar="[NODE | NODE/GPU]..."),

@@ -10,10 +10,11 @@ from gpuherd.admin.survey import read_for_doctor
 from gpuherd.cli import options
 from gpuherd.cli.output import plain, print_data, print_wrapped
 from gpuherd.diagnosis.doctor import diagnose
-from gpuherd.diagnosis.findings import Finding, some_of
+from gpuherd.diagnosis.findings import Finding
 from gpuherd.diagnosis.survey import Survey
 from gpuherd.kube.client import Client
 from gpuherd.kube.credentials import Credentials
+from gpuherd.model.words import some_of
 
 _OF_ONE_KIND = 5
 

@@ -9,9 +9,9 @@ from gpuherd.admin.fleet import select
 from gpuherd.cli.choice import on_chosen_gpus, print_done, served, timeout
 from gpuherd.cli.output import complain, plain, print_table
 from gpuherd.cli.progress import steps
-from gpuherd.diagnosis.findings import some_of
 from gpuherd.health.selection import Choice
 from gpuherd.kube.client import Client
+from gpuherd.model.words import some_of
 
 
 @click.command()

@@ -24,6 +24,7 @@ _COMMANDS = (
     "status",
     "uncordon",
     "uninstall",
+    "why",
 )
 
 

@@ -33,14 +33,15 @@ def print_table(rows: Iterable[Sequence[object]]) -> None:
         click.echo("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
 
 
-def print_wrapped(text: str, indent: str = "") -> None:
-    """Wrapped in a terminal. In a pipe it stays one line, for grep."""
+def print_wrapped(text: str, indent: str = "", *, first: str = "") -> None:
+    """Wrapped in a terminal. In a pipe it stays one line, for grep. Later lines hang under the `first`."""
+    indent = indent or " " * len(first)
     width = shutil.get_terminal_size().columns if sys.stdout.isatty() else sys.maxsize
     lines = textwrap.wrap(
         plain(text), max(width - len(indent), 20), break_long_words=False, break_on_hyphens=False
     )
-    for line in lines:
-        click.echo(indent + line)
+    for number, line in enumerate(lines):
+        click.echo((indent if number else first or indent) + line)
 
 
 def size(amount: int | None) -> str | None:

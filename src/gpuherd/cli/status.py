@@ -9,12 +9,12 @@ import click
 from gpuherd.admin.survey import read_for_status
 from gpuherd.cli import options
 from gpuherd.cli.output import complain, plain, print_data, print_table, print_wrapped
-from gpuherd.diagnosis.findings import some_of
 from gpuherd.diagnosis.summary import ComponentRow, Summary, summarise
 from gpuherd.diagnosis.survey import Survey
 from gpuherd.kube.client import Client
 from gpuherd.kube.credentials import Credentials
 from gpuherd.model.codec import to_plain
+from gpuherd.model.words import some_of
 
 _ROWS = 5  # of each table, so that any fleet fits one screen
 

@@ -11,11 +11,11 @@ from gpuherd.admin.uninstall import Uninstall, plan_uninstall
 from gpuherd.cli import options
 from gpuherd.cli.output import complain, plain, print_table
 from gpuherd.cli.progress import steps
-from gpuherd.diagnosis.findings import some_of
 from gpuherd.diagnosis.removal import Removal
 from gpuherd.kube.client import Client
 from gpuherd.kube.credentials import Credentials
 from gpuherd.model.dra import DRIVER
+from gpuherd.model.words import some_of
 
 _NAMES_SHOWN = 20
 

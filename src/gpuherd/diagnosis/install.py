@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from datetime import datetime, timedelta
 from typing import Any
 
-from gpuherd.diagnosis.findings import Finding, some_of
+from gpuherd.diagnosis.findings import Finding
 from gpuherd.diagnosis.survey import Survey
 from gpuherd.model.api import HerdNode
 from gpuherd.model.core import Event, Lease, Pod
@@ -22,6 +22,7 @@ from gpuherd.model.manifests import (
     Workload,
 )
 from gpuherd.model.permissions import refusal
+from gpuherd.model.words import some_of
 
 APPLY_AGAIN = "run `helm upgrade` or `kubectl apply -k` again, with --force-conflicts if it reports any"
 APPLY_CRDS = "kubectl apply --server-side --force-conflicts -f deploy/chart/crds"

@@ -1,5 +1,6 @@
 """Typed requests to the API server."""
 
+import re
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, Self, TypeVar
@@ -19,6 +20,7 @@ T = TypeVar("T")
 K = TypeVar("K", bound=ApiObject)
 
 PAGE_SIZE = 500
+_GATE = re.compile(rb'\nkubernetes_feature_enabled\{name="(\w+)"[^}]*\} ([01])')
 
 
 @dataclass(frozen=True)
@@ -79,6 +81,11 @@ class Client:
 
     async def version(self) -> KubeVersion:
         return KubeVersion.parse((await self._call("GET", "/version", _VersionInfo)).git_version)
+
+    async def feature_gates(self) -> dict[str, bool]:
+        """The API server's. Only its metrics tell them."""
+        async with self._transport.open("GET", "/metrics") as response:
+            return {name.decode(): on == b"1" for name, on in _GATE.findall(await response.read())}
 
     async def get(self, kind: type[K], name: str, namespace: str = "") -> K:
         return await self._call("GET", _path(kind, namespace, name), kind)

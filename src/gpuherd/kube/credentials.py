@@ -24,6 +24,10 @@ _LOGIN_TIMEOUT = 300.0  # an exec plugin may wait for a person and a browser
 _EXPIRY_MARGIN = 10.0
 
 
+class NoClusterError(InputError):
+    pass
+
+
 class Access(Record, frozen=True):
     server: str
     namespace: str = "default"
@@ -61,7 +65,7 @@ class Credentials:
             return cls(partial(_from_kubeconfig, present, context))
         if "KUBERNETES_SERVICE_HOST" in os.environ and not context:
             return cls(_from_service_account)
-        raise InputError(f"no cluster to talk to: {listed} does not exist; pass --kubeconfig")
+        raise NoClusterError(f"no cluster to talk to: {listed} does not exist; pass --kubeconfig")
 
     async def authorization(self) -> str:
         expires_at = self.access.expires_at

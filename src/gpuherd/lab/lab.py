@@ -56,7 +56,7 @@ class Plan:
     extender: bool = False  # without an image: the scheduler asks the controller
     scan_interval: float = 5.0
     image: Path | None = None  # run the programs as pods, from this archive
-    install: bool = True  # with an image: False leaves installing to the caller
+    install: bool = True  # False leaves installing to the caller
 
 
 class Lab(Site):
@@ -106,7 +106,7 @@ class Lab(Site):
         values = {"defaultPool": {"spec": {"maxShares": plan.max_shares, **plan.pool}}}
         if plan.image:
             shutil.copy(plan.image, self.dir / self.config.image)  # a node does not see all of this machine
-        else:
+        elif plan.install:
             progress("Installing gpuherd")
             chart.install_without_pods(self, values)
             self.start_controller(

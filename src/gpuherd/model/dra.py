@@ -80,7 +80,7 @@ class Device(Record, frozen=True):
 class SlicePool(Record, frozen=True):
     name: str
     generation: int = 0
-    resource_slice_count: int = 1
+    resource_slice_count: int = 0  # only a file that was written by hand leaves it out
 
 
 class SliceSpec(Record, frozen=True):

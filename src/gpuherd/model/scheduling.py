@@ -82,6 +82,11 @@ class Pod(core.Pod, frozen=True):
     spec: PodSpec
     status: PodStatus = PodStatus()
 
+    @property
+    def created(self) -> bool:
+        """False for a manifest that has yet to be applied."""
+        return bool(self.metadata.uid or self.status.phase)
+
     def condition(self, type_: str) -> PodCondition | None:
         return next((one for one in self.status.conditions if one.type == type_), None)
 

@@ -1,6 +1,8 @@
 """Reading YAML and JSON that someone else wrote."""
 
 import json
+import re
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -8,18 +10,19 @@ import yaml
 
 MAX_BYTES = 4 * 2**20
 MAX_DEPTH = 64
-MAX_VALUES = 500_000  # counted with aliases expanded
+MAX_VALUES = 500_000  # counted with aliases expanded. A longer text may have one for each two characters
 
+_NOT_SPACE = re.compile(r"\S")
 _Loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
 
-def parse_documents(content: bytes) -> list[Any]:
+def parse_documents(content: bytes, max_bytes: int = MAX_BYTES) -> list[Any]:
     """The non-empty documents in `content`. Raises ValueError, with a message of one line."""
-    if len(content) > MAX_BYTES:
-        raise ValueError(f"larger than {MAX_BYTES // 2**20} MiB")
+    if len(content) > max_bytes:
+        raise ValueError(f"larger than {max_bytes // 2**20} MiB")
     text = content.decode(json.detect_encoding(content))
     with suppress(json.JSONDecodeError, RecursionError):
-        return [json.loads(text)]  # PyYAML refuses some JSON, such as tabs and surrogate pairs
+        return list(_json_values(text))  # PyYAML refuses some JSON, such as tabs and surrogate pairs
     try:
         _check_size(text)
         return [document for document in yaml.load_all(text, _Loader) if document is not None]
@@ -30,9 +33,19 @@ def parse_documents(content: bytes) -> list[Any]:
         raise ValueError(str(error).splitlines()[0]) from error
 
 
+def _json_values(text: str) -> Iterator[Any]:
+    """One after another, as several calls of kubectl leave them in a file."""
+    decoder, end = json.JSONDecoder(), 0
+    while start := _NOT_SPACE.search(text, end):
+        if end and start[0] != "{":
+            raise json.JSONDecodeError("Extra data", text, end)
+        value, end = decoder.raw_decode(text, start.start())
+        yield value
+
+
 def _check_size(text: str) -> None:
     """Walk the parser's events, which builds nothing, before anything recurses or expands an alias."""
-    count = 0
+    count, most = 0, max(MAX_VALUES, len(text) // 2)
     anchored: dict[str | None, int] = {}
     open_collections: list[tuple[str | None, int]] = []
     for event in yaml.parse(text, _Loader):
@@ -44,5 +57,5 @@ def _check_size(text: str) -> None:
             anchored[anchor] = count - start
         if len(open_collections) > MAX_DEPTH:
             raise ValueError(f"nested more than {MAX_DEPTH} levels deep")
-        if count > MAX_VALUES:
-            raise ValueError(f"more than {MAX_VALUES} values")
+        if count > most:
+            raise ValueError(f"more than {most} values")

@@ -1,0 +1,71 @@
+"""The objects in the files that are given to `why`."""
+
+import sys
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from gpuherd.allocation.cluster import KINDS
+from gpuherd.model.core import Event
+from gpuherd.model.dra import ResourceClaim, ResourceClaimTemplate
+from gpuherd.model.errors import InputError
+from gpuherd.model.meta import ApiObject
+from gpuherd.model.scheduling import Pod, Workload
+from gpuherd.model.validation import mistakes
+from gpuherd.support.objects import MAX_JSON_BYTES, read_objects
+
+SHAPES = {shape.kind: shape for shape in KINDS}
+
+_NAMESPACED = (Pod, ResourceClaim, ResourceClaimTemplate, Event, Workload)
+_SUFFIXES = (".json", ".yaml", ".yml")
+
+
+class Filed(NamedTuple):
+    file: str
+    kind: str
+    found: ApiObject
+
+    def within(self, namespace: str) -> "Filed":
+        """As kubectl would apply it."""
+        metadata = self.found.metadata
+        right = (metadata.namespace or namespace) * isinstance(self.found, _NAMESPACED)
+        if right == metadata.namespace:
+            return self
+        return self._replace(found=replace(self.found, metadata=replace(metadata, namespace=right)))
+
+
+def read_files(paths: Iterable[str]) -> list[Filed]:
+    """A folder stands for its manifests, and `-` for standard input."""
+    filed = []
+    for path in paths:
+        for name, content in _contents(path):
+            try:
+                found = read_objects(content, SHAPES)
+            except ValueError as error:
+                raise InputError(f"{name}: {error}") from None
+            for kind, one in found:
+                for mistake in () if one.metadata.uid else mistakes(one):
+                    raise InputError(f"{name}: {kind} {one.name}: {mistake}")
+                filed.append(Filed(name, kind, one))
+    return filed
+
+
+def _contents(path: str) -> Iterator[tuple[str, bytes]]:
+    if path == "-":
+        yield "standard input", sys.stdin.buffer.read(MAX_JSON_BYTES + 1)
+        return
+    try:
+        files = [Path(path)]
+        if path and files[0].is_dir():
+            files = sorted(one for one in files[0].iterdir() if one.suffix in _SUFFIXES and one.is_file())
+            if not files:
+                raise InputError(f"{path}: it has no file that ends in {', '.join(_SUFFIXES)}")
+        for file in files:
+            if file.stat().st_size > MAX_JSON_BYTES:
+                raise InputError(f"{file}: larger than {MAX_JSON_BYTES // 2**30} GiB")
+            with file.open("rb") as opened:
+                yield str(file), opened.read(file.stat().st_size or MAX_JSON_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"{error.filename or path}: {error.strerror}") from None

@@ -1,0 +1,177 @@
+"""Steps that change the pod or its surroundings, and waiting."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from gpuherd.allocation.asks import ADMIN_LABEL
+from gpuherd.allocation.cluster import DEFAULT_SCHEDULER
+from gpuherd.allocation.codes import Code
+from gpuherd.allocation.nodes import ONE, untolerated
+from gpuherd.allocation.requests import amounts_of
+from gpuherd.explanation.fixes.claims import similar, toleration_text
+from gpuherd.explanation.fixes.steps import Step, append, deletion, drop, escaped, patched, put
+from gpuherd.explanation.sieve import Stage
+from gpuherd.explanation.slots import CardSieve
+from gpuherd.explanation.study import Place, Study
+from gpuherd.explanation.wording import amount
+from gpuherd.model import resources
+from gpuherd.model.install import SCHEDULER_NAME
+from gpuherd.model.quantity import Quantity
+from gpuherd.model.scheduling import Pod
+from gpuherd.sharing.demand import WISHES
+
+_SPELLINGS = {
+    "memory": (resources.MEMORY, resources.INTEL_MEMORY),
+    "millicores": (resources.MILLICORES, resources.INTEL_MILLICORES),
+    "tiles": (resources.INTEL_TILES,),
+}
+_REQUIRED = "/spec/affinity/nodeAffinity/requiredDuringSchedulingIgnoredDuringExecution"
+
+
+def let_through(study: Study) -> Iterator[Step]:
+    """For what stops the pod before any node is looked at."""
+    pod, solver = study.solution.pod, study.solution.solver
+    for code, _, about in study.solution.asks.problems:
+        if code == Code.SCHEDULING_GATED:
+            yield patched(pod, "remove the pod's schedulingGates", "", drop("/spec/schedulingGates"))
+        elif code == Code.WRONG_SCHEDULER and about:
+            ours = [SCHEDULER_NAME] * (
+                SCHEDULER_NAME in solver.scheduler.names and bool(study.solution.demand.parts)
+            )
+            for name in dict.fromkeys([*ours, *similar(about, solver.scheduler.names), DEFAULT_SCHEDULER]):
+                yield patched(
+                    pod, f"set the pod's schedulerName to {name}", "", put("/spec/schedulerName", name)
+                )
+        elif code == Code.WRONG_SCHEDULER:
+            selector = pod.spec.node_selector | {"kubernetes.io/hostname": pod.spec.node_name}
+            message = "replace the pod's nodeName with a nodeSelector on kubernetes.io/hostname"
+            yield patched(pod, message, "", drop("/spec/nodeName"), put("/spec/nodeSelector", selector))
+            yield patched(pod, "remove the pod's nodeName", "", drop("/spec/nodeName"))
+        elif code == Code.CLAIM_MISSING:
+            yield from _other_claims(study, about)
+        elif about == ADMIN_LABEL:
+            namespace = solver.cluster.namespaces[pod.metadata.namespace]
+            labels = put("/metadata/labels", namespace.metadata.labels | {ADMIN_LABEL: "true"})
+            yield patched(namespace, f"label namespace {namespace.name} with {ADMIN_LABEL}=true", "", labels)
+
+
+def wait(study: Study) -> Iterator[Step]:
+    """All who hold something that the pod could use on a node. The search spares as many as it can."""
+    solution = study.solution
+    for place in study.places:
+        hopeless = any(stand.suitable < sieve.count for sieve, stand in place.stands)
+        if not (place.barrier or hopeless) and (keys := dict.fromkeys(_holders(study, place))):
+            keys.pop((Pod.kind, solution.pod.key), None)
+            yield Step("", tuple(deletion(*key) for key in keys), place.node)
+
+
+def admit(study: Study) -> Iterator[Step]:
+    """To a node that the pod may not use."""
+    pod, nodes = study.solution.pod, study.solution.solver.cluster.nodes
+    for name, _, problem, _ in (
+        place for place in study.places if all(one.suitable for _, one in place.stands)
+    ):
+        match problem and problem.code:
+            case Code.NODE_UNSCHEDULABLE:
+                cordon = [one.key for one in nodes[name].spec.taints].count(
+                    "node.kubernetes.io/unschedulable"
+                )
+                rest = [
+                    one for one in nodes[name].spec.taints if one.key != "node.kubernetes.io/unschedulable"
+                ]
+                operations = [drop("/spec/unschedulable"), *[put("/spec/taints", rest)] * bool(cordon)]
+                yield patched(nodes[name], f"uncordon node {name}", name, *operations)
+            case Code.NODE_TAINTED:
+                tolerations, text = toleration_text(untolerated(pod, nodes[name].spec.taints))
+                operations = append("/spec/tolerations", pod.spec.tolerations, tolerations)
+                yield patched(pod, f"add {text} to the pod", name, *operations)
+            case Code.NODE_SELECTOR_MISMATCH if problem and (key := problem.about):
+                yield patched(
+                    pod,
+                    f"remove {key} from the pod's nodeSelector",
+                    name,
+                    drop(f"/spec/nodeSelector/{escaped(key)}"),
+                )
+            case Code.NODE_AFFINITY_MISMATCH:
+                yield patched(pod, "remove the pod's required node affinity", name, drop(_REQUIRED))
+
+
+def ask_for_less(study: Study) -> Iterator[Step]:
+    """Of a resource in a container's own spec: the largest amount that fits."""
+    found = [one for place in study.places if not place.barrier for one in _smaller(study, place)]
+    for _, step in sorted(found, key=lambda one: -one[0]):
+        yield step
+
+
+def drop_wish(study: Study) -> Iterator[Step]:
+    pod = study.solution.pod
+    for key in (key for key in WISHES if key in pod.metadata.annotations):
+        yield patched(
+            pod, f"remove the pod's annotation {key}", "", drop(f"/metadata/annotations/{escaped(key)}")
+        )
+
+
+def _other_claims(study: Study, name: str) -> Iterator[Step]:
+    pod, cluster = study.solution.pod, study.solution.solver.cluster
+    for index, entry in enumerate(pod.spec.resource_claims):
+        for field, given, known in (
+            ("resourceClaimName", entry.resource_claim_name, cluster.claims.values()),
+            ("resourceClaimTemplateName", entry.resource_claim_template_name, cluster.templates.values()),
+        ):
+            names = (one.name for one in known if one.metadata.namespace == pod.metadata.namespace)
+            for other in similar(name, names) if given == name else ():
+                message = f"set the pod's {field} to {other}, not {name}"
+                yield patched(pod, message, "", put(f"/spec/resourceClaims/{index}/{field}", other))
+
+
+def _holders(study: Study, place: Place) -> Iterator[tuple[str, str]]:
+    for sieve, _ in place.stands:
+        taken = [
+            device for device in sieve.others_on(place.node) if sieve.fate_of(device).stage == Stage.STATE
+        ]
+        for names in sorted((list(sieve.holders(device)) for device in taken), key=len):
+            yield from names
+    load, lack = study.solution.solver.load, study.solution.shortage(place.node) or study.lack(place.node)
+    if lack and lack.about:
+        amounts = {pod.key: amounts_of(pod.spec)[lack.about] for pod in load.pods_on(place.node)}
+        for key in sorted(amounts, key=lambda key: -amounts[key]):
+            if amounts[key] or lack.about == "pods":
+                yield Pod.kind, key
+
+
+def _smaller(study: Study, place: Place) -> Iterator[tuple[float, Step]]:
+    """With the part of the request that is kept."""
+    solution, wanted = study.solution, list[tuple[str, str, int]]()  # container, resource, how much less
+    for sieve, stand in place.stands:
+        resource, _, container = sieve.label.partition(" of container ")
+        if stand.available and not stand.enough and resource in solution.amounts:
+            wanted.append((container, resource, (sieve.count - stand.available) * ONE))
+        if isinstance(sieve, CardSieve) and not stand.absent:
+            for name in {str(fate.detail) for fate in sieve.grouped(stand.blocked)} & _SPELLINGS.keys():
+                free = min(getattr(sieve.cards[device].card.free, name) for device in stand.blocked)
+                less = (getattr(sieve.part.each, name) - free) * sieve.count * ONE
+                wanted += [(sieve.part.container, spelling, less) for spelling in _SPELLINGS[name]]
+    if place.enough and (lack := study.lack(place.node)) and lack.about in solution.amounts:
+        free = solution.solver.load.free(solution.solver.cluster.nodes[place.node], lack.about)
+        wanted.append(("", lack.about, solution.amounts[lack.about] - free))
+    for container, resource, less in wanted:
+        yield from _lowered(solution.pod, place.node, container, resource, less)
+
+
+def _lowered(pod: Pod, node: str, container: str, resource: str, less: int) -> Iterator[tuple[float, Step]]:
+    for field, containers in (
+        ("containers", pod.spec.containers),
+        ("initContainers", pod.spec.init_containers),
+    ):
+        for index, one in enumerate(containers):
+            stated = {"limits": one.resources.limits, "requests": one.resources.requests}
+            asked = Quantity((one.resources.limits | one.resources.requests).get(resource, 0))
+            if container in ("", one.name) and 0 < less < asked.nanos:
+                new = amount(asked.nanos - less)
+                # An extended resource's request must equal its limit. Another's limit can stay.
+                sides = [side for side in stated if resource in stated[side]][-2 if "/" in resource else -1 :]
+                operations: list[dict[str, Any]] = [
+                    put(f"/spec/{field}/{index}/resources/{side}/{escaped(resource)}", new) for side in sides
+                ]
+                message = f"ask for {new} of {resource}, not {asked.shortest}, in container {one.name}"
+                yield 1 - less / asked.nanos, patched(pod, message, node, *operations)

@@ -1,0 +1,142 @@
+"""Steps that edit a selector."""
+
+import json
+import re
+from collections.abc import Iterator
+from itertools import islice
+from typing import NamedTuple
+
+from gpuherd.allocation.codes import Code
+from gpuherd.allocation.expressions import ATTRIBUTES, CAPACITY, Clause, Read
+from gpuherd.allocation.selectors import Miss, Written
+from gpuherd.explanation.devices import DeviceSieve
+from gpuherd.explanation.fixes.claims import similar, unmet, where
+from gpuherd.explanation.fixes.steps import Step, drop, patched, put
+from gpuherd.explanation.sieve import Stage
+from gpuherd.explanation.study import Study
+from gpuherd.explanation.wording import named, one_line
+from gpuherd.model.quantity import Quantity
+
+_LITERAL = re.compile(r"""(["'])([^"'\\]*)\1""")
+_EXAMPLES = 2000  # devices that are looked at for what may have been meant
+
+
+class _Failure(NamedTuple):
+    sieve: DeviceSieve
+    selector: Written
+    clause: Clause
+    devices: list[int]
+    error: bool
+
+    @property
+    def own(self) -> bool:
+        return self.selector.source is self.sieve.want.source
+
+    @property
+    def where(self) -> str:
+        return where(self.sieve) if self.own else named(self.selector.source)
+
+    def rewritten(self, clause: str, message: str, node: str = "") -> Step:
+        expression = self.selector.expression.replace(self.clause.text, clause)
+        return patched(
+            self.selector.source, f"{message} in {self.where}", node, put(self.selector.pointer, expression)
+        )
+
+
+def correct_keys(study: Study) -> Iterator[Step]:
+    """A name or a domain that no device has."""
+    for failure in _failures(study):
+        text = failure.clause.text
+        for field, domain, name in _keys(failure.clause):
+            if any(study.solution.solver.selectors.facts(Read(field, domain, name))):
+                continue
+            examples = (study.solution.solver.inventory.devices[one] for one in failure.devices[:_EXAMPLES])
+            drivers = map(study.solution.solver.inventory.driver_of, failure.devices)
+            known = {
+                tuple(key.split("/", 1)) if "/" in key else (driver, key)
+                for device, driver in zip(examples, drivers, strict=False)
+                for key in (device.attributes if field == ATTRIBUTES else device.capacity)
+            }
+            for other in similar(name, {one[1] for one in known if one[0] == domain}):
+                edited = re.sub(rf"""(?<=[.?"']){re.escape(name)}(?![\w.]*["']\]\.)\b""", other, text)
+                yield failure.rewritten(edited, f"read {other}, not {name},")
+            for other in sorted(one[0] for one in known if one[1] == name):
+                yield failure.rewritten(
+                    _with_literal(text, domain, other), f"read {name} from the domain {other}, not {domain},"
+                )
+
+
+def guard(study: Study) -> Iterator[Step]:
+    for failure in (failure for failure in _failures(study) if failure.error):
+        absent = [
+            key for key in _keys(failure.clause) if not failure.sieve.facts(Read(*key), failure.devices[0])
+        ]
+        if tests := " && ".join(f'"{name}" in device.{field}["{domain}"]' for field, domain, name in absent):
+            text = failure.clause.text
+            guarded = f"{tests} && ({text}\n)" if "//" in text else f"{tests} && ({text})"
+            yield failure.rewritten(guarded, f"put the guard `{tests} &&` before `{one_line(text, 60)}`")
+
+
+def change_value(study: Study) -> Iterator[Step]:
+    """A smaller quantity, or a string that is like the one asked for, which a free device has."""
+    for failure in (failure for failure in _failures(study) if failure.own and not failure.error):
+        sieve, text, keys = failure.sieve, failure.clause.text, _keys(failure.clause)
+        free = (one for one in failure.devices if sieve.standing(one)._replace(miss=None).open)
+        usable = ((one, node) for one in free for node in sieve.nodes_of(one)[:1] if not study.barrier(node))
+        values = {
+            fact[2:]: node
+            for device, node in islice(usable, _EXAMPLES)
+            for key in keys
+            for fact in sieve.facts(Read(*key), device)
+        }
+        for literal in (
+            found[2] for found in _LITERAL.finditer(text) if not any(found[2] in key for key in keys)
+        ):
+            amounts = sorted(
+                (str(value) for kind, value in values if kind == "quantity"), key=Quantity, reverse=True
+            )
+            strings = similar(literal, (str(value) for kind, value in values if kind == "string"))
+            for kind, other in [("quantity", one) for one in amounts] + [("string", one) for one in strings]:
+                message = f"compare with {json.dumps(other)}, not {json.dumps(literal)},"
+                yield failure.rewritten(_with_literal(text, literal, other), message, values[kind, other])
+
+
+def drop_clause(study: Study) -> Iterator[Step]:
+    for node, sieve, stand in unmet(study):
+        for miss in dict.fromkeys(filter(None, (sieve.standing(device).miss for device in stand.blocked))):
+            selector, clause = sieve.clause(miss)
+            if selector.source is sieve.want.source:
+                rest = [
+                    one.text
+                    for one in study.solution.solver.memory.clauses(selector.expression)
+                    if one != clause
+                ]
+                whole = drop(selector.pointer.removesuffix("/cel/expression"))
+                operation = put(selector.pointer, "\n&& ".join(rest)) if rest else whole
+                message = f"accept other devices: remove `{one_line(clause.text)}` from {where(sieve)}"
+                yield patched(selector.source, message, "" if miss.error else node, operation)
+
+
+def _failures(study: Study) -> Iterator[_Failure]:
+    """Of the requests that lack devices or that stop the scheduler."""
+    lacking = {sieve for _, sieve, _ in islice(unmet(study), len(study.sieves))}
+    for sieve in (sieve for sieve in study.sieves if isinstance(sieve, DeviceSieve)):
+        for fate, devices in sieve.groups.items():
+            error = fate.code == Code.SELECTOR_ERROR
+            counts = sieve in lacking and (fate.stage > Stage.CLASS or not sieve.in_class)
+            if isinstance(fate.detail, Miss) and (counts or (error and study.solution.stopping)):
+                yield _Failure(sieve, *sieve.clause(fate.detail), devices, error)
+
+
+def _keys(clause: Clause) -> list[tuple[str, str, str]]:
+    return [
+        (field, domain, name)
+        for field, domain, name in clause.reads
+        if field in (ATTRIBUTES, CAPACITY) and domain and name
+    ]
+
+
+def _with_literal(text: str, old: str, new: str) -> str:
+    return _LITERAL.sub(
+        lambda found: json.dumps(new, ensure_ascii=False) if found[2] == old else found[0], text
+    )

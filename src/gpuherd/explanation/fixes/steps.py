@@ -1,0 +1,74 @@
+"""A change that is worth trying, and the cluster as it would be afterwards."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jsonpatch
+from msgspec.structs import replace
+
+from gpuherd.allocation.cluster import KINDS
+from gpuherd.allocation.solver import Solver
+from gpuherd.explanation.answer import Change
+from gpuherd.model.codec import from_plain, to_plain
+from gpuherd.model.dra import ClaimStatus, ResourceClaim
+from gpuherd.model.meta import ApiObject
+from gpuherd.model.scheduling import Pod
+
+_FIELDS = {kind.kind: name for kind, name in KINDS.items()}
+
+
+class Step(NamedTuple):
+    message: str  # empty for deletions, which are put into words once the needless ones are dropped
+    changes: tuple[Change, ...]
+    node: str = ""  # where it is meant to help
+
+
+def patched(source: ApiObject, message: str, node: str, *operations: dict[str, Any]) -> Step:
+    return Step(message, (Change(source.kind, source.name, source.metadata.namespace, operations),), node)
+
+
+def put(pointer: str, value: object) -> dict[str, Any]:
+    return {"op": "add", "path": pointer, "value": to_plain(value)}
+
+
+def drop(pointer: str) -> dict[str, Any]:
+    return {"op": "remove", "path": pointer}
+
+
+def append(pointer: str, present: Sequence[object], values: Sequence[object]) -> list[dict[str, Any]]:
+    return [put(f"{pointer}/-", value) for value in values] if present else [put(pointer, values)]
+
+
+def escaped(key: str) -> str:
+    return key.replace("~", "~0").replace("/", "~1")
+
+
+def deletion(kind: str, key: str) -> Change:
+    namespace, _, name = key.rpartition("/")
+    return Change(kind, name, namespace, delete=True)
+
+
+def key_of(change: Change) -> str:
+    return f"{change.namespace}/{change.name}".removeprefix("/")
+
+
+def applied(solver: Solver, pod: Pod, changes: Sequence[Change]) -> tuple[Solver, Pod]:
+    """A claim loses its devices with its last pod."""
+    cluster = solver.cluster
+    changed: dict[tuple[str, str], ApiObject] = {}
+    gone: list[ApiObject] = []
+    for change in changes:
+        key = change.kind, key_of(change)
+        old = changed.get(key) or getattr(cluster, _FIELDS[change.kind]).get(key[1])
+        if change.delete:
+            gone += [old] if old else []
+        elif key == (Pod.kind, pod.key):
+            pod = from_plain(jsonpatch.apply_patch(to_plain(pod), list(change.patch)), Pod)
+        elif old:
+            changed[key] = from_plain(jsonpatch.apply_patch(to_plain(old), list(change.patch)), type(old))
+    if ended := {(one.namespace, one.name) for one in changes if one.delete and one.kind == Pod.kind}:
+        for claim in cluster.claims.values():
+            users = claim.status.reserved_for
+            if users and all((claim.metadata.namespace, user.name) in ended for user in users):
+                changed[ResourceClaim.kind, claim.key] = replace(claim, status=ClaimStatus())
+    return solver.having(list(changed.values()), gone), pod

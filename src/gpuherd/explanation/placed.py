@@ -1,0 +1,132 @@
+"""Pods that the scheduler is done with: placed, failed to start, or evicted."""
+
+from collections.abc import Iterable, Iterator
+
+from gpuherd.allocation.cluster import Cluster
+from gpuherd.allocation.codes import Code
+from gpuherd.explanation.answer import Answer, Reason
+from gpuherd.explanation.wording import one_line
+from gpuherd.model.core import Event
+from gpuherd.model.dra import ResourceClaim
+from gpuherd.model.install import SCHEDULER_NAME
+from gpuherd.model.scheduling import Pod
+from gpuherd.model.words import some, some_of
+
+_LONGEST = 600
+_BYPASSED = "NoGpuFits"
+# By the reason of the Event, who did it.
+_EVICTORS = {
+    "GpuEviction": "gpuherd",
+    _BYPASSED: "gpuherd",
+    "DeviceTaintManagerEviction": "Kubernetes, for a NoExecute taint on its device",
+    "Preempted": "a pod of higher priority",
+    "Evicted": "its kubelet",
+    "TaintManagerEviction": "Kubernetes, for a NoExecute taint on its node",
+}
+_START_FAILURES = ("FailedPrepareDynamicResources", "Failed")
+_START_ERRORS = ("PreStartHookError", "CreateContainerError", "CreateContainerConfigError")
+# By a piece of the kubelet's message.
+_HINTS = {
+    "not registered": "The driver's plugin is not running on that node, or has not reached its kubelet.",
+    "registered DRA drivers": "The driver's plugin has not registered with that node's kubelet.",
+    "unresolvable CDI": "The driver's CDI file is missing, or the container runtime has CDI turned off.",
+    "no healthy devices": "The device plugin had not registered, or its devices were sick. Try a new pod.",
+    "invalid volume specification": "Docker cannot mount a path with colons, as in /dev/dri/by-path.",
+}
+
+
+def events_of(cluster: Cluster, key: str, uid: str = "") -> list[Event]:
+    """The newest first. With no UID, those of the last pod that had this name."""
+    events = [
+        event
+        for event in cluster.events.values()
+        for about in [event.involved_object]
+        if about.kind == Pod.kind and f"{about.namespace}/{about.name}" == key
+    ]
+    events.sort(key=lambda one: (one.last_timestamp or one.event_time or "", one.name), reverse=True)
+    uid = uid or next((event.involved_object.uid for event in events), "")
+    return [event for event in events if event.involved_object.uid in (uid, "")]
+
+
+def eviction(subject: str, events: Iterable[Event], pod: Pod | None = None) -> Answer | None:
+    """Of a pod that is ending, or gone."""
+    reasons = list(_evictions(events, pod))
+    if not reasons:
+        return None
+    return Answer(
+        subject=subject,
+        schedulable=False,
+        verdict=f"{subject} {reasons[0].message}",
+        cause=(Code.EVICTED,),
+        reasons=tuple(reasons),
+    )
+
+
+def after_placing(subject: str, pod: Pod, cluster: Cluster) -> Answer:
+    events, node, status = events_of(cluster, pod.key, pod.metadata.uid), pod.spec.node_name, pod.status
+    if pod.ending and (answer := eviction(subject, events, pod)):
+        return answer
+    placed = f"{subject} is placed on node {node}"
+    if status.phase == "Failed" and status.reason:
+        code, words = Code.REJECTED, f"{status.reason}: {status.message}"
+        outcome = "its kubelet has turned it away"
+    elif words := next(_start_failures(pod, events), ""):
+        code, outcome = Code.PREPARE_FAILED, "it has failed to start there"
+    else:
+        devices = [f"{one.pool}/{one.device}" for claim in claims_of(pod, cluster) for one in claim.results]
+        state = ", and has ended" if pod.ended else f", with {some_of('device', devices)}" * bool(devices)
+        return Answer(subject=subject, schedulable=True, verdict=placed + state, nodes=(node,))
+    words = one_line(words, _LONGEST)
+    return Answer(
+        subject=subject,
+        schedulable=True,
+        verdict=f"{placed}, but {outcome}: {words}",
+        cause=(code,),
+        nodes=(node,),
+        reasons=(Reason(code, 1, words),),
+        notes=tuple({hint: None for piece, hint in _HINTS.items() if piece in words}),
+    )
+
+
+def allocated(subject: str, claim: ResourceClaim, cluster: Cluster) -> Answer:
+    selector = claim.status.allocation and claim.status.allocation.node_selector
+    nodes = [
+        name
+        for name, one in cluster.nodes.items()
+        if not selector or selector.matches(name, one.metadata.labels)
+    ]
+    devices = some([f"{one.pool}/{one.device}" for one in claim.results]) or "no device"
+    users = some_of("pod", [pod.name for pod in claim.pods]) if claim.pods else "no pod"
+    verdict = f"{subject} is allocated: it has {devices}, for {users}"
+    return Answer(subject=subject, schedulable=True, verdict=verdict, nodes=tuple(sorted(nodes)))
+
+
+def claims_of(pod: Pod, cluster: Cluster) -> list[ResourceClaim]:
+    entries = (*pod.spec.resource_claims, *pod.status.resource_claim_statuses)
+    keys = dict.fromkeys(f"{pod.metadata.namespace}/{entry.resource_claim_name}" for entry in entries)
+    return [cluster.claims[key] for key in keys if key in cluster.claims]
+
+
+def _evictions(events: Iterable[Event], pod: Pod | None) -> Iterator[Reason]:
+    for event in (event for event in events if event.reason in _EVICTORS):
+        if event.message.startswith("Cancelling"):  # Kubernetes gives both the same reason
+            break
+        words = one_line(event.message.removeprefix("evicted, since "), _LONGEST)
+        yield Reason(Code.EVICTED, 1, f"was evicted by {_EVICTORS[event.reason]}: {words}")
+        if event.reason == _BYPASSED and not (pod and pod.spec.scheduler_name == SCHEDULER_NAME):
+            yield Reason(Code.WRONG_SCHEDULER, 1, "it was placed without a word from gpuherd's extender")
+        return
+    if pod and (mark := pod.condition("DisruptionTarget")) and mark.status == "True":
+        yield Reason(Code.EVICTED, 1, f"was evicted ({mark.reason}): {one_line(mark.message, _LONGEST)}")
+    elif pod and pod.status.reason == "Evicted":
+        yield Reason(Code.EVICTED, 1, f"was evicted by its kubelet: {one_line(pod.status.message, _LONGEST)}")
+
+
+def _start_failures(pod: Pod, events: Iterable[Event]) -> Iterator[str]:
+    """An Event outlives its cause, so it counts only while the pod has yet to run."""
+    for container in (*pod.status.init_container_statuses, *pod.status.container_statuses):
+        if (waiting := container.state.waiting) and waiting.reason in _START_ERRORS:
+            yield waiting.message or waiting.reason
+    for event in events if pod.status.phase in ("", "Pending") else ():
+        if event.reason in _START_FAILURES:
+            yield event.message

@@ -1,0 +1,148 @@
+"""What becomes of each device for one request, leaving aside the nodes' own state and the other requests."""
+
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Sequence
+from enum import IntEnum
+from functools import cached_property
+from heapq import nsmallest
+from typing import NamedTuple
+
+from gpuherd.allocation.codes import Code
+
+
+class Stage(IntEnum):
+    """Where a device drops out."""
+
+    CLASS = 0
+    SUIT = 1  # it would not do even if it were idle and sound
+    STATE = 2
+    NONE = 3
+
+
+class Fate(NamedTuple):
+    stage: Stage
+    code: Code | None = None
+    detail: Hashable = None  # devices that agree up to here are reported together
+    gap: float = 0.0  # the part of the amount asked for that is lacking
+
+    @property
+    def distance(self) -> float:
+        """How far from usable: to wait is the least trouble, and to ask for another class the most."""
+        return (6, 3, 1, 0)[self.stage] + (self.code in _AWKWARD) + self.gap / 2
+
+
+AVAILABLE = Fate(Stage.NONE)
+ABSENT = 8  # the distance of a device that a node does not have
+_AWKWARD = (Code.TAINTED, Code.SELECTOR_MISMATCH, Code.INVALID_POOL, Code.INCOMPLETE_POOL, Code.STALE_POOL)
+
+
+class Stand(NamedTuple):
+    """How a request stands on one node."""
+
+    suitable: int
+    available: int
+    blocked: list[int]  # the devices that it would have to get as well, the nearest first
+    absent: int  # how many it would still lack then
+    distance: float
+
+    @property
+    def enough(self) -> bool:
+        return not (self.blocked or self.absent)
+
+
+class _Lot(NamedTuple):
+    """Devices that the same nodes reach."""
+
+    suitable: int
+    available: int
+    others: list[int]  # the nearest first
+
+
+class Sieve(ABC):
+    """A device is known by its index in `fates`. One with no fate is left out of every count."""
+
+    label: str
+    asks: str  # what the request is for
+    noun: str
+    kept: str  # what the devices that pass Stage.CLASS are
+    count: int
+    all = False
+    fates: Sequence[Fate | None]
+
+    @abstractmethod
+    def name_of(self, device: int) -> str: ...
+
+    @abstractmethod
+    def nodes_of(self, device: int) -> Sequence[str]: ...
+
+    @abstractmethod
+    def describe(self, fate: Fate, devices: list[int]) -> str:
+        """Words that can follow "they are"."""
+
+    def holders(self, device: int) -> Iterable[tuple[str, str]]:
+        """The kind and the key of each object that would have to go for the device to be idle."""
+        return ()
+
+    def fate_of(self, device: int) -> Fate:
+        return self.fates[device] or AVAILABLE
+
+    def grouped(self, devices: Iterable[int]) -> dict[Fate, list[int]]:
+        """In the order of the funnel."""
+        groups: dict[tuple[Hashable, ...], list[int]] = defaultdict(list)
+        for device in devices:
+            if fate := self.fates[device]:
+                groups[fate[:3]].append(device)
+        found = {self.fate_of(devices[0])._replace(gap=0.0): devices for devices in groups.values()}
+        return dict(sorted(found.items(), key=lambda one: (one[0].stage, -len(one[1]))))
+
+    @cached_property
+    def groups(self) -> dict[Fate, list[int]]:
+        return self.grouped(range(len(self.fates)))
+
+    @property
+    def in_class(self) -> bool:
+        return any(fate.stage > Stage.CLASS for fate in self.groups)
+
+    def others_on(self, node: str) -> list[int]:
+        """The devices of the class that a node reaches, and that are not available."""
+        return [device for lot in self._lots.get(node, ()) for device in lot.others]
+
+    def on(self, node: str) -> Stand:
+        lots = self._lots.get(node, ())
+        suitable, available = sum(lot.suitable for lot in lots), sum(lot.available for lot in lots)
+        others = self.others_on(node)
+        lacking = max(self.count - available, 0)
+        blocked = nsmallest(lacking, others, self._distance) if len(lots) > 1 else others[:lacking]
+        if self.all:  # it passes over a device that is merely full
+            spoilers = (Code.IN_USE, Code.TAINTED, Code.INSUFFICIENT_COUNTERS)
+            blocked = [device for device in others if self.fate_of(device).code in spoilers] or blocked
+        absent = max(lacking - len(blocked), 0)
+        return Stand(
+            suitable, available, blocked, absent, sum(map(self._distance, blocked)) + ABSENT * absent
+        )
+
+    def _distance(self, device: int) -> float:
+        return self._distances[self.fate_of(device)]
+
+    @cached_property
+    def _distances(self) -> dict[Fate, float]:
+        return {fate: fate.distance for fate in set(self.fates) if fate}
+
+    @cached_property
+    def _lots(self) -> dict[str, list[_Lot]]:
+        """By node. A device that many nodes reach is sorted once."""
+        together: dict[int, list[int]] = defaultdict(list)
+        least = Stage.SUIT if self.in_class else Stage.CLASS
+        for fate, devices in self.groups.items():
+            for device in devices if fate.stage >= least else ():
+                together[id(self.nodes_of(device))].append(device)
+        lots = defaultdict(list)
+        for devices in together.values():
+            stages = [self.fate_of(device).stage for device in devices]
+            available = stages.count(Stage.NONE)
+            others = sorted(devices, key=self._distance)[available:]
+            lot = _Lot(available + stages.count(Stage.STATE), available, others)
+            for node in self.nodes_of(devices[0]):
+                lots[node].append(lot)
+        return lots

@@ -1,0 +1,168 @@
+"""What the question is about: a pod, a workload's pods, or a claim."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from msgspec import ValidationError
+
+from gpuherd.allocation.cluster import Cluster
+from gpuherd.allocation.requests import is_extended
+from gpuherd.explanation.placed import claims_of, events_of
+from gpuherd.model.codec import from_plain
+from gpuherd.model.core import PodClaim
+from gpuherd.model.dra import ResourceClaim, ResourceClaimTemplate
+from gpuherd.model.errors import InputError
+from gpuherd.model.meta import ApiObject, ObjectMeta
+from gpuherd.model.scheduling import WORKLOADS, Pod, PodSpec, Workload
+from gpuherd.model.taints import Toleration
+from gpuherd.model.words import some
+
+_SHORT_NAMES = {
+    "po": Pod.kind,
+    "claim": ResourceClaim.kind,
+    "template": ResourceClaimTemplate.kind,
+    "deploy": "Deployment",
+    "sts": "StatefulSet",
+    "ds": "DaemonSet",
+    "rs": "ReplicaSet",
+    "cj": "CronJob",
+}
+_KINDS = _SHORT_NAMES | {
+    kind.lower(): kind for kind in (Pod.kind, ResourceClaim.kind, ResourceClaimTemplate.kind, *WORKLOADS)
+}
+
+
+class Target(NamedTuple):
+    kind: str
+    name: str
+
+    @classmethod
+    def parse(cls, words: Sequence[str]) -> "Target":
+        """`pod/NAME`, `pod NAME` or `NAME`, with kubectl's spellings of a kind."""
+        *given, name = "/".join(words).split("/")
+        if len(given) > 1 or not all((*given, name)) or name in (".", ".."):
+            raise InputError(f"{' '.join(words)!r} is not KIND/NAME, as in pod/trainer or resourceclaim/gpu")
+        kind = (given or [Pod.kind])[0].partition(".")[0].lower()
+        return cls(_KINDS.get(kind) or _KINDS.get(kind.removesuffix("s"), kind), name)
+
+    def __str__(self) -> str:
+        return f"{self.kind.lower()}/{self.name}"
+
+
+class Subject(NamedTuple):
+    kind: str
+    key: str
+    found: ApiObject | None  # None for a pod of which only Events are left
+
+    def __str__(self) -> str:
+        return f"{self.kind} {self.key}"
+
+
+def asks_for_devices(pod: Pod) -> bool:
+    containers = (*pod.spec.init_containers, *pod.spec.containers)
+    names = (name for one in containers for name in (*one.resources.limits, *one.resources.requests))
+    return bool(pod.spec.resource_claims) or any(map(is_extended, names))
+
+
+def find(
+    target: Target, namespace: str, strict: bool, cluster: Cluster, workloads: Sequence[Subject]
+) -> Subject:
+    """Unless `strict`, a file's object is found in another namespace too."""
+    named = [
+        one
+        for one in _subjects(cluster, workloads)
+        if target.kind.lower() in (one.kind.lower(), f"{one.kind.lower()}s")
+        and one.key.partition("/")[2] == target.name
+    ]
+    key = f"{namespace}/{target.name}"
+    elsewhere = [one for one in named if not strict and (one.kind, one.key) in cluster.files]
+    if len(found := [one for one in named if one.key == key] or elsewhere) == 1:
+        return found[0]
+    about = {(one.involved_object.kind, one.involved_object.name) for one in cluster.events.values()}
+    if not named and target.kind == Pod.kind and target in about and events_of(cluster, key):
+        return Subject(Pod.kind, key, None)
+    if others := [one.key.partition("/")[0] for one in named]:
+        raise InputError(f"{target} is not in namespace {namespace}, but in {some(others)}; choose with -n")
+    raise InputError(f"there is no {target} in namespace {namespace}")
+
+
+def choose(namespace: str, cluster: Cluster, workloads: Sequence[Subject]) -> Subject:
+    """With no name given: the files' one manifest, or else the one pod that waits."""
+    subjects = [one for one in _subjects(cluster, workloads) if one.found and _waits(one.found)]
+    given = [one for one in subjects if (one.kind, one.key) in cluster.files]
+    new = [one for one in given if one.found and not one.found.metadata.uid]
+    pool = (
+        new
+        or given
+        or [one for one in subjects if one.kind == Pod.kind and one.key.startswith(f"{namespace}/")]
+    )
+    for wanted in ((Pod, Workload), ResourceClaim, ResourceClaimTemplate):
+        if len(found := [one for one in pool if isinstance(one.found, wanted)]) == 1:
+            return found[0]
+        if found:
+            names = [str(Target(one.kind, one.key.partition("/")[2])) for one in found]
+            raise InputError(f"name one of {some(names, 10)}")
+    place = (
+        "the files have no pod, workload or claim that"
+        if cluster.files
+        else f"no pod in namespace {namespace}"
+    )
+    raise InputError(f"{place} waits for devices; name a pod or a claim")
+
+
+def pods_of(subject: ApiObject, cluster: Cluster) -> list[Pod]:
+    """Those whose fate is the subject's. Where none waits, they are made up."""
+    if isinstance(subject, Pod):
+        return [subject]
+    namespace = subject.metadata.namespace
+    waiting = [pod for pod in cluster.pods.values() if pod.metadata.namespace == namespace and _waits(pod)]
+    if isinstance(subject, Workload):
+        made = list(_templates(subject))
+        if not made:
+            raise InputError(f"{subject.key} has no pod template")
+        made = [pod for pod in made if asks_for_devices(pod)] or made
+        labels = [pod.metadata.labels.items() for pod in made if pod.metadata.labels and subject.metadata.uid]
+        own = [
+            pod
+            for pod in waiting
+            if pod.name.startswith(subject.name) and any(one <= pod.metadata.labels.items() for one in labels)
+        ]
+        return own[:1] or made
+    if users := [pod for pod in waiting if any(claim is subject for claim in claims_of(pod, cluster))]:
+        return users[:1]
+    names = (subject.name, "") if isinstance(subject, ResourceClaim) else ("", subject.name)
+    spec = PodSpec(
+        resource_claims=(PodClaim(subject.name, *names),), tolerations=(Toleration(operator="Exists"),)
+    )
+    return [Pod(metadata=ObjectMeta("", namespace), spec=spec)]
+
+
+def _subjects(cluster: Cluster, workloads: Sequence[Subject]) -> Iterator[Subject]:
+    yield from workloads
+    for objects in (cluster.pods, cluster.claims, cluster.templates):
+        yield from (Subject(one.kind, key, one) for key, one in objects.items())
+
+
+def _waits(one: ApiObject) -> bool:
+    if isinstance(one, Pod):
+        return not (one.spec.node_name and one.created) and not one.ending and asks_for_devices(one)
+    if isinstance(one, Workload):
+        return any(map(asks_for_devices, _templates(one)))
+    return not (isinstance(one, ResourceClaim) and one.status.allocation)
+
+
+def _templates(workload: Workload) -> Iterator[Pod]:
+    def within(value: Any, path: str) -> Iterator[Pod]:
+        if isinstance(value, dict) and isinstance(value.get("spec"), dict) and "containers" in value["spec"]:
+            given = value["metadata"] if isinstance(value.get("metadata"), dict) else {}
+            metadata = {key: given[key] for key in ("labels", "annotations") if key in given}
+            metadata |= {"name": workload.name, "namespace": workload.metadata.namespace}
+            try:
+                yield from_plain({"metadata": metadata, "spec": value["spec"]}, Pod)
+            except ValidationError as error:
+                raise InputError(f"{workload.key}: {str(error).replace('`$', f'`{path}')}") from None
+        elif isinstance(value, dict | list):
+            for key, one in value.items() if isinstance(value, dict) else enumerate(value):
+                yield from within(one, f"{path}.{key}")
+
+    return within(workload.spec, "spec")

@@ -1,0 +1,40 @@
+"""Phrases that several parts of an answer share."""
+
+from collections.abc import Iterable
+
+from gpuherd.model.dra import ResourceClaim
+from gpuherd.model.meta import ApiObject
+from gpuherd.model.quantity import Quantity
+from gpuherd.model.scheduling import Pod
+from gpuherd.model.words import joined, some_of
+
+_LONGEST = 160
+
+
+def amount(nanos: int) -> str:
+    return Quantity.of_nanos(max(nanos, 0)).shortest
+
+
+def one_line(text: str, longest: int = _LONGEST) -> str:
+    line = " ".join(text.split())
+    return line if len(line) <= longest else line[: longest - 3] + "..."
+
+
+def named(one: ApiObject) -> str:
+    return "the pod" if isinstance(one, Pod) else f"{one.kind} {one.name}"
+
+
+def holders(objects: Iterable[tuple[str, str]]) -> str:
+    """From kinds and keys."""
+    unique = dict.fromkeys(objects)
+    keys = {
+        noun: [key for its_kind, key in unique if its_kind == kind]
+        for noun, kind in (("pod", Pod.kind), ("claim", ResourceClaim.kind))
+    }
+    return joined([some_of(noun, names) for noun, names in keys.items() if names])
+
+
+def held_by(of_each_device: Iterable[Iterable[tuple[str, str]]]) -> str:
+    """With a space before it, or empty where nobody is known."""
+    names = holders(one for objects in of_each_device for one in objects)
+    return names and f" by {names}"

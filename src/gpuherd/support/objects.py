@@ -1,0 +1,104 @@
+"""Kubernetes objects out of what kubectl writes, and out of manifests as people write them."""
+
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from datetime import date
+from typing import Any
+
+import msgspec
+
+from gpuherd.model.codec import Record, decode, from_plain
+from gpuherd.model.meta import ApiObject
+from gpuherd.model.older import is_older, upgrade
+from gpuherd.model.scheduling import WORKLOADS, Workload
+from gpuherd.support.documents import MAX_DEPTH, parse_documents
+
+MAX_JSON_BYTES = 2**30
+MAX_YAML_BYTES = 64 * 2**20
+
+Shapes = Mapping[str, type[ApiObject]]  # by kind
+Found = tuple[str, ApiObject]  # with its kind, which a Workload does not know
+
+_JSON = re.compile(rb"(?:\xef\xbb\xbf)?(?=\s*\{)")
+
+
+class _Header(Record, frozen=True):
+    api_version: str = ""
+    kind: str = ""
+    items: list[msgspec.Raw] | None = None
+
+
+def read_objects(content: bytes, shapes: Shapes) -> list[Found]:
+    """An object of any other kind is a Workload, if it can be. Raises ValueError, with one line."""
+    if len(content) > MAX_JSON_BYTES:
+        raise ValueError(f"larger than {MAX_JSON_BYTES // 2**30} GiB")
+    if start := _JSON.match(content):
+        # Most large files are one JSON list, which need not be turned into dicts first.
+        with suppress(msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+            return list(from_json(msgspec.Raw(memoryview(content)[start.end() :]), shapes))
+    elif len(content) > MAX_YAML_BYTES:
+        raise ValueError(f"larger than {MAX_YAML_BYTES // 2**20} MiB; save it with -o json")
+    documents = parse_documents(content, MAX_YAML_BYTES)
+    return [found for one in documents for found in _from_plain(_tidied(one), shapes, "", "")]
+
+
+def from_json(raw: msgspec.Raw, shapes: Shapes, api_version: str = "", kind: str = "") -> Iterator[Found]:
+    """The entries of a typed list do not repeat its version and kind."""
+    header = decode(raw, _Header)
+    api_version, kind = header.api_version or api_version, header.kind or kind
+    if kind.endswith("List"):
+        for item in header.items or ():
+            yield from from_json(item, shapes, api_version, kind.removesuffix("List"))
+        return
+    if (shape := _shape(api_version, kind, shapes)) and not is_older(api_version):
+        with suppress(msgspec.ValidationError):
+            yield kind, decode(raw, shape)
+            return
+    yield from _from_plain(_tidied(msgspec.json.decode(raw)), shapes, api_version, kind)
+
+
+def _from_plain(found: Any, shapes: Shapes, api_version: str, kind: str) -> Iterator[Found]:
+    if isinstance(found, dict):
+        api_version, kind = found.get("apiVersion") or api_version, found.get("kind") or kind
+    if isinstance(found, list) or (isinstance(found, dict) and str(kind).endswith("List")):
+        items = found if isinstance(found, list) else found.get("items", [])
+        for item in items if isinstance(items, list) else [items]:
+            yield from _from_plain(item, shapes, api_version, str(kind).removesuffix("List"))
+        return
+    if not (isinstance(found, dict) and all(isinstance(one, str) and one for one in (api_version, kind))):
+        raise ValueError("it holds something with no apiVersion or no kind, so no Kubernetes object")
+    name, shape = "", _shape(api_version, kind, shapes)
+    if isinstance(metadata := found.get("metadata"), dict):
+        if "generateName" in metadata:
+            metadata.setdefault("name", str(metadata["generateName"]).rstrip("-."))
+        name = f" {str(metadata.get('name', ''))[:253]}".rstrip()
+    try:
+        if shape:
+            upgrade(api_version, kind, found)
+        yield kind, from_plain(found, shape or Workload)
+    except ValueError as error:
+        if shape or kind in WORKLOADS:
+            cause, _, place = str(error).partition(" - at `$.")
+            raise ValueError(f"{kind}{name}: {place and place.rstrip('`') + ': '}{cause}") from None
+
+
+def _shape(api_version: str, kind: str, shapes: Shapes) -> type[ApiObject] | None:
+    """Other projects have kinds named Node or Event."""
+    if not (shape := shapes.get(kind)):
+        return None
+    group, expected = (one.rpartition("/")[0] for one in (api_version, shape.api_version))
+    return shape if group == expected or is_older(api_version) else None
+
+
+def _tidied(value: Any, depth: int = 0) -> Any:
+    """As the API server would take it: a null is absent, and what YAML took for a date is text."""
+    if depth > MAX_DEPTH:
+        raise ValueError(f"nested more than {MAX_DEPTH} levels deep")
+    if isinstance(value, str):
+        return value if value.isascii() else value.encode(errors="replace").decode()
+    if isinstance(value, dict):
+        return {_tidied(str(key)): _tidied(one, depth + 1) for key, one in value.items() if one is not None}
+    if isinstance(value, list):
+        return [_tidied(one, depth + 1) for one in value if one is not None]
+    return value.isoformat().replace("+00:00", "Z") if isinstance(value, date) else value
