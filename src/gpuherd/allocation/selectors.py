@@ -1,6 +1,7 @@
 """Which devices pass a list of selectors. Devices that agree in all that a clause reads are asked once."""
 
 from collections.abc import Iterator, Sequence
+from itertools import repeat
 from typing import Any, NamedTuple
 
 from gpuherd.allocation.expressions import (
@@ -121,11 +122,12 @@ class Selectors:
 def _facts(read: Read, driver: str, devices: Sequence[Device]) -> Iterator[tuple[Fact, ...]]:
     field, domain, name = read
     qualified, bare = f"{domain}/{name}", name if domain == driver else None
+    if field == DRIVER:
+        yield from repeat((("", field, "string", driver),), len(devices))
+        return
     for device in devices:
         entries: dict[Any, Any] = device.attributes if field == ATTRIBUTES else device.capacity
-        if field == DRIVER:
-            yield (("", field, "string", driver),)
-        elif field == SHAREABLE:
+        if field == SHAREABLE:
             yield (("", field, "bool", device.allow_multiple_allocations),)
         elif domain and name:
             entry = entries.get(qualified, entries.get(bare))

@@ -65,11 +65,11 @@ class Solver:
         """For the cluster with some pods, claims, templates or classes changed, or a node uncordoned."""
         solver = Solver(self.cluster.having(objects, without or ()), self.scheduler, self.memory)
         solver.inventory, solver.selectors = self.inventory, self.selectors
-        touched = [*objects, *(without or ())]
-        claims = [one for one in touched if isinstance(one, ResourceClaim)]
-        claims += [self.cluster.claims.get(one.key, one) for one in claims]
-        if solver.cluster.classes is self.cluster.classes and not any(one.results for one in claims):
-            solver.stock = self.stock
+        claims = [one for one in (*objects, *(without or ())) if isinstance(one, ResourceClaim)]
+        freed = [old for one in claims if (old := self.cluster.claims.get(one.key)) and old.results]
+        taken = any(isinstance(one, ResourceClaim) and one.results for one in objects)
+        if solver.cluster.classes is self.cluster.classes and not taken:
+            solver.stock = self.stock.without(freed) if freed else self.stock
         if not without:
             solver.load = self.load
         return solver
@@ -77,7 +77,7 @@ class Solver:
     def without(self, defects: frozenset[Defect]) -> "Solver":
         solver = self.having([])
         solver.scheduler = self.scheduler._replace(defects=self.scheduler.defects - defects)
-        if Defect.SHARES_HOLD_NO_COUNTERS in defects:
+        if Defect.SHARES_HOLD_NO_COUNTERS in defects and any(state.counters for state in self.stock.states):
             del solver.stock
         return solver
 

@@ -1,7 +1,8 @@
 """The state of each device, whatever pod asks: who holds it, what is left of it, and its taints."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from copy import copy
 from typing import NamedTuple
 
 from gpuherd.allocation.cluster import Cluster, Scheduler
@@ -12,6 +13,7 @@ from gpuherd.model.taints import NO_EXECUTE, NO_SCHEDULE, DeviceTaintRule, Taint
 from gpuherd.model.versions import Defect
 
 CounterName = tuple[str, str]  # its set's, and its own
+_Hold = tuple[ResourceClaim, AllocatedDevice]
 
 
 class SourcedTaint(NamedTuple):
@@ -46,9 +48,7 @@ class Stock:
         self._inventory = inventory
         self._selectors = selectors
         self._counters: dict[int, tuple[int, dict[CounterName, int]]] = {}
-        self._holds: dict[tuple[str, str, str], list[tuple[ResourceClaim, AllocatedDevice]]] = defaultdict(
-            list
-        )
+        self._holds: dict[tuple[str, str, str], list[_Hold]] = defaultdict(list)
         for claim in cluster.claims.values():
             for result in claim.results:
                 if not result.admin_access:
@@ -60,6 +60,22 @@ class Stock:
         distinct: dict[State, int] = {}
         self.state_of = [distinct.setdefault(state, len(distinct)) for state in self._states()]
         self.states = list(distinct)
+
+    def without(self, claims: Collection[ResourceClaim]) -> "Stock":
+        """Once these have given up their devices. Far quicker than starting again."""
+        stock, keys = copy(self), {claim.key for claim in claims}
+        stock._holds, stock._counters = self._holds.copy(), {}
+        stock.states, stock.state_of = self.states.copy(), self.state_of.copy()
+        for driver, pool, name in {(one.driver, one.pool, one.device) for c in claims for one in c.results}:
+            left = [hold for hold in self._holds.get((driver, pool, name), ()) if hold[0].key not in keys]
+            stock._holds[driver, pool, name] = left
+            held, used = self._held(left)
+            for index in self._inventory.members.get((driver, pool), ()):
+                for device in self._inventory.spans[index]:
+                    if self._inventory.devices[device].name == name:
+                        stock.state_of[device] = len(stock.states)
+                        stock.states.append(self.state(device)._replace(held=held, used=used))
+        return stock
 
     def state(self, device: int) -> State:
         return self.states[self.state_of[device]]
@@ -95,8 +111,7 @@ class Stock:
             for index, device in zip(span, spec.devices, strict=True):
                 held, used, taints = False, None, self._ruled.get(index, [])
                 if holds := self._holds.get((spec.driver, spec.pool.name, device.name)):
-                    parts = [result for _, result in holds if shares and result.share_id]
-                    held, used = len(parts) < len(holds), _summed(parts) if parts else None
+                    held, used = self._held(holds)
                 if device.taints:
                     taints = [
                         one for taint in device.taints for one in self._blocking(taint, origin)
@@ -110,6 +125,10 @@ class Stock:
                     _consumption(device) if device.consumes_counters else (),
                     spec.driver == DRIVER and device.attributes.get("type") == {"string": PLACEHOLDER},
                 )
+
+    def _held(self, holds: list[_Hold]) -> tuple[bool, tuple[tuple[str, int], ...] | None]:
+        parts = [result for _, result in holds if result.share_id and self._scheduler.shares]
+        return len(parts) < len(holds), _summed(parts) if parts else None
 
     def _index_of(self, capacity: dict[str, Capacity]) -> int:
         """Neighbours are mostly equal, and comparing costs less than hashing."""

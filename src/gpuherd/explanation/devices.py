@@ -105,28 +105,22 @@ class DeviceSieve(Sieve):
         return f"unusable, since {some(list(flaws), 1)}"
 
     def _fate(self, device: int, standing: Standing) -> Fate | None:
-        miss, amounts = standing.miss, self.want.amounts
-        outside = miss and miss.selector < self._class_selectors and not miss.error
-        if miss and outside:
-            return (
-                None
-                if self._stock.state(device).placeholder
-                else Fate(Stage.CLASS, Code.SELECTOR_MISMATCH, miss)
-            )
+        miss, amounts, further = standing.miss, self.want.amounts, standing.held + bool(standing.taints)
+        if miss and miss.selector < self._class_selectors and not miss.error:
+            if self._stock.state(device).placeholder:
+                return None
+            return Fate(Stage.CLASS, Code.SELECTOR_MISMATCH, miss)
         if miss:
-            return Fate(Stage.SUIT, Code.SELECTOR_ERROR if miss.error else Code.SELECTOR_MISMATCH, miss)
+            code = Code.SELECTOR_ERROR if miss.error else Code.SELECTOR_MISMATCH
+            return Fate(Stage.SUIT, code, miss, further + (not standing.has_room))
         if name := standing.lacks:
-            gap = _gap(self.most(device, name, idle=True), amounts.get(name))
-            return Fate(Stage.SUIT, Code.INSUFFICIENT_CAPACITY, name, gap)
+            gap = _gap(self.most(device, name), amounts.get(name))
+            return Fate(Stage.SUIT, Code.INSUFFICIENT_CAPACITY, name, gap + further)
         if standing.held or (standing.short and not amounts):
-            return Fate(Stage.STATE, Code.IN_USE, gap=1.0)
+            return Fate(Stage.STATE, Code.IN_USE, gap=1 + bool(standing.taints))
         if name := standing.short:
-            return Fate(
-                Stage.STATE,
-                Code.INSUFFICIENT_CAPACITY,
-                name,
-                _gap(self.most(device, name), amounts.get(name)),
-            )
+            gap = _gap(self.most(device, name), amounts.get(name))
+            return Fate(Stage.STATE, Code.INSUFFICIENT_CAPACITY, name, gap + further)
         if standing.taints:
             return Fate(Stage.STATE, Code.TAINTED, tuple(one.taint for one in standing.taints))
         return AVAILABLE

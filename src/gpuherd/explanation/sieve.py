@@ -5,7 +5,6 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 from enum import IntEnum
 from functools import cached_property
-from heapq import nsmallest
 from typing import NamedTuple
 
 from gpuherd.allocation.codes import Code
@@ -24,7 +23,7 @@ class Fate(NamedTuple):
     stage: Stage
     code: Code | None = None
     detail: Hashable = None  # devices that agree up to here are reported together
-    gap: float = 0.0  # the part of the amount asked for that is lacking
+    gap: float = 0.0  # the part of the amount asked for that is lacking, and 1 for each further obstacle
 
     @property
     def distance(self) -> float:
@@ -34,6 +33,7 @@ class Fate(NamedTuple):
 
 AVAILABLE = Fate(Stage.NONE)
 ABSENT = 8  # the distance of a device that a node does not have
+_SPOILERS = (Code.IN_USE, Code.TAINTED, Code.INSUFFICIENT_COUNTERS)
 _AWKWARD = (Code.TAINTED, Code.SELECTOR_MISMATCH, Code.INVALID_POOL, Code.INCOMPLETE_POOL, Code.STALE_POOL)
 
 
@@ -105,44 +105,63 @@ class Sieve(ABC):
         return any(fate.stage > Stage.CLASS for fate in self.groups)
 
     def others_on(self, node: str) -> list[int]:
-        """The devices of the class that a node reaches, and that are not available."""
-        return [device for lot in self._lots.get(node, ()) for device in lot.others]
+        """The devices of the class that a node reaches, and that are not available. The nearest is first."""
+        lots = self._lots.get(node, ())
+        others = [device for lot in lots for device in lot.others]
+        return sorted(others, key=self._distances.__getitem__) if len(lots) > 1 else others
 
     def on(self, node: str) -> Stand:
-        lots = self._lots.get(node, ())
-        suitable, available = sum(lot.suitable for lot in lots), sum(lot.available for lot in lots)
-        others = self.others_on(node)
-        lacking = max(self.count - available, 0)
-        blocked = nsmallest(lacking, others, self._distance) if len(lots) > 1 else others[:lacking]
-        if self.all:  # it passes over a device that is merely full
-            spoilers = (Code.IN_USE, Code.TAINTED, Code.INSUFFICIENT_COUNTERS)
-            blocked = [device for device in others if self.fate_of(device).code in spoilers] or blocked
-        absent = max(lacking - len(blocked), 0)
-        return Stand(
-            suitable, available, blocked, absent, sum(map(self._distance, blocked)) + ABSENT * absent
-        )
+        if node not in self._stands:
+            self._stands[node] = self._stand(node, self.others_on(node))
+        return self._stands[node]
 
-    def _distance(self, device: int) -> float:
-        return self._distances[self.fate_of(device)]
+    def but_for(self, code: Code, node: str) -> Stand | None:
+        """How it stands if only devices with this code are to be won, where those are enough."""
+        if self.all or code not in self._codes:
+            return None
+        stand = self._stand(node, [one for one in self.others_on(node) if self.fate_of(one).code == code])
+        return None if stand.absent else stand
+
+    def _stand(self, node: str, others: list[int]) -> Stand:
+        suitable = available = 0
+        for lot in self._lots.get(node, ()):
+            suitable, available = suitable + lot.suitable, available + lot.available
+        lacking = max(self.count - available, 0)
+        blocked = others[:lacking]
+        if self.all:  # it passes over a device that is merely full
+            blocked = [device for device in others if self.fate_of(device).code in _SPOILERS] or blocked
+        absent = max(lacking - len(blocked), 0)
+        distance = sum(map(self._distances.__getitem__, blocked)) + ABSENT * absent
+        return Stand(suitable, available, blocked, absent, distance)
 
     @cached_property
-    def _distances(self) -> dict[Fate, float]:
-        return {fate: fate.distance for fate in set(self.fates) if fate}
+    def _codes(self) -> set[Code | None]:
+        return {fate.code for fate in self.groups}
+
+    @cached_property
+    def _stands(self) -> dict[str, Stand]:
+        return {}
+
+    @cached_property
+    def _distances(self) -> list[float]:
+        known = {fate: fate.distance if fate else ABSENT for fate in set(self.fates)}
+        return [known[fate] for fate in self.fates]
 
     @cached_property
     def _lots(self) -> dict[str, list[_Lot]]:
         """By node. A device that many nodes reach is sorted once."""
         together: dict[int, list[int]] = defaultdict(list)
-        least = Stage.SUIT if self.in_class else Stage.CLASS
+        least, stages = Stage.SUIT if self.in_class else Stage.CLASS, {}
         for fate, devices in self.groups.items():
             for device in devices if fate.stage >= least else ():
                 together[id(self.nodes_of(device))].append(device)
+                stages[device] = fate.stage
         lots = defaultdict(list)
         for devices in together.values():
-            stages = [self.fate_of(device).stage for device in devices]
-            available = stages.count(Stage.NONE)
-            others = sorted(devices, key=self._distance)[available:]
-            lot = _Lot(available + stages.count(Stage.STATE), available, others)
+            own = list(map(stages.__getitem__, devices))
+            available = own.count(Stage.NONE)
+            others = sorted(devices, key=self._distances.__getitem__)[available:]
+            lot = _Lot(available + own.count(Stage.STATE), available, others)
             for node in self.nodes_of(devices[0]):
                 lots[node].append(lot)
         return lots

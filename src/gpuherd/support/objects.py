@@ -21,6 +21,8 @@ Shapes = Mapping[str, type[ApiObject]]  # by kind
 Found = tuple[str, ApiObject]  # with its kind, which a Workload does not know
 
 _JSON = re.compile(rb"(?:\xef\xbb\xbf)?(?=\s*\{)")
+# How kubectl begins an object that is no list. It saves a pass over the rest.
+_OBJECT = re.compile(rb'\{\s*"apiVersion":\s*"([\w./-]+)",\s*"kind":\s*"(\w+)(?<!List)"')
 
 
 class _Header(Record, frozen=True):
@@ -45,7 +47,8 @@ def read_objects(content: bytes, shapes: Shapes) -> list[Found]:
 
 def from_json(raw: msgspec.Raw, shapes: Shapes, api_version: str = "", kind: str = "") -> Iterator[Found]:
     """The entries of a typed list do not repeat its version and kind."""
-    header = decode(raw, _Header)
+    start = _OBJECT.match(raw)
+    header = _Header(start[1].decode(), start[2].decode()) if start else decode(raw, _Header)
     api_version, kind = header.api_version or api_version, header.kind or kind
     if kind.endswith("List"):
         for item in header.items or ():
@@ -85,8 +88,8 @@ def _from_plain(found: Any, shapes: Shapes, api_version: str, kind: str) -> Iter
 
 def _shape(api_version: str, kind: str, shapes: Shapes) -> type[ApiObject] | None:
     """Other projects have kinds named Node or Event."""
-    if not (shape := shapes.get(kind)):
-        return None
+    if not (shape := shapes.get(kind)) or shape.api_version == api_version:
+        return shape
     group, expected = (one.rpartition("/")[0] for one in (api_version, shape.api_version))
     return shape if group == expected or is_older(api_version) else None
 

@@ -1,8 +1,10 @@
 """Steps that change what a claim asks for."""
 
 import json
+import re
 from collections.abc import Iterable, Iterator
 from difflib import get_close_matches
+from itertools import islice
 
 from gpuherd.allocation.codes import Code
 from gpuherd.explanation.devices import DeviceSieve
@@ -10,17 +12,29 @@ from gpuherd.explanation.fixes.steps import Step, append, drop, escaped, patched
 from gpuherd.explanation.sieve import Stand
 from gpuherd.explanation.study import Study
 from gpuherd.explanation.wording import amount, named
+from gpuherd.model.codec import to_plain
 from gpuherd.model.taints import Taint, Toleration
 from gpuherd.model.words import counted, joined
 
+_MIXED_CASES = 20
 
-def unmet(study: Study) -> Iterator[tuple[str, DeviceSieve, Stand]]:
-    """Each request that has too few devices on a node, on the nearest nodes first."""
+
+def unmet(study: Study, code: Code | None = None) -> Iterator[tuple[str, DeviceSieve, Stand]]:
+    """Each request that has too few devices on a node, on the nearest nodes first.
+
+    With a code: where devices with that code would be enough, it is they that are in the way.
+    """
+    later: list[tuple[str, DeviceSieve, Stand]] = []
     for place in study.places:
         for need, (_, nearest) in zip(study.needs, place.stands, strict=True):
             for sieve in () if nearest.enough else need:
                 if isinstance(sieve, DeviceSieve) and not sieve.want.resource:
-                    yield place.node, sieve, sieve.on(place.node)
+                    stand = sieve.but_for(code, place.node) if code else sieve.on(place.node)
+                    if stand:
+                        yield place.node, sieve, stand
+                    elif len(later) < _MIXED_CASES:
+                        later.append((place.node, sieve, sieve.on(place.node)))
+    yield from later
 
 
 def where(sieve: DeviceSieve) -> str:
@@ -29,28 +43,21 @@ def where(sieve: DeviceSieve) -> str:
 
 def similar(name: str, known: Iterable[str]) -> list[str]:
     """What may have been meant, the likeliest first."""
-    spelt = {one.lower(): one for one in sorted(known) if one != name}
-    containing = sorted(
-        (one for one in spelt if name and (name.lower() in one or one in name.lower())), key=len
-    )
-    close = get_close_matches(name.lower(), spelt)
-    return [spelt[one] for one in dict.fromkeys([*close[:1], *containing, *close]) if one]
+    spelt, lower = {one.lower(): one for one in sorted(known) if one != name}, name.lower()
+    containing = sorted((one for one in spelt if re.search(rf"\b{re.escape(lower)}\b", one)), key=len)
+    close = get_close_matches(lower, spelt)
+    return [spelt[one] for one in dict.fromkeys([*close[:1], *containing, *close])] if name else []
 
 
 def toleration_text(taints: Iterable[Taint]) -> tuple[list[Toleration], str]:
     """The narrowest that will do, and those as a manifest has them."""
     found = list(dict.fromkeys(Toleration(one.key, value=one.value, effect=one.effect) for one in taints))
-    texts = [
-        "{"
-        + f"key: {one.key}, {f'value: {json.dumps(one.value)}, ' * bool(one.value)}effect: {one.effect}"
-        + "}"
-        for one in found
-    ]
+    texts = [json.dumps(to_plain(one)) for one in found]
     return found, f"the toleration{'s' * (len(found) > 1)} {joined(texts)}"
 
 
 def tolerate(study: Study) -> Iterator[Step]:
-    for node, sieve, stand in unmet(study):
+    for node, sieve, stand in unmet(study, Code.TAINTED):
         if taints := [one.taint for device in stand.blocked for one in sieve.standing(device).taints]:
             want, (tolerations, text) = sieve.want, toleration_text(taints)
             operations = append(f"{want.pointer}/tolerations", want.spec.tolerations, tolerations)
@@ -60,24 +67,21 @@ def tolerate(study: Study) -> Iterator[Step]:
 def ask_for_less(study: Study) -> Iterator[Step]:
     """The largest amount that fits, on whichever node."""
     found = []
-    for node, sieve, stand in unmet(study):
-        fates = [sieve.fate_of(device) for device in stand.blocked]
-        short = [str(fate.detail) for fate in fates if fate.code == Code.INSUFFICIENT_CAPACITY]
-        if short and (asked := sieve.want.amounts.get(short[0])):
-            most = min(sieve.most(device, short[0]) for device in stand.blocked)
-            clear = len(short) == len(fates) and not (stand.absent or study.barrier(node))
-            clear = clear and not any(
-                sieve.standing(one).held or sieve.standing(one).taints for one in stand.blocked
-            )
-            found += [(not clear, -most / asked.nanos, node, sieve, short[0], most)] * (
-                0 < most < asked.nanos
-            )
+    for node, sieve, stand in unmet(study, Code.INSUFFICIENT_CAPACITY):
+        standings = [sieve.standing(device) for device in stand.blocked]
+        name = next((one.lacks or one.short for one in standings if not one.has_room), "")
+        if asked := sieve.want.amounts.get(name):
+            most = min(sieve.most(device, name) for device in stand.blocked)
+            more = stand.absent or any(one.miss or one.held or one.taints for one in standings)
+            if 0 < most < asked.nanos:
+                found.append(
+                    (bool(more or study.barrier(node)), -most / asked.nanos, node, sieve, name, most)
+                )
     for *_, node, sieve, name, most in sorted(found, key=lambda one: one[:2]):
         want = sieve.want
         message = f"ask for {amount(most)} of {name}, not {want.amounts[name].shortest}, in {where(sieve)}"
-        yield patched(
-            want.source, message, node, put(f"{want.pointer}/capacity/requests/{escaped(name)}", amount(most))
-        )
+        operation = put(f"{want.pointer}/capacity/requests/{escaped(name)}", amount(most))
+        yield patched(want.source, message, node, operation)
 
 
 def ask_for_fewer(study: Study) -> Iterator[Step]:
@@ -118,7 +122,7 @@ def correct_names(study: Study) -> Iterator[Step]:
                 patched(want.source, "", "", put(f"{want.pointer}/deviceClassName", other)) for want in wants
             )
             yield Step(message, tuple(change for step in steps for change in step.changes))
-    for node, sieve, stand in unmet(study):
+    for node, sieve, stand in islice(unmet(study, Code.INSUFFICIENT_CAPACITY), _MIXED_CASES):
         for standing in map(sieve.standing, stand.blocked[:1]):
             name, pointer = standing.lacks, f"{sieve.want.pointer}/capacity/requests/"
             for other in similar(name, standing.free) if name and name not in standing.free else ():

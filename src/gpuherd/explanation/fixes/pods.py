@@ -146,9 +146,9 @@ def _smaller(study: Study, place: Place) -> Iterator[tuple[float, Step]]:
         resource, _, container = sieve.label.partition(" of container ")
         if stand.available and not stand.enough and resource in solution.amounts:
             wanted.append((container, resource, (sieve.count - stand.available) * ONE))
-        if isinstance(sieve, CardSieve) and not stand.absent:
-            for name in {str(fate.detail) for fate in sieve.grouped(stand.blocked)} & _SPELLINGS.keys():
-                free = min(getattr(sieve.cards[device].card.free, name) for device in stand.blocked)
+        if isinstance(sieve, CardSieve) and (short := sieve.but_for(Code.INSUFFICIENT_CAPACITY, place.node)):
+            for name in {str(fate.detail) for fate in sieve.grouped(short.blocked)}:
+                free = min(getattr(sieve.cards[device].card.free, name) for device in short.blocked)
                 less = (getattr(sieve.part.each, name) - free) * sieve.count * ONE
                 wanted += [(sieve.part.container, spelling, less) for spelling in _SPELLINGS[name]]
     if place.enough and (lack := study.lack(place.node)) and lack.about in solution.amounts:

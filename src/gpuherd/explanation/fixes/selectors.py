@@ -102,7 +102,7 @@ def change_value(study: Study) -> Iterator[Step]:
 
 
 def drop_clause(study: Study) -> Iterator[Step]:
-    for node, sieve, stand in unmet(study):
+    for node, sieve, stand in unmet(study, Code.SELECTOR_MISMATCH):
         for miss in dict.fromkeys(filter(None, (sieve.standing(device).miss for device in stand.blocked))):
             selector, clause = sieve.clause(miss)
             if selector.source is sieve.want.source:

@@ -1,0 +1,128 @@
+"""Measures `gpuherd why` as a whole process, on a saved cluster of 40,000 simulated devices.
+
+The file is as `kubectl get -o json` writes it: indented, with Nodes, and with a claim and a pod for
+each holder. Every device has its own UUID.
+"""
+
+import argparse
+import json
+import random
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from gpuherd.cli.output import print_table
+
+NODES, PER_NODE = 5000, 8
+DRIVER = "gpu.example.com"
+MODELS = (("A100", "40Gi"), ("A100", "80Gi"), ("H100", "80Gi"), ("L4", "24Gi"))
+ATTRIBUTES, CAPACITY = (f'device.{field}["{DRIVER}"]' for field in ("attributes", "capacity"))
+LARGE = f'{CAPACITY}.memory.compareTo(quantity("80Gi")) >= 0'
+# What the pod asks for, and whether it fits.
+QUESTIONS: dict[str, tuple[str, int, bool]] = {
+    "fits": ("true", 1, True),
+    "all that suit are in use or tainted": (f'{ATTRIBUTES}.model == "H100" && {LARGE}', 1, False),
+    "8 on one node, fragmented": (LARGE, 8, False),
+    "a misspelt attribute": (f'{ATTRIBUTES}.modle == "A100"', 1, False),
+    "one device by its UUID": (f'{ATTRIBUTES}.uuid == "GPU-0"', 1, False),
+    "a pattern on the UUID": (f'{ATTRIBUTES}.uuid.matches("^GPU-0{{8}}")', 1, False),
+}
+
+
+def thing(kind: str, name: str, namespace: str = "", **fields: Any) -> dict[str, Any]:
+    metadata = {"name": name, "creationTimestamp": "2026-01-01T00:00:00Z", "uid": f"{kind}-{name}"}
+    version = "v1" if kind in ("Node", "Pod") else "resource.k8s.io/v1"
+    return {"apiVersion": version, "kind": kind, "metadata": metadata | {"namespace": namespace}, **fields}
+
+
+def claim_and_pod(name: str, expression: str, count: int) -> tuple[dict[str, Any], dict[str, Any]]:
+    exactly = {"deviceClassName": DRIVER, "count": count, "selectors": [{"cel": {"expression": expression}}]}
+    container = {
+        "name": "main",
+        "image": "trainer",
+        "resources": {"requests": {"cpu": "4", "memory": "16Gi"}},
+    }
+    spec = {"containers": [container], "resourceClaims": [{"name": "gpu", "resourceClaimName": name}]}
+    devices = {"requests": [{"name": "gpu", "exactly": exactly}]}
+    return thing("ResourceClaim", name, "ml", spec={"devices": devices}), thing("Pod", name, "ml", spec=spec)
+
+
+def node_objects(number: int, chance: random.Random) -> Iterator[dict[str, Any]]:
+    name, (model, memory) = f"node-{number}", MODELS[number % len(MODELS)]
+    amounts = {"cpu": "96", "memory": "1Ti", "pods": "110"}
+    yield thing("Node", name, status={"allocatable": amounts, "nodeInfo": {"kubeletVersion": "v1.34.3"}})
+    devices: list[dict[str, Any]] = [
+        {
+            "name": f"gpu-{index}",
+            "attributes": {
+                "driverVersion": {"version": "570.86.15"},
+                "index": {"int": index},
+                "model": {"string": model},
+                "numaNode": {"int": index // 4},
+                "resource.kubernetes.io/pciBusID": {"string": f"0000:{index}7:00.0"},
+                "uuid": {"string": f"GPU-{uuid.UUID(int=chance.getrandbits(128))}"},
+            },
+            "capacity": {"memory": {"value": memory}},
+        }
+        for index in range(PER_NODE)
+    ]
+    if number % 100 < len(MODELS):
+        devices.append(devices.pop() | {"taints": [{"key": "example.com/ecc", "effect": "NoSchedule"}]})
+    pool = {"name": name, "generation": 1, "resourceSliceCount": 1}
+    yield thing(
+        "ResourceSlice", name, spec={"driver": DRIVER, "nodeName": name, "pool": pool, "devices": devices}
+    )
+    busy = [one for one in devices if "taints" not in one][
+        : PER_NODE if model == "H100" else chance.randint(2, 6)
+    ]
+    for half, taken in enumerate((busy[::2], busy[1::2])):
+        claim, pod = claim_and_pod(holder := f"job-{number}-{half}", "true", len(taken))
+        results = [{"request": "gpu", "driver": DRIVER, "pool": name, "device": one["name"]} for one in taken]
+        user = {"resource": "pods", "name": holder, "uid": pod["metadata"]["uid"]}
+        yield claim | {"status": {"allocation": {"devices": {"results": results}}, "reservedFor": [user]}}
+        yield pod | {"spec": pod["spec"] | {"nodeName": name}, "status": {"phase": "Running"}}
+
+
+def save(path: Path) -> None:
+    chance, selector = random.Random(1), {"cel": {"expression": f'device.driver == "{DRIVER}"'}}
+    items = [thing("DeviceClass", DRIVER, spec={"selectors": [selector]})]
+    items += (one for number in range(NODES) for one in node_objects(number, chance))
+    for number, (expression, count, _) in enumerate(QUESTIONS.values()):
+        items += claim_and_pod(f"waiting-{number}", expression, count)
+    with path.open("w") as file:
+        json.dump({"apiVersion": "v1", "items": items, "kind": "List"}, file, indent=4)
+
+
+def ask(path: Path, number: int) -> tuple[float, dict[str, Any]]:
+    command = [sys.executable, "-m", "gpuherd", "why", f"pod/waiting-{number}", "-f", str(path), "-o", "json"]
+    began = time.monotonic()
+    output = subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout
+    return time.monotonic() - began, json.loads(output)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=3, help="how often each question is asked")
+    parser.add_argument("--keep", type=Path, help="write the file here, and leave it")
+    options, rows = parser.parse_args(), []
+    with tempfile.TemporaryDirectory() as folder:
+        save(path := options.keep or Path(folder, "cluster.json"))
+        for number, (question, (*_, fits)) in enumerate(QUESTIONS.items()):
+            seconds, answers = zip(*(ask(path, number) for _ in range(options.rounds)), strict=True)
+            if answers[0]["schedulable"] is not fits:
+                raise SystemExit(f"A wrong answer: {answers[0]['verdict']}")
+            times = f"{statistics.median(seconds):.2f} s, {max(seconds):.2f} s"
+            rows.append((question, times, len(answers[0]["fixes"])))
+        megabytes = path.stat().st_size // 10**6
+    print(f"{NODES * PER_NODE} devices, {2 * NODES} running pods, {megabytes} MB of JSON\n")
+    print_table([("THE POD", "MEDIAN, LONGEST", "FIXES FOUND"), *rows, ("Target", "3 s", "")])
+
+
+if __name__ == "__main__":
+    main()
