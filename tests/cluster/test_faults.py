@@ -1,6 +1,5 @@
 """Sick GPUs and their pods, on real kubelets: in each mode, with device taints and without."""
 
-import itertools
 import json
 import secrets
 import signal
@@ -478,21 +477,14 @@ def test_the_kubelet_shows_a_pod_its_gpus_health_and_a_wedge_is_heard(lab, pods)
         ]
 
     set_pools(lab, onFault="Taint")
-    pods.each("told", "dra", "plain")
+    pods.add("told-dra", "dra", claim="gpu")  # 1.34's kubelet looks a claim up by the pod's name for it
+    pods.each("told", "plain")
     places = pods.settle(2)
     pods.fail(places["told-dra"])
     lab.node("plain").fault(places["told-plain"][1], "wedged")
 
     assert wait_health(lab, *places["told-plain"], "Faulty")["fault"]["kind"] == "wedged"
-    deadlines = itertools.count(100_000, -1)
-
-    def shows():
-        """The kubelet of 1.34 may write a new health only along with another change of the pod's status."""
-        patch = json.dumps({"spec": {"activeDeadlineSeconds": next(deadlines)}})
-        pods.kubectl("patch", "pod", "told-dra", f"--patch={patch}")
-        return health("told-dra") == ["Unhealthy"]
-
-    wait_until("the pod to show it", shows)
+    wait_until("the pod to show it", lambda: health("told-dra") == ["Unhealthy"])
 
 
 @gate_on
