@@ -8,10 +8,9 @@ import json
 import os
 import re
 import signal
-import subprocess
-import sys
 import tempfile
 import time
+from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
@@ -22,7 +21,6 @@ from gpuherd.lab.cards import a100, flex_170, mi210
 from gpuherd.lab.image import IMAGE
 from gpuherd.lab.lab import Lab, Plan
 from gpuherd.lab.node import LabNode
-from gpuherd.lab.nvidia import LIBRARIES
 from gpuherd.lab.process import wait_until
 from gpuherd.model.quantity import Quantity
 
@@ -45,14 +43,13 @@ def cpu_seconds(pid: int) -> float:
     return sum(map(int, fields[11:15])) / os.sysconf("SC_CLK_TCK")
 
 
-def nvml_peak(library: Path) -> float:
-    """The child lives for a moment only, so it is run once more and reports its own peak."""
-    script = (
-        "import sys; from gpuherd.host.nvml_child import main; main(sys.argv[1]);"
-        "print(open('/proc/self/status').read().split('VmHWM:')[1].split()[0], file=sys.stderr)"
-    )
-    done = subprocess.run([sys.executable, "-c", script, library], capture_output=True, check=True)
-    return int(done.stderr) * 1024 / 1e6
+def nvml_peak() -> float:
+    """Of the process that waits for NVML's events. This runs one lab at a time."""
+    for command in Path("/proc").glob("[0-9]*/cmdline"):
+        with suppress(OSError):
+            if b"\0gpuherd.host.nvml_watch_child\0" in command.read_bytes():
+                return megabytes(int(command.parent.name), "VmHWM")
+    raise SystemExit("The agent is not watching NVML.")
 
 
 def agent_requests(lab: Lab) -> set[str]:
@@ -106,7 +103,7 @@ def measure(lab: Lab, rest: float, fractional: bool) -> list[str]:
     stored = json.dumps(lab.get("herdnode/bench", "--show-managed-fields"), separators=(",", ":"))
     return [
         f"{megabytes(agent, 'VmHWM'):.1f} MB",
-        f"{nvml_peak(node.root / LIBRARIES / 'libnvidia-ml.so.1'):.1f} MB",
+        f"{nvml_peak():.1f} MB",
         f"{(cpu_seconds(agent) - cpu) / rest:.2%} of a core",
         str(len(agent_requests(lab) - requests)),
         f"{len(stored) / 1000:.1f} KB",

@@ -20,6 +20,7 @@ KUSTOMIZE = ROOT / "deploy/kustomize"
 WHEN = {
     "always": "always",
     "serve": "unless `observeOnly`",
+    "serve+explain": "`explain`, unless `observeOnly`",
     "gpuDevicePlugins": "`gpuDevicePlugins`",
     "serve+gpuDevicePlugins": "`gpuDevicePlugins`, unless `observeOnly`",
     "scheduler": "`scheduler`",

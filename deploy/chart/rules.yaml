@@ -186,6 +186,20 @@ controller:
     resources: [devicetaintrules]
     verbs: [list, watch]
 - kind: ClusterRole
+  when: [serve, explain]
+  why: Say why a pod waits.
+  rule:
+    apiGroups: [resource.k8s.io]
+    resources: [deviceclasses]
+    verbs: [list, watch]
+- kind: ClusterRole
+  when: [serve, explain]
+  why: Say why a pod waits.
+  rule:
+    apiGroups: [resource.k8s.io]
+    resources: [resourceclaimtemplates]
+    verbs: [list, watch]
+- kind: ClusterRole
   when: [serve]
   why: Follow cordons and drains.
   rule:

@@ -9,6 +9,9 @@ imagePullSecrets: []  # as in a pod: [{name: my-registry}]
 # Report GPUs, but offer none and write no Node, whatever the pools say.
 observeOnly: false
 
+# Tell each waiting GPU pod why, in an Event. While one waits, the leader runs a second process.
+explain: true
+
 # The pool `default`. With no nodeSelector it takes the nodes that no other pool selects.
 # Helm never deletes it, since that would withdraw those nodes' GPUs.
 defaultPool:

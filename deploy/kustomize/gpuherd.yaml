@@ -232,6 +232,20 @@ rules:
   - list
   - watch
 - apiGroups:
+  - resource.k8s.io
+  resources:
+  - deviceclasses
+  verbs:
+  - list
+  - watch
+- apiGroups:
+  - resource.k8s.io
+  resources:
+  - resourceclaimtemplates
+  verbs:
+  - list
+  - watch
+- apiGroups:
   - gpuherd.io
   resources:
   - gpucordons

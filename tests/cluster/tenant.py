@@ -6,6 +6,7 @@ import os
 from gpuherd.lab.image import IMAGE
 from gpuherd.lab.nvidia import FACTS
 from gpuherd.lab.process import wait_until
+from tests.helpers import run_json
 
 DRIVER = "gpu.gpuherd.io"
 GPU = f'device.attributes["{DRIVER}"]'
@@ -97,6 +98,11 @@ class Tenant:
     def wait_event(self, pod, reason):
         selector = f"--field-selector=involvedObject.name={pod},reason={reason}"
         return wait_until(f"{reason} on {pod}", lambda: self.get("events", selector)["items"])[-1]["message"]
+
+    def why(self, *arguments, **options):
+        return run_json(
+            "why", *arguments, "-n", self.namespace, "--kubeconfig", self.lab.kubeconfig, **options
+        )
 
     def restart_container(self, pod):
         before = self.containers(pod)

@@ -14,6 +14,7 @@ from gpuherd.model.errors import HerdError
 from tests import dra
 from tests.cluster.cases import Case
 from tests.cluster.trial import Trial
+from tests.expressions import DEVICE, RESULTS
 
 ROUNDS = range(int(os.environ.get("GPUHERD_ROUNDS", "1")))
 COMPARED = {True: 150, False: 50}  # in each round, with DRA's gates on and with the defaults
@@ -63,7 +64,7 @@ def test_the_scheduler_agrees_and_places_the_pods_once_fixed(tmp_path, number, g
     gates = {"DRAConsumableCapacity": gated}
     with Lab.temporary(tmp_path, Plan(nodes={}, kubelets=False, dra_gates=gated, install=False)) as lab:
         trial = Trial(lab)
-        trial.set_up(cases.values())
+        trial.set_up([one for case in cases.values() for one in case.objects])
         stored = trial.stored()
         worlds = {name: [*stored[name], case.pod] for name, case in cases.items()}
         answers = {name: dra.ask(worlds[name], f"pod/{name}", **gates) for name in cases}
@@ -115,3 +116,21 @@ def test_the_scheduler_agrees_and_places_the_pods_once_fixed(tmp_path, number, g
         "fixed": len(fixes),
     }
     record_property("cases", figures)
+
+
+def test_the_scheduler_gives_each_selector_the_result_that_is_written_down(tmp_path):
+    """With admin access, one device serves them all."""
+    results = {f"e{number}": result for number, result in enumerate(RESULTS.values())}
+    claims = [
+        dra.resource_claim(name, dra.request(expression, adminAccess=True))
+        for name, expression in zip(results, RESULTS, strict=True)
+    ]
+    with Lab.temporary(tmp_path, Plan(nodes={}, kubelets=False, install=False)) as lab:
+        trial = Trial(lab)
+        trial.set_up([dra.node("a"), dra.device_class(), dra.resource_slice("a", DEVICE), *claims])
+        trial.create([dra.user(name, name) for name in results])
+        outcomes = settled(trial, results)
+    found = [
+        bool(node) or (None if "CEL runtime error" in words else False) for node, words in outcomes.values()
+    ]
+    assert dict(zip(RESULTS, found, strict=True)) == RESULTS

@@ -108,6 +108,7 @@ def test_only_the_sick_gpus_pods_move_and_the_gpu_comes_back(lab, pods):
         assert any(kinds[node] in text for text in node_events(lab, node, "GpuFault").values())
         listed = listed_gpus(lab)[node, gpu]
         assert (listed["health"], listed["fault"]["kind"], listed["maxShares"]) == ("Faulty", kinds[node], 0)
+    assert f"was evicted by gpuherd: {gpu} has the fault" in pods.why(pod)["verdict"].replace(f"{node}/", "")
     (gpu,) = (gpu for node, gpu in sick.values() if node == "dra")
     if lab.config.gates:
         assert slice_taints(lab, gpu)[FAULT, "NoSchedule"]["value"] == "remap-pending"

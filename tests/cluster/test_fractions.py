@@ -211,10 +211,15 @@ def test_a_pod_that_bypasses_the_extender_is_fitted_and_counted_or_evicted(team)
     team.check({"millicores": 1000})
     team.add(team.make("waits", asking(millicores=500), on="pair"))
     team.wait_refusal("waits", "no GPU has 500 millicores free")
+    answer = team.why("waits")
+    assert "short of millicores, with 400 free where it takes 500" in answer["reasons"][0]["message"]
+    assert answer["fixes"][0]["changes"][0]["name"] in ("first", "direct")
+    assert "InsufficientCapacity" in team.wait_event("waits", "WaitingForGpu")
     team.add(team.make("doomed", asking(millicores=500), nodeName="pair"))
     assert "no GPU has 500 millicores free" in team.wait_event("doomed", "NoGpuFits")
     wait_until("it to be evicted", lambda: "doomed" not in team.names())
     assert not team.report("doomed")
+    assert [one["code"] for one in team.why("doomed")["reasons"]] == ["Evicted", "WrongScheduler"]
 
 
 def test_a_tenant_cannot_write_a_placement_by_any_route(lab, team):

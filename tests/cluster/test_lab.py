@@ -110,6 +110,7 @@ def test_without_root_pods_are_placed_and_the_demo_says_so():
     assert done.returncode == 0, done.stderr
     assert "pods will be placed on GPUs, but not started" in done.stderr
     assert len(re.findall(r"^\w+-half-\d +\d+Gi +gpu-\S+$", done.stdout, re.MULTILINE)) == 6
+    assert re.search("(?s)Pod default/latecomer cannot be placed: .*- Wait for pod default/amd-", done.stdout)
 
 
 @pytest.mark.timeout(900)

@@ -33,6 +33,9 @@ def test_a_gpu_that_is_someone_elses_is_refused(tenant):
     refusal = tenant.wait_event("intruder", "FailedPrepareDynamicResources")
     assert f"{NAME} is already held by claim {tenant.namespace}/owner" in refusal
     assert tenant.containers("intruder") == []
+    answer = tenant.why("pod/intruder")
+    assert (answer["schedulable"], answer["cause"]) == (True, ["PrepareFailed"])
+    assert "is already held by claim" in answer["verdict"]
 
 
 @only("gated")

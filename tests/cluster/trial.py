@@ -34,10 +34,10 @@ class Trial:
         self._probes = 0
         lab.kubectl("label", "namespace", "default", f"{ADMIN_LABEL}=true")
 
-    def set_up(self, cases):
-        """All but their pods. The scheduler starts afterwards, so that it has seen everything."""
+    def set_up(self, objects):
+        """The scheduler starts afterwards, so that it has seen everything."""
         self.scheduler.stop()
-        objects = [dra.node("probe", taints=[_PROBE]), *(one for case in cases for one in case.objects)]
+        objects = [dra.node("probe", taints=[_PROBE]), *objects]
         self.create([one for one in objects if one["kind"] != "Pod"])
         self.create([one for one in objects if one["kind"] == "Pod"])
         holders = {one["metadata"]["name"] for one in objects if one["kind"] == "Pod"}

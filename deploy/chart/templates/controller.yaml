@@ -31,6 +31,9 @@ spec:
         - {{ include "gpuherd.container" $controller | indent 10 | trim }}
           args:
             {{- include "gpuherd.args" $controller | nindent 12 }}
+            {{- if not .Values.explain }}
+            - --no-explain
+            {{- end }}
             {{- if .Values.gpuDevicePlugins.enabled }}
             - --gpu-device-plugins={{ .Values.gpuDevicePlugins.mode }}
             {{- end }}

@@ -1,4 +1,5 @@
 {{- $on := dict "always" true "serve" (not .Values.observeOnly) "gpuDevicePlugins" .Values.gpuDevicePlugins.enabled -}}
+{{- $_ := set $on "explain" .Values.explain -}}
 {{- $_ := set $on "scheduler" .Values.scheduler.enabled -}}
 {{- $_ := set $on "webhook" (and .Values.scheduler.enabled (not (empty .Values.scheduler.namespaces))) -}}
 {{- range $program, $entries := .Files.Get "rules.yaml" | fromYaml }}

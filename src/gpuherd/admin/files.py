@@ -1,7 +1,7 @@
 """The objects in the files that are given to `why`."""
 
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -36,7 +36,7 @@ class Filed(NamedTuple):
         return self._replace(found=replace(self.found, metadata=replace(metadata, namespace=right)))
 
 
-def read_files(paths: Iterable[str]) -> list[Filed]:
+def read_files(paths: Sequence[str]) -> list[Filed]:
     """A folder stands for its manifests, and `-` for standard input."""
     filed = []
     for path in paths:
@@ -49,6 +49,8 @@ def read_files(paths: Iterable[str]) -> list[Filed]:
                 for mistake in () if one.metadata.uid else mistakes(one):
                     raise InputError(f"{name}: {kind} {one.name}: {mistake}")
                 filed.append(Filed(name, kind, one))
+    if paths and not filed:
+        raise InputError(f"{', '.join(paths)}: there is no object in it")
     return filed
 
 

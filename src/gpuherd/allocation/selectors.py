@@ -64,6 +64,7 @@ class Memory:
         self._evaluator = evaluator
         self._clauses: dict[str, list[Clause]] = {}
         self._results: dict[str, dict[Row, Result]] = {}
+        self._refusals: dict[str, str] = {}  # finding one can take seconds
 
     def clauses(self, expression: str) -> list[Clause]:
         if expression not in self._clauses:
@@ -73,7 +74,13 @@ class Memory:
     def results(self, clause: str, rows: Sequence[Row]) -> list[Result]:
         known = self._results.setdefault(clause, {})
         if new := [row for row in dict.fromkeys(rows) if row not in known]:
-            known.update(zip(new, self._evaluator.evaluate(clause, new), strict=True))
+            if clause in self._refusals:
+                raise ExpressionError(self._refusals[clause])
+            try:
+                known.update(zip(new, self._evaluator.evaluate(clause, new), strict=True))
+            except ExpressionError as error:
+                self._refusals[clause] = str(error)
+                raise
         return [known[row] for row in rows]
 
 

@@ -56,6 +56,7 @@ _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 @click.option(
     "--peer-port", type=click.IntRange(0, 65535), default=0, help="Where standbys call the leader; 0 is any."
 )
+@click.option("--explain/--no-explain", default=True, help="Tell each waiting GPU pod why, in an Event.")
 @options.observe_only
 @options.health_address
 @options.cluster
@@ -74,7 +75,10 @@ def controller(namespace: str | None, kubeconfig: str | None, context: str | Non
     namespace = namespace or credentials.access.namespace
     gc.set_threshold(20_000)  # its caches are large and have no cycles, so looking often only costs time
     run_until_stopped(
-        run_controller(Options(namespace, ports=ports, **flags), credentials), uvloop.new_event_loop
+        run_controller(
+            Options(namespace, ports=ports, login=(kubeconfig or "", context or ""), **flags), credentials
+        ),
+        uvloop.new_event_loop,
     )
 
 

@@ -5,19 +5,22 @@ import os
 
 import click
 
+from gpuherd.admin.question import Question, answer
 from gpuherd.cli.get import print_gpus, read_gpus
 from gpuherd.cli.lab import warn_if_no_kubelets
 from gpuherd.cli.output import print_table
 from gpuherd.cli.progress import steps
+from gpuherd.cli.why import print_answer
+from gpuherd.explanation.subjects import Target
 from gpuherd.kube.credentials import Credentials
-from gpuherd.lab.demo import Outcome, requests, run_pods
+from gpuherd.lab.demo import Outcome, ask_for_too_much, requests, run_pods
 from gpuherd.lab.demo_fault import POOL, fail_and_recover
 from gpuherd.lab.lab import Lab, Plan, state_dir
 
 
 @click.command()
 def demo() -> None:
-    """Run pods on whole GPUs and on halves, and move one off a sick GPU.
+    """Run pods on whole GPUs and on halves, say why one waits, and move one off a sick GPU.
 
     The cluster is real and the GPUs are simulated. Nothing is left behind but cached downloads.
 
@@ -32,6 +35,10 @@ def demo() -> None:
         progress(f"Submitting {len(wanted)} pods: for each vendor, a whole GPU and two halves")
         outcomes = run_pods(lab, wanted)
         gpus = asyncio.run(read_gpus(Credentials.find(str(lab.kubeconfig))))
+        progress("Submitting one pod too many")
+        latecomer = ask_for_too_much(lab)
+        explanation = answer(Question(Target("Pod", latecomer), kubeconfig=str(lab.kubeconfig)))
+        lab.kubectl("delete", "pod", latecomer)
         scenes = fail_and_recover(lab, progress)
         progress("Taking the lab down")
 
@@ -40,6 +47,8 @@ def demo() -> None:
     _heading("What each container sees in /dev" if lab.config.kubelets else "Where each pod was placed")
     rows = [("POD", "ASKED FOR", "GPU", "SEES"), *map(_row, outcomes)]
     print_table(row if lab.config.kubelets else row[:3] for row in rows)
+    _heading(f"Why one more pod got none (gpuherd why pod/{latecomer})")
+    print_answer(explanation)
     _heading("What happened when a simulated GPU failed (onFault: Evict)")
     print_table((f"{scene.seconds:4.1f} s", scene.text) for scene in scenes)
     click.echo("\nFor a cluster like this to explore: gpuherd lab up")

@@ -12,6 +12,7 @@ from typing import Any, get_args
 
 from msgspec.structs import replace
 
+from gpuherd.controller.explanations import Explanations
 from gpuherd.controller.extender.server import Ports
 from gpuherd.controller.faults.main import Faults
 from gpuherd.controller.intel_plugins import IntelPlugins
@@ -52,6 +53,8 @@ class Options:
     gpu_device_plugins: Mode | None
     health_address: Address | None
     ports: Ports
+    explain: bool
+    login: tuple[str, str]  # the kubeconfig and the context, if they were given
 
 
 async def run_controller(options: Options, credentials: Credentials) -> None:
@@ -118,9 +121,13 @@ class Controller:
             )
             self._informers += self._slots.informers + self._faults.informers
             identity += self._slots.peer_address and f"@{self._slots.peer_address}"  # where standbys find it
+        self._explanations: Explanations | None = None
+        if options.explain and not options.observe_only:
+            self._explanations = Explanations(client, self._writer, options.login)
         self._election = Election(client, ObjectMeta(name=LEASE_NAME, namespace=options.namespace), identity)
         enabled = permissions.features(
             observe_only=options.observe_only,
+            explain=options.explain,
             gpu_device_plugins=bool(mode),
             scheduler=bool(options.ports.scheduler_address),
             webhook=bool(options.ports.webhook_address),
@@ -166,6 +173,8 @@ class Controller:
             if self._slots and self._faults:
                 tasks.create_task(self._slots.lead())
                 tasks.create_task(self._faults.lead())
+            if self._explanations:
+                tasks.create_task(self._explanations.lead())
             while True:
                 self._class_queue.add(DRIVER)  # an upgrade can bring the API, and no event tells of that
                 await asyncio.sleep(_RECHECK_DRA)

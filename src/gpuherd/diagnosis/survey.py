@@ -44,6 +44,7 @@ class Component:
     def needs(self) -> list[Permission]:
         enabled = permissions.features(
             observe_only=self.has_flag("--observe-only"),
+            explain=not self.has_flag("--no-explain"),
             gpu_device_plugins=self.has_flag("--gpu-device-plugins"),
             scheduler=self.has_flag("--scheduler-address"),
             webhook=self.has_flag("--webhook-address"),

@@ -13,7 +13,7 @@ from gpuherd.allocation.solver import Solution
 from gpuherd.allocation.stock import CounterName
 from gpuherd.allocation.table import Standing
 from gpuherd.explanation.sieve import AVAILABLE, Fate, Sieve, Stage
-from gpuherd.explanation.wording import amount, held_by, one_line
+from gpuherd.explanation.wording import amount, one_line
 from gpuherd.model.dra import ResourceClaim
 from gpuherd.model.quantity import Quantity
 from gpuherd.model.scheduling import Pod
@@ -85,7 +85,7 @@ class DeviceSieve(Sieve):
             case Code.SELECTOR_MISMATCH | Code.SELECTOR_ERROR:
                 return self._rejection(cast(Miss, fate.detail), devices)
             case Code.IN_USE:
-                return f"in use{held_by(map(self.holders, devices))}"
+                return f"in use{self.held_by(devices)}"
             case Code.INSUFFICIENT_CAPACITY if fate.stage == Stage.SUIT:
                 return self._too_small(name, devices)
             case Code.INSUFFICIENT_CAPACITY:
@@ -95,7 +95,7 @@ class DeviceSieve(Sieve):
                 rounded = asked and set(charged) != {asked.shortest}
                 return (
                     f"short of {name}, with {tally(free)} free where it takes {tally(charged)}"
-                    f"{' after rounding' * bool(rounded)}, and shared{held_by(map(self.holders, devices))}"
+                    f"{' after rounding' * bool(rounded)}, and shared{self.held_by(devices)}"
                 )
             case Code.INSUFFICIENT_COUNTERS:
                 return self._short_of_counter(name, devices)
@@ -161,7 +161,7 @@ class DeviceSieve(Sieve):
             if counter := self._short_counter(device):
                 left[amount(self._stock.counters(self._inventory.slice_of[device])[1].get(counter, 0))] += 1
                 needed[amount(dict(self._stock.state(device).counters)[counter])] += 1
-        users = held_by(map(self.holders, devices))
+        users = self.held_by(devices)
         return (
             f"short of the shared counter {name}, with {tally(left)} left where {tally(needed)} is needed"
             f"{f', and the rest is held{users}' * bool(users)}"

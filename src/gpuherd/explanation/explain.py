@@ -47,13 +47,9 @@ def explain(subject: Subject, solver: Solver, *, every_device: bool = False) -> 
         return placed.allocated(title, found, cluster)
     answers = []
     for pod in pods_of(found, cluster):
-        whose = (
-            title
-            if pod is found or not pod.name
-            else f"Pod {pod.key}"
-            if pod.created
-            else f"A pod of {title}"
-        )
+        whose = title
+        if pod.name and pod is not found:
+            whose = f"Pod {pod.key}" if pod.created else f"A pod of {title}"
         answers.append(replace(_of_pod(whose, pod, solver, every_device), subject=title))
     answer = min(answers, key=lambda one: (False, None, True).index(one.schedulable))
     unread = [
@@ -65,9 +61,11 @@ def explain(subject: Subject, solver: Solver, *, every_device: bool = False) -> 
 
 
 def summary(title: str, pod: Pod, solver: Solver) -> Answer:
-    """The verdict and its cause, without the work of finding fixes."""
+    """The verdict and its cause, for the pod's owner: it names no other pod, and no fix is looked for."""
     try:
         study = Study(solver.solve(pod))
+        for sieve in study.sieves:
+            sieve.discreet = True
         return _judged(title, study, {sieve: Sifting(study, sieve) for sieve in study.sieves})
     except (RefusedError, UnknownTypeError) as error:
         return _undecided(title, str(error))
@@ -83,9 +81,8 @@ def _of_pod(title: str, pod: Pod, solver: Solver, every_device: bool) -> Answer:
         siftings = {sieve: Sifting(study, sieve) for sieve in study.sieves}
         answer = _judged(title, study, siftings)
     except (RefusedError, UnknownTypeError) as error:
-        if isinstance(error, RefusedError) and (
-            file := cluster.files.get((error.source.kind, error.source.key))
-        ):
+        file = isinstance(error, RefusedError) and cluster.files.get((error.source.kind, error.source.key))
+        if file:
             raise InputError(f"{file}: {error}") from None
         return _undecided(title, str(error))
     answer = replace(

@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from gpuherd.allocation.codes import Code
+from gpuherd.explanation.wording import holders
 
 
 class Stage(IntEnum):
@@ -68,6 +69,7 @@ class Sieve(ABC):
     kept: str  # what the devices that pass Stage.CLASS are
     count: int
     all = False
+    discreet = False  # for a reader who may not learn of other namespaces' pods
     fates: Sequence[Fate | None]
 
     @abstractmethod
@@ -83,6 +85,11 @@ class Sieve(ABC):
     def holders(self, device: int) -> Iterable[tuple[str, str]]:
         """The kind and the key of each object that would have to go for the device to be idle."""
         return ()
+
+    def held_by(self, devices: Iterable[int]) -> str:
+        """With a space before it, or empty where nobody is named."""
+        names = "" if self.discreet else holders(one for device in devices for one in self.holders(device))
+        return names and f" by {names}"
 
     def fate_of(self, device: int) -> Fate:
         return self.fates[device] or AVAILABLE

@@ -10,7 +10,6 @@ from gpuherd.allocation.nodes import ONE
 from gpuherd.allocation.requests import amounts_of
 from gpuherd.allocation.solver import Solution
 from gpuherd.explanation.sieve import AVAILABLE, Fate, Sieve, Stage
-from gpuherd.explanation.wording import held_by
 from gpuherd.model.quantity import Quantity
 from gpuherd.model.scheduling import Pod
 from gpuherd.model.words import counted, joined, tally
@@ -72,10 +71,10 @@ class CardSieve(Sieve):
                 there = tally(Counter(_shown(card.total if idle else card.free, name) for card in cards))
                 if idle:
                     return f"too small, giving at most {there} of {name} where it asks for {asked}"
-                sharers = held_by(map(self.holders, devices))
+                sharers = self.held_by(devices)
                 return f"short of {name}, with {there} free where it takes {asked}, and shared{sharers}"
             case Code.IN_USE:
-                return f"in use{held_by(map(self.holders, devices))}"
+                return f"in use{self.held_by(devices)}"
         return name
 
     def _fate(self, node: str, card: Card) -> Fate:
@@ -134,7 +133,7 @@ class UnitSieve(Sieve):
         if fate.code != Code.IN_USE:
             return "unhealthy, says their device plugin"
         one_of_each_node = {self.nodes_of(device)[0]: device for device in devices}
-        return f"in use{held_by(map(self.holders, one_of_each_node.values()))}"
+        return f"in use{self.held_by(one_of_each_node.values())}"
 
 
 def _short(stage: Stage, there: Amounts, asked: Amounts) -> Fate:

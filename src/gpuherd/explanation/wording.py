@@ -32,9 +32,3 @@ def holders(objects: Iterable[tuple[str, str]]) -> str:
         for noun, kind in (("pod", Pod.kind), ("claim", ResourceClaim.kind))
     }
     return joined([some_of(noun, names) for noun, names in keys.items() if names])
-
-
-def held_by(of_each_device: Iterable[Iterable[tuple[str, str]]]) -> str:
-    """With a space before it, or empty where nobody is known."""
-    names = holders(one for objects in of_each_device for one in objects)
-    return names and f" by {names}"

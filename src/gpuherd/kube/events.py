@@ -20,17 +20,18 @@ async def tell(
     *,
     warning: bool = True,
     occasion: object = "",
+    gist: str = "",
 ) -> None:
     """The same words on the same `occasion` make the same Event, so a retry adds none.
 
-    A refusal holds nothing up.
+    A `gist` stands for the words in that, where they may vary. A refusal holds nothing up.
     """
     namespace, uid, subject = (
         about.metadata.namespace,
         about.metadata.uid,
         f"{about.kind.lower()} {about.key}",
     )
-    digest = hashlib.sha256(f"{uid} {reason} {message} {occasion}".encode()).hexdigest()[:16]
+    digest = hashlib.sha256(f"{uid} {reason} {gist or message} {occasion}".encode()).hexdigest()[:16]
     now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
     event = Event(
         metadata=ObjectMeta(f"{about.name[:200].rstrip('.-')}.{digest}", namespace or "default"),

@@ -62,6 +62,13 @@ def run_pods(lab: Lab, wanted: list[Request]) -> list[Outcome]:
     return outcomes
 
 
+def ask_for_too_much(lab: Lab) -> str:
+    """Submits a pod that fits nowhere while the others run, and returns its name."""
+    memory = max(card.memory or 0 for card in DEFAULT_NODES["amd"])
+    lab.apply(*_manifests(request := Request("latecomer", "amd", Quantity(memory // 2))))
+    return request.pod
+
+
 def _manifests(request: Request) -> list[dict[str, Any]]:
     gpu = f'device.attributes["{DRIVER}"]'
     exactly: dict[str, Any] = {

@@ -80,6 +80,10 @@ class PodClaim(Record, frozen=True):
     resource_claim_template_name: str = ""
 
 
+class SchedulingGate(Record, frozen=True):
+    name: str
+
+
 class PodSpec(Record, frozen=True):
     node_name: str = ""
     scheduler_name: str = "default-scheduler"
@@ -89,6 +93,7 @@ class PodSpec(Record, frozen=True):
     init_containers: tuple[Container, ...] = ()
     containers: tuple[Container, ...] = ()
     resource_claims: tuple[PodClaim, ...] = ()
+    scheduling_gates: tuple[SchedulingGate, ...] = ()
 
 
 class PodCondition(Record, frozen=True):

@@ -10,14 +10,16 @@ from typing import Literal, NamedTuple
 from gpuherd.model.api import GpuPool, HerdNode
 from gpuherd.model.controls import BREAKER_NAME, GpuBreaker, GpuCordon
 from gpuherd.model.core import DisruptionBudget, Event, Lease, Node, Pod, Secret
-from gpuherd.model.dra import DRIVER, DeviceClass, ResourceClaim, ResourceSlice
+from gpuherd.model.dra import DRIVER, DeviceClass, ResourceClaim, ResourceClaimTemplate, ResourceSlice
 from gpuherd.model.install import CERTIFICATES_SECRET, LEASE_NAME, SCHEDULER_ACCOUNT, Program
 from gpuherd.model.intel import GpuDevicePlugin
 from gpuherd.model.manifests import WebhookConfiguration
 from gpuherd.model.meta import ApiObject
 from gpuherd.model.taints import DeviceTaintRule
 
-Feature = Literal["always", "serve", "gpuDevicePlugins", "serve+gpuDevicePlugins", "scheduler", "webhook"]
+Feature = Literal[
+    "always", "serve", "serve+explain", "gpuDevicePlugins", "serve+gpuDevicePlugins", "scheduler", "webhook"
+]
 
 
 class Permission(NamedTuple):
@@ -80,6 +82,8 @@ RULES: dict[Program, tuple[Rule, ...]] = {
         Rule(ResourceClaim, "patch", "Close a shared claim to new pods while it is emptied.", "serve"),
         Rule(DisruptionBudget, "list", "See if all the pods of a shared claim may go.", "serve"),
         Rule(DeviceTaintRule, "list watch", "Carry out what Kubernetes leaves undone.", "serve"),
+        Rule(DeviceClass, "list watch", "Say why a pod waits.", "serve+explain"),
+        Rule(ResourceClaimTemplate, "list watch", "Say why a pod waits.", "serve+explain"),
         Rule(GpuCordon, "list watch", "Follow cordons and drains.", "serve"),
         Rule(GpuCordon, "patch", "Report their progress.", "serve", subresource="status"),
         Rule(GpuBreaker, "create", "Make the circuit breaker.", "serve"),
@@ -102,11 +106,17 @@ RULES: dict[Program, tuple[Rule, ...]] = {
 
 
 def features(
-    *, observe_only: bool, gpu_device_plugins: bool = False, scheduler: bool = False, webhook: bool = False
+    *,
+    observe_only: bool,
+    explain: bool = True,
+    gpu_device_plugins: bool = False,
+    scheduler: bool = False,
+    webhook: bool = False,
 ) -> set[str]:
     switches = {
         "always": True,
         "serve": not observe_only,
+        "explain": explain,
         "gpuDevicePlugins": gpu_device_plugins,
         "scheduler": scheduler or webhook,
         "webhook": webhook,

@@ -38,16 +38,11 @@ class Affinity(Record, frozen=True):
     node_affinity: NodeAffinity = NodeAffinity()
 
 
-class SchedulingGate(Record, frozen=True):
-    name: str
-
-
 class PodSpec(core.PodSpec, frozen=True):
     service_account_name: str = ""
     node_selector: dict[str, str] = field(default_factory=dict)
     affinity: Affinity = Affinity()
     tolerations: tuple[Toleration, ...] = ()
-    scheduling_gates: tuple[SchedulingGate, ...] = ()
     overhead: dict[str, Written] = field(default_factory=dict)
     resources: core.ContainerResources | None = None  # of the pod as a whole
 

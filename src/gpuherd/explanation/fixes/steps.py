@@ -10,7 +10,7 @@ from gpuherd.allocation.cluster import KINDS
 from gpuherd.allocation.solver import Solver
 from gpuherd.explanation.answer import Change
 from gpuherd.model.codec import from_plain, to_plain
-from gpuherd.model.dra import ClaimStatus, ResourceClaim
+from gpuherd.model.dra import ClaimStatus, ResourceClaim, ResourceClaimTemplate
 from gpuherd.model.meta import ApiObject
 from gpuherd.model.scheduling import Pod
 
@@ -58,17 +58,26 @@ def applied(solver: Solver, pod: Pod, changes: Sequence[Change]) -> tuple[Solver
     changed: dict[tuple[str, str], ApiObject] = {}
     gone: list[ApiObject] = []
     for change in changes:
-        key = change.kind, key_of(change)
-        old = changed.get(key) or getattr(cluster, _FIELDS[change.kind]).get(key[1])
+        its = change.kind, key_of(change)
+        old = changed.get(its) or getattr(cluster, _FIELDS[change.kind]).get(key_of(change))
         if change.delete:
             gone += [old] if old else []
-        elif key == (Pod.kind, pod.key):
+        elif its == (Pod.kind, pod.key):
             pod = from_plain(jsonpatch.apply_patch(to_plain(pod), list(change.patch)), Pod)
         elif old:
-            changed[key] = from_plain(jsonpatch.apply_patch(to_plain(old), list(change.patch)), type(old))
+            changed[its] = from_plain(jsonpatch.apply_patch(to_plain(old), list(change.patch)), type(old))
+    for _, key in (key for key in changed if key[0] == ResourceClaimTemplate.kind):
+        pod = _made_anew(pod, key.partition("/")[2])
     if ended := {(one.namespace, one.name) for one in changes if one.delete and one.kind == Pod.kind}:
         for claim in cluster.claims.values():
             users = claim.status.reserved_for
             if users and all((claim.metadata.namespace, user.name) in ended for user in users):
                 changed[ResourceClaim.kind, claim.key] = replace(claim, status=ClaimStatus())
     return solver.having(list(changed.values()), gone), pod
+
+
+def _made_anew(pod: Pod, template: str) -> Pod:
+    """Without the claims that were made from the template as it was."""
+    stale = {one.name for one in pod.spec.resource_claims if one.resource_claim_template_name == template}
+    kept = tuple(one for one in pod.status.resource_claim_statuses if one.name not in stale)
+    return replace(pod, status=replace(pod.status, resource_claim_statuses=kept))

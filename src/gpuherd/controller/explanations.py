@@ -1,0 +1,142 @@
+"""Telling waiting pods why. The verdicts come from a child, which runs only while a pod waits."""
+
+import asyncio
+import logging
+import sys
+import time
+from collections.abc import Callable
+from contextlib import aclosing
+from typing import NamedTuple
+
+import msgspec
+from msgspec.structs import replace
+
+from gpuherd.kube.client import Client, Selection
+from gpuherd.kube.errors import KubeError
+from gpuherd.kube.events import tell
+from gpuherd.kube.informer import Informer
+from gpuherd.model.codec import decode
+from gpuherd.model.core import Pod, PodSpec
+from gpuherd.model.dra import ResourceClaim
+from gpuherd.model.verdicts import Verdict, waits_for_gpus
+from gpuherd.support.backoff import Backoff
+from gpuherd.support.child import ChildError, lines_from
+from gpuherd.support.tasks import wait_for_event
+
+log = logging.getLogger(__name__)
+
+REASON = "WaitingForGpu"
+SETTLE_SECONDS = 5.0  # most pods are placed sooner. It is also the least time between two Events on one
+EVENTS_PER_SECOND = 2
+_LINGER_SECONDS = 600.0  # a new child has to list the cluster again
+_PATIENCE_SECONDS = 300.0
+_NO_SPEC = PodSpec()
+
+
+class _Told(NamedTuple):
+    cause: str
+    times: int
+    due: float  # when it may be told again
+
+
+class Explanations:
+    def __init__(self, client: Client, writer: Callable[[], Client], login: tuple[str, str]) -> None:
+        self._writer = writer
+        self._command = [sys.executable, "-P", "-m", "gpuherd.explainer", *login]
+        unplaced = Selection(Pod, fields="spec.nodeName=,status.phase=Pending")
+        self._pods = Informer(client, unplaced, self._pod_changed, trim=_trimmed)
+        self._told: dict[str, _Told] = {}  # by the UID of each pod that waits, the oldest first
+        self._untold: dict[str, Verdict] = {}
+        self._claim_causes: dict[str, dict[str, str]] = {}  # by pod, and then by claim
+        self._last_waited = 0.0
+        self._someone_waits = asyncio.Event()
+        self._news = asyncio.Event()
+
+    async def lead(self) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            for work in (self._pods.run(), self._supervise(), self._tell_all()):
+                tasks.create_task(work)
+
+    def _pod_changed(self, pod: Pod) -> None:
+        uid, present = pod.metadata.uid, self._pods.items.get(pod.key)
+        if present and present.metadata.uid == uid:
+            self._told.setdefault(uid, _Told("", 0, time.monotonic() + SETTLE_SECONDS))
+            self._someone_waits.set()
+        else:
+            for known in (self._told, self._untold, self._claim_causes):
+                known.pop(uid, None)
+
+    def _is_needed(self) -> bool:
+        now = time.monotonic()
+        if any(told.times or told.due <= now for told in self._told.values()):
+            self._last_waited = now
+        return bool(self._last_waited) and now < self._last_waited + _LINGER_SECONDS
+
+    async def _supervise(self) -> None:
+        backoff = Backoff(first=10.0, limit=1800.0)
+        while True:
+            while not self._is_needed():
+                await wait_for_event(self._someone_waits, 1.0 if self._told else None)
+            try:
+                await self._listen()
+                backoff.reset()
+            except ChildError as error:
+                log.warning("no pod is told why it waits: %s", error)
+                await asyncio.sleep(backoff.next())
+
+    async def _listen(self) -> None:
+        async with aclosing(lines_from("the explainer", self._command, _PATIENCE_SECONDS)) as lines:
+            async for line in lines:
+                if not self._is_needed():
+                    return
+                try:
+                    verdict = decode(line, Verdict)
+                except msgspec.DecodeError:
+                    if words := line.decode(errors="replace").strip():
+                        log.warning("the explainer: %s", words)
+                    continue
+                told = self._told.get(uid := verdict.pod.uid)
+                if told and verdict.cause not in ("", told.cause):
+                    self._untold[uid] = verdict
+                    self._news.set()
+                else:
+                    self._untold.pop(uid, None)
+        raise ChildError("the explainer has ended")
+
+    async def _tell_all(self) -> None:
+        """Where more is due than the rate allows, a pod's later cause replaces its earlier one."""
+        while True:
+            now = time.monotonic()
+            if uid := next((uid for uid in self._untold if self._told[uid].due <= now), None):
+                verdict = self._untold.pop(uid)
+                try:
+                    await self._tell(verdict)
+                except KubeError as error:
+                    log.warning("pod %s is not told why it waits: %s", verdict.pod.name, error)
+                    if told := self._told.get(uid):
+                        self._told[uid] = told._replace(due=time.monotonic() + SETTLE_SECONDS)
+                        self._untold.setdefault(uid, verdict)
+            else:
+                await wait_for_event(self._news, 1.0 if self._untold else None)
+
+    async def _tell(self, verdict: Verdict) -> None:
+        """Several pods may wait for one claim, which hears each cause once."""
+        uid, cause = verdict.pod.uid, verdict.cause
+        times = self._told[uid].times + 1
+        heard = {
+            claim for causes in self._claim_causes.values() for claim, one in causes.items() if one == cause
+        }
+        claims = (ResourceClaim(metadata=one) for one in verdict.claims if one.uid not in heard)
+        for about in (Pod(metadata=verdict.pod, spec=_NO_SPEC), *claims):
+            try:
+                await tell(self._writer(), about, REASON, verdict.message, occasion=times, gist=cause)
+            finally:
+                await asyncio.sleep(1 / EVENTS_PER_SECOND)
+        if uid in self._told:
+            self._told[uid] = _Told(cause, times, time.monotonic() + SETTLE_SECONDS)
+            self._claim_causes[uid] = {one.uid: cause for one in verdict.claims}
+
+
+def _trimmed(pod: Pod) -> Pod | None:
+    metadata = replace(pod.metadata, labels={}, annotations={}, owner_references=())
+    return Pod(metadata=metadata, spec=_NO_SPEC) if waits_for_gpus(pod) else None

@@ -1,0 +1,137 @@
+"""Solving for each waiting pod whenever the cluster has changed."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Hashable
+from typing import Any
+
+from msgspec.structs import replace
+
+from gpuherd.allocation.asks import asks_of
+from gpuherd.allocation.cluster import Cluster, Scheduler
+from gpuherd.allocation.expressions import Evaluator
+from gpuherd.allocation.selectors import Memory
+from gpuherd.allocation.solver import Solver
+from gpuherd.explanation.answer import Answer
+from gpuherd.explanation.explain import summary
+from gpuherd.explanation.placed import claims_of
+from gpuherd.kube.client import Client, Selection
+from gpuherd.kube.informer import Informer
+from gpuherd.model.api import HerdNode
+from gpuherd.model.codec import encode
+from gpuherd.model.core import UNENDED_PODS, Container
+from gpuherd.model.dra import DeviceClass, ResourceClaim, ResourceClaimTemplate, ResourceSlice
+from gpuherd.model.meta import ApiObject, ObjectMeta
+from gpuherd.model.scheduling import Node, Pod, PodSpec, PodStatus
+from gpuherd.model.taints import RULE_VERSIONS
+from gpuherd.model.verdicts import HEARTBEAT_SECONDS, Verdict, waits_for_gpus
+from gpuherd.model.versions import KubeVersion
+from gpuherd.sharing.demand import WISHES, asks_for_gpus
+from gpuherd.support.tasks import wait_for_event
+
+log = logging.getLogger(__name__)
+
+_RECHECK_SECONDS = 3600.0
+_LEAST_REST = 2.0
+_LONGEST_REST = 60.0  # the controller drops a verdict on a pod that it has yet to hear of
+_REST_FACTOR = 4  # so that it takes a fifth of a core at most
+_PASSES_REMEMBERED = 100  # for the results of CEL
+_DRA = (ResourceSlice, ResourceClaim, ResourceClaimTemplate, DeviceClass, *RULE_VERSIONS)
+
+
+class Explainer:
+    def __init__(self, client: Client, evaluator: Evaluator) -> None:
+        self._client = client
+        self._evaluator = evaluator
+        self._changed = asyncio.Event()
+        self._pods = Informer(client, Selection(Pod, fields=UNENDED_PODS), self._note, trim=_trimmed)
+        self._informers: list[Informer[Any]] = [
+            self._pods,
+            *(Informer(client, Selection(kind), self._note) for kind in (Node, HerdNode)),
+            *(
+                Informer(client, Selection(kind), self._note, recheck_absent=_RECHECK_SECONDS)
+                for kind in _DRA
+            ),
+        ]
+
+    async def run(self) -> None:
+        version = await self._client.version()
+        async with asyncio.TaskGroup() as tasks:
+            for informer in self._informers:
+                tasks.create_task(informer.run())
+            tasks.create_task(_beat())
+            while True:
+                memory = Memory(self._evaluator)
+                for _ in range(_PASSES_REMEMBERED):
+                    await wait_for_event(self._changed, _LONGEST_REST)
+                    while not all(informer.live for informer in self._informers):  # noqa: ASYNC110
+                        await asyncio.sleep(0.2)
+                    began = time.monotonic()
+                    await self._explain_all(version, memory)
+                    await asyncio.sleep(max(_LEAST_REST, _REST_FACTOR * (time.monotonic() - began)))
+
+    def _note(self, _: ApiObject) -> None:
+        self._changed.set()
+
+    async def _explain_all(self, version: KubeVersion, memory: Memory) -> None:
+        if not (waiting := list(filter(waits_for_gpus, self._pods.items.values()))):
+            return
+        cluster = Cluster(version).having(
+            one for informer in self._informers for one in informer.items.values()
+        )
+        solver = Solver(cluster.with_assumed_nodes(), Scheduler.of(cluster), memory)
+        answers: dict[Hashable, Answer] = {}
+        for pod in waiting:
+            try:
+                if (key := _likeness(pod, solver)) not in answers:
+                    answers[key] = summary("", pod, solver)
+            except MemoryError:
+                raise
+            except Exception:  # one strange pod must not silence the others
+                log.exception("pod %s", pod.key)
+                continue
+            cause = ",".join(sorted(answers[key].cause))  # empty if it fits
+            claims = tuple(_named(one) for one in claims_of(pod, cluster) if not one.status.allocation)
+            message = f"Pod {pod.key}{answers[key].verdict} ({cause}; see `gpuherd why`)"
+            print(encode(Verdict(_named(pod), claims, cause, message)).decode(), flush=True)
+            await asyncio.sleep(0)
+
+
+async def _beat() -> None:
+    while True:
+        print(flush=True)
+        await asyncio.sleep(HEARTBEAT_SECONDS)
+
+
+def _likeness(pod: Pod, solver: Solver) -> Hashable:
+    """The pods of one Job need one answer between them."""
+    asks = asks_of(pod, solver.cluster, solver.scheduler)
+    sources = tuple((want.source.kind, want.source.key) for want in asks.wants if not want.resource)
+    wishes = tuple(map(pod.metadata.annotations.get, WISHES))
+    own = pod.key if asks.allocated else ""
+    return encode(pod.spec), sources, wishes, tuple(asks.problems), own
+
+
+def _named(one: ApiObject) -> ObjectMeta:
+    return ObjectMeta(one.name, one.metadata.namespace, one.metadata.uid)
+
+
+def _trimmed(pod: Pod) -> Pod:
+    """Of a pod that is placed, only what it takes of its node counts."""
+
+    def small(containers: tuple[Container, ...]) -> tuple[Container, ...]:
+        return tuple(replace(one, env=()) for one in containers)
+
+    spec = replace(
+        pod.spec, containers=small(pod.spec.containers), init_containers=small(pod.spec.init_containers)
+    )
+    if not spec.node_name:
+        return replace(pod, spec=spec)
+    has_slots = any(map(asks_for_gpus, (*spec.init_containers, *spec.containers)))
+    metadata = replace(_named(pod), resource_version=pod.metadata.resource_version)
+    return Pod(
+        metadata=replace(metadata, annotations=pod.metadata.annotations) if has_slots else metadata,
+        spec=replace(spec, tolerations=(), node_selector={}, affinity=PodSpec().affinity, resource_claims=()),
+        status=PodStatus(phase=pod.status.phase),
+    )

@@ -1,0 +1,25 @@
+"""What the explainer tells the controller, a line of JSON each, and which pods that concerns."""
+
+from gpuherd.model.codec import Record
+from gpuherd.model.core import Pod
+from gpuherd.model.meta import ObjectMeta
+from gpuherd.model.resources import GPU_RESOURCE
+
+HEARTBEAT_SECONDS = 10.0  # it prints an empty line at least this often, unless it is solving
+
+
+class Verdict(Record, frozen=True):
+    pod: ObjectMeta
+    claims: tuple[ObjectMeta, ...]  # those that have no devices yet
+    cause: str
+    message: str
+
+
+def waits_for_gpus(pod: Pod) -> bool:
+    """A pod behind a scheduling gate is not waiting for the scheduler."""
+    spec = pod.spec
+    containers = (*spec.init_containers, *spec.containers)
+    asks = spec.resource_claims or any(
+        GPU_RESOURCE.fullmatch(name) for one in containers for name in one.resources.limits
+    )
+    return bool(asks) and not (spec.node_name or spec.scheduling_gates or pod.ending)
