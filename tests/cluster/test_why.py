@@ -2,6 +2,7 @@
 
 import json
 import re
+import signal
 from datetime import datetime
 
 import pytest
@@ -100,7 +101,7 @@ def test_a_pod_and_its_claim_hear_each_cause_once_even_across_a_restart(lab, ask
     wait_until("an Event on the claim", lambda: asker.told("ResourceClaim", "it"))
     asker.ask("more", request(where=NVIDIA, memory="1Gi"))  # changes the figures, and not the cause
     asker.wait_placed("more")
-    lab.process("controller").stop()
+    lab.process("controller").stop(signal.SIGTERM)
     lab.process("controller").start_again()
     asker.ask("marker", request(memory="100Gi"))
     asker.wait_event("marker", REASON)

@@ -107,25 +107,23 @@ class Explanations:
         """Where more is due than the rate allows, a pod's later cause replaces its earlier one."""
         while True:
             now = time.monotonic()
-            if uid := next((uid for uid in self._untold if self._told[uid].due <= now), None):
-                verdict = self._untold.pop(uid)
-                try:
-                    await self._tell(verdict)
-                except KubeError as error:
-                    log.warning("pod %s is not told why it waits: %s", verdict.pod.name, error)
-                    if told := self._told.get(uid):
-                        self._told[uid] = told._replace(due=time.monotonic() + SETTLE_SECONDS)
-                        self._untold.setdefault(uid, verdict)
-            else:
+            if not (uid := next((uid for uid in self._untold if self._told[uid].due <= now), None)):
                 await wait_for_event(self._news, 1.0 if self._untold else None)
+                continue
+            verdict, before = self._untold.pop(uid), self._told[uid]
+            self._told[uid] = _Told(verdict.cause, before.times + 1, now + SETTLE_SECONDS)
+            try:
+                await self._tell(verdict, before.times + 1)
+            except KubeError as error:
+                log.warning("pod %s is not told why it waits: %s", verdict.pod.name, error)
+                if uid in self._told:
+                    self._told[uid] = before._replace(due=time.monotonic() + SETTLE_SECONDS)
+                    self._untold.setdefault(uid, verdict)
 
-    async def _tell(self, verdict: Verdict) -> None:
+    async def _tell(self, verdict: Verdict, times: int) -> None:
         """Several pods may wait for one claim, which hears each cause once."""
         uid, cause = verdict.pod.uid, verdict.cause
-        times = self._told[uid].times + 1
-        heard = {
-            claim for causes in self._claim_causes.values() for claim, one in causes.items() if one == cause
-        }
+        heard = {claim for of in self._claim_causes.values() for claim, one in of.items() if one == cause}
         claims = (ResourceClaim(metadata=one) for one in verdict.claims if one.uid not in heard)
         for about in (Pod(metadata=verdict.pod, spec=_NO_SPEC), *claims):
             try:
@@ -133,7 +131,6 @@ class Explanations:
             finally:
                 await asyncio.sleep(1 / EVENTS_PER_SECOND)
         if uid in self._told:
-            self._told[uid] = _Told(cause, times, time.monotonic() + SETTLE_SECONDS)
             self._claim_causes[uid] = {one.uid: cause for one in verdict.claims}
 
 
