@@ -59,7 +59,9 @@ def on_chosen_gpus(command: Callable[..., Awaitable[None]]) -> Callable[..., Non
 
 
 def timeout(default: float, text: str) -> Callable[[options.F], options.F]:
-    return click.option("--timeout", "seconds", type=click.FloatRange(0), default=default, help=text)
+    return click.option(
+        "--timeout", "seconds", metavar="TIME", callback=options.seconds, default=f"{default:g}s", help=text
+    )
 
 
 def served(targets: list[Target], reports: dict[str, HerdNode], choice: Choice) -> list[Target]:

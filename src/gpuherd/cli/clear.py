@@ -13,7 +13,7 @@ from gpuherd.model.errors import HerdError
 
 @click.command()
 @on_chosen_gpus
-@timeout(30, "Seconds to wait for the agents; 0 is for good.")
+@timeout(30, "How long to wait for the agents; 0 is for good.")
 async def clear(
     client: Client, choice: Choice, reason: str, dry_run: bool, output: str | None, seconds: float
 ) -> None:

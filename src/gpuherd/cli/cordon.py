@@ -12,7 +12,7 @@ from gpuherd.kube.client import Client
 
 @click.command()
 @on_chosen_gpus
-@timeout(30, "Seconds to wait for it to take effect; 0 is for good.")
+@timeout(30, "How long to wait for it to take effect; 0 is for good.")
 async def cordon(
     client: Client, choice: Choice, reason: str, dry_run: bool, output: str | None, seconds: float
 ) -> None:

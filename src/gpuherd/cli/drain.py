@@ -16,7 +16,7 @@ from gpuherd.model.words import some_of
 
 @click.command()
 @on_chosen_gpus
-@timeout(0, "Seconds to wait for the pods to leave; 0 is for good.")
+@timeout(0, "How long to wait for the pods to leave; 0 is for good.")
 @click.option("--wait/--no-wait", default=True, help="The drain goes on either way.")
 async def drain(
     client: Client, choice: Choice, reason: str, dry_run: bool, output: str | None, seconds: float, wait: bool

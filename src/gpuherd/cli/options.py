@@ -61,6 +61,14 @@ observe_only = click.option(
 )
 
 
+def seconds(_: click.Context, __: click.Parameter, value: str) -> float:
+    """A number of them, or a duration as kubectl takes it."""
+    number = r"[0-9]{1,9}(?:\.[0-9]{1,9})?"
+    if not (found := re.fullmatch(f"(?=.)(?:({number})h)?(?:({number})m)?(?:({number})s?)?", value)):
+        raise click.BadParameter(f"{value!r} is not a time such as 90, 90s or 1h30m")
+    return sum(float(part) * unit for part, unit in zip(found.groups("0"), (3600, 60, 1), strict=True))
+
+
 def cluster(command: F) -> F:
     command = click.option("--context", metavar="NAME", help="The kubeconfig context to use.")(command)
     return click.option("--kubeconfig", metavar="FILE", help="The kubeconfig file to use.")(command)

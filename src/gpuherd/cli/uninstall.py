@@ -23,7 +23,13 @@ _NAMES_SHOWN = 20
 @click.command()
 @click.option("--dry-run", is_flag=True, help="List what would go, and change nothing.")
 @click.option("-y", "--yes", is_flag=True, help="Do not ask. It asks only in a terminal.")
-@click.option("--timeout", type=click.FloatRange(1), default=120, help="Seconds to wait without progress.")
+@click.option(
+    "--timeout",
+    metavar="TIME",
+    callback=options.seconds,
+    default="2m",
+    help="How long to wait without progress.",
+)
 @click.option("--force", is_flag=True, help="Go on past nodes that do not answer, never past allocations.")
 @options.cluster
 def uninstall(
