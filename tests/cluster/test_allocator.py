@@ -26,10 +26,13 @@ def cases_of(number, gated):
     return [Case(seed, gated) for seed in range(first, first + COMPARED[gated] * 6 // 5)]
 
 
-def crashes(objects, name, gates):
-    """None where it depends on the order."""
+def solved(objects, name, gates):
     solver = dra.solver_of(objects, **gates)
-    solution = solver.solve(solver.cluster.pods[f"default/{name}"])
+    return solver.solve(solver.cluster.pods[f"default/{name}"])
+
+
+def crashes(solution):
+    """None where it depends on the order."""
     stops = [solution.outcomes[node] for node in solution.stopping]
     if not any(one.stop.problem.code == Code.SCHEDULER_DEFECT for one in stops):
         return False
@@ -68,7 +71,8 @@ def test_the_scheduler_agrees_and_places_the_pods_once_fixed(tmp_path, number, g
         stored = trial.stored()
         worlds = {name: [*stored[name], case.pod] for name, case in cases.items()}
         answers = {name: dra.ask(worlds[name], f"pod/{name}", **gates) for name in cases}
-        crashing = {name: crashes(worlds[name], name, gates) for name in cases}
+        solutions = {name: solved(worlds[name], name, gates) for name in cases}
+        crashing = {name: crashes(solutions[name]) for name in cases}
         safe = {name: answer for name, answer in answers.items() if crashing[name] is False}
 
         trial.create([cases[name].pod for name in safe])
@@ -77,7 +81,7 @@ def test_the_scheduler_agrees_and_places_the_pods_once_fixed(tmp_path, number, g
         disagreements = [
             (answer.verdict, outcomes[name])
             for name, answer in decided.items()
-            if outcomes[name][0] not in (answer.nodes or [False])
+            if outcomes[name][0] not in (solutions[name].hopeful if answer.schedulable else [False])
         ]
         assert disagreements == []
         verdicts = Counter(answer.schedulable for answer in decided.values())

@@ -144,7 +144,7 @@ def test_constraints_and_counters_are_named_when_they_are_what_blocks():
     match = [{"matchAttribute": f"{dra.DRIVER}/numa"}]
     answer = ask(world(resource_slice("a", *pair), wants=[request(count=2)], constraints=match))
     assert counts(answer) == [("ConstraintUnsatisfied", 1)]
-    assert answer.verdict.endswith("numa is 0 (1) or 1 (1)")
+    assert answer.verdict.endswith("numa is 0 on 1 device, 1 on 1 device")
 
     parts = [
         device(name, consumesCounters=[{"counterSet": "gpu", "counters": {"slices": {"value": size}}}])

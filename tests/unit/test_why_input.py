@@ -103,14 +103,20 @@ def claim_with(**exactly):
         ),
         (claim_with(count=-1), "exactly.count: it must be positive"),
         (claim_with(memory="8GB"), "'8GB' is not a quantity"),
-        (json.dumps(flat(CLAIM, "v1")), "requests[0]: it needs either exactly or firstAvailable"),
+        (json.dumps(flat(CLAIM, "v1")), "requests[0].deviceClassName: it does not belong here"),
+        (claim_with(selector=[]), "exactly.selector: there is no such field, but there is selectors"),
+        (json.dumps(CLAIM | {"kind": "ResourceClaimTemplate"}), "spec.devices: it does not belong here"),
+        (json.dumps(dra.resource_claim("gpu", {"name": "a"})), "it needs either exactly or firstAvailable"),
+        (json.dumps(SLICE | {"kind": "Resourceslice"}), "there is ResourceSlice"),
+        (json.dumps(dra.user("it", resources={"limits": {"a.io/gpu": 0.5}})), "a.io/gpu of container main"),
+        (yaml.safe_dump_all([SLICE, {"a": 1}]), "saved: document 2: "),
         (
             claim_with(selectors=dra.cel("device.driver = 1")),
             "saved: ResourceClaim default/gpu: spec.devices.requests[0].exactly.selectors[0].cel.expression",
         ),
         (json.dumps([*OBJECTS, dra.user("other", "gpu")]), "name one of pod/it, pod/other"),
     ],
-    ids=range(12),
+    ids=range(18),
 )
 def test_bad_input_is_refused_with_its_cause(tmp_path, content, cause):
     with pytest.raises(InputError) as refusal:

@@ -83,19 +83,17 @@ class Asks:
 
 
 def asks_of(pod: Pod, cluster: Cluster, scheduler: Scheduler) -> Asks:
-    asks, seen = Asks(problems=list(_held_back(pod, scheduler))), set()
+    asks = Asks(problems=list(_held_back(pod, scheduler)))
     for entry in pod.spec.resource_claims:
         found = _source(pod, entry, cluster)
         if isinstance(found, Problem):
             asks.problems.append(found)
         elif isinstance(found, ResourceClaimTemplate):
             asks.requests += _requests(pod, entry, found.spec.spec.devices, found, "/spec/spec", scheduler)
-        elif found and found.name not in seen:
-            seen.add(found.name)
-            if found.status.allocation:
-                asks.allocated.append(found)
-            else:
-                asks.requests += _requests(pod, entry, found.spec.devices, found, "/spec", scheduler)
+        elif found and found.status.allocation:
+            asks.allocated.append(found)
+        elif found:  # the scheduler seeks devices twice for a claim that is named twice
+            asks.requests += _requests(pod, entry, found.spec.devices, found, "/spec", scheduler)
     asks.problems += dict.fromkeys(problem for want in asks.wants for problem in _refusals(want, cluster))
     if pod.spec.node_name and asks.requests:
         message = "it has a nodeName, so no scheduler sees it, and nothing else allocates its claims"
@@ -133,9 +131,10 @@ def _source(
             if not name and (why := cluster.unread.get(ResourceClaimTemplate.kind)):
                 return Problem(Code.UNDECIDED, f"its template {template} cannot be read: {why}")
         missing = f"{ResourceClaim.kind} {name}" if name else f"{ResourceClaimTemplate.kind} {template}"
-        return Problem(
-            Code.CLAIM_MISSING, f"there is no {missing} in namespace {namespace}", name or template
-        )
+        other = (cluster.templates if name else cluster.claims).get(f"{namespace}/{name or template}")
+        hint = f", only a {other.kind} of that name" if other else ""
+        message = f"there is no {missing} in namespace {namespace}{hint}"
+        return Problem(Code.CLAIM_MISSING, message, name or template)
     owners = {owner.uid for owner in claim.metadata.owner_references if owner.controller}
     users = {user.uid for user in claim.status.reserved_for}
     joining = claim.status.allocation and pod.metadata.uid not in users

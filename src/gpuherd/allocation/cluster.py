@@ -14,6 +14,7 @@ from gpuherd.model.taints import DeviceTaintRule
 from gpuherd.model.versions import NEWEST, Defect, KubeVersion
 
 DEFAULT_SCHEDULER = "default-scheduler"
+GATES = ("DRAConsumableCapacity", "DRADeviceTaints", "DRADeviceTaintRules", "DRAExtendedResource")
 ANY_NODE = "(any node)"
 
 # Each kind that is read, and the field that holds it by key.
@@ -75,7 +76,7 @@ class Cluster:
         }
         names |= {spec.node_name for spec in specs} | self.herd_nodes.keys()
         nodes = {name: Node(metadata=ObjectMeta(name)) for name in sorted(names - {""}) or [ANY_NODE]}
-        return replace(self, nodes=nodes, unread={Node.kind: "none was found", **self.unread})
+        return replace(self, nodes=nodes, unread={Node.kind: "there is none in the input", **self.unread})
 
 
 class Scheduler(NamedTuple):

@@ -1,14 +1,15 @@
 """The cluster's devices, numbered, and the pools that each node sees them in."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import cached_property
-from itertools import accumulate, pairwise
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cache, cached_property
+from itertools import accumulate, groupby, pairwise
 from typing import NamedTuple
 
 from gpuherd.allocation.codes import Code, Problem
 from gpuherd.model.dra import Device, ResourceSlice, SliceSpec
 from gpuherd.model.scheduling import Node
+from gpuherd.model.selectors import NodeSelector, NodeSelectorTerm
 from gpuherd.model.versions import KubeVersion
 
 _STALE = Problem(Code.STALE_POOL, "the pool has a newer generation")
@@ -41,12 +42,23 @@ class Inventory:
         self._reached: dict[str, list[int]] = defaultdict(list)
         self._slice_nodes: list[Sequence[str]] = []
         self._device_nodes: dict[int, Sequence[str]] = {}  # where they differ within a slice
-        for index, spec in enumerate(self.specs):
-            self.members[spec.driver, spec.pool.name].append(index)
+        self._everywhere = list(nodes)
+        self._selected: dict[NodeSelector, list[str]] = {}
+        self._keys = [(spec.driver, spec.pool.name) for spec in self.specs]
+        self._generations: dict[tuple[str, str], dict[int, list[int]]] = defaultdict(dict)
+        self._with_counters = {
+            key
+            for key, spec in zip(self._keys, self.specs, strict=True)
+            if self._whole and (spec.shared_counters or any(one.consumes_counters for one in spec.devices))
+        }
+        for index, (key, spec) in enumerate(zip(self._keys, self.specs, strict=True)):
+            self.members[key].append(index)
+            self._generations[key].setdefault(spec.pool.generation, []).append(index)
             self._slice_nodes.append(self._reach_of_slice(index))
             for name in self._slice_nodes[index]:
                 self._reached[name].append(index)
-        self.pools = {name: list(self._pools(slices)) for name, slices in self._reached.items()}
+        self._pool, pools = cache(self._make_pool), cache(self._pools)  # nodes that see the same share it
+        self.pools = {name: pools(tuple(slices)) for name, slices in self._reached.items()}
 
     def name_of(self, device: int) -> str:
         return f"{self.specs[self.slice_of[device]].pool.name}/{self.devices[device].name}"
@@ -57,10 +69,11 @@ class Inventory:
     def nodes_of(self, device: int) -> Sequence[str]:
         return self._device_nodes.get(device, self._slice_nodes[self.slice_of[device]])
 
-    def out_of_reach(self, index: int, node: str) -> list[int]:
-        if not self.specs[index].per_device_node_selection:
-            return []
-        return [device for device in self.spans[index] if node not in self._device_nodes[device]]
+    def out_of_reach(self, node: str) -> list[int]:
+        """Those of its slices' devices that are for other nodes."""
+        slices = self._reached.get(node, ()) if self._device_nodes else ()
+        mixed = (index for index in slices if self.specs[index].per_device_node_selection)
+        return [one for index in mixed for one in self.spans[index] if node not in self._device_nodes[one]]
 
     def sharing_counters(self, index: int) -> list[int]:
         """The slices whose devices draw on the same counters as this one's."""
@@ -70,7 +83,9 @@ class Inventory:
     def flaws(self) -> dict[int, Problem]:
         """By device, why no node can use it."""
         flaws: list[Problem | None] = [_STALE if nodes else _NO_NODE for nodes in self._slice_nodes]
-        for pool in (pool for pools in self.pools.values() for pool in pools):
+        for pool in (
+            pool for pools in {id(one): one for one in self.pools.values()}.values() for pool in pools
+        ):
             for index in pool.slices:
                 flaws[index] = None if pool.usable else flaws[index] and pool.flaw
         found = {
@@ -88,41 +103,60 @@ class Inventory:
     def _reach(self, one: SliceSpec | Device) -> Sequence[str]:
         if one.node_name:
             return [one.node_name] if one.node_name in self._nodes else []
-        if selector := one.node_selector:
-            return [
-                name for name, node in self._nodes.items() if selector.matches(name, node.metadata.labels)
+        if not (selector := one.node_selector):
+            return self._everywhere if one.all_nodes else []
+        if selector not in self._selected:
+            names = (name for term in selector.node_selector_terms for name in self._candidates(term))
+            self._selected[selector] = [
+                name
+                for name in dict.fromkeys(names)
+                if selector.matches(name, self._nodes[name].metadata.labels)
             ]
-        return list(self._nodes) if one.all_nodes else []
+        return self._selected[selector]
+
+    def _candidates(self, term: NodeSelectorTerm) -> Iterable[str]:
+        """With a selector on each slice, to try every node would take quadratic time."""
+        for one in (one for one in term.match_fields if one.operator == "In"):
+            return filter(self._nodes.__contains__, one.values)
+        for one in (one for one in term.match_expressions if one.operator == "In"):
+            return (name for value in one.values for name in self._by_label.get((one.key, value), ()))
+        return self._nodes
+
+    @cached_property
+    def _by_label(self) -> dict[tuple[str, str], list[str]]:
+        found = defaultdict(list)
+        for name, node in self._nodes.items():
+            for label in node.metadata.labels.items():
+                found[label].append(name)
+        return found
 
     def _generation_of(self, index: int) -> list[int]:
         spec = self.specs[index]
-        members = self.members[spec.driver, spec.pool.name]
-        return [other for other in members if self.specs[other].pool.generation == spec.pool.generation]
+        return self._generations[spec.driver, spec.pool.name][spec.pool.generation]
 
-    def _pools(self, reached: list[int]) -> Iterator[Pool]:
-        by_pool = defaultdict(list)
-        for index in reached:
-            by_pool[self.specs[index].driver, self.specs[index].pool.name].append(index)
-        for key, slices in by_pool.items():
-            newest = max(self.specs[index].pool.generation for index in slices)
-            slices = [index for index in slices if self.specs[index].pool.generation == newest]
-            name, present = "/".join(key), slices
-            expected = self.specs[slices[0]].pool.resource_slice_count or len(slices)
-            if self._whole and len(slices) != expected:
-                if any(self.specs[other].pool.generation > newest for other in self.members[key]):
-                    continue
-                present = self._generation_of(slices[0])
-            flaw = self._invalidity(name, slices, present)
-            usable = not flaw
-            if len(present) != expected and (self._whole or not flaw):
-                flaw = Problem(
-                    Code.INCOMPLETE_POOL, f"pool {name} has {len(present)} of its {expected} slices"
-                )
-                usable = not self._whole
-            yield Pool(name, tuple(slices), flaw, usable)
+    def _pools(self, reached: tuple[int, ...]) -> list[Pool]:
+        by_pool = groupby(reached, self._keys.__getitem__)
+        return [pool for _, slices in by_pool if (pool := self._pool(tuple(slices)))]
+
+    def _make_pool(self, reached: tuple[int, ...]) -> Pool | None:
+        key, newest = self._keys[reached[0]], max(self.specs[index].pool.generation for index in reached)
+        slices = [index for index in reached if self.specs[index].pool.generation == newest]
+        name, present = "/".join(key), slices
+        expected = self.specs[slices[0]].pool.resource_slice_count or len(slices)
+        if self._whole and len(slices) != expected:
+            if max(self._generations[key]) > newest:
+                return None
+            present = self._generation_of(slices[0])
+        flaw = self._invalidity(name, slices, present)
+        usable = not flaw
+        if len(present) != expected and (self._whole or not flaw):
+            flaw = Problem(Code.INCOMPLETE_POOL, f"pool {name} has {len(present)} of its {expected} slices")
+            usable = not self._whole
+        return Pool(name, tuple(slices), flaw, usable)
 
     def _invalidity(self, name: str, reached: list[int], present: list[int]) -> Problem | None:
-        specs = [self.specs[index] for index in present] if self._whole else []
+        counted = self._whole and self._keys[reached[0]] in self._with_counters
+        specs = [self.specs[index] for index in present] if counted else []
         sets = [one for spec in specs for one in spec.shared_counters]
         known = {(one.name, counter) for one in sets for counter in one.counters}
         for what, names in (

@@ -88,7 +88,8 @@ class Load:
                     )
             elif (name in offered or name not in _CODES) and amounts[name] > self.free(node, name):
                 wanted = f"the pod needs {Quantity.of_nanos(amounts[name]).shortest} of {name}"
-                ever = name in offered and offered[name].nanos >= amounts[name]
-                message = f"{wanted}, which is more than the node has{' free' * ever}"
+                total = offered.get(name, Quantity(0))
+                has = "less than that free" if total.nanos >= amounts[name] else total.shortest
+                message = f"{wanted}, and the node has {has if total.nanos else 'none'}"
                 return Problem(_CODES.get(name, Code.INSUFFICIENT_RESOURCE), message, name)
         return None

@@ -50,6 +50,8 @@ class Outcomes:
         self._version = version
         self._budget = budget
         self._known: dict[Hashable, Outcome] = {}
+        self._numbers: dict[Hashable, int] = {}
+        self._likenesses: dict[tuple[int, ...], int] = {}  # by a pool's slices
         self._has_counters = any(state.counters for state in setting.stock.states)
         standings = setting.table.standings
         self._open = {want: {sort for sort, one in of.items() if one.open} for want, of in standings.items()}
@@ -58,21 +60,27 @@ class Outcomes:
         }
 
     def on(self, node: str, requests: tuple[Choices, ...]) -> Outcome:
-        inventory, stock, table, *_ = self._setting
+        inventory, sort_of = self._setting.inventory, self._setting.table.sort_of
         pools = inventory.pools.get(node, []) if requests else []
-        likeness: list[Hashable] = [requests]
-        sorts, out_of_reach = list[int](), set[int]()
-        for pool in pools:
-            likeness.append(pool.flaw and pool.flaw.code)
+        far = inventory.out_of_reach(node) if requests else []
+        likeness = requests, tuple(map(self._likeness, pools)), tuple(far)
+        if (known := self._known.get(likeness)) is None:
+            spans = (inventory.spans[index] for pool in pools for index in pool.slices)
+            sorts = [sort_of[device] for span in spans for device in span]
+            known = self._known[likeness] = self._work_out(requests, pools, sorts, set(far))
+        return known
+
+    def _likeness(self, pool: Pool) -> int:
+        """Equal for pools that the search cannot tell apart."""
+        if pool.slices not in self._likenesses:
+            inventory, stock, table, *_ = self._setting
+            facts: list[Hashable] = [pool.flaw and pool.flaw.code]
             for index in pool.slices:
                 span = inventory.spans[index]
-                sorts += (own := table.sort_of[span.start : span.stop])
-                out_of_reach.update(far := inventory.out_of_reach(index, node))
                 left = tuple(stock.counters(index)[1].items()) if self._has_counters else ()
-                likeness.append((tuple(own), left, *(device - span.start for device in far)))
-        if (known := self._known.get(key := tuple(likeness))) is None:
-            known = self._known[key] = self._work_out(requests, pools, sorts, out_of_reach)
-        return known
+                facts.append((tuple(table.sort_of[span.start : span.stop]), left))
+            self._likenesses[pool.slices] = self._numbers.setdefault(tuple(facts), len(self._numbers))
+        return self._likenesses[pool.slices]
 
     def _work_out(
         self, requests: Sequence[Choices], pools: list[Pool], sorts: list[int], out_of_reach: set[int]

@@ -4,7 +4,6 @@ from collections import Counter
 from functools import lru_cache
 
 from gpuherd.model.core import ContainerResources
-from gpuherd.model.errors import InputError
 from gpuherd.model.quantity import Quantity, Written
 from gpuherd.model.scheduling import PodSpec
 
@@ -36,12 +35,12 @@ def amounts_of(spec: PodSpec) -> Counter[str]:
 
 def _asked(resources: ContainerResources) -> dict[str, int]:
     """A manifest that the API server has not seen may have limits alone."""
-    return {name: _nanos(name, amount) for name, amount in (resources.limits | resources.requests).items()}
+    return {name: _nanos(amount) for name, amount in (resources.limits | resources.requests).items()}
 
 
 @lru_cache(maxsize=4096)
-def _nanos(name: str, amount: Written) -> int:
+def _nanos(amount: Written) -> int:
     try:
         return Quantity(amount).nanos
-    except ValueError as error:
-        raise InputError(f"a pod's resource {name}: {error}") from None
+    except ValueError:  # the API server lets through larger exponents
+        return Quantity(2**63).nanos

@@ -56,9 +56,12 @@ class Solver:
 
     def solve(self, pod: Pod, steps: int = STEPS) -> "Solution":
         """As the scheduler does, it gives up an allocation that is in the pod's way and serves no other."""
+        if pod.spec.node_name and pod.key in self.cluster.pods:  # it does not compete with itself
+            return self.having([], [pod]).solve(pod, steps)
         solution = Solution(self, pod, steps)
         if solution.verdict is False and (claim := solution.claim_to_give_up()):
-            return self.having([replace(claim, status=ClaimStatus())]).solve(pod, steps)
+            solution = self.having([replace(claim, status=ClaimStatus())]).solve(pod, steps)
+            solution.given_up.append(claim.name)
         return solution
 
     def having(self, objects: list[ApiObject], without: list[ApiObject] | None = None) -> "Solver":
@@ -118,6 +121,7 @@ class Solution:
         self.solver = solver
         self.pod = pod
         self.asks = asks_of(pod, solver.cluster, solver.scheduler)
+        self.given_up: list[str] = []  # claims whose earlier devices it does without
         self.amounts = amounts_of(pod.spec)
         self.demand = Demand(())
         try:

@@ -8,22 +8,28 @@ from typing import Any
 import click
 
 from gpuherd.admin.question import Question, answer
+from gpuherd.allocation.cluster import GATES
 from gpuherd.cli import options
 from gpuherd.cli.output import print_data, print_table, print_wrapped
 from gpuherd.explanation.answer import Answer, Funnel, Row
 from gpuherd.explanation.subjects import Target
 from gpuherd.model.codec import to_plain
 from gpuherd.model.versions import KubeVersion
+from gpuherd.model.words import some
 
 _LOSSES_SHOWN = 5  # in a row, in a funnel
+_FUNNELS_SHOWN = 3
 _NODE_REASONS_SHOWN = 3
 
 
 def _version(_: click.Context, __: click.Parameter, value: str | None) -> KubeVersion | None:
     try:
-        return None if value is None else KubeVersion.parse(value)
+        version = None if value is None else KubeVersion.parse(value)
     except ValueError as error:
         raise click.BadParameter(str(error)) from None
+    if version and version < (1, 31):
+        raise click.BadParameter("it must be 1.31 or later")
+    return version
 
 
 def _gates(_: click.Context, __: click.Parameter, value: str) -> dict[str, bool]:
@@ -31,6 +37,8 @@ def _gates(_: click.Context, __: click.Parameter, value: str) -> dict[str, bool]
     for entry in filter(None, value.split(",")):
         if not (found := re.fullmatch(r"\s*(\w+)=(true|false)\s*", entry)):
             raise click.BadParameter(f"{entry!r} is not NAME=true or NAME=false")
+        if found[1] not in GATES:
+            raise click.BadParameter(f"{found[1]} is none of those that matter: {', '.join(GATES)}")
         gates[found[1]] = found[2] == "true"
     return gates
 
@@ -94,13 +102,19 @@ def why(target: tuple[str, ...], output: str | None, **given: Any) -> None:
 
 def print_answer(found: Answer, *, whole: bool = False) -> None:
     print_wrapped(found.verdict.rstrip(".") + ".")
+    alike: dict[Funnel, list[str]] = {}
     for funnel in found.funnels:
-        _print_funnel(funnel, whole)
-    others = [one.message for one in found.reasons if not one.request and one.message not in found.verdict]
+        alike.setdefault(Funnel("", funnel.asks, funnel.rows), []).append(funnel.request)
+    tightest = sorted(alike, key=lambda one: bool(one.rows[-1].count))
+    for funnel in alike if whole else tightest[:_FUNNELS_SHOWN]:
+        _print_funnel(funnel, alike[funnel], whole)
+    others = [one.message for one in found.reasons if not one.request and one.code not in found.cause]
+    others += ["other requests, which --devices lists"] * (len(alike) > _FUNNELS_SHOWN and not whole)
     _print_section("Also:", _shortened(list(dict.fromkeys(others)), None if whole else _NODE_REASONS_SHOWN))
-    if miss := found.nearest_miss:
+    if (miss := found.nearest_miss) and not all(one in found.verdict for one in miss.obstacles):
         _print_section(f"The nearest miss is node {miss.node}:", list(miss.obstacles))
-    _print_section("With any one of these it fits:", [fix.message for fix in found.fixes])
+    heading = "It fits with any one of these:" if len(found.fixes) > 1 else "It fits with this:"
+    _print_section(heading, [fix.message for fix in found.fixes])
     if found.notes:
         click.echo()
     for note in found.notes:
@@ -111,9 +125,11 @@ def print_answer(found: Answer, *, whole: bool = False) -> None:
         print_table([("REQUEST", "DEVICE", "CODE", "MESSAGE"), *rows])
 
 
-def _print_funnel(funnel: Funnel, whole: bool) -> None:
+def _print_funnel(funnel: Funnel, requests: list[str], whole: bool) -> None:
     click.echo()
-    print_wrapped(f"Request {funnel.request} asks for {funnel.asks}:")
+    print_wrapped(
+        f"{'Each of the requests' if requests[1:] else 'Request'} {some(requests)} asks for {funnel.asks}:"
+    )
     width = len(str(funnel.rows[0].count)) + 3
     for lost, run in groupby(funnel.rows, lambda row: bool(row.code)):
         rows = list(run)

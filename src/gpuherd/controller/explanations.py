@@ -127,7 +127,9 @@ class Explanations:
         claims = (ResourceClaim(metadata=one) for one in verdict.claims if one.uid not in heard)
         for about in (Pod(metadata=verdict.pod, spec=_NO_SPEC), *claims):
             try:
-                await tell(self._writer(), about, REASON, verdict.message, occasion=times, gist=cause)
+                await tell(
+                    self._writer(), about, REASON, verdict.message, occasion=times, gist=cause, insist=True
+                )
             finally:
                 await asyncio.sleep(1 / EVENTS_PER_SECOND)
         if uid in self._told:

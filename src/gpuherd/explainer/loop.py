@@ -16,6 +16,7 @@ from gpuherd.allocation.solver import Solver
 from gpuherd.explanation.answer import Answer
 from gpuherd.explanation.explain import summary
 from gpuherd.explanation.placed import claims_of
+from gpuherd.explanation.wording import one_line
 from gpuherd.kube.client import Client, Selection
 from gpuherd.kube.informer import Informer
 from gpuherd.model.api import HerdNode
@@ -37,6 +38,8 @@ _LEAST_REST = 2.0
 _LONGEST_REST = 60.0  # the controller drops a verdict on a pod that it has yet to hear of
 _REST_FACTOR = 4  # so that it takes a fifth of a core at most
 _PASSES_REMEMBERED = 100  # for the results of CEL
+_LONGEST_VERDICT = 800
+_MOST_CLAIMS = 4  # that are told, for one pod
 _DRA = (ResourceSlice, ResourceClaim, ResourceClaimTemplate, DeviceClass, *RULE_VERSIONS)
 
 
@@ -93,8 +96,9 @@ class Explainer:
                 continue
             cause = ",".join(sorted(answers[key].cause))  # empty if it fits
             claims = tuple(_named(one) for one in claims_of(pod, cluster) if not one.status.allocation)
-            message = f"Pod {pod.key}{answers[key].verdict} ({cause}; see `gpuherd why`)"
-            print(encode(Verdict(_named(pod), claims, cause, message)).decode(), flush=True)
+            verdict = one_line(f"Pod {pod.key}{answers[key].verdict}", _LONGEST_VERDICT)
+            message = f"{verdict} ({cause}; see `gpuherd why`)"
+            print(encode(Verdict(_named(pod), claims[:_MOST_CLAIMS], cause, message)).decode(), flush=True)
             await asyncio.sleep(0)
 
 

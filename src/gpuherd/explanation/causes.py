@@ -1,7 +1,7 @@
 """The one cause that a verdict names."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from gpuherd.allocation.asks import Rule
@@ -14,7 +14,7 @@ from gpuherd.explanation.sieve import Sieve, Stage
 from gpuherd.explanation.study import Need, Place, Study
 from gpuherd.explanation.wording import one_line
 from gpuherd.model.versions import Defect
-from gpuherd.model.words import are, counted, joined, some, some_of, tally
+from gpuherd.model.words import are, counted, joined, some, some_of
 
 _BRIEFLY = {
     Code.IN_USE: "in use",
@@ -169,7 +169,8 @@ def _shortfall(need: Need, siftings: Mapping[Sieve, Sifting], usable: list[Place
         len(sifting.available) > most
     )
     message = f"{needs}, and none has more than {most} available{scattered}"
-    return Cause((Code.TOO_FEW_DEVICES,), message, spread)
+    taken = dict.fromkeys(loss.code for loss in sifting.at(Stage.STATE) if not loss.by_node)
+    return Cause((Code.TOO_FEW_DEVICES, *taken), message, spread)
 
 
 def _taken(losses: list[Loss], suitable: int, sieve: Sieve) -> Cause:
@@ -197,8 +198,13 @@ def _clash(study: Study, ready: list[Place]) -> Cause:
     rules = list(dict.fromkeys(rule for want in solution.asks.wants for rule in want.rules))
     counters = Code.INSUFFICIENT_COUNTERS
     every: list[Rule | Code] = [*rules, counters]
-    for ignored in filter(None, (*([one] for one in every), every[:-1], every)):
-        outcomes = solution.outcomes_ignoring(frozenset(ignored), nodes)
+    for node in (node for node in nodes if solution.outcomes[node].stop):
+        if lack := study.lack(node):  # which keeps the scheduler from what would stop it
+            return Cause((lack.code,), f"on node {node}, {lack.message}")
+    sound = solution.solver.without(solution.solver.scheduler.defects).solve(solution.pod)
+    suspects = list(filter(None, (*([one] for one in every), every[:-1], every)))
+    for judge, ignored in ((judge, one) for judge in (solution, sound) for one in suspects):
+        outcomes = judge.outcomes_ignoring(frozenset(_alike(ignored, judge)), nodes)
         if freed := [node for node in nodes if outcomes[node].may_fit]:
             blamed = [one for one in ignored if isinstance(one, Rule)]
             there = f"there are enough devices on {some_of('node', freed)}, but"
@@ -209,10 +215,16 @@ def _clash(study: Study, ready: list[Place]) -> Cause:
             broken = joined([str(rule) for rule in blamed])
             message = f"{there} they do not satisfy {broken}: on {freed[0]}, {values}"
             return Cause((Code.CONSTRAINT_UNSATISFIED,), message, len(freed))
-    message = (
-        f"on {some_of('node', nodes)} each request would fit alone, but they compete for the same devices"
-    )
+    message = f"on {some_of('node', nodes)} there are devices for each request, but not for all of it at once"
     return Cause((Code.TOO_FEW_DEVICES,), message, len(nodes))
+
+
+def _alike(ignored: list[Rule | Code], solution: Solution) -> Iterator[Rule | Code]:
+    """Each solution has Rules of its own."""
+    places = {(one.source.key, one.pointer) for one in ignored if isinstance(one, Rule)}
+    yield from (one for one in ignored if isinstance(one, Code))
+    for want in solution.asks.wants:
+        yield from (rule for rule in want.rules if (rule.source.key, rule.pointer) in places)
 
 
 def _values(study: Study, rule: Rule, node: str) -> str:
@@ -226,4 +238,5 @@ def _values(study: Study, rule: Rule, node: str) -> str:
     }
     values = (study.solution.table.value(rule, device) for device in sorted(devices))
     counts = Counter(str(one[1]) if one else "absent" for one in values)
-    return f"{rule.attribute.rpartition('/')[2]} is {tally(counts)}"
+    groups = [f"{value} on {counted(count, 'device')}" for value, count in counts.most_common()]
+    return f"{rule.attribute.rpartition('/')[2]} is {some(groups)}"

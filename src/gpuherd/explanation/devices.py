@@ -122,7 +122,7 @@ class DeviceSieve(Sieve):
             gap = _gap(self.most(device, name), amounts.get(name))
             return Fate(Stage.STATE, Code.INSUFFICIENT_CAPACITY, name, gap + further)
         if standing.taints:
-            return Fate(Stage.STATE, Code.TAINTED, tuple(one.taint for one in standing.taints))
+            return Fate(Stage.STATE, Code.TAINTED, tuple(one.taint.key for one in standing.taints))
         return AVAILABLE
 
     def _short_counter(self, device: int) -> CounterName | None:
@@ -136,7 +136,7 @@ class DeviceSieve(Sieve):
         _, clause = self.clause(miss)
         text = f"`{one_line(clause.text)}`{' of the class' * (miss.selector < self._class_selectors)}"
         if miss.error:
-            return f'unreadable by {text}, which fails with "{miss.error}"'
+            return f'rejected by {text}, which fails with "{miss.error}"'
         compared = []
         for read in (read for read in clause.reads if read.name or not read.domain):
             values = Counter(map(self._solver.selectors.facts(read).__getitem__, devices))
@@ -171,7 +171,7 @@ class DeviceSieve(Sieve):
         origins: dict[str, dict[str, None]] = {}
         for taint, origin in (one for device in devices for one in self.standing(device).taints):
             origins.setdefault(f"{taint}:{taint.effect}", {})[origin] = None
-        return f"tainted {joined([f'{taint} by {some(list(of), 2)}' for taint, of in origins.items()])}"
+        return f"tainted {some([f'{taint} by {some(list(of), 2)}' for taint, of in origins.items()], 2)}"
 
 
 def _gap(there: int, asked: Quantity | None) -> float:
@@ -180,5 +180,6 @@ def _gap(there: int, asked: Quantity | None) -> float:
 
 def _shown(facts: tuple[Fact, ...]) -> str:
     for _, _, kind, value in facts:
-        return f'"{value}"' if kind == "string" else str(value).lower() if kind == "bool" else str(value)
+        written = {"string": f'"{value}"', "bool": str(value).lower(), "int": f"the number {value}"}
+        return written.get(kind, str(value))
     return "absent"

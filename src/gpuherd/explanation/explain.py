@@ -1,40 +1,30 @@
 """Putting an answer together."""
 
-from collections import Counter
-from collections.abc import Iterator
 
 from msgspec.structs import replace
 
+from gpuherd.allocation.asks import asks_of
 from gpuherd.allocation.cluster import ANY_NODE
 from gpuherd.allocation.codes import Code
-from gpuherd.allocation.nodes import NOT_CHECKED
 from gpuherd.allocation.selectors import RefusedError, UnknownTypeError
-from gpuherd.allocation.solver import Solution, Solver
+from gpuherd.allocation.solver import Solver
 from gpuherd.explanation import placed
-from gpuherd.explanation.answer import Answer, Reason
+from gpuherd.explanation.answer import Answer, Change, Reason
 from gpuherd.explanation.causes import cause_of
 from gpuherd.explanation.fixes.search import fixes_for
 from gpuherd.explanation.funnel import Sifting, nearest_miss, node_reasons
+from gpuherd.explanation.notes import blind_spots, notes_on, warnings_on
 from gpuherd.explanation.sieve import Sieve
+from gpuherd.explanation.slots import UnitSieve
 from gpuherd.explanation.study import Study
-from gpuherd.explanation.subjects import Subject, asks_for_devices, pods_of
-from gpuherd.model.api import HerdNode
+from gpuherd.explanation.subjects import Subject, pods_of
 from gpuherd.model.dra import ResourceClaim
 from gpuherd.model.errors import InputError
-from gpuherd.model.install import SCHEDULER_NAME
 from gpuherd.model.scheduling import Node, Pod
 from gpuherd.model.taints import DeviceTaintRule
-from gpuherd.model.versions import NEWEST, Defect
 from gpuherd.model.words import some_of
 
-# What goes unseen if a kind could not be read.
-_BLIND_SPOTS = {
-    Node.kind: "node selectors, node taints, CPU and memory are not checked",
-    Pod.kind: "what other pods take of CPU, memory and device plugins is not counted",
-    DeviceTaintRule.kind: "their taints are not seen",
-    HerdNode.kind: "fractional pools are judged by their totals alone",
-    "Event": "evictions and failures to start may be missed",
-}
+_MOST_FOR_A_SUMMARY = 1_000_000  # alternatives times devices and nodes, for each of which it takes memory
 
 
 def explain(subject: Subject, solver: Solver, *, every_device: bool = False) -> Answer:
@@ -45,23 +35,37 @@ def explain(subject: Subject, solver: Solver, *, every_device: bool = False) -> 
         raise InputError(f"pod {subject.key} no longer exists, and no Event says that it was evicted")
     if isinstance(found, ResourceClaim) and found.status.allocation:
         return placed.allocated(title, found, cluster)
-    answers = []
-    for pod in pods_of(found, cluster):
-        whose = title
-        if pod.name and pod is not found:
-            whose = f"Pod {pod.key}" if pod.created else f"A pod of {title}"
-        answers.append(replace(_of_pod(whose, pod, solver, every_device), subject=title))
-    answer = min(answers, key=lambda one: (False, None, True).index(one.schedulable))
-    unread = [
-        f"{kind}s could not be read ({why}), so {_BLIND_SPOTS[kind]}."
-        for kind, why in cluster.unread.items()
-        if kind in _BLIND_SPOTS
-    ]
-    return replace(answer, notes=(*answer.notes, *unread))
+    pods, answers = pods_of(found, cluster), []
+    for path, pod in pods.items():
+        whose = title if pod is found or not pod.name else f"Pod {pod.key}"
+        if path:
+            whose = f"A pod of {title}" + f" ({path[1:].replace('/', '.')})" * (len(pods) > 1)
+        answer = _of_pod(whose, pod, solver, every_device)
+        answers.append(_for_template(answer, subject.kind, path) if path else answer)
+    answer, *others = sorted(answers, key=lambda one: (False, None, True).index(one.schedulable))
+    also = (f"{one.verdict}." for one in others if not one.schedulable)
+    return replace(answer, subject=title, notes=(*also, *answer.notes, *blind_spots(cluster)))
+
+
+def _for_template(answer: Answer, kind: str, path: str) -> Answer:
+    def moved(change: Change) -> Change:
+        if change.kind != Pod.kind or change.delete:
+            return change
+        patch = (
+            {**one, **{key: path + one[key] for key in one.keys() & {"path", "from"}}} for one in change.patch
+        )
+        return replace(change, kind=kind, patch=tuple(patch))
+
+    return replace(
+        answer, fixes=tuple(replace(fix, changes=tuple(map(moved, fix.changes))) for fix in answer.fixes)
+    )
 
 
 def summary(title: str, pod: Pod, solver: Solver) -> Answer:
     """The verdict and its cause, for the pod's owner: it names no other pod, and no fix is looked for."""
+    alternatives = len(asks_of(pod, solver.cluster, solver.scheduler).wants)
+    if alternatives * (len(solver.inventory.devices) + len(solver.cluster.nodes)) > _MOST_FOR_A_SUMMARY:
+        return _undecided(title, "it has too many requests to be explained here")
     try:
         study = Study(solver.solve(pod))
         for sieve in study.sieves:
@@ -75,7 +79,7 @@ def _of_pod(title: str, pod: Pod, solver: Solver, every_device: bool) -> Answer:
     cluster = solver.cluster
     waits = not pod.ending and any(not claim.status.allocation for claim in placed.claims_of(pod, cluster))
     if pod.spec.node_name and pod.created and not (waits and pod.status.phase != "Running"):
-        return placed.after_placing(title, pod, cluster)
+        return placed.after_placing(title, pod, solver)
     try:
         study = Study(solution := solver.solve(pod))
         siftings = {sieve: Sifting(study, sieve) for sieve in study.sieves}
@@ -89,17 +93,18 @@ def _of_pod(title: str, pod: Pod, solver: Solver, every_device: bool) -> Answer:
         answer,
         funnels=tuple(sifting.funnel() for sifting in siftings.values()),
         devices=tuple(row for one in siftings.values() if every_device for row in one.listing()),
-        notes=tuple(_notes(solution)),
+        notes=tuple(notes_on(study)),
     )
     if solution.verdict:
         return answer
     reasons = [reason for sifting in siftings.values() for reason in sifting.reasons()] + node_reasons(study)
-    known = {reason.code for reason in reasons if reason.code == Code.SELECTOR_ERROR}
+    known, fixes = {reason.code for reason in reasons if reason.request}, tuple(fixes_for(study))
     return replace(
         answer,
         reasons=(*(one for one in answer.reasons if one.code not in known), *reasons),
         nearest_miss=nearest_miss(study),
-        fixes=tuple(fixes_for(study)),
+        fixes=fixes,
+        notes=(*warnings_on(fixes, solver.scheduler), *answer.notes),
     )
 
 
@@ -113,6 +118,10 @@ def _judged(title: str, study: Study, siftings: dict[Sieve, Sifting]) -> Answer:
         verdict = f"{title} can be {done} on {some_of('node', nodes) if nodes else 'any node'}"
         return Answer(subject=title, schedulable=True, verdict=verdict, nodes=tuple(nodes))
     cause = cause_of(study, siftings)
+    if Node.kind in solution.solver.cluster.unread and _needs_nodes(study):
+        return _undecided(
+            title, f"that depends on the Nodes, and {solution.solver.cluster.unread[Node.kind]}"
+        )
     reasons = [Reason(problem.code, 1, problem.message) for problem in solution.asks.problems]
     reasons += [Reason(code, cause.nodes, cause.message) for code in cause.codes if cause.nodes]
     verdict = (
@@ -127,6 +136,14 @@ def _judged(title: str, study: Study, siftings: dict[Sieve, Sifting]) -> Answer:
     )
 
 
+def _needs_nodes(study: Study) -> bool:
+    """Only Nodes tell what a device plugin offers, and which of them a slice's selector means."""
+    return any(
+        isinstance(sieve, UnitSieve) or any(fate.code == Code.UNREACHABLE for fate in sieve.groups)
+        for sieve in study.sieves
+    )
+
+
 def _undecided(title: str, why: str) -> Answer:
     return Answer(
         subject=title,
@@ -135,25 +152,3 @@ def _undecided(title: str, why: str) -> Answer:
         cause=(Code.UNDECIDED,),
         reasons=(Reason(Code.UNDECIDED, 1, why),),
     )
-
-
-def _notes(solution: Solution) -> Iterator[str]:
-    pod, scheduler = solution.pod, solution.solver.scheduler
-    name, condition = pod.spec.scheduler_name, pod.condition("PodScheduled")
-    if not asks_for_devices(pod):
-        yield "It asks for no device: it has no resourceClaims and no extended resource."
-    if name not in scheduler.names and not pod.created:
-        yield f"No pod shows that a scheduler named {name} is running."
-    if solution.demand.needs_placing and SCHEDULER_NAME in scheduler.names and name != SCHEDULER_NAME:
-        yield f"It goes to {name}, not {SCHEDULER_NAME}. Without the extender, that sees only nodes' totals."
-    if solution.verdict:
-        picks = solution.outcomes[solution.nodes[0]].picks or []
-        if max(Counter((pick.want, pick.device) for pick in picks).values(), default=0) > 1:
-            defect = Defect.REPEATS_SHARED_DEVICE.value
-            yield f"It may get one device twice: kube-scheduler {scheduler.version} {defect}."
-        if condition and condition.status == "False":
-            yield f"The scheduler last said: {condition.message}"
-    if solution.outcomes and pod.name:
-        yield f"Not checked: {NOT_CHECKED}."
-    if solution.asks.wants and scheduler.version is NEWEST:
-        yield "Without Nodes or --kubernetes-version, the scheduler is taken to have no defects."

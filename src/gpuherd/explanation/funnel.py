@@ -54,7 +54,7 @@ class Sifting:
             if fate.code
         ]
         return losses + [
-            Loss(Stage.STATE, problem.code, devices, f"on a node where {problem.message}", by_node=True)
+            Loss(Stage.STATE, problem.code, devices, f"ruled out, since {problem.message}", by_node=True)
             for problem, devices in self._ruled_out.items()
         ]
 
@@ -121,18 +121,23 @@ def node_reasons(study: Study) -> list[Reason]:
 
 
 def nearest_miss(study: Study) -> Miss | None:
-    """No node is near that has nothing of a class that the pod needs."""
+    """No node is near that has nothing of any class that the pod needs."""
     place = next(iter(study.places), None)
-    if not place or any(stand.absent == sieve.count or not sieve.in_class for sieve, stand in place.stands):
+    empty = (
+        [stand.absent == sieve.count or not sieve.in_class for sieve, stand in place.stands] if place else []
+    )
+    if not place or (empty and all(empty)):
         return None
     obstacles = []
     for sieve, stand in place.stands:
         which = f" for {sieve.label}" * (len(study.sieves) > 1)
         for fate, devices in sieve.grouped(stand.blocked).items():
-            names = some([sieve.name_of(device).removeprefix(f"{place.node}/") for device in devices])
+            names = sieve.names_on(place.node, devices)
             verb = "is" if len(devices) == 1 else "are"
             obstacles.append(f"{names}{which} {verb} {sieve.describe(fate, devices)}")
-        if stand.absent:
+        if stand.absent == sieve.count:
+            obstacles.append(f"it has no {sieve.noun}{which}")
+        elif stand.absent:
             has = counted(sieve.count - stand.absent, sieve.noun)
             obstacles.append(f"it has only {has}{which}, of the {sieve.count} that are needed")
     lack = study.lack(place.node) if place.enough else study.solution.shortage(place.node)

@@ -1,13 +1,19 @@
 """Pods that the scheduler is done with: placed, failed to start, or evicted."""
 
+import re
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
+
+from msgspec.structs import replace
 
 from gpuherd.allocation.cluster import Cluster
 from gpuherd.allocation.codes import Code
+from gpuherd.allocation.selectors import RefusedError
+from gpuherd.allocation.solver import Solver
 from gpuherd.explanation.answer import Answer, Reason
 from gpuherd.explanation.wording import one_line
 from gpuherd.model.core import Event
-from gpuherd.model.dra import ResourceClaim
+from gpuherd.model.dra import AllocatedDevice, ResourceClaim
 from gpuherd.model.install import SCHEDULER_NAME
 from gpuherd.model.scheduling import Pod
 from gpuherd.model.words import some, some_of
@@ -23,6 +29,7 @@ _EVICTORS = {
     "Evicted": "its kubelet",
     "TaintManagerEviction": "Kubernetes, for a NoExecute taint on its node",
 }
+_ADMISSION = re.compile(r"OutOf.+|.*(Admission|Affinity|Alignment).*|Node(Name|Ports|Shutdown)")
 _START_FAILURES = ("FailedPrepareDynamicResources", "Failed")
 _START_ERRORS = ("PreStartHookError", "CreateContainerError", "CreateContainerConfigError")
 # By a piece of the kubelet's message.
@@ -62,29 +69,32 @@ def eviction(subject: str, events: Iterable[Event], pod: Pod | None = None) -> A
     )
 
 
-def after_placing(subject: str, pod: Pod, cluster: Cluster) -> Answer:
-    events, node, status = events_of(cluster, pod.key, pod.metadata.uid), pod.spec.node_name, pod.status
-    if pod.ending and (answer := eviction(subject, events, pod)):
-        return answer
-    placed = f"{subject} is placed on node {node}"
-    if status.phase == "Failed" and status.reason:
-        code, words = Code.REJECTED, f"{status.reason}: {status.message}"
-        outcome = "its kubelet has turned it away"
-    elif words := next(_start_failures(pod, events), ""):
-        code, outcome = Code.PREPARE_FAILED, "it has failed to start there"
-    else:
-        devices = [f"{one.pool}/{one.device}" for claim in claims_of(pod, cluster) for one in claim.results]
-        state = ", and has ended" if pod.ended else f", with {some_of('device', devices)}" * bool(devices)
-        return Answer(subject=subject, schedulable=True, verdict=placed + state, nodes=(node,))
-    words = one_line(words, _LONGEST)
+def after_placing(subject: str, pod: Pod, solver: Solver) -> Answer:
+    cluster, node, status = solver.cluster, pod.spec.node_name, pod.status
+    events, mark = events_of(cluster, pod.key, pod.metadata.uid), pod.condition("DisruptionTarget")
+    results = [result for claim in claims_of(pod, cluster) for result in claim.results]
+    notes = tuple(_taints_on(results, solver))
+    if (pod.ending or (mark and mark.status == "True")) and (answer := eviction(subject, events, pod)):
+        return replace(answer, notes=notes)
+    verdict, code, words = f"{subject} is placed on node {node}", None, ""
+    if status.phase == "Failed" and _ADMISSION.fullmatch(status.reason):
+        code, words = Code.REJECTED, one_line(f"{status.reason}: {status.message}", _LONGEST)
+        verdict += f", but its kubelet has turned it away: {words}"
+    elif words := one_line(next(_start_failures(pod, events), ""), _LONGEST):
+        code = Code.PREPARE_FAILED
+        verdict += f", but it has failed to start there: {words}"
+    elif pod.ended:
+        verdict += f", and has ended ({status.reason or status.phase})"
+    elif results:
+        verdict += f", with {some_of('device', [f'{one.pool}/{one.device}' for one in results])}"
     return Answer(
         subject=subject,
         schedulable=True,
-        verdict=f"{placed}, but {outcome}: {words}",
-        cause=(code,),
+        verdict=verdict,
+        cause=(code,) if code else (),
         nodes=(node,),
-        reasons=(Reason(code, 1, words),),
-        notes=tuple({hint: None for piece, hint in _HINTS.items() if piece in words}),
+        reasons=(Reason(code, 1, words),) if code else (),
+        notes=(*(hint for piece, hint in _HINTS.items() if piece in words), *notes),
     )
 
 
@@ -123,10 +133,24 @@ def _evictions(events: Iterable[Event], pod: Pod | None) -> Iterator[Reason]:
 
 
 def _start_failures(pod: Pod, events: Iterable[Event]) -> Iterator[str]:
-    """An Event outlives its cause, so it counts only while the pod has yet to run."""
-    for container in (*pod.status.init_container_statuses, *pod.status.container_statuses):
-        if (waiting := container.state.waiting) and waiting.reason in _START_ERRORS:
+    """An Event outlives its cause, so it counts only until a container has started."""
+    states = [one.state for one in (*pod.status.init_container_statuses, *pod.status.container_statuses)]
+    for waiting in (state.waiting for state in states):
+        if waiting and waiting.reason in _START_ERRORS:
             yield waiting.message or waiting.reason
-    for event in events if pod.status.phase in ("", "Pending") else ():
+    started = any(state.running is not None or state.terminated is not None for state in states)
+    for event in events if pod.status.phase in ("", "Pending") and not started else ():
         if event.reason in _START_FAILURES:
             yield event.message
+
+
+def _taints_on(results: Iterable[AllocatedDevice], solver: Solver) -> Iterator[str]:
+    for result in results:
+        inventory = solver.inventory
+        for index in inventory.members.get((result.driver, result.pool), ()):
+            for device in (
+                one for one in inventory.spans[index] if inventory.devices[one].name == result.device
+            ):
+                with suppress(RefusedError):  # of some rule's selector
+                    taints = solver.stock.state(device).taints
+                    yield from (f"Its device {inventory.name_of(device)} is tainted {one}." for one in taints)

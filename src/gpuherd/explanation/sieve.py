@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from gpuherd.allocation.codes import Code
 from gpuherd.explanation.wording import holders
+from gpuherd.model.words import some
 
 
 class Stage(IntEnum):
@@ -34,6 +35,7 @@ class Fate(NamedTuple):
 
 AVAILABLE = Fate(Stage.NONE)
 ABSENT = 8  # the distance of a device that a node does not have
+_MOST_OF_A_LOT = 128  # so that many nodes do not each sort the many devices that they share
 _SPOILERS = (Code.IN_USE, Code.TAINTED, Code.INSUFFICIENT_COUNTERS)
 _AWKWARD = (Code.TAINTED, Code.SELECTOR_MISMATCH, Code.INVALID_POOL, Code.INCOMPLETE_POOL, Code.STALE_POOL)
 
@@ -82,6 +84,9 @@ class Sieve(ABC):
     def describe(self, fate: Fate, devices: list[int]) -> str:
         """Words that can follow "they are"."""
 
+    def names_on(self, node: str, devices: list[int]) -> str:
+        return some([self.name_of(device).removeprefix(f"{node}/") for device in devices])
+
     def holders(self, device: int) -> Iterable[tuple[str, str]]:
         """The kind and the key of each object that would have to go for the device to be idle."""
         return ()
@@ -114,8 +119,10 @@ class Sieve(ABC):
     def others_on(self, node: str) -> list[int]:
         """The devices of the class that a node reaches, and that are not available. The nearest is first."""
         lots = self._lots.get(node, ())
-        others = [device for lot in lots for device in lot.others]
-        return sorted(others, key=self._distances.__getitem__) if len(lots) > 1 else others
+        if len(lots) == 1:
+            return lots[0].others
+        others = (device for lot in lots for device in lot.others[:_MOST_OF_A_LOT])
+        return sorted(others, key=self._distances.__getitem__)
 
     def on(self, node: str) -> Stand:
         if node not in self._stands:

@@ -1,30 +1,43 @@
 """The sieves of what device plugins offer: gpuherd's GPUs, and the mere counts of any other plugin."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from operator import ge
 from typing import NamedTuple
 
+from gpuherd.allocation.cluster import Cluster
 from gpuherd.allocation.codes import Code
 from gpuherd.allocation.nodes import ONE
-from gpuherd.allocation.requests import amounts_of
+from gpuherd.allocation.requests import amounts_of, is_extended
 from gpuherd.allocation.solver import Solution
 from gpuherd.explanation.sieve import AVAILABLE, Fate, Sieve, Stage
 from gpuherd.model.quantity import Quantity
-from gpuherd.model.scheduling import Pod
+from gpuherd.model.resources import AMOUNTS
+from gpuherd.model.scheduling import Node, Pod
 from gpuherd.model.words import counted, joined, tally
 from gpuherd.sharing.books import Ledger, closed_to
 from gpuherd.sharing.demand import Amounts, Part
 from gpuherd.sharing.fit import describe
 from gpuherd.sharing.room import Card
 
-_MOST_UNITS = 1024  # a resource of which a node has more is an amount, and no count of devices
+_MOST_ON_A_NODE = 512
+_MOST_IN_ALL = 200_000
 
 
 class Shelved(NamedTuple):
     nodes: list[str]  # its one node, as a list that the node's cards share
     ledger: Ledger
     card: Card
+
+
+def is_countable(resource: str, solution: Solution) -> bool:
+    """Whether it stands for devices. One of which nodes have very many is an amount."""
+    if not is_extended(resource) or resource in AMOUNTS:
+        return False
+    cluster = solution.solver.cluster
+    others = (node for name, node in cluster.nodes.items() if not _is_ours(cluster, name, resource))
+    counts = [_units(node, resource) for node in others]
+    return max(counts, default=0) <= _MOST_ON_A_NODE and sum(counts) <= _MOST_IN_ALL
 
 
 def cards_of(solution: Solution) -> list[Shelved]:
@@ -103,7 +116,7 @@ class UnitSieve(Sieve):
     noun = "device"
     kept = "on offer"
 
-    def __init__(self, solution: Solution, resource: str, skipped: Mapping[str, object]) -> None:
+    def __init__(self, solution: Solution, resource: str) -> None:
         self.label, self.count = resource, -(-solution.amounts[resource] // ONE)
         self.asks = f"{self.count} from a device plugin"
         self._load = solution.solver.load
@@ -111,8 +124,7 @@ class UnitSieve(Sieve):
         self.fates = fates = list[Fate | None]()
         for name, node in solution.solver.cluster.nodes.items():
             offered = int(node.status.allocatable.get(resource, Quantity(0)))
-            there = max(int(node.status.capacity.get(resource, Quantity(0))), offered)
-            if name not in skipped and 0 < there <= _MOST_UNITS:
+            if (there := _units(node, resource)) and not _is_ours(solution.solver.cluster, name, resource):
                 free, nodes = max(self._load.free(node, resource) // ONE, 0), [name]
                 fates += [Fate(Stage.STATE, Code.IN_USE, gap=1.0)] * (offered - free) + [AVAILABLE] * free
                 fates += [Fate(Stage.STATE, Code.INSUFFICIENT_RESOURCE)] * (there - offered)
@@ -121,6 +133,9 @@ class UnitSieve(Sieve):
     def name_of(self, device: int) -> str:
         nodes, number = self._units[device]
         return f"{nodes[0]}/{number + 1}"
+
+    def names_on(self, node: str, devices: list[int]) -> str:
+        return str(len(devices))
 
     def nodes_of(self, device: int) -> Sequence[str]:
         return self._units[device][0]
@@ -134,6 +149,15 @@ class UnitSieve(Sieve):
             return "unhealthy, says their device plugin"
         one_of_each_node = {self.nodes_of(device)[0]: device for device in devices}
         return f"in use{self.held_by(one_of_each_node.values())}"
+
+
+def _units(node: Node, resource: str) -> int:
+    return max(int(one.get(resource, Quantity(0))) for one in (node.status.capacity, node.status.allocatable))
+
+
+def _is_ours(cluster: Cluster, node: str, resource: str) -> bool:
+    report = cluster.herd_nodes.get(node)
+    return bool(report and any(gpu.resource == resource for gpu in report.status.gpus))
 
 
 def _short(stage: Stage, there: Amounts, asked: Amounts) -> Fate:

@@ -6,12 +6,10 @@ from functools import cache, cached_property
 from typing import NamedTuple
 
 from gpuherd.allocation.codes import Code, Problem
-from gpuherd.allocation.requests import is_extended
 from gpuherd.allocation.solver import Solution
 from gpuherd.explanation.devices import DeviceSieve
 from gpuherd.explanation.sieve import Sieve, Stand
-from gpuherd.explanation.slots import CardSieve, UnitSieve, cards_of
-from gpuherd.model.resources import AMOUNTS
+from gpuherd.explanation.slots import CardSieve, UnitSieve, cards_of, is_countable
 
 _BARRED = 2.5  # in the measure of `Fate.distance`
 _CROWDED = 1.0
@@ -48,11 +46,10 @@ class Study:
             key = choices[0].label if choices[0].resource else choices
             needs[key] += (DeviceSieve(solution, want) for want in choices)
         cards = cards_of(solution) if solution.demand.parts else []
-        for resource in (name for name in solution.amounts if is_extended(name) and name not in AMOUNTS):
+        for resource in (name for name in solution.amounts if is_countable(name, solution)):
             parts = [part for part in solution.demand.parts if part.resource == resource and cards]
             ours = [CardSieve(solution, part, cards) for part in parts]
-            served = {one.nodes[0]: None for one in cards if one.card.gpu.resource == resource}
-            others = UnitSieve(solution, resource, served)
+            others = UnitSieve(solution, resource)
             labels = [want.label for want in solution.asks.wants if want.resource == resource]
             for sieve in ours:
                 needs[sieve.label].append(sieve)

@@ -3,11 +3,9 @@
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from msgspec import ValidationError
-
 from gpuherd.allocation.cluster import Cluster
 from gpuherd.allocation.requests import is_extended
-from gpuherd.explanation.placed import claims_of, events_of
+from gpuherd.explanation.placed import claims_of
 from gpuherd.model.codec import from_plain
 from gpuherd.model.core import PodClaim
 from gpuherd.model.dra import ResourceClaim, ResourceClaimTemplate
@@ -15,6 +13,7 @@ from gpuherd.model.errors import InputError
 from gpuherd.model.meta import ApiObject, ObjectMeta
 from gpuherd.model.scheduling import WORKLOADS, Pod, PodSpec, Workload
 from gpuherd.model.taints import Toleration
+from gpuherd.model.validation import mistakes
 from gpuherd.model.words import some
 
 _SHORT_NAMES = {
@@ -78,9 +77,10 @@ def find(
     elsewhere = [one for one in named if not strict and (one.kind, one.key) in cluster.files]
     if len(found := [one for one in named if one.key == key] or elsewhere) == 1:
         return found[0]
-    about = {(one.involved_object.kind, one.involved_object.name) for one in cluster.events.values()}
-    if not named and target.kind == Pod.kind and target in about and events_of(cluster, key):
-        return Subject(Pod.kind, key, None)
+    about = (one.involved_object for one in cluster.events.values())
+    gone = {one.namespace for one in about if (one.kind, one.name) == (Pod.kind, target.name) == target}
+    if not named and (namespace in gone or (len(gone) == 1 and not strict)):
+        return Subject(Pod.kind, key if namespace in gone else f"{gone.pop()}/{target.name}", None)
     if others := [one.key.partition("/")[0] for one in named]:
         raise InputError(f"{target} is not in namespace {namespace}, but in {some(others)}; choose with -n")
     raise InputError(f"there is no {target} in namespace {namespace}")
@@ -89,6 +89,11 @@ def find(
 def choose(namespace: str, cluster: Cluster, workloads: Sequence[Subject]) -> Subject:
     """With no name given: the files' one manifest, or else the one pod that waits."""
     subjects = [one for one in _subjects(cluster, workloads) if one.found and _waits(one.found)]
+    if not any(one.kind == Pod.kind for one in subjects):
+        stuck = (
+            one for one in cluster.pods.values() if one.status.phase == "Pending" and asks_for_devices(one)
+        )
+        subjects += (Subject(Pod.kind, one.key, one) for one in stuck)
     given = [one for one in subjects if (one.kind, one.key) in cluster.files]
     new = [one for one in given if one.found and not one.found.metadata.uid]
     pool = (
@@ -110,31 +115,35 @@ def choose(namespace: str, cluster: Cluster, workloads: Sequence[Subject]) -> Su
     raise InputError(f"{place} waits for devices; name a pod or a claim")
 
 
-def pods_of(subject: ApiObject, cluster: Cluster) -> list[Pod]:
-    """Those whose fate is the subject's. Where none waits, they are made up."""
+def pods_of(subject: ApiObject, cluster: Cluster) -> dict[str, Pod]:
+    """Those whose fate is the subject's. Where none waits, they are made up.
+
+    One that is made from a workload's template has the pointer to that as its key.
+    """
     if isinstance(subject, Pod):
-        return [subject]
+        return {"": subject}
     namespace = subject.metadata.namespace
     waiting = [pod for pod in cluster.pods.values() if pod.metadata.namespace == namespace and _waits(pod)]
     if isinstance(subject, Workload):
-        made = list(_templates(subject))
+        made = dict(_templates(subject))
         if not made:
             raise InputError(f"{subject.key} has no pod template")
-        made = [pod for pod in made if asks_for_devices(pod)] or made
-        labels = [pod.metadata.labels.items() for pod in made if pod.metadata.labels and subject.metadata.uid]
+        made = {path: pod for path, pod in made.items() if asks_for_devices(pod)} or made
+        labels = [pod.metadata.labels.items() for pod in made.values() if subject.metadata.uid]
         own = [
             pod
             for pod in waiting
-            if pod.name.startswith(subject.name) and any(one <= pod.metadata.labels.items() for one in labels)
+            if pod.name.startswith(subject.name)
+            and any(one and one <= pod.metadata.labels.items() for one in labels)
         ]
-        return own[:1] or made
+        return {"": own[0]} if own else made
     if users := [pod for pod in waiting if any(claim is subject for claim in claims_of(pod, cluster))]:
-        return users[:1]
+        return {"": users[0]}
     names = (subject.name, "") if isinstance(subject, ResourceClaim) else ("", subject.name)
     spec = PodSpec(
         resource_claims=(PodClaim(subject.name, *names),), tolerations=(Toleration(operator="Exists"),)
     )
-    return [Pod(metadata=ObjectMeta("", namespace), spec=spec)]
+    return {"": Pod(metadata=ObjectMeta("", namespace), spec=spec)}
 
 
 def _subjects(cluster: Cluster, workloads: Sequence[Subject]) -> Iterator[Subject]:
@@ -147,22 +156,25 @@ def _waits(one: ApiObject) -> bool:
     if isinstance(one, Pod):
         return not (one.spec.node_name and one.created) and not one.ending and asks_for_devices(one)
     if isinstance(one, Workload):
-        return any(map(asks_for_devices, _templates(one)))
+        return any(asks_for_devices(pod) for _, pod in _templates(one))
     return not (isinstance(one, ResourceClaim) and one.status.allocation)
 
 
-def _templates(workload: Workload) -> Iterator[Pod]:
-    def within(value: Any, path: str) -> Iterator[Pod]:
+def _templates(workload: Workload) -> Iterator[tuple[str, Pod]]:
+    def within(value: Any, path: str) -> Iterator[tuple[str, Pod]]:
         if isinstance(value, dict) and isinstance(value.get("spec"), dict) and "containers" in value["spec"]:
             given = value["metadata"] if isinstance(value.get("metadata"), dict) else {}
             metadata = {key: given[key] for key in ("labels", "annotations") if key in given}
             metadata |= {"name": workload.name, "namespace": workload.metadata.namespace}
             try:
-                yield from_plain({"metadata": metadata, "spec": value["spec"]}, Pod)
-            except ValidationError as error:
-                raise InputError(f"{workload.key}: {str(error).replace('`$', f'`{path}')}") from None
+                pod = from_plain({"metadata": metadata, "spec": value["spec"]}, Pod)
+                for mistake in mistakes(pod):
+                    raise ValueError(mistake)
+            except ValueError as error:
+                raise InputError(f"{workload.key}: in {path[1:].replace('/', '.')}: {error}") from None
+            yield path, pod
         elif isinstance(value, dict | list):
             for key, one in value.items() if isinstance(value, dict) else enumerate(value):
-                yield from within(one, f"{path}.{key}")
+                yield from within(one, f"{path}/{key}")
 
-    return within(workload.spec, "spec")
+    return within(workload.spec, "/spec")

@@ -21,10 +21,12 @@ async def tell(
     warning: bool = True,
     occasion: object = "",
     gist: str = "",
+    insist: bool = False,
 ) -> None:
     """The same words on the same `occasion` make the same Event, so a retry adds none.
 
-    A `gist` stands for the words in that, where they may vary. A refusal holds nothing up.
+    A `gist` stands for the words in that, where they may vary. A refusal holds nothing up,
+    but with `insist`, one that may pass is raised.
     """
     namespace, uid, subject = (
         about.metadata.namespace,
@@ -48,5 +50,7 @@ async def tell(
         await client.create(event)
         log.info("%s: %s", subject, message)
     except ApiError as error:
+        if insist and not (error.outdated or error.refused):
+            raise
         if not error.outdated:
             log.warning("%s: %s; and no Event says so: %s", subject, message, error)

@@ -146,8 +146,9 @@ class Alternative(Record, frozen=True):
     tolerations: tuple[Toleration, ...] = ()
     device_class_name: str = ""
     selectors: tuple[Selector, ...] = ()
-    allocation_mode: str = ""  # ExactCount if empty, or All
-    count: int = 0  # 1 if 0
+    # The API server's defaults, so that a manifest equals what was stored from it.
+    allocation_mode: str = "ExactCount"  # or All
+    count: int = 1
     admin_access: bool = False
     capacity: CapacityRequests | None = None
 

@@ -32,7 +32,8 @@ def upgrade(api_version: str, kind: str, found: dict[str, Any]) -> None:
     elif api_version in _FLAT and kind in _CLAIM_SPECS:
         for request in _at(found, *_CLAIM_SPECS[kind], "devices", "requests"):
             if "firstAvailable" not in request:
-                request.setdefault("exactly", {key: one for key, one in request.items() if key != "name"})
+                moved = {key: request.pop(key) for key in list(request) if key not in ("name", "exactly")}
+                request.setdefault("exactly", moved)
 
 
 def _upgrade_classic(kind: str, found: dict[str, Any]) -> None:
@@ -40,6 +41,7 @@ def _upgrade_classic(kind: str, found: dict[str, Any]) -> None:
         raise ValueError(f"{_CLASSIC} ended with Kubernetes 1.30, and only its claims can be read")
     for spec in _at(found, *_CLAIM_SPECS[kind]):
         exactly = {"deviceClassName": spec.get("resourceClassName", "")}
+        spec.clear()
         spec["devices"] = {"requests": [{"name": "device", "exactly": exactly}]}
     for metadata in _at(found, "metadata"):
         metadata["annotations"] = {CLASSIC_ANNOTATION: ""}

@@ -59,6 +59,8 @@ class Waiting(Record, frozen=True):
 
 class ContainerState(Record, frozen=True):
     waiting: Waiting | None = None
+    running: Record | None = None
+    terminated: Record | None = None
 
 
 class ContainerStatus(Record, frozen=True):

@@ -1,9 +1,20 @@
-"""What the API server would refuse in a claim's manifest, where reading on would give a wrong answer."""
+"""What the API server would refuse in a manifest, where reading on would give a wrong answer."""
 
 from collections.abc import Iterator
+from difflib import get_close_matches
+from typing import Any
+
+from msgspec import inspect
 
 from gpuherd.model.dra import MAX_RESULTS, ClaimSpec, ResourceClaim, ResourceClaimTemplate
 from gpuherd.model.meta import ApiObject
+from gpuherd.model.quantity import Quantity
+from gpuherd.model.scheduling import Pod
+
+_CLAIM_FIELDS = (
+    *("adminAccess", "allocationMode", "capacity", "cel", "constraints", "count", "deviceClassName"),
+    *("devices", "exactly", "expression", "firstAvailable", "requests", "selectors", "spec", "tolerations"),
+)
 
 
 def mistakes(found: ApiObject) -> Iterator[str]:
@@ -12,6 +23,42 @@ def mistakes(found: ApiObject) -> Iterator[str]:
         yield from _in_claim(found.spec, "spec.devices")
     elif isinstance(found, ResourceClaimTemplate):
         yield from _in_claim(found.spec.spec, "spec.spec.devices")
+    elif isinstance(found, Pod):
+        yield from _in_pod(found)
+
+
+def stray_fields(plain: dict[str, Any], shape: type[ApiObject]) -> Iterator[str]:
+    """Of a claim or a template: misspelt or misplaced ones. One that is like no other may just be new."""
+
+    def within(value: Any, expected: inspect.Type, path: str) -> Iterator[str]:
+        if isinstance(expected, inspect.UnionType):
+            yield from within(value, expected.types[0], path)
+        elif isinstance(expected, inspect.VarTupleType) and isinstance(value, list):
+            for index, one in enumerate(value):
+                yield from within(one, expected.item_type, f"{path}[{index}]")
+        elif isinstance(expected, inspect.StructType) and isinstance(value, dict):
+            fields = {field.encode_name: field.type for field in expected.fields}
+            for key, one in value.items():
+                if key in fields:
+                    yield from within(one, fields[key], f"{path}.{key}")
+                elif key in _CLAIM_FIELDS:
+                    yield f"{path}.{key}: it does not belong here, beside {', '.join(fields)}"[1:]
+                elif meant := get_close_matches(key, fields, 1, 0.8):
+                    yield f"{path}.{key}: there is no such field, but there is {meant[0]}"[1:]
+
+    return within({"spec": plain.get("spec")}, inspect.type_info(shape), "")
+
+
+def _in_pod(pod: Pod) -> Iterator[str]:
+    for container in (*pod.spec.init_containers, *pod.spec.containers):
+        for name, written in (*container.resources.requests.items(), *container.resources.limits.items()):
+            try:
+                if (amount := Quantity(written)).nanos < 0 or (
+                    "/" in name and amount != Quantity(int(amount))
+                ):
+                    raise ValueError(f"it cannot be {written}")
+            except ValueError as error:
+                yield f"{name} of container {container.name}: {error}"
 
 
 def _in_claim(spec: ClaimSpec, root: str) -> Iterator[str]:
@@ -31,7 +78,7 @@ def _in_claim(spec: ClaimSpec, root: str) -> Iterator[str]:
                 yield f"{place}.deviceClassName: it is missing"
             if one.allocation_mode not in ("", "ExactCount", "All"):
                 yield f"{place}.allocationMode: it must be ExactCount or All"
-            if one.count < 0 or (one.count and one.allocation_mode == "All"):
+            if one.count < 0 or (one.count > 1 and one.allocation_mode == "All"):
                 yield f"{place}.count: it must be positive, and absent in mode All"
     for index, constraint in enumerate(spec.devices.constraints):
         at = f"{root}.constraints[{index}]"

@@ -71,6 +71,11 @@ class KubeVersion(NamedTuple):
         return self >= (1, 35)
 
     @property
+    def evicts_tolerating_pods(self) -> bool:
+        """Whether a device's NoExecute taint deletes its pods, whatever they tolerate."""
+        return self < (1, 35)
+
+    @property
     def has_implicit_resources(self) -> bool:
         """Whether any class can be asked for as `deviceclass.resource.kubernetes.io/NAME`."""
         return self >= (1, 35)

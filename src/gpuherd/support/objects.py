@@ -9,9 +9,11 @@ from typing import Any
 import msgspec
 
 from gpuherd.model.codec import Record, decode, from_plain
+from gpuherd.model.dra import ResourceClaim, ResourceClaimTemplate
 from gpuherd.model.meta import ApiObject
 from gpuherd.model.older import is_older, upgrade
 from gpuherd.model.scheduling import WORKLOADS, Workload
+from gpuherd.model.validation import stray_fields
 from gpuherd.support.documents import MAX_DEPTH, parse_documents
 
 MAX_JSON_BYTES = 2**30
@@ -20,6 +22,7 @@ MAX_YAML_BYTES = 64 * 2**20
 Shapes = Mapping[str, type[ApiObject]]  # by kind
 Found = tuple[str, ApiObject]  # with its kind, which a Workload does not know
 
+_STRICT = (ResourceClaim, ResourceClaimTemplate)  # a field that is dropped would make any pod fit
 _JSON = re.compile(rb"(?:\xef\xbb\xbf)?(?=\s*\{)")
 # How kubectl begins an object that is no list. It saves a pass over the rest.
 _OBJECT = re.compile(rb'\{\s*"apiVersion":\s*"([\w./-]+)",\s*"kind":\s*"(\w+)(?<!List)"')
@@ -42,7 +45,13 @@ def read_objects(content: bytes, shapes: Shapes) -> list[Found]:
     elif len(content) > MAX_YAML_BYTES:
         raise ValueError(f"larger than {MAX_YAML_BYTES // 2**20} MiB; save it with -o json")
     documents = parse_documents(content, MAX_YAML_BYTES)
-    return [found for one in documents for found in _from_plain(_tidied(one), shapes, "", "")]
+    found: list[Found] = []
+    for number, document in enumerate(documents, 1):
+        try:
+            found += _from_plain(_tidied(document), shapes, "", "")
+        except ValueError as error:
+            raise ValueError(f"document {number}: " * (len(documents) > 1) + str(error)) from None
+    return found
 
 
 def from_json(raw: msgspec.Raw, shapes: Shapes, api_version: str = "", kind: str = "") -> Iterator[Found]:
@@ -56,8 +65,9 @@ def from_json(raw: msgspec.Raw, shapes: Shapes, api_version: str = "", kind: str
         return
     if (shape := _shape(api_version, kind, shapes)) and not is_older(api_version):
         with suppress(msgspec.ValidationError):
-            yield kind, decode(raw, shape)
-            return
+            if (found := decode(raw, shape)).metadata.uid or shape not in _STRICT:
+                yield kind, found
+                return
     yield from _from_plain(_tidied(msgspec.json.decode(raw)), shapes, api_version, kind)
 
 
@@ -76,9 +86,13 @@ def _from_plain(found: Any, shapes: Shapes, api_version: str, kind: str) -> Iter
         if "generateName" in metadata:
             metadata.setdefault("name", str(metadata["generateName"]).rstrip("-."))
         name = f" {str(metadata.get('name', ''))[:253]}".rstrip()
+    for meant in () if kind in shapes else (one for one in shapes if one.lower() == kind.lower()):
+        raise ValueError(f"there is no kind {kind}, but there is {meant}")
     try:
         if shape:
             upgrade(api_version, kind, found)
+        for stray in stray_fields(found, shape) if shape and shape in _STRICT else ():
+            raise ValueError(stray)
         yield kind, from_plain(found, shape or Workload)
     except ValueError as error:
         if shape or kind in WORKLOADS:

@@ -6,7 +6,9 @@ from collections.abc import Iterable, Iterator
 from difflib import get_close_matches
 from itertools import islice
 
+from gpuherd.allocation.asks import Rule
 from gpuherd.allocation.codes import Code
+from gpuherd.allocation.expressions import ATTRIBUTES, Read
 from gpuherd.explanation.devices import DeviceSieve
 from gpuherd.explanation.fixes.steps import Step, append, drop, escaped, patched, put
 from gpuherd.explanation.sieve import Stand
@@ -16,6 +18,7 @@ from gpuherd.model.codec import to_plain
 from gpuherd.model.taints import Taint, Toleration
 from gpuherd.model.words import counted, joined
 
+EXAMPLES = 2000  # devices that are looked at for what may have been meant
 _MIXED_CASES = 20
 
 
@@ -45,7 +48,7 @@ def similar(name: str, known: Iterable[str]) -> list[str]:
     """What may have been meant, the likeliest first."""
     spelt, lower = {one.lower(): one for one in sorted(known) if one != name}, name.lower()
     containing = sorted((one for one in spelt if re.search(rf"\b{re.escape(lower)}\b", one)), key=len)
-    close = get_close_matches(lower, spelt)
+    close = get_close_matches(lower, spelt) or get_close_matches(lower.rpartition("/")[2], spelt)
     return [spelt[one] for one in dict.fromkeys([*close[:1], *containing, *close])] if name else []
 
 
@@ -111,7 +114,7 @@ def drop_constraint(study: Study) -> Iterator[Step]:
 
 
 def correct_names(study: Study) -> Iterator[Step]:
-    """Of classes, and of capacities."""
+    """Of classes, capacities, and the attributes of constraints."""
     solution, classes = study.solution, study.solution.solver.cluster.classes
     for name in (one.about for one in solution.asks.problems if one.code == Code.CLASS_MISSING):
         wants = [want for want in solution.asks.wants if want.spec.device_class_name == name]
@@ -130,3 +133,32 @@ def correct_names(study: Study) -> Iterator[Step]:
                 yield patched(
                     sieve.want.source, f"ask for {other}, not {name}, in {where(sieve)}", node, move
                 )
+    for rule in dict.fromkeys(
+        rule for want in solution.asks.wants for rule in want.rules if solution.outcomes
+    ):
+        facts = solution.solver.selectors.facts
+        if not any(facts(Read(ATTRIBUTES, *rule.attribute.rpartition("/")[::2]))):
+            yield from _other_attributes(rule, study)
+
+
+def attribute_names(study: Study, devices: Iterable[int], field: str) -> set[tuple[str, str]]:
+    """With their domains. Some of the devices stand for all."""
+    inventory, known = study.solution.solver.inventory, set[tuple[str, str]]()
+    for device in islice(devices, EXAMPLES):
+        for key in getattr(inventory.devices[device], field):
+            domain, _, name = key.rpartition("/")
+            known.add((domain or inventory.driver_of(device), name))
+    return known
+
+
+def _other_attributes(rule: Rule, study: Study) -> Iterator[Step]:
+    sieves = (one for one in study.sieves if isinstance(one, DeviceSieve) and rule in one.want.rules)
+    free = (
+        device for one in sieves for fate, group in one.groups.items() if not fate.code for device in group
+    )
+    domains = {name: domain for domain, name in sorted(attribute_names(study, free, ATTRIBUTES))}
+    name, field = rule.attribute.rpartition("/")[2], str(rule).partition(" ")[0]
+    for other in [name] * (name in domains) + similar(name, domains):
+        meant = f"{domains[other]}/{other}"
+        message = f"name {meant}, not {rule.attribute}, as the {field} of {named(rule.source)}"
+        yield patched(rule.source, message, "", put(f"{rule.pointer}/{field}", meant))

@@ -5,13 +5,14 @@ from typing import Any
 
 from gpuherd.allocation.asks import ADMIN_LABEL
 from gpuherd.allocation.cluster import DEFAULT_SCHEDULER
-from gpuherd.allocation.codes import Code
+from gpuherd.allocation.codes import Code, Problem
 from gpuherd.allocation.nodes import ONE, untolerated
 from gpuherd.allocation.requests import amounts_of
 from gpuherd.explanation.fixes.claims import similar, toleration_text
 from gpuherd.explanation.fixes.steps import Step, append, deletion, drop, escaped, patched, put
+from gpuherd.explanation.placed import claims_of
 from gpuherd.explanation.sieve import Stage
-from gpuherd.explanation.slots import CardSieve
+from gpuherd.explanation.slots import CardSieve, UnitSieve
 from gpuherd.explanation.study import Place, Study
 from gpuherd.explanation.wording import amount
 from gpuherd.model import resources
@@ -25,6 +26,7 @@ _SPELLINGS = {
     "millicores": (resources.MILLICORES, resources.INTEL_MILLICORES),
     "tiles": (resources.INTEL_TILES,),
 }
+_OF_KUBERNETES = "node.kubernetes.io/"
 _REQUIRED = "/spec/affinity/nodeAffinity/requiredDuringSchedulingIgnoredDuringExecution"
 
 
@@ -57,43 +59,69 @@ def let_through(study: Study) -> Iterator[Step]:
 
 def wait(study: Study) -> Iterator[Step]:
     """All who hold something that the pod could use on a node. The search spares as many as it can."""
-    solution = study.solution
+    pod, cluster = study.solution.pod, study.solution.solver.cluster
+    claims, own = cluster.claims, {(one.kind, one.key) for one in (pod, *claims_of(pod, cluster))}
     for place in study.places:
         hopeless = any(stand.suitable < sieve.count for sieve, stand in place.stands)
         if not (place.barrier or hopeless) and (keys := dict.fromkeys(_holders(study, place))):
-            keys.pop((Pod.kind, solution.pod.key), None)
-            yield Step("", tuple(deletion(*key) for key in keys), place.node)
+            # A claim may be reserved for something that is no pod.
+            ending = (
+                key
+                for key in keys
+                if key not in own and not (key[0] != Pod.kind and claims[key[1]].status.reserved_for)
+            )
+            yield Step("", tuple(deletion(*key) for key in ending), place.node)
 
 
 def admit(study: Study) -> Iterator[Step]:
     """To a node that the pod may not use."""
     pod, nodes = study.solution.pod, study.solution.solver.cluster.nodes
-    for name, _, problem, _ in (
-        place for place in study.places if all(one.suitable for _, one in place.stands)
-    ):
-        match problem and problem.code:
-            case Code.NODE_UNSCHEDULABLE:
-                cordon = [one.key for one in nodes[name].spec.taints].count(
-                    "node.kubernetes.io/unschedulable"
-                )
-                rest = [
-                    one for one in nodes[name].spec.taints if one.key != "node.kubernetes.io/unschedulable"
-                ]
-                operations = [drop("/spec/unschedulable"), *[put("/spec/taints", rest)] * bool(cordon)]
-                yield patched(nodes[name], f"uncordon node {name}", name, *operations)
-            case Code.NODE_TAINTED:
-                tolerations, text = toleration_text(untolerated(pod, nodes[name].spec.taints))
-                operations = append("/spec/tolerations", pod.spec.tolerations, tolerations)
-                yield patched(pod, f"add {text} to the pod", name, *operations)
-            case Code.NODE_SELECTOR_MISMATCH if problem and (key := problem.about):
+    for place in (place for place in study.places if all(one.suitable for _, one in place.stands)):
+        name, node = place.node, nodes[place.node]
+        match place.barrier:
+            case Problem(code=Code.NODE_UNSCHEDULABLE):
+                rest = [taint for taint in node.spec.taints if taint.key != f"{_OF_KUBERNETES}unschedulable"]
                 yield patched(
-                    pod,
-                    f"remove {key} from the pod's nodeSelector",
+                    node,
+                    f"uncordon node {name}",
                     name,
-                    drop(f"/spec/nodeSelector/{escaped(key)}"),
+                    put("/spec/taints", rest),
+                    drop("/spec/unschedulable"),
                 )
-            case Code.NODE_AFFINITY_MISMATCH:
+            case Problem(code=Code.NODE_TAINTED):
+                taints = untolerated(pod, node.spec.taints)
+                if not any(taint.key.startswith(_OF_KUBERNETES) for taint in taints):  # the node is unwell
+                    tolerations, text = toleration_text(taints)
+                    operations = append("/spec/tolerations", pod.spec.tolerations, tolerations)
+                    yield patched(pod, f"add {text} to the pod", name, *operations)
+            case Problem(code=Code.NODE_SELECTOR_MISMATCH, about=key) if key:
+                pointer, wanted = f"/spec/nodeSelector/{escaped(key)}", pod.spec.node_selector[key]
+                if (value := node.metadata.labels.get(key)) and similar(wanted, [value]):
+                    message = f"select {key}={value}, not {wanted}, in the pod's nodeSelector"
+                    yield patched(pod, message, name, put(pointer, value))
+                yield patched(pod, f"remove {key} from the pod's nodeSelector", name, drop(pointer))
+            case Problem(code=Code.NODE_AFFINITY_MISMATCH):
                 yield patched(pod, "remove the pod's required node affinity", name, drop(_REQUIRED))
+
+
+def correct_names(study: Study) -> Iterator[Step]:
+    """Of a resource that no node has; and a plugin's leftover zero, which 1.34 takes for an offer."""
+    pod, nodes = study.solution.pod, study.solution.solver.cluster.nodes
+    for name in (one.label for one in study.sieves if isinstance(one, UnitSieve) and not one.fates):
+        places = [
+            f"/spec/containers/{index}/resources/{side}/"
+            for index, one in enumerate(pod.spec.containers)
+            for side in ("limits", "requests")
+            if name in getattr(one.resources, side)
+        ]
+        for other in similar(name, {key for node in nodes.values() for key in node.status.allocatable}):
+            moves = ({"op": "move", "from": at + escaped(name), "path": at + escaped(other)} for at in places)
+            yield patched(pod, f"ask for {other}, not {name}", "", *moves)
+    for name in {want.resource for want in study.solution.asks.wants} - {""}:
+        for node in (node for node in nodes.values() if node.status.allocatable.get(name) == Quantity(0)):
+            fields = [field for field in ("capacity", "allocatable") if name in getattr(node.status, field)]
+            drops = (drop(f"/status/{field}/{escaped(name)}") for field in fields)
+            yield patched(node, f"remove {name}: 0 from the status of node {node.name}", node.name, *drops)
 
 
 def ask_for_less(study: Study) -> Iterator[Step]:
@@ -118,7 +146,13 @@ def _other_claims(study: Study, name: str) -> Iterator[Step]:
             ("resourceClaimName", entry.resource_claim_name, cluster.claims.values()),
             ("resourceClaimTemplateName", entry.resource_claim_template_name, cluster.templates.values()),
         ):
-            names = (one.name for one in known if one.metadata.namespace == pod.metadata.namespace)
+            names = {one.name for one in known if one.metadata.namespace == pod.metadata.namespace}
+            if name in names and name in (entry.resource_claim_name, entry.resource_claim_template_name):
+                entry_anew = put(f"/spec/resourceClaims/{index}", {"name": entry.name, field: name}) | {
+                    "op": "replace"
+                }
+                yield patched(pod, f"name {name} as the pod's {field}", "", entry_anew)
+            names -= {one.resource_claim_name for one in pod.spec.resource_claims}
             for other in similar(name, names) if given == name else ():
                 message = f"set the pod's {field} to {other}, not {name}"
                 yield patched(pod, message, "", put(f"/spec/resourceClaims/{index}/{field}", other))

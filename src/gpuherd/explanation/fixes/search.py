@@ -5,7 +5,7 @@ from contextlib import suppress
 from itertools import islice
 from typing import NamedTuple
 
-from gpuherd.allocation.selectors import RefusedError
+from gpuherd.allocation.selectors import RefusedError, UnknownTypeError
 from gpuherd.allocation.solver import Solution, Solver
 from gpuherd.explanation.answer import Change, Fix
 from gpuherd.explanation.fixes import claims, pods, selectors
@@ -19,7 +19,9 @@ from gpuherd.model.scheduling import Pod
 _PROPOSERS: tuple[Callable[[Study], Iterator[Step]], ...] = (
     pods.let_through,
     claims.correct_names,
+    pods.correct_names,
     selectors.correct_keys,
+    selectors.correct_types,
     selectors.guard,
     pods.wait,
     claims.tolerate,
@@ -132,10 +134,10 @@ def _changes(steps: Sequence[Step]) -> list[Change]:
 
 
 def _solved(solver: Solver, pod: Pod, changes: Sequence[Change]) -> Solution | None:
-    solver, pod = applied(solver, pod, changes)
     try:
+        solver, pod = applied(solver, pod, changes)
         return solver.solve(pod, _SEARCH_STEPS)
-    except RefusedError:  # an edit has broken an expression
+    except (RefusedError, UnknownTypeError):  # an edit has broken an expression
         return None
 
 

@@ -10,7 +10,7 @@ from gpuherd.allocation.codes import Code
 from gpuherd.allocation.expressions import ATTRIBUTES, CAPACITY, Clause, Read
 from gpuherd.allocation.selectors import Miss, Written
 from gpuherd.explanation.devices import DeviceSieve
-from gpuherd.explanation.fixes.claims import similar, unmet, where
+from gpuherd.explanation.fixes.claims import EXAMPLES, attribute_names, similar, unmet, where
 from gpuherd.explanation.fixes.steps import Step, drop, patched, put
 from gpuherd.explanation.sieve import Stage
 from gpuherd.explanation.study import Study
@@ -18,7 +18,7 @@ from gpuherd.explanation.wording import named, one_line
 from gpuherd.model.quantity import Quantity
 
 _LITERAL = re.compile(r"""(["'])([^"'\\]*)\1""")
-_EXAMPLES = 2000  # devices that are looked at for what may have been meant
+_QUALIFIED_KEY = re.compile(r"""\[(["'])([\w.-]+)/(\w+)\1\](\.\3\b)?""")
 
 
 class _Failure(NamedTuple):
@@ -47,16 +47,13 @@ def correct_keys(study: Study) -> Iterator[Step]:
     """A name or a domain that no device has."""
     for failure in _failures(study):
         text = failure.clause.text
+        if found := _QUALIFIED_KEY.search(text):
+            right = f'["{found[2]}"].{found[3]}'
+            yield failure.rewritten(text.replace(found[0], right), f"write {right}, not {found[0]},")
         for field, domain, name in _keys(failure.clause):
             if any(study.solution.solver.selectors.facts(Read(field, domain, name))):
                 continue
-            examples = (study.solution.solver.inventory.devices[one] for one in failure.devices[:_EXAMPLES])
-            drivers = map(study.solution.solver.inventory.driver_of, failure.devices)
-            known = {
-                tuple(key.split("/", 1)) if "/" in key else (driver, key)
-                for device, driver in zip(examples, drivers, strict=False)
-                for key in (device.attributes if field == ATTRIBUTES else device.capacity)
-            }
+            known = attribute_names(study, failure.devices, field)
             for other in similar(name, {one[1] for one in known if one[0] == domain}):
                 edited = re.sub(rf"""(?<=[.?"']){re.escape(name)}(?![\w.]*["']\]\.)\b""", other, text)
                 yield failure.rewritten(edited, f"read {other}, not {name},")
@@ -64,6 +61,19 @@ def correct_keys(study: Study) -> Iterator[Step]:
                 yield failure.rewritten(
                     _with_literal(text, domain, other), f"read {name} from the domain {other}, not {domain},"
                 )
+
+
+def correct_types(study: Study) -> Iterator[Step]:
+    """A number or a version that is compared with a string."""
+    for failure in _failures(study):
+        text, keys = failure.clause.text, _keys(failure.clause)
+        kinds = {fact[2] for key in keys for fact in failure.sieve.facts(Read(*key), failure.devices[0])}
+        for found in re.finditer(r"""(?<=[=<>]) *((["'])([0-9.]+)\2)""", text):
+            for kind, right in (("int", found[3]), ("version", f"semver({found[1]})")):
+                if kind in kinds:
+                    yield failure.rewritten(
+                        text.replace(found[1], right), f"compare with {right}, not {found[1]},"
+                    )
 
 
 def guard(study: Study) -> Iterator[Step]:
@@ -85,7 +95,7 @@ def change_value(study: Study) -> Iterator[Step]:
         usable = ((one, node) for one in free for node in sieve.nodes_of(one)[:1] if not study.barrier(node))
         values = {
             fact[2:]: node
-            for device, node in islice(usable, _EXAMPLES)
+            for device, node in islice(usable, EXAMPLES)
             for key in keys
             for fact in sieve.facts(Read(*key), device)
         }
