@@ -97,6 +97,9 @@ def test_five_waiting_pods_get_five_answers_and_a_freed_share_starts_one(lab, as
 def test_a_pod_and_its_claim_hear_each_cause_once_even_across_a_restart(lab, asker):
     asker.ask("holder", request(where=NVIDIA, memory="30Gi"))
     asker.wait_placed("holder")
+    again = [dra.resource_claim("holder", request(where=NVIDIA, memory="30Gi")), dra.user("joiner", "holder")]
+    del again[0]["spec"]["devices"]["requests"][0]["exactly"]["count"]
+    assert asker.why("joiner", "-f-", input=json.dumps(again))["nodes"] == ["nvidia"]
     asker.ask("it", request(where=NVIDIA, memory="20Gi"))
     wait_until("an Event on the claim", lambda: asker.told("ResourceClaim", "it"))
     asker.ask("more", request(where=NVIDIA, memory="1Gi"))  # changes the figures, and not the cause
@@ -119,12 +122,16 @@ def test_a_pod_and_its_claim_hear_each_cause_once_even_across_a_restart(lab, ask
 
 def test_a_crowd_of_waiting_pods_is_told_at_a_capped_rate(asker):
     asker.claim("shared", request(memory="100Gi"))
-    for number in range(12):
+    hosts = {"key": "host", "operator": "In", "values": [f"{'x' * 50}{n}" for n in range(2000)]}
+    required = {"nodeSelectorTerms": [{"matchExpressions": [hosts]}]}
+    affinity = {"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": required}}
+    asker.ask("wordy", request(), affinity=affinity)  # whose verdict would be longer than a line may be
+    for number in range(11):
         asker.create("v1", "Pod", f"p{number}", dra.user("", "shared")["spec"])
     events = wait_until("their Events", lambda: len(told := asker.told("Pod")) == 12 and told)
     first, *_, last = (datetime.fromisoformat(one["firstTimestamp"]).timestamp() for one in events)
     assert last - first >= 11 // EVENTS_PER_SECOND
-    assert len(asker.told("ResourceClaim")) == 1
+    assert len(asker.told("ResourceClaim", "shared")) == 1
 
 
 def test_a_manifest_is_judged_against_the_cluster_and_a_workload_by_its_waiting_pod(asker):

@@ -422,3 +422,78 @@ def test_generated_cases_always_get_a_cause_sums_that_add_up_and_fixes_that_hold
 def test_every_code_is_documented():
     documented = re.findall(r"(?m)^\| `(\w+)` \|", (ROOT / "docs/why.md").read_text())
     assert set(Code) <= set(documented)
+
+
+def plugin_pod(name="it", **limits):
+    return user(name, resources={"limits": {f"a.io/{key}": amount for key, amount in limits.items()}})
+
+
+def test_a_manifest_with_a_node_name_does_not_compete_with_itself():
+    pod = plugin_pod(gpu=1)
+    pod["spec"]["nodeName"] = "a"
+    assert ask([node("a", allocatable={"a.io/gpu": "1"}), pod]).nodes == ("a",)
+
+
+def test_a_large_amount_is_no_count_of_devices():
+    machine = node("a", allocatable={"a.io/mib": "16000"})
+    answer = ask([machine, plugin_pod(mib=20000)])
+    assert (answer.cause, answer.funnels) == (("InsufficientResource",), ())
+    assert fixes(answer) == ["Ask for 16000 of a.io/mib, not 20000, in container main"]
+
+
+def test_what_only_nodes_can_tell_is_undecided_without_them():
+    far = resource_slice("far", device("d"), nodeSelector=dra.on_node("a"))
+    assert [ask(objects).schedulable for objects in (world(far), [plugin_pod(gpu=1)])] == [None, None]
+
+
+def test_more_that_was_probably_meant():
+    devices = [device(f"d{n}", attributes={"numa": 0, "driver": {"version": "1.2.3"}}) for n in range(2)]
+    cluster = node("a", {"model": "NVIDIA-H100"}, {"a.io/gpu": "1"}), resource_slice("a", *devices)
+    cases = {
+        "Compare with 0, not '0',": world(*cluster, wants=[request(f"{A}.numa == '0'")]),
+        "Compare with semver('1.2.3'),": world(*cluster, wants=[request(f"{A}.driver == '1.2.3'")]),
+        'Write ["gpu.example.com"].numa,': world(*cluster, wants=[request(f'{A[:-2]}/numa"] == 0')]),
+        "Name gpu.example.com/numa,": world(*cluster, constraints=[{"matchAttribute": "x.io/numaNode"}]),
+        "Select model=NVIDIA-H100,": world(*cluster, nodeSelector={"model": "H100"}),
+        "Ask for a.io/gpu, not a.io/gpus": [*cluster, plugin_pod(gpus=1)],
+    }
+    assert {fix: fixes(ask(objects))[0][: len(fix)] for fix, objects in cases.items()} == {
+        fix: fix for fix in cases
+    }
+
+
+def test_fixes_that_would_do_harm_are_not_offered_or_carry_a_warning():
+    free = resource_slice("a", device("d"))
+    unwell = node("a", taints=[{"key": "node.kubernetes.io/not-ready", "effect": "NoSchedule"}])
+    claim, _ = held("x", "a", "d")
+    claim["status"]["reservedFor"][0]["resource"] = "podgroups"
+    assert ask(world(free, unwell)).fixes == ask(world(free, claim)).fixes == ()
+    doomed = world(resource_slice("a", device("d", taints=[ECC | {"effect": "NoExecute"}])))
+    warned = ["even if it tolerates" in ask(doomed, version=one).notes[0] for one in ("1.34.3", "1.35.0")]
+    assert warned == [True, False]
+
+
+def test_a_pod_that_has_run_has_neither_been_rejected_nor_failed_to_start():
+    claim, pod = held("it", "a", "d")
+    pod["metadata"]["uid"] = "1"
+    starting = {"phase": "Pending", "initContainerStatuses": [{"state": {"running": {}}}]}
+    for status in (starting, {"phase": "Failed", "reason": "DeadlineExceeded"}):
+        assert (
+            ask([claim, pod | {"status": status}, event("FailedPrepareDynamicResources", "once")]).cause == ()
+        )
+
+
+def test_one_pod_cannot_take_all_of_the_explainers_memory():
+    choices = [{"name": f"a{n}", "deviceClassName": dra.DRIVER} for n in range(8)]
+    wants = [{"name": f"r{n}", "firstAvailable": choices} for n in range(32)]
+    slices = [resource_slice(f"n{n}", *(device(f"d{i}") for i in range(100))) for n in range(40)]
+    solver = dra.solver_of(world(slices, wants=wants))
+    assert "too many requests" in summary("It", solver.cluster.pods["default/it"], solver).verdict
+
+
+def test_on_1_34_a_pod_with_a_claim_needs_its_plugins_resource_from_dra_too():
+    mapped = device_class("mapped", "false", extendedResourceName="a.io/gpu")
+    cluster = node("a", allocatable={"a.io/gpu": "1"}), mapped, resource_slice("a", device("d"))
+    assert ask([*cluster, plugin_pod(gpu=1)]).schedulable
+    answer = ask(world(*cluster, resources={"limits": {"a.io/gpu": 1}}))
+    assert answer.verdict.endswith("that a device plugin offers, if the pod has a claim")

@@ -3,6 +3,7 @@
 import json
 import os
 
+import jsonpatch
 import pytest
 import yaml
 
@@ -82,6 +83,12 @@ def test_a_workload_stands_for_its_pods(tmp_path, kind):
     content = json.dumps([*OBJECTS[:3], dra.thing(kind, "train", "example.com/v1", spec=spec)])
     for target in (None, f"{kind.lower()}s/train"):
         assert why(tmp_path, content, target).verdict.startswith(f"A pod of {kind} default/train cannot be")
+
+    workload = dra.thing(kind, "train", "example.com/v1", spec=spec)
+    misnamed = json.dumps([*OBJECTS[:2], dra.resource_claim("gpus"), workload])
+    ((change,),) = (fix.changes for fix in why(tmp_path, misnamed).fixes)
+    assert (change.kind, change.name) == (kind, "train")
+    assert '"resourceClaimName": "gpus"' in json.dumps(jsonpatch.apply_patch(workload, list(change.patch)))
 
 
 def claim_with(**exactly):

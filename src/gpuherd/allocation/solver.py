@@ -129,6 +129,8 @@ class Solution:
         except DemandError as error:
             self.asks.problems += [Problem(Code.INVALID_REQUEST, str(error))] * solver.scheduler.extender
         self._steps = steps
+        self._requests = tuple(self.asks.requests)
+        self._may_use_dra = {want.resource for want in self.asks.wants} - {""}  # of the extended resources
         self._nodes = {} if self.asks.problems else solver.cluster.nodes
         self.barrier = cache(self._barrier)
         self.shortage = cache(self._shortage)
@@ -149,17 +151,21 @@ class Solution:
 
     def requests_on(self, node: str) -> tuple[Choices, ...]:
         """A node that has an extended resource of its own gets no request for it."""
-        offered = self._nodes[node].status.allocatable
-        zero_counts = Defect.ZERO_ALLOCATABLE in self.solver.scheduler.defects
-        return tuple(
-            choices
-            for choices in self.asks.requests
-            if not ((own := offered.get(choices[0].resource)) and (zero_counts or own.nanos))
-        )
+        if not self._may_use_dra:
+            return self._requests
+        own = self.plugin_resources(node)
+        requests = tuple(choices for choices in self._requests if choices[0].resource not in own)
+        doubled = Defect.PLUGIN_AND_DRA in self.solver.scheduler.defects and (requests or self.asks.allocated)
+        return self._requests if doubled else requests
 
     def plugin_resources(self, node: str) -> list[str]:
-        by_claim = {choices[0].resource for choices in self.requests_on(node)}
-        return [name for name in self.amounts if is_extended(name) and name not in by_claim]
+        offered = self._nodes[node].status.allocatable
+        zero_counts = Defect.ZERO_ALLOCATABLE in self.solver.scheduler.defects
+        return [
+            name
+            for name in filter(is_extended, self.amounts)
+            if name not in self._may_use_dra or ((own := offered.get(name)) and (zero_counts or own.nanos))
+        ]
 
     def _barrier(self, node: str) -> Problem | None:
         return None if Node.kind in self.solver.cluster.unread else barrier(self.pod, self._nodes[node])

@@ -1,6 +1,5 @@
 """Putting an answer together."""
 
-
 from msgspec.structs import replace
 
 from gpuherd.allocation.asks import asks_of

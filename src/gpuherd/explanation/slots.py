@@ -135,7 +135,7 @@ class UnitSieve(Sieve):
         return f"{nodes[0]}/{number + 1}"
 
     def names_on(self, node: str, devices: list[int]) -> str:
-        return str(len(devices))
+        return counted(len(devices), self.noun)
 
     def nodes_of(self, device: int) -> Sequence[str]:
         return self._units[device][0]

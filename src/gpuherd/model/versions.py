@@ -24,6 +24,9 @@ class Defect(Enum):
         "(kubernetes/kubernetes#138885, fixed in 1.35.6 and 1.36.2)"
     )
     ZERO_ALLOCATABLE = "leaves an extended resource to a device plugin that offers none of it (fixed in 1.35)"
+    PLUGIN_AND_DRA = (
+        "also seeks DRA devices for a resource that a device plugin offers, if the pod has a claim"
+    )
 
 
 class KubeVersion(NamedTuple):
@@ -55,6 +58,7 @@ class KubeVersion(NamedTuple):
             Defect.ALL_IN_ALTERNATIVE: self < (1, 36),
             Defect.ALL_WITH_COUNTERS: (1, 35) <= self < (1, 35, 6) or (1, 36) <= self < (1, 36, 2),
             Defect.ZERO_ALLOCATABLE: self < (1, 35),
+            Defect.PLUGIN_AND_DRA: self < (1, 35),  # seen on 1.34; when it was fixed is not known
         }
         return frozenset(defect for defect, has in present.items() if has)
 

@@ -7,7 +7,7 @@ from gpuherd.allocation.asks import ADMIN_LABEL
 from gpuherd.allocation.cluster import DEFAULT_SCHEDULER
 from gpuherd.allocation.codes import Code, Problem
 from gpuherd.allocation.nodes import ONE, untolerated
-from gpuherd.allocation.requests import amounts_of
+from gpuherd.allocation.requests import amounts_of, is_extended
 from gpuherd.explanation.fixes.claims import similar, toleration_text
 from gpuherd.explanation.fixes.steps import Step, append, deletion, drop, escaped, patched, put
 from gpuherd.explanation.placed import claims_of
@@ -108,13 +108,14 @@ def correct_names(study: Study) -> Iterator[Step]:
     """Of a resource that no node has; and a plugin's leftover zero, which 1.34 takes for an offer."""
     pod, nodes = study.solution.pod, study.solution.solver.cluster.nodes
     for name in (one.label for one in study.sieves if isinstance(one, UnitSieve) and not one.fates):
+        offered = (key for node in nodes.values() for key in node.status.allocatable)
         places = [
             f"/spec/containers/{index}/resources/{side}/"
             for index, one in enumerate(pod.spec.containers)
             for side in ("limits", "requests")
             if name in getattr(one.resources, side)
         ]
-        for other in similar(name, {key for node in nodes.values() for key in node.status.allocatable}):
+        for other in similar(name, set(filter(is_extended, offered))):
             moves = ({"op": "move", "from": at + escaped(name), "path": at + escaped(other)} for at in places)
             yield patched(pod, f"ask for {other}, not {name}", "", *moves)
     for name in {want.resource for want in study.solution.asks.wants} - {""}:
