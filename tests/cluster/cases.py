@@ -270,8 +270,6 @@ class Case:
             else:
                 self.objects.append(claim)
                 entries.append(name)
-        if self._has("claim named twice", 0.03, bool(entries) and isinstance(entries[0], str)):
-            entries.append({"name": "again", "resourceClaimName": entries[0]})
         holders = [one["metadata"]["name"] for one in self.objects if one["kind"] == "Pod"]
         if self._has("claim shared with a running pod", 0.1, bool(holders)):
             entries.append(holders[0])

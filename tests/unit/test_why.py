@@ -497,3 +497,9 @@ def test_on_1_34_a_pod_with_a_claim_needs_its_plugins_resource_from_dra_too():
     assert ask([*cluster, plugin_pod(gpu=1)]).schedulable
     answer = ask(world(*cluster, resources={"limits": {"a.io/gpu": 1}}))
     assert answer.verdict.endswith("that a device plugin offers, if the pod has a claim")
+
+
+def test_a_claim_that_is_named_twice_is_never_reserved():
+    twice = [{"name": name, "resourceClaimName": "it"} for name in "xy"]
+    objects = world(resource_slice("a", device("d0"), device("d1")), resourceClaims=twice)
+    assert counts(ask(objects)) == [("ClaimUnusable", 1)]

@@ -84,15 +84,19 @@ class Asks:
 
 def asks_of(pod: Pod, cluster: Cluster, scheduler: Scheduler) -> Asks:
     asks = Asks(problems=list(_held_back(pod, scheduler)))
+    named = [entry.resource_claim_name for entry in pod.spec.resource_claims]
     for entry in pod.spec.resource_claims:
         found = _source(pod, entry, cluster)
         if isinstance(found, Problem):
             asks.problems.append(found)
         elif isinstance(found, ResourceClaimTemplate):
             asks.requests += _requests(pod, entry, found.spec.spec.devices, found, "/spec/spec", scheduler)
+        elif found and named.count(found.name) > 1:
+            message = f"it names claim {found.name} twice, and the API server refuses to reserve it twice"
+            asks.problems = list(dict.fromkeys([*asks.problems, Problem(Code.CLAIM_UNUSABLE, message)]))
         elif found and found.status.allocation:
             asks.allocated.append(found)
-        elif found:  # the scheduler seeks devices twice for a claim that is named twice
+        elif found:
             asks.requests += _requests(pod, entry, found.spec.devices, found, "/spec", scheduler)
     asks.problems += dict.fromkeys(problem for want in asks.wants for problem in _refusals(want, cluster))
     if pod.spec.node_name and asks.requests:
