@@ -97,7 +97,7 @@ def on_node(name):
 
 def node(name, labels=None, allocatable=None, **spec):
     amounts = {"cpu": "4", "memory": "8Gi", "pods": "110"} | (allocatable or {})
-    made = thing("Node", name, "v1", spec=spec, status={"capacity": amounts, "allocatable": amounts})
+    made = thing("Node", name, "v1", spec=spec, status={"capacity": {**amounts}, "allocatable": amounts})
     made["metadata"]["labels"] = {"kubernetes.io/hostname": name} | (labels or {})
     return made
 
