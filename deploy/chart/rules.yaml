@@ -117,7 +117,7 @@ controller:
     verbs: [create]
 - kind: ClusterRole
   when: [serve]
-  why: Set labels and amounts, in mode DevicePlugin.
+  why: Set labels, annotations and amounts.
   rule:
     apiGroups: ['']
     resources: [nodes/status]
@@ -198,6 +198,48 @@ controller:
   rule:
     apiGroups: [resource.k8s.io]
     resources: [resourceclaimtemplates]
+    verbs: [list, watch]
+- kind: ClusterRole
+  when: [serve, labels]
+  why: Follow the rules for labels.
+  rule:
+    apiGroups: [nfd.k8s-sigs.io]
+    resources: [nodefeaturerules]
+    verbs: [list, watch]
+- kind: ClusterRole
+  when: [serve, labels]
+  why: Take in other parties' features and labels.
+  rule:
+    apiGroups: [nfd.k8s-sigs.io]
+    resources: [nodefeatures]
+    verbs: [list, watch]
+- kind: ClusterRole
+  when: [serve, labels]
+  why: Follow the groups.
+  rule:
+    apiGroups: [nfd.k8s-sigs.io]
+    resources: [nodefeaturegroups]
+    verbs: [list, watch]
+- kind: ClusterRole
+  when: [serve, labels]
+  why: List each group's nodes.
+  rule:
+    apiGroups: [nfd.k8s-sigs.io]
+    resources: [nodefeaturegroups/status]
+    verbs: [patch]
+- kind: ClusterRole
+  when: [serve, taints]
+  why: Set the rules' taints.
+  rule:
+    apiGroups: ['']
+    resources: [nodes]
+    verbs: [patch]
+- kind: ClusterRole
+  when: [serve, namespaces]
+  why: See whose NodeFeatures count.
+  rule:
+    apiGroups: ['']
+    resources: [namespaces]
     verbs: [list, watch]
 - kind: ClusterRole
   when: [serve]

@@ -12,6 +12,13 @@ observeOnly: false
 # Tell each waiting GPU pod why, in an Event. While one waits, the leader runs a second process.
 explain: true
 
+# Labels from the nodes' features and GPUs, in place of node-feature-discovery and the vendors' labellers.
+labels:
+  enabled: true
+  installCRDs: false  # for a cluster that never had node-feature-discovery; they are never removed
+  worker: {}  # as in nfd-worker.conf
+  master: {}  # as in nfd-master.conf
+
 # The pool `default`. With no nodeSelector it takes the nodes that no other pool selects.
 # Helm never deletes it, since that would withdraw those nodes' GPUs.
 defaultPool:

@@ -1,10 +1,6 @@
 """The cache, against a real API server."""
 
 import asyncio
-import base64
-import json
-import ssl
-import urllib.request
 from contextlib import asynccontextmanager
 
 import pytest
@@ -12,11 +8,11 @@ import pytest
 from gpuherd.kube import informer as informer_module
 from gpuherd.kube.client import Selection
 from gpuherd.kube.informer import Informer
-from gpuherd.lab.control_plane import wait_for_api_server
 from gpuherd.model.codec import Record, encode
 from gpuherd.model.core import Lease, LeaseSpec
 from gpuherd.model.meta import ApiObject, ObjectMeta
 from tests.cluster.relay import eventually
+from tests.cluster.views import expire_history
 
 both_ways = pytest.mark.parametrize("streamed", [True, False], ids=["streamed", "paged"])
 
@@ -36,26 +32,6 @@ async def create(client, namespace, names):
 
 def names(informer):
     return "".join(sorted(item.name for item in informer.items.values()))
-
-
-def expire_history(lab):
-    """Compact etcd and restart the API server, so that no earlier resource version can be served."""
-    command = json.loads((lab.dir / "processes/etcd.json").read_text())["command"]
-    address = next(flag for flag in command if flag.startswith("--listen-client-urls")).partition("=")[2]
-    tls = ssl.create_default_context(cafile=lab.authority.certificate)
-    tls.load_cert_chain(lab.authority.issue("etcd-client"))
-
-    def call(method, **body):
-        with urllib.request.urlopen(
-            f"{address}/v3/kv/{method}", json.dumps(body).encode(), context=tls
-        ) as reply:
-            return json.load(reply)
-
-    api = lab.process("kube-apiserver")
-    api.stop()
-    call("compaction", revision=call("put", key=base64.b64encode(b"/tick").decode())["header"]["revision"])
-    api.start_again()
-    wait_for_api_server(lab)
 
 
 @both_ways

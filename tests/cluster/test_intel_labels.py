@@ -45,5 +45,6 @@ def test_examples_3_to_6_and_that_the_labels_go_with_the_mode(tmp_path):
 
         lab.kubectl("label", "node", "three", "gpu.intel.com/xe-links=0.0-1.0")
         patch(lab, "gpupool/default", spec={"mode": "Observe", "fractional": False})
-        wait_until("only the user's label", lambda: labels("three") == {"xe-links": "0.0-1.0"})
+        wait_until("the pool's labels to go", lambda: "memory.max" not in labels("three"))
+        assert labels("three").items() >= {"xe-links": "0.0-1.0", "product": "Flex_170"}.items()
         assert allocatable(lab, "three").keys() == {"cpu", "memory", "pods"}

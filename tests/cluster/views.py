@@ -1,11 +1,15 @@
 """What an administrator can see of the lab."""
 
 import asyncio
+import base64
 import json
+import ssl
+import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 
 from gpuherd.cli.get import read_gpus
 from gpuherd.kube.credentials import Access, Credentials
+from gpuherd.lab.control_plane import wait_for_api_server
 from gpuherd.lab.process import wait_until
 from gpuherd.model.codec import to_plain
 from gpuherd.model.errors import HerdError
@@ -127,3 +131,23 @@ class Audit:
 
 def wait_logged(process, words, since=0):
     wait_until(f"{process.name} to log {words!r}", lambda: words in process.log.read_text()[since:])
+
+
+def expire_history(lab):
+    """Compact etcd and restart the API server, so that no earlier resource version can be served."""
+    command = json.loads((lab.dir / "processes/etcd.json").read_text())["command"]
+    address = next(flag for flag in command if flag.startswith("--listen-client-urls")).partition("=")[2]
+    tls = ssl.create_default_context(cafile=lab.authority.certificate)
+    tls.load_cert_chain(lab.authority.issue("etcd-client"))
+
+    def call(method, **body):
+        with urllib.request.urlopen(
+            f"{address}/v3/kv/{method}", json.dumps(body).encode(), context=tls
+        ) as reply:
+            return json.load(reply)
+
+    api = lab.process("kube-apiserver")
+    api.stop()
+    call("compaction", revision=call("put", key=base64.b64encode(b"/tick").decode())["header"]["revision"])
+    api.start_again()
+    wait_for_api_server(lab)

@@ -13,13 +13,14 @@ from gpuherd.host.discovery import Discovery
 from gpuherd.lab.cards import GIB, a100, flex_170, iris_xe
 from gpuherd.lab.hardware import sysfs_folder
 from gpuherd.labels.device_plugin import plugin_marks
-from gpuherd.labels.marks import OWNED, Marks, NewerFormatError, node_patch
+from gpuherd.labels.marks import EVERYTHING, OWNED, Marks, NewerFormatError, node_patches
 from gpuherd.model.api import HerdNode, HerdNodeSpec, PluginStatus
-from gpuherd.model.core import Node, NodeStatus
+from gpuherd.model.core import Node, NodeSpec, NodeStatus
 from gpuherd.model.gpu import Inventory
 from gpuherd.model.long_labels import joined_label, split_label
 from gpuherd.model.meta import ObjectMeta
 from gpuherd.model.quantity import Quantity
+from gpuherd.model.taints import Taint
 from gpuherd.pools.gpu_status import gpu_statuses
 from gpuherd.pools.node_status import Findings, node_status
 from tests.helpers import gpu
@@ -88,7 +89,7 @@ def test_a_mixed_node(machine):
             "intel.feature.node.kubernetes.io/gpu": "true",
         }.items()
     )
-    amounts = plugin_marks(report(machine)).resources
+    amounts = {name: int(amount) for name, amount in plugin_marks(report(machine)).resources.items()}
     assert (amounts["gpuherd.io/memory"], amounts["gpu.intel.com/memory.max"]) == (72 * GIB, 32 * GIB)
     assert (amounts["gpuherd.io/millicores"], amounts["gpu.intel.com/millicores"]) == (4000, 3000)
     assert plugin_marks(report(machine, fractional=False)).resources == {}
@@ -100,7 +101,7 @@ def test_a_gpu_that_cannot_be_read_takes_nothing_away(machine):
     machine.unplug([FLEX])
     machine.plug(replace(FLEX, driver=None))
     assert plugin_marks(report(machine, before)) == plugin_marks(before)
-    assert not plugin_marks(report(machine)).complete  # nor with a new HerdNode
+    assert plugin_marks(report(machine)).kept  # nor with a new HerdNode
     assert plugin_marks(HerdNode(ObjectMeta("n"))) is None
 
 
@@ -113,38 +114,59 @@ def node(labels=(), resources=(), owned=None, **notes):
     )
 
 
+A, R, THEIRS = "x.io/a", "x.io/r", "x.io/theirs"
 OURS = {
-    "labels": {"a": "1", "theirs": "x"},
-    "resources": {"r": 1000},
-    "owned": {"labels": ["a"], "resources": ["r"]},
+    "labels": {A: "1", THEIRS: "x"},
+    "resources": {R: 1000},
+    "owned": {"labels": [A], "resources": [R]},
 }
 
 
+def node_patch(node, marks):
+    status, rest = node_patches(node, marks)
+    assert rest is None
+    return status
+
+
 def test_only_our_own_keys_change():
-    assert node_patch(node(**OURS), Marks({"a": "1", "theirs": "y"}, {"r": 1000})) is None
-    assert node_patch(node(**OURS), Marks(complete=False)) is None
+    assert node_patch(node(**OURS), Marks({A: "1", THEIRS: "y"}, {R: Quantity(1000)})) is None
+    assert node_patch(node(**OURS), Marks(kept=EVERYTHING)) is None
+    assert node_patch(node(**OURS), Marks(kept=(R,)))["metadata"]["labels"] == {A: None}
     assert node_patch(node(**OURS), Marks()) == {
-        "metadata": {"labels": {"a": None}, "annotations": {OWNED: None}},
-        "status": {"capacity": {"r": None}, "allocatable": {"r": None}},
+        "metadata": {"labels": {A: None}, "annotations": {OWNED: None}},
+        "status": {"capacity": {R: None}, "allocatable": {R: None}},
     }
     deleted = node(**OURS | {"labels": {}})
-    assert node_patch(deleted, Marks({"a": "1"}, {"r": 1000}))["metadata"] == {"labels": {"a": "1"}}
+    assert node_patch(deleted, Marks({A: "1"}, {R: Quantity(1000)}))["metadata"] == {"labels": {A: "1"}}
 
 
-def test_where_nfd_labels_a_node_only_amounts_that_are_not_its_are_written():
+@pytest.mark.parametrize("instance", ["", "second."])
+def test_where_nfd_labels_a_node_only_amounts_that_are_not_its_are_written(instance):
     tracked = {
-        "nfd.node.kubernetes.io/feature-labels": "x",
-        "nfd.node.kubernetes.io/extended-resources": "its",
+        f"{instance}nfd.node.kubernetes.io/feature-labels": "x",
+        f"{instance}nfd.node.kubernetes.io/extended-resources": THEIRS,
     }
-    patch = node_patch(node(resources={"its": 1}, **tracked), Marks({"a": "1"}, {"its": 2, "ours": 3}))
+    wanted = Marks({A: "1"}, {THEIRS: Quantity(2), R: Quantity(3)})
+    patch = node_patch(node(resources={THEIRS: 1}, **tracked), wanted)
     assert "labels" not in patch["metadata"]
-    assert patch["status"]["capacity"] == {"ours": Quantity(3)}
+    assert patch["status"]["capacity"] == {R: Quantity(3)}
 
 
 def test_a_forged_record_removes_no_label_that_a_kubelet_could_not():
     guarded = {"node-restriction.kubernetes.io/team": "a", "intel.feature.node.kubernetes.io/gpu": "true"}
     patch = node_patch(node(guarded, owned={"labels": list(guarded)}), Marks())
     assert patch["metadata"]["labels"] == {"intel.feature.node.kubernetes.io/gpu": None}
+
+
+def test_others_taints_stay_and_ours_change_with_their_record():
+    theirs, old, new = (Taint(key, "NoSchedule") for key in ("node.kubernetes.io/not-ready", A, R))
+    tainted = structs.replace(
+        node(owned={"taints": [f"{theirs.key}:NoSchedule", f"{A}:NoSchedule"]}),
+        spec=NodeSpec(taints=(theirs, old)),
+    )
+    status, rest = node_patches(tainted, Marks(taints=(new,)))
+    assert (status, rest["spec"]["taints"]) == (None, [theirs, new])
+    assert json.loads(rest["metadata"]["annotations"][OWNED])["taints"] == [f"{R}:NoSchedule"]
 
 
 def test_a_failed_memory_read_lowers_no_total():

@@ -253,6 +253,83 @@ spec:
               nvidiaPause:
                 description: The Node's label by which NVIDIA's operator has paused the GPUs' clients.
                 type: string
+              features:
+                description: What labelling rules need to know of the node.
+                x-kubernetes-map-type: atomic
+                type: object
+                additionalProperties:
+                  type: object
+                  properties:
+                    names:
+                      type: array
+                      items:
+                        type: string
+                    patterns:
+                      type: array
+                      items:
+                        type: object
+                        properties:
+                          op:
+                            type: string
+                            enum:
+                            - DoesNotExist
+                            - Exists
+                            - Ge
+                            - GeLe
+                            - Gt
+                            - GtLt
+                            - In
+                            - InRegexp
+                            - IsFalse
+                            - IsTrue
+                            - Le
+                            - Lt
+                            - NotIn
+                          value:
+                            type: array
+                            items:
+                              type: string
+                          type:
+                            type: string
+                            enum:
+                            - ''
+                            - version
+                        required:
+                        - op
+                    instances:
+                      type: array
+                      items:
+                        type: object
+                        additionalProperties:
+                          type: object
+                          properties:
+                            op:
+                              type: string
+                              enum:
+                              - DoesNotExist
+                              - Exists
+                              - Ge
+                              - GeLe
+                              - Gt
+                              - GtLt
+                              - In
+                              - InRegexp
+                              - IsFalse
+                              - IsTrue
+                              - Le
+                              - Lt
+                              - NotIn
+                            value:
+                              type: array
+                              items:
+                                type: string
+                            type:
+                              type: string
+                              enum:
+                              - ''
+                              - version
+                          required:
+                          - op
             default: {}
           status:
             type: object
@@ -423,6 +500,55 @@ spec:
                     additionalProperties:
                       type: integer
                       format: int64
+              features:
+                description: Its own labels, and the features that the spec asks for.
+                x-kubernetes-map-type: atomic
+                type: object
+                properties:
+                  request:
+                    type: string
+                  sources:
+                    type: object
+                    additionalProperties:
+                      type: object
+                      properties:
+                        labels:
+                          type: object
+                          additionalProperties:
+                            type: string
+                        features:
+                          type: object
+                          properties:
+                            flags:
+                              type: object
+                              additionalProperties:
+                                type: array
+                                items:
+                                  type: string
+                            attributes:
+                              type: object
+                              additionalProperties:
+                                type: object
+                                additionalProperties:
+                                  type: string
+                            instances:
+                              type: object
+                              additionalProperties:
+                                type: array
+                                items:
+                                  type: object
+                                  additionalProperties:
+                                    type: string
+                        error:
+                          type: string
+                        partial:
+                          type: boolean
+                  problems:
+                    type: array
+                    items:
+                      type: string
+                required:
+                - request
               conditions:
                 type: array
                 items:

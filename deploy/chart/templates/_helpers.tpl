@@ -74,6 +74,12 @@ resources:
 {{- if $values.observeOnly }}
 - --observe-only
 {{- end }}
+{{- $side := eq (last .) "agent" | ternary "worker" "master" }}
+{{- if not $values.labels.enabled }}
+- --no-labels
+{{- else if index $values.labels $side }}
+- {{ printf "--%s-settings=%s" $side (index $values.labels $side | toJson) | replace "$(" "$$(" | quote }}
+{{- end }}
 {{- end }}
 
 {{/* The annotations that keep Helm, Argo CD and Flux from deleting an object. */}}

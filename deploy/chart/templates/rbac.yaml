@@ -1,5 +1,9 @@
 {{- $on := dict "always" true "serve" (not .Values.observeOnly) "gpuDevicePlugins" .Values.gpuDevicePlugins.enabled -}}
 {{- $_ := set $on "explain" .Values.explain -}}
+{{- $_ := set $on "labels" .Values.labels.enabled -}}
+{{- $master := .Values.labels.master | default dict -}}
+{{- $_ := set $on "taints" (and .Values.labels.enabled (dig "enableTaints" false $master)) -}}
+{{- $_ := set $on "namespaces" (and .Values.labels.enabled (hasKey (dig "restrictions" dict $master) "nodeFeatureNamespaceSelector")) -}}
 {{- $_ := set $on "scheduler" .Values.scheduler.enabled -}}
 {{- $_ := set $on "webhook" (and .Values.scheduler.enabled (not (empty .Values.scheduler.namespaces))) -}}
 {{- range $program, $entries := .Files.Get "rules.yaml" | fromYaml }}

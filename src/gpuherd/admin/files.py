@@ -37,10 +37,9 @@ class Filed(NamedTuple):
 
 
 def read_files(paths: Sequence[str]) -> list[Filed]:
-    """A folder stands for its manifests, and `-` for standard input."""
     filed = []
     for path in paths:
-        for name, content in _contents(path):
+        for name, content in file_contents(path):
             try:
                 found = read_objects(content, SHAPES)
             except ValueError as error:
@@ -54,7 +53,8 @@ def read_files(paths: Sequence[str]) -> list[Filed]:
     return filed
 
 
-def _contents(path: str) -> Iterator[tuple[str, bytes]]:
+def file_contents(path: str) -> Iterator[tuple[str, bytes]]:
+    """With each file's name. A folder stands for its manifests, and `-` for standard input."""
     if path == "-":
         yield "standard input", sys.stdin.buffer.read(MAX_JSON_BYTES + 1)
         return

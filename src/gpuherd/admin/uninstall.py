@@ -5,12 +5,13 @@ import math
 import time
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from functools import partial
+from typing import Any
 
 from gpuherd.admin.requests import for_each
 from gpuherd.admin.survey import read, slot_pods
 from gpuherd.diagnosis.removal import REMOVED_KINDS, Removal, allocations, has_withdrawn, plan_removal
 from gpuherd.kube.client import Client, Selection
-from gpuherd.labels.marks import Marks, node_patch
+from gpuherd.labels.marks import Marks, node_patches
 from gpuherd.model.api import HerdNode
 from gpuherd.model.core import Node
 from gpuherd.model.dra import ResourceClaim
@@ -66,12 +67,15 @@ class Uninstall:
         registered = {report.name: report.status.device_plugin.resources for report in reports}
 
         async def clear(node: Node) -> None:
-            patch = node_patch(node, Marks()) or {"status": {}}
+            of_status, of_taints = node_patches(node, Marks())
+            patch: dict[str, Any] = {"status": {}} | (of_status or {})
             for name in registered.get(node.name, ()):
                 for part in ("capacity", "allocatable") if name in node.status.capacity else ():
                     patch["status"].setdefault(part, {})[name] = None
             if any(patch.values()):
-                await self._client.merge_status(node, patch)
+                node = await self._client.merge_status(node, patch)
+            if of_taints:
+                await self._client.merge(node, of_taints, unchanged=True)
 
         await for_each(await self._client.list(Selection(Node)), clear)
 

@@ -13,6 +13,7 @@ from pathlib import Path
 from msgspec import structs
 
 from gpuherd.agent.claims import Claims
+from gpuherd.agent.features import NodeFeatures
 from gpuherd.agent.fractions import Fractions
 from gpuherd.agent.hardware import Hardware
 from gpuherd.agent.health import Health
@@ -66,6 +67,8 @@ class Options:
     runtime_socket: str | None
     nvidia_driver_root: str | None
     scan_interval: float
+    labels: bool
+    worker_settings: str | None
     observe_only: bool
     health_address: Address | None
 
@@ -122,6 +125,9 @@ class Agent:
         self._herd_nodes = Informer(
             client, Selection(HerdNode, fields=f"metadata.name={name}"), lambda _: wake()
         )
+        self._features = NodeFeatures(
+            options.root, name, options.worker_settings or "", options.scan_interval, wake
+        )
         self._reporter = Reporter(client, self._herd_nodes)
         self._slices = Slices(name, client, wake)
         wanted = permissions.needed("agent", permissions.features(observe_only=options.observe_only))
@@ -145,6 +151,7 @@ class Agent:
                 tasks.create_task(self._slices.informer.run())
                 tasks.create_task(self._follow_node())
                 tasks.create_task(self._sources.run())
+                tasks.create_task(self._features.run())
                 tasks.create_task(self._follow_cluster())
                 await self._slices.informer.synced.wait()
                 self._changed.set()  # an empty list brings no event
@@ -246,7 +253,10 @@ class Agent:
                 raise
             findings, refusal = replace(findings, publish_error=str(error)), error
         findings = replace(findings, prepared_claims=len(self._state.current.claims))
-        await self._reporter.report(stored, node_status(node, inventory, findings, datetime.now(UTC)))
+        status = node_status(node, inventory, findings, datetime.now(UTC))
+        if self._options.labels:
+            status = structs.replace(status, features=self._features.report(node, inventory))
+        await self._reporter.report(stored, status)
         if refusal:
             raise refusal
         self._trouble, _ = self._registration_error(node)

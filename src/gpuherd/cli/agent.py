@@ -47,6 +47,8 @@ _FOLDER = click.Path(file_okay=False, path_type=Path)
 )
 @options.nvidia_driver_root
 @click.option("--scan-interval", type=click.FloatRange(0.1, 3600), default=5.0, help="Seconds between scans.")
+@options.labelling
+@options.worker_settings
 @options.observe_only
 @options.health_address
 @options.cluster

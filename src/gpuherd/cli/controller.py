@@ -12,6 +12,8 @@ from gpuherd.controller.extender.server import Ports
 from gpuherd.controller.main import Options, run_controller
 from gpuherd.kube.credentials import Credentials
 from gpuherd.model.api import Mode
+from gpuherd.model.label_settings import MasterSettings
+from gpuherd.support.settings import read_settings
 from gpuherd.support.tasks import run_until_stopped
 
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
@@ -57,6 +59,8 @@ _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
     "--peer-port", type=click.IntRange(0, 65535), default=0, help="Where standbys call the leader; 0 is any."
 )
 @click.option("--explain/--no-explain", default=True, help="Tell each waiting GPU pod why, in an Event.")
+@options.labelling
+@options.master_settings
 @options.observe_only
 @options.health_address
 @options.cluster
@@ -71,6 +75,8 @@ def controller(namespace: str | None, kubeconfig: str | None, context: str | Non
     ports = _ports(flags)
     if ports and flags["observe_only"]:
         raise click.UsageError("--observe-only places no pods, so it serves no extender or webhook")
+    settings = read_settings(flags.pop("master_settings") or "", MasterSettings)
+    flags["labels"] = settings if flags["labels"] else None
     credentials = Credentials.find(kubeconfig, context)
     namespace = namespace or credentials.access.namespace
     gc.set_threshold(20_000)  # its caches are large and have no cycles, so looking often only costs time

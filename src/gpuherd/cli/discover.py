@@ -22,6 +22,7 @@ _INTERNAL = (
     "plugin",
     "serial",
     "toolkit_edits",
+    "traits",
 )
 
 

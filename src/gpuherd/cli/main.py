@@ -21,6 +21,7 @@ _COMMANDS = (
     "drain",
     "get",
     "lab",
+    "labels",
     "status",
     "uncordon",
     "uninstall",

@@ -61,6 +61,15 @@ observe_only = click.option(
 )
 
 
+labelling = click.option("--labels/--no-labels", default=True, help="Label nodes by their features and GPUs.")
+worker_settings = click.option(
+    "--worker-settings",
+    metavar="FILE|JSON",
+    help="As in nfd-worker.conf.  [default: that file of the node, if it has one]",
+)
+master_settings = click.option("--master-settings", metavar="FILE|JSON", help="As in nfd-master.conf.")
+
+
 def seconds(_: click.Context, __: click.Parameter, value: str) -> float:
     """A number of them, or a duration as kubectl takes it."""
     number = r"[0-9]{1,9}(?:\.[0-9]{1,9})?"

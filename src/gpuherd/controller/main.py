@@ -4,6 +4,7 @@ import asyncio
 import logging
 import secrets
 import socket
+import sys
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -16,6 +17,8 @@ from gpuherd.controller.explanations import Explanations
 from gpuherd.controller.extender.server import Ports
 from gpuherd.controller.faults.main import Faults
 from gpuherd.controller.intel_plugins import IntelPlugins
+from gpuherd.controller.labels.main import Labels
+from gpuherd.controller.node_writer import PATCHES_PER_SECOND, NodeWriter
 from gpuherd.controller.pods import GpuPods
 from gpuherd.controller.queue import WorkQueue
 from gpuherd.controller.slot_pools import SlotPools
@@ -31,12 +34,14 @@ from gpuherd.model.api import MISSING_PERMISSION, READY, GpuPool, GpuPoolSpec, H
 from gpuherd.model.core import Node
 from gpuherd.model.dra import DRIVER, DeviceClass, SliceSummary
 from gpuherd.model.install import LEASE_NAME
+from gpuherd.model.label_settings import MasterSettings
 from gpuherd.model.meta import Condition, ObjectMeta, condition
 from gpuherd.pools.membership import claimants, node_spec, observing, rivals
 from gpuherd.pools.pool_status import Member, pool_status, with_condition, without_agent
 from gpuherd.sharing.devices import DEVICE_CLASS
 from gpuherd.sharing.steering import steering_labels
 from gpuherd.support.metrics import Family
+from gpuherd.support.pacing import Pace
 from gpuherd.support.probes import Address, serve_probes
 
 log = logging.getLogger(__name__)
@@ -54,6 +59,7 @@ class Options:
     health_address: Address | None
     ports: Ports
     explain: bool
+    labels: MasterSettings | None
     login: tuple[str, str]  # the kubeconfig and the context, if they were given
 
 
@@ -77,7 +83,7 @@ class Controller:
         self._pool_specs: dict[str, GpuPoolSpec] = {}
         self._slice_drivers: dict[str, dict[str, str]] = {}  # node -> slice -> another project's driver
 
-        self._nodes = Informer(client, Selection(Node), self._node_changed)
+        self._nodes = Informer(client, Selection(Node), self._node_changed, trim=_with_shared_labels)
         self._herd_nodes = Informer(client, Selection(HerdNode), self._node_changed)
         self._pools = Informer(client, Selection(GpuPool), self._pool_changed)
         others = Selection(SliceSummary, fields=f"spec.driver!={DRIVER}")
@@ -121,6 +127,21 @@ class Controller:
             )
             self._informers += self._slots.informers + self._faults.informers
             identity += self._slots.peer_address and f"@{self._slots.peer_address}"  # where standbys find it
+        self._labels: Labels | None = None
+        if options.labels and not options.observe_only:
+            self._labels = Labels(
+                client,
+                options.labels,
+                options.namespace,
+                self._writer,
+                self._nodes,
+                self._label_soon,
+                self._rules_changed,
+            )
+            self._informers += self._labels.informers
+        self._node_writer = NodeWriter(self._nodes, self._herd_nodes, self._labels, self._writer)
+        self._queues += [self._node_writer.queue] * _NODE_WORKERS * (not options.observe_only)
+        self._request_pace = Pace(PATCHES_PER_SECOND)
         self._explanations: Explanations | None = None
         if options.explain and not options.observe_only:
             self._explanations = Explanations(client, self._writer, options.login)
@@ -128,6 +149,7 @@ class Controller:
         enabled = permissions.features(
             observe_only=options.observe_only,
             explain=options.explain,
+            labels=options.labels,
             gpu_device_plugins=bool(mode),
             scheduler=bool(options.ports.scheduler_address),
             webhook=bool(options.ports.webhook_address),
@@ -173,6 +195,8 @@ class Controller:
             if self._slots and self._faults:
                 tasks.create_task(self._slots.lead())
                 tasks.create_task(self._faults.lead())
+            if self._labels:
+                tasks.create_task(self._labels.lead())
             if self._explanations:
                 tasks.create_task(self._explanations.lead())
             while True:
@@ -193,11 +217,26 @@ class Controller:
 
     def _node_changed(self, node: Node | HerdNode) -> None:
         self._node_queue.add(node.name)
+        self._label_soon(node.name)
+        if isinstance(node, Node) and not self._is_present(node):
+            self._node_writer.forget(node)
         if self._slots:
             self._slots.node_changed(node)
         if self._faults and isinstance(node, HerdNode):
             self._faults.report_changed(node)
         self._report_soon()
+
+    def _is_present(self, node: Node) -> bool:
+        present = self._nodes.items.get(node.name)
+        return bool(present and present.metadata.uid == node.metadata.uid)
+
+    def _label_soon(self, node: str) -> None:
+        self._node_writer.queue.add(node)
+
+    def _rules_changed(self) -> None:
+        for name in self._nodes.items:
+            self._node_queue.add(name)
+            self._label_soon(name)
 
     def _pool_changed(self, pool: GpuPool) -> None:
         self._report_soon()
@@ -231,10 +270,13 @@ class Controller:
         spec = replace(node_spec(pools, served_by, present), nvidia_pause=nvidia_pause(node.metadata.labels))
         if self._faults:
             spec = self._faults.with_orders(name, spec)
+        spec = replace(spec, features=self._labels.request if self._labels else {})
         if self._observe_only:
             spec = observing(spec)
         elif spec.fractional:
             spec = replace(spec, kubelet=node.kubelet_address, steering=steering_labels(node.metadata.labels))
+        if present and spec != present.spec == replace(spec, features=present.spec.features):
+            await self._request_pace.wait()  # a new rule concerns the whole fleet, and is not urgent
         owners = (node.as_owner(),)
         if present is None:
             written = await self._writer().create(
@@ -289,3 +331,9 @@ class Controller:
         if self._classes.served and name not in self._classes.items:
             self._classes.remember(await self._writer().create(DEVICE_CLASS))
             log.info("created DeviceClass %s", name)
+
+
+def _with_shared_labels(node: Node) -> Node:
+    """A fleet has the same hundred labels thousands of times."""
+    labels = {sys.intern(key): sys.intern(value) for key, value in node.metadata.labels.items()}
+    return replace(node, metadata=replace(node.metadata, labels=labels))

@@ -1,37 +1,83 @@
-"""The one writer of Nodes' labels and extended resources."""
+"""The one writer of Nodes' labels, annotations, taints and extended resources."""
 
 import logging
 from collections.abc import Callable
+from dataclasses import replace
 
+from gpuherd.controller.labels.main import Labels
 from gpuherd.controller.queue import WorkQueue
 from gpuherd.kube.client import Client
 from gpuherd.kube.informer import Informer
-from gpuherd.labels.marks import Marks, NewerFormatError, node_patch
+from gpuherd.labels.device_plugin import plugin_marks
+from gpuherd.labels.marks import (
+    EVERYTHING,
+    Marks,
+    NewerFormatError,
+    is_tracked_by_nfd,
+    node_patches,
+    owned_keys,
+)
+from gpuherd.model.api import HerdNode
 from gpuherd.model.core import Node
+from gpuherd.support.pacing import Pace
 
 log = logging.getLogger(__name__)
 
+PATCHES_PER_SECOND = 100
+
 
 class NodeWriter:
-    """`wanted` says what a node should carry, or None while that is not known. Then nothing changes."""
-
     def __init__(
-        self, nodes: Informer[Node], wanted: Callable[[str], Marks | None], writer: Callable[[], Client]
+        self,
+        nodes: Informer[Node],
+        reports: Informer[HerdNode],
+        labels: Labels | None,
+        writer: Callable[[], Client],
     ) -> None:
         self.queue = WorkQueue("the labels of node", self._reconcile)
         self._nodes = nodes
-        self._wanted = wanted
+        self._reports = reports
+        self._labels = labels
         self._writer = writer
+        self._pace = Pace(PATCHES_PER_SECOND)
+        self._last: dict[
+            str, tuple[Marks, Marks]
+        ] = {}  # by the Node's UID: from its features, and its pool's
+
+    def forget(self, node: Node) -> None:
+        self._last.pop(node.metadata.uid, None)
+        if self._labels:
+            self._labels.groups.forget(node.name)
 
     async def _reconcile(self, name: str) -> None:
-        node = self._nodes.items.get(name)
-        if node is None or (marks := self._wanted(name)) is None:
-            return
         try:
-            patch = node_patch(node, marks)
+            if (node := self._nodes.items.get(name)) and (marks := await self._wanted(node)):
+                await self._write(node, marks)
         except NewerFormatError as error:
             log.warning("%s", error)
+
+    async def _wanted(self, node: Node) -> Marks | None:
+        """While something is not known, what was last wanted is still restored, and nothing is removed."""
+        report, uid = self._reports.items.get(node.name), node.metadata.uid
+        has_agent = bool(report and report.status.conditions) or owned_keys(node).reported
+        of_pool = (plugin_marks(report) if report else None) if has_agent else Marks()
+        of_features: Marks | None = Marks(kept=EVERYTHING) if is_tracked_by_nfd(node) else Marks()
+        if self._labels and not is_tracked_by_nfd(node):
+            of_features = await self._labels.marks(node.name, report, has_agent)
+        if of_pool and of_features:
+            self._last[uid] = of_features, of_pool
+            return replace(of_features | of_pool, reported=has_agent)
+        if last := self._last.get(uid):
+            return replace(last[0] | (of_pool or last[1]), kept=EVERYTHING)
+        return of_pool and replace(of_pool, kept=EVERYTHING, reported=has_agent)
+
+    async def _write(self, node: Node, marks: Marks) -> None:
+        status, rest = node_patches(node, marks, self._labels.settings.extra_label_ns if self._labels else ())
+        if not (status or rest):
             return
-        if patch:
-            self._nodes.remember(await self._writer().merge_status(node, patch, unchanged=True))
-            log.info("node %s: %d labels and %d resources", name, len(marks.labels), len(marks.resources))
+        await self._pace.wait()
+        if status:
+            node = self._nodes.remember(await self._writer().merge_status(node, status, unchanged=True))
+        if rest:
+            self._nodes.remember(await self._writer().merge(node, rest, unchanged=True))
+        log.info("node %s: %d labels and %d resources", node.name, len(marks.labels), len(marks.resources))

@@ -9,14 +9,11 @@ from gpuherd.controller.books import Books
 from gpuherd.controller.extender.certificates import Certificates
 from gpuherd.controller.extender.server import Ports, Server
 from gpuherd.controller.extender.verbs import Extender
-from gpuherd.controller.node_writer import NodeWriter
 from gpuherd.controller.placements import Placements, repeats_a_gpu
 from gpuherd.controller.pods import GpuPods
 from gpuherd.kube.client import Client
 from gpuherd.kube.election import Election
 from gpuherd.kube.informer import Informer
-from gpuherd.labels.device_plugin import plugin_marks
-from gpuherd.labels.marks import Marks
 from gpuherd.model.api import HerdNode
 from gpuherd.model.core import Node
 
@@ -38,7 +35,6 @@ class SlotPools:
         self._nodes = nodes
         self._herd_nodes = herd_nodes
         self._books = Books(pods, nodes, herd_nodes)
-        self._node_writer = NodeWriter(nodes, self._marks, writer)
         self._placements = Placements(self._books, nodes, herd_nodes, writer)
         self._extender = Extender(client, self._books, writer)
         self._certificates = Certificates(
@@ -58,7 +54,6 @@ class SlotPools:
         return self._server.why_unready if self._synced.is_set() else "it is still reading the cluster's pods"
 
     def node_changed(self, node: Node | HerdNode) -> None:
-        self._node_writer.queue.add(node.name)
         self._books.node_changed(node.name)
         if isinstance(node, HerdNode):
             self._allocatable.report_changed(node)
@@ -82,17 +77,12 @@ class SlotPools:
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._certificates.queue.work())
             for _ in range(_WORKERS):
-                tasks.create_task(self._node_writer.queue.work())
                 tasks.create_task(self._allocatable.queue.work())
             await self._synced.wait()
             for _ in range(_WORKERS):
                 tasks.create_task(self._placements.queue.work())
             if self._server:
                 tasks.create_task(self._extender.lead())
-
-    def _marks(self, name: str) -> Marks | None:
-        report = self._herd_nodes.items.get(name)
-        return plugin_marks(report) if report else None
 
     def _secret_changed(self) -> None:
         if self._server:

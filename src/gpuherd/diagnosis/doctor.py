@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from datetime import datetime
 from functools import partial
 
-from gpuherd.diagnosis import install, nodes
+from gpuherd.diagnosis import install, labels, nodes
 from gpuherd.diagnosis.findings import Finding, merged
 from gpuherd.diagnosis.survey import Survey, UnreadError
 from gpuherd.model.api import MISSING_PERMISSION
@@ -24,8 +24,10 @@ def diagnose(survey: Survey, now: datetime) -> list[Finding]:
         nodes.unserved_plugins,
         nodes.missing_extender,
         nodes.rival_stacks,
+        labels.rival_labellers,
         nodes.old_runtimes,
         nodes.agent_reports,
+        labels.feature_problems,
     ]
     findings: list[Finding] = []
     for check in checks:

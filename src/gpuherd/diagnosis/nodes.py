@@ -34,12 +34,6 @@ _EVICTION_FIXES = {
     api.EVICTION_BLOCKED: "remove that cause, or delete the pod; the eviction is tried again and again",
     api.WOULD_EVICT: "if that is what should happen, set the pool's onFault to Evict",
 }
-_LABELLERS = {
-    "nfd.node.kubernetes.io/feature-labels": "node-feature-discovery",
-    "nvidia.com/gfd.timestamp": "NVIDIA's gpu-feature-discovery",
-    "amd.com/gpu.device-id": "AMD's node labeller",
-    "beta.amd.com/gpu.device-id": "AMD's node labeller",
-}
 
 
 def agent_reports(survey: Survey) -> Iterator[Finding]:
@@ -144,10 +138,6 @@ def rival_stacks(survey: Survey) -> Iterator[Finding]:
             yield here._replace(
                 code="RivalPlugin", message=message, fix=f"once its pods are gone too, {take_over}"
             )
-        marks = {*node.metadata.labels, *node.metadata.annotations}
-        for labeller in sorted({name for key, name in _LABELLERS.items() if key in marks}):
-            fix = "remove it once nothing selects on its labels; to keep it, pass --ignore RivalLabeller"
-            yield here._replace(code="RivalLabeller", message=f"{labeller} writes labels there", fix=fix)
 
 
 def pool_problems(survey: Survey) -> Iterator[Finding]:

@@ -1,12 +1,17 @@
 """One reading of a cluster."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import TypeVar, cast
 
+import msgspec
+
 from gpuherd.model import permissions
+from gpuherd.model.codec import decode
 from gpuherd.model.errors import HerdError
 from gpuherd.model.install import COMPONENT_LABEL, PROGRAMS, Program
+from gpuherd.model.label_settings import MasterSettings
 from gpuherd.model.manifests import DaemonSet, Deployment, ProgramContainer, ServiceAccount, Workload
 from gpuherd.model.meta import ApiObject
 from gpuherd.model.permissions import Permission
@@ -41,10 +46,20 @@ class Component:
         return any(arg.partition("=")[0] == flag for arg in (self.container.args if self.container else ()))
 
     @property
+    def _labels(self) -> MasterSettings | None:
+        """Settings in a file cannot be seen from here."""
+        pairs = (arg.partition("=") for arg in (self.container.args if self.container else ()))
+        for text in (value for flag, _, value in pairs if flag == "--master-settings"):
+            with suppress(msgspec.DecodeError):
+                return decode(text, MasterSettings)
+        return None if self.has_flag("--no-labels") else MasterSettings()
+
+    @property
     def needs(self) -> list[Permission]:
         enabled = permissions.features(
             observe_only=self.has_flag("--observe-only"),
             explain=not self.has_flag("--no-explain"),
+            labels=self._labels,
             gpu_device_plugins=self.has_flag("--gpu-device-plugins"),
             scheduler=self.has_flag("--scheduler-address"),
             webhook=self.has_flag("--webhook-address"),

@@ -1,22 +1,16 @@
 """Whether disruption budgets let several pods go at once. The Eviction API answers for one pod only."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable
 
-from gpuherd.model.core import DisruptionBudget, LabelSelector, Pod
+from gpuherd.model.core import DisruptionBudget, Pod
 
 
 def refusal_for_all(pods: Collection[Pod], budgets: Iterable[DisruptionBudget]) -> str:
     for budget in budgets:
         selector, allowed = budget.spec.selector, budget.status.disruptions_allowed
         # A pod that is not ready takes nothing from a budget.
-        needed = sum(pod.ready and _selects(selector, pod.metadata.labels) for pod in pods) if selector else 0
+        needed = sum(pod.ready and selector.matches(pod.metadata.labels) for pod in pods) if selector else 0
         if needed > allowed:
             together = f"{needed} pods share a claim and must go together"
             return f"{together}, but the disruption budget {budget.name} lets {allowed} go"
     return ""
-
-
-def _selects(selector: LabelSelector, labels: Mapping[str, str]) -> bool:
-    return selector.match_labels.items() <= labels.items() and all(
-        one.holds(labels) for one in selector.match_expressions
-    )

@@ -19,6 +19,9 @@ _DIVIDED = ("DPX", "TPX", "QPX", "CPX")
 # gfx_target_version of the processors with a GPU inside: gfx902, gfx909, gfx90c and so on.
 _APUS = {90002, 90009, 90012, 100303, 100305, 100306, 110003, 110500, 110501, 110502, 110503}
 
+# libdrm's names for discrete GPUs, by the first number of the gfx target.
+_FAMILIES = {9: "AI", 10: "NV", 11: "GC_11_0_0", 12: "GC_12_0_0"}
+
 _RAS_ERRORS = {"ue": "uncorrected", "de": "deferred", "ce": "corrected"}
 _BAD_PAGES = {
     "F": ("bad-page-failed", "it could not retire a bad page of its memory"),
@@ -37,6 +40,8 @@ class _KfdNode:
     hive_id: int
     gfx_target: int
     memory_bytes: int | None
+    simds: int
+    simds_per_cu: int
 
 
 class Amd:
@@ -65,9 +70,13 @@ class Amd:
             else:
                 first = next((node for node in kfd if node.render_node in nodes), None)
                 card = self._card(files, device, first, nodes)
-                card = replace(card, serial=None if device.physical_function else card.uuid)
                 slot = device.address.rpartition(".")[0]
                 others = [node for node in kfd if node.slot == slot and node.render_node not in card_nodes]
+                card = replace(
+                    card,
+                    serial=None if device.physical_function else card.uuid,
+                    traits=_traits(files, device, card, first),
+                )
                 mode = files.text(f"{device.path}/current_compute_partition")
                 # If kfd cannot be read, the mode still tells that the card's own nodes are only a part of it.
                 if others or mode in _DIVIDED:
@@ -131,6 +140,22 @@ class Amd:
         )
 
 
+def _traits(files: HostFiles, device: PciDevice, card: Gpu, kfd: _KfdNode | None) -> dict[str, str]:
+    traits = {
+        "card.memory": str(card.memory_bytes or ""),
+        "driver-src-version": files.text(f"/sys/module/{_DRIVER}/srcversion") or "",
+        "compute-memory-partition": _profile(files, device),
+    }
+    for kind in ("compute", "memory"):
+        supported = files.exists(f"{device.path}/available_{kind}_partition")
+        traits[f"{kind}-partitioning-supported"] = str(supported).lower()
+    if kfd:
+        traits["simd-count"] = str(kfd.simds)
+        traits["cu-count"] = str(kfd.simds // kfd.simds_per_cu) if kfd.simds_per_cu else ""
+        traits["family"] = "" if card.integrated else _FAMILIES.get(kfd.gfx_target // 10_000, "")
+    return traits
+
+
 def _profile(files: HostFiles, device: PciDevice) -> str:
     modes = (files.text(f"{device.path}/current_{kind}_partition") for kind in ("compute", "memory"))
     return "_".join(mode.lower() for mode in modes if mode)
@@ -183,6 +208,8 @@ def _kfd_nodes(files: HostFiles) -> list[_KfdNode]:
                 hive_id=facts.get("hive_id", 0),
                 gfx_target=facts.get("gfx_target_version", 0),
                 memory_bytes=memory if 0 < memory < 2**63 else None,
+                simds=facts["simd_count"],
+                simds_per_cu=facts.get("simd_per_cu", 0),
             )
         )
     return nodes

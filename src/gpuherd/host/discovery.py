@@ -55,6 +55,7 @@ class Discovery:
             gpus=tuple(sorted((gpu for part in parts for gpu in part.gpus), key=lambda gpu: gpu.name)),
             problems=tuple(dict.fromkeys(problem for part in parts for problem in part.problems)),
             on_bus=frozenset(device.address for device in devices),
+            kinds=tuple(sorted({(device.pci_class, device.id) for device in devices})),
             vendors=tuple(
                 vendor.name
                 for vendor in self.vendors.values()

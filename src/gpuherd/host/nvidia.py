@@ -111,6 +111,8 @@ class Nvidia:
                 integrated=found.memory_bytes is None,
                 device_nodes=(f"/dev/nvidia{found.minor}", *shared),
                 plugin=_plugin_names(found.uuid),
+                traits=found.traits
+                | {"card.product": found.name, "card.memory": str(found.memory_bytes or "")},
             )
             if found.mig_devices is None:
                 dri = drm.drm_nodes(files, card.path) if card.path else ()
@@ -142,6 +144,7 @@ def _mig_gpu(files: HostFiles, parent: Gpu, minor: int, device: MigDevice) -> Gp
         memory_bytes=device.memory_bytes,
         device_nodes=parent.device_nodes + nodes,
         plugin=_plugin_names(device.uuid, profile),
+        traits=parent.traits | device.traits,
     )
 
 

@@ -6,7 +6,9 @@ of its own, which ends as soon as it has answered.
 
 import ctypes
 import sys
+import uuid
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import Any
 
 import pynvml as nvml
@@ -21,6 +23,16 @@ ABSENT = (
     nvml.NVML_ERROR_FUNCTION_NOT_FOUND,
     nvml.NVML_ERROR_INVALID_ARGUMENT,
 )
+_MIG_ATTRIBUTES = {
+    "multiprocessors": "multiprocessorCount",
+    "slices.gi": "gpuInstanceSliceCount",
+    "slices.ci": "computeInstanceSliceCount",
+    "engines.copy": "sharedCopyEngineCount",
+    "engines.decoder": "sharedDecoderCount",
+    "engines.encoder": "sharedEncoderCount",
+    "engines.jpeg": "sharedJpegCount",
+    "engines.ofa": "sharedOfaCount",
+}
 
 
 def read_report() -> NvmlReport:
@@ -47,7 +59,27 @@ def _read_gpu(handle: Any) -> NvmlGpu:
         memory_bytes=(memory.total or None) if memory else None,
         peers=tuple(sorted(set(_peers(handle)))),
         mig_devices=tuple(_mig_devices(handle)) if mig_mode and mig_mode[0] else None,
+        traits=_traits(handle) | ({"mig": "capable"} if mig_mode else {}),
     )
+
+
+def _traits(handle: Any) -> dict[str, str]:
+    traits = {}
+    if compute := _optional(nvml.nvmlDeviceGetCudaComputeCapability, handle):
+        traits["compute"] = "{}.{}".format(*compute)
+    if cuda := _optional(nvml.nvmlSystemGetCudaDriverVersion):
+        traits["cuda"] = f"{cuda // 1000}.{cuda % 1000 // 10}"
+    fabric = nvml.c_nvmlGpuFabricInfo_t()
+    with suppress(nvml.NVMLError):  # few have a fabric, and no GPU should be lost for a label
+        nvml.nvmlDeviceGetGpuFabricInfo(handle, ctypes.byref(fabric))
+        if fabric.state == nvml.NVML_GPU_FABRIC_STATE_COMPLETED and any(cluster := bytes(fabric)[:16]):
+            traits["clique"] = f"{uuid.UUID(bytes=cluster)}.{fabric.cliqueId}"
+    return traits
+
+
+def _mig_traits(handle: Any) -> dict[str, str]:
+    found = _optional(nvml.nvmlDeviceGetAttributes, handle)
+    return {label: str(getattr(found, name)) for label, name in _MIG_ATTRIBUTES.items()} if found else {}
 
 
 def _peers(handle: Any) -> Iterator[str]:
@@ -72,6 +104,7 @@ def _mig_devices(parent: Any) -> Iterator[MigDevice]:
                 memory_bytes=nvml.nvmlDeviceGetMemoryInfo(handle).total,
                 gpu_instance=nvml.nvmlDeviceGetGpuInstanceId(handle),
                 compute_instance=nvml.nvmlDeviceGetComputeInstanceId(handle),
+                traits=_mig_traits(handle),
             )
 
 

@@ -1,5 +1,7 @@
 """What the NVML child process tells its parent."""
 
+from msgspec import field
+
 from gpuherd.model.codec import Record
 
 
@@ -9,6 +11,7 @@ class MigDevice(Record, frozen=True):
     memory_bytes: int
     gpu_instance: int
     compute_instance: int
+    traits: dict[str, str] = field(default_factory=dict)
 
 
 class NvmlGpu(Record, frozen=True):
@@ -20,6 +23,7 @@ class NvmlGpu(Record, frozen=True):
     memory_bytes: int | None  # None where the GPU uses the system's memory
     peers: tuple[str, ...]  # the far ends of its active NVLinks: PCI addresses, or SWITCH
     mig_devices: tuple[MigDevice, ...] | None  # None while MIG is off
+    traits: dict[str, str] = field(default_factory=dict)
 
 
 class NvmlReport(Record, frozen=True):

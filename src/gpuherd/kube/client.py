@@ -106,7 +106,12 @@ class Client:
         """Set or remove one annotation, whatever else has changed."""
         return await self.merge(seen, {"metadata": {"annotations": {key: value}}})
 
-    async def merge(self, seen: K, patch: Mapping[str, object]) -> K:
+    async def merge(self, seen: K, patch: Mapping[str, Any], *, unchanged: bool = False) -> K:
+        if unchanged:
+            patch = {
+                **patch,
+                "metadata": {**patch["metadata"], "resourceVersion": seen.metadata.resource_version},
+            }
         return await self._call("PATCH", _path_of(seen), type(seen), body=patch)
 
     async def merge_status(self, seen: K, patch: Mapping[str, Any], *, unchanged: bool = False) -> K:

@@ -42,7 +42,7 @@ def install_without_pods(site: Site, values: dict[str, Any]) -> None:
         "--include-crds",
         "--values=-",
     ]
-    values = {"createNamespace": True, "criticalPodQuota": False} | values
+    values = {"createNamespace": True, "criticalPodQuota": False, "labels": {"installCRDs": True}} | values
     rendered = site.helm("template", "gpuherd", str(CHART), *flags, stdin=json.dumps(values))
     objects = [found for found in yaml.safe_load_all(rendered) if found]
     site.apply(*(found for found in objects if found["kind"] not in ("DaemonSet", "Deployment", "GpuPool")))

@@ -105,6 +105,8 @@ class Machine:
             folder,
             vendor=f"0x{vendor}",
             device=f"0x{device}",
+            subsystem_vendor=f"0x{vendor}",
+            subsystem_device="0x0001",
             numa_node=card.numa_node,
             **{"class": pci_class},
         )

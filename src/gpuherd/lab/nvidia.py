@@ -43,7 +43,7 @@ class NvidiaDriver:
         tree = self._tree
         for old in list(tree.root.glob(f"{LIBRARIES}/lib*")):
             tree.remove(old)
-        tree.write(FACTS, version=version)
+        tree.write(FACTS, version=version, cuda=13000)
         tree.write(LIBRARIES, **{f"libcuda.so.{version}": "simulated"})
         library = f"{LIBRARIES}/libnvidia-ml.so.{version}"
         shutil.copy(shared_library(Path(__file__).with_name("nvml.c")), tree.root / library)
@@ -63,7 +63,7 @@ class NvidiaDriver:
         vendor, device = card.pci_id.split(":")
         tree.write(folder, address=card.address, pci_id=int(device + vendor, 16), minor=minor)
         tree.write(folder, name=card.product, uuid=uuid_of(card))
-        tree.write(folder, **_WELL, slowdown=89)
+        tree.write(folder, **_WELL, slowdown=89, compute_major=8, compute_minor=0)
         (tree.root / folder / "xids").touch()
         if card.memory:
             tree.write(folder, memory=card.memory)
@@ -127,6 +127,7 @@ class NvidiaDriver:
             name=f"{card.product} MIG {mig.profile}",
             uuid=uuid_of(card, mig),
             memory=mig.memory,
+            slices=mig.profile.partition("g")[0],
             gpu_instance=mig.gpu_instance,
             compute_instance=mig.compute_instance,
             nodes=" ".join(f"nvidia-caps/nvidia-cap{number}" for number in capabilities.values()),

@@ -122,6 +122,13 @@ int nvmlDeviceGetMigMode(handle gpu, unsigned *current, unsigned *pending) {
     return number(gpu, "mig_mode", current);
 }
 
+int nvmlDeviceGetCudaComputeCapability(handle gpu, unsigned *major, unsigned *minor) {
+    number(gpu, "compute_minor", minor);
+    return number(gpu, "compute_major", major);
+}
+
+int nvmlSystemGetCudaDriverVersion(unsigned *out) { return number(top, "cuda", out); }
+
 int nvmlDeviceGetMaxMigDeviceCount(handle gpu, unsigned *out) {
     *out = MIGS;
     return SUCCESS;
@@ -133,6 +140,14 @@ int nvmlDeviceGetMigDeviceHandleByIndex(handle gpu, unsigned index, handle *out)
 
 int nvmlDeviceGetGpuInstanceId(handle mig, unsigned *out) { return number(mig, "gpu_instance", out); }
 int nvmlDeviceGetComputeInstanceId(handle mig, unsigned *out) { return number(mig, "compute_instance", out); }
+
+/* Multiprocessors, five kinds of engine, and the slices of the two instances. */
+int nvmlDeviceGetAttributes_v2(handle mig, unsigned *out) {
+    int result = number(mig, "slices", &out[6]);
+    out[0] = 14 * out[6];
+    out[1] = out[7] = out[6];
+    return result;
+}
 
 /* Health. */
 

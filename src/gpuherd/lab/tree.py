@@ -17,12 +17,16 @@ class Tree:
     def __init__(self, root: Path) -> None:
         self.root = root
 
+    def local(self, path: str) -> Path:
+        """Under the root, even if it begins with a slash."""
+        return self.root / path.lstrip("/")
+
     def write(self, folder: str, **files: object) -> None:
-        (self.root / folder).mkdir(parents=True, exist_ok=True)
+        self.local(folder).mkdir(parents=True, exist_ok=True)
         for name, value in files.items():
-            draft = self.root / folder / f".{name}"  # no reader of sysfs sees half a value
+            draft = self.local(folder) / f".{name}"  # no reader of sysfs sees half a value
             draft.write_text(f"{value}\n")
-            draft.replace(self.root / folder / name)
+            draft.replace(draft.with_name(name))
 
     def link(self, path: str, target: str) -> None:
         """A relative link, as in sysfs."""
@@ -37,7 +41,8 @@ class Tree:
             node.touch()  # without root no container runs, and discovery needs only the name
 
     def remove(self, path: str | Path) -> None:
-        found = self.root / path
+        """A Path is one that was found in the tree."""
+        found = path if isinstance(path, Path) else self.local(path)
         if found.is_dir() and not found.is_symlink():
             shutil.rmtree(found)
         else:
@@ -48,7 +53,7 @@ class Tree:
         return next(n for n in itertools.count() if not os.path.lexists(self.root / pattern.format(n)))
 
     def _cleared(self, path: str) -> Path:
-        found = self.root / path
+        found = self.local(path)
         found.parent.mkdir(parents=True, exist_ok=True)
         found.unlink(missing_ok=True)
         return found

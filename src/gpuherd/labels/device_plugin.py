@@ -1,21 +1,17 @@
 """What a node in mode DevicePlugin carries: the amounts of a fractional pool, and Intel's labels."""
 
 import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 
+from gpuherd.labels.gpus import intel_labels
 from gpuherd.labels.marks import Marks
 from gpuherd.model import resources
 from gpuherd.model.api import GpuStatus, HerdNode
 from gpuherd.model.long_labels import split_label
+from gpuherd.model.quantity import Quantity
 
 _INTEL = "gpu.intel.com/"
-_PRODUCTS = {"56c1": "Flex_140", "56c0": "Flex_170", "0bda": "Max_1100", "0bd5": "Max_1550"}
-_FAMILIES = {
-    "Flex_Series": "56c[01]",
-    "Max_Series": "0bd[05679ab]",
-    "A_Series": "569[0-7]|56a[0-6]|56b[0-3a-d]",
-}
 
 
 def plugin_marks(node: HerdNode) -> Marks | None:
@@ -30,7 +26,7 @@ def plugin_marks(node: HerdNode) -> Marks | None:
         return Marks()
     gpus = [gpu for gpu in status.gpus if gpu.resource]
     cards = [gpu for gpu in gpus if gpu.vendor == "intel" and re.fullmatch("card[0-9]{1,6}", gpu.device_id)]
-    labels, amounts = _hardware_labels(cards), {}
+    labels, amounts = intel_labels((gpu.pci_class, gpu.pci_id or "") for gpu in cards), {}
     if plugin.slots == "Fractional":
         if gpus:
             amounts = {resources.MEMORY: _memory(gpus), resources.MILLICORES: _millicores(gpus)}
@@ -47,7 +43,9 @@ def plugin_marks(node: HerdNode) -> Marks | None:
     if not all(0 <= amount < 2**63 for amount in amounts.values()):
         return None  # no honest agent reports that
     unseen = set(plugin.vendors) - {gpu.vendor for gpu in status.gpus}
-    return Marks(labels, amounts, complete=not (status.problems and (unseen or not status.gpus)))
+    partial = status.problems and (unseen or not status.gpus)
+    quantities = {name: Quantity(amount) for name, amount in amounts.items()}
+    return Marks(labels, quantities, kept=(_INTEL, "intel.", *resources.AMOUNTS) if partial else ())
 
 
 def _memory(gpus: Iterable[GpuStatus]) -> int:
@@ -56,22 +54,6 @@ def _memory(gpus: Iterable[GpuStatus]) -> int:
 
 def _millicores(gpus: list[GpuStatus]) -> int:
     return resources.MILLICORES_PER_GPU * len(gpus)
-
-
-def _hardware_labels(cards: list[GpuStatus]) -> dict[str, str]:
-    labels = {"intel.feature.node.kubernetes.io/gpu": "true"} if cards else {}
-    kinds = Counter(f"{gpu.pci_class}-{(gpu.pci_id or '')[5:]}" for gpu in cards)
-    for kind, number in sorted(kinds.items(), key=lambda entry: (entry[1], entry[0])):  # the most common wins
-        if not re.fullmatch("03[08]0-[0-9a-f]{4}", kind):
-            continue
-        labels |= {
-            f"{_INTEL}device-id.{kind}.present": "true",
-            f"{_INTEL}device-id.{kind}.count": str(number),
-        }
-        if product := _PRODUCTS.get(kind[5:]):
-            labels |= {f"{_INTEL}product": product, f"{_INTEL}device.count": str(number)}
-        labels |= {f"{_INTEL}family": name for name, ids in _FAMILIES.items() if re.fullmatch(ids, kind[5:])}
-    return labels
 
 
 def _card_labels(cards: list[GpuStatus]) -> dict[str, str]:

@@ -1,24 +1,27 @@
-"""The labels and extended resources that gpuherd keeps on a Node, and the patch that sets them."""
+"""What gpuherd keeps on a Node, and the patches that set it."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
-from msgspec.structs import replace
 
+from gpuherd.labels.names import is_protected, key_refusal
 from gpuherd.model.codec import Record, decode, encode
 from gpuherd.model.core import Node
 from gpuherd.model.errors import HerdError
+from gpuherd.model.nfd import PREFIX
 from gpuherd.model.quantity import Quantity
+from gpuherd.model.taints import Taint
 
 OWNED = "gpuherd.io/owned"
 FORMAT_VERSION = 1
+EVERYTHING = ("",)
 
-_RESTRICTED = re.compile(r"(?!([^/]*\.)?node\.kubernetes\.io/)([^/]*\.)?(kubernetes|k8s)\.io/")
-_NFD_LABELS = "nfd.node.kubernetes.io/feature-labels"
-_NFD_RESOURCES = "nfd.node.kubernetes.io/extended-resources"
+_NFD_RECORD = re.compile(
+    r"(?:.+\.)?nfd\.node\.kubernetes\.io/(feature-labels|feature-annotations|extended-resources)"
+)
 
 
 class NewerFormatError(HerdError):
@@ -28,63 +31,122 @@ class NewerFormatError(HerdError):
 @dataclass(frozen=True)
 class Marks:
     labels: dict[str, str] = field(default_factory=dict)
-    resources: dict[str, int] = field(default_factory=dict)
-    complete: bool = True  # False: they come from a partial read, so nothing may be removed
+    resources: dict[str, Quantity] = field(default_factory=dict)
+    annotations: dict[str, str] = field(default_factory=dict)
+    taints: tuple[Taint, ...] = ()
+    kept: tuple[str, ...] = ()  # after a partial read: no key that begins with one of these is removed
+    reported: bool = False  # whether an agent has had its say in them
+
+    def __or__(self, later: "Marks") -> "Marks":
+        return Marks(
+            self.labels | later.labels,
+            self.resources | later.resources,
+            self.annotations | later.annotations,
+            self.taints + later.taints,
+            self.kept + later.kept,
+            self.reported or later.reported,
+        )
 
 
 class Owned(Record, frozen=True):
-    """The keys that gpuherd has set. It removes no others."""
+    """The keys that gpuherd has set, with no prefix where it is the usual one. It removes no others."""
 
     version: int
     labels: tuple[str, ...] = ()
     resources: tuple[str, ...] = ()
+    annotations: tuple[str, ...] = ()
+    taints: tuple[str, ...] = ()  # as KEY:EFFECT
+    reported: bool = False  # if so, the node is left as it is while it has no report
 
 
-def owned_keys(node: Node) -> Owned:
+class Patches(NamedTuple):
+    """Merge patches, to be sent in this order. One to a Node's status can set its metadata too."""
+
+    status: dict[str, Any] | None
+    node: dict[str, Any] | None = None  # only where a taint changes
+
+
+def is_tracked_by_nfd(node: Node) -> bool:
+    return any(
+        key.endswith("/feature-labels") and _NFD_RECORD.fullmatch(key) for key in node.metadata.annotations
+    )
+
+
+def owned_keys(node: Node, allowed: Collection[str] = ()) -> Owned:
+    """With their prefixes. A kubelet can write the record too, so it has no say in protected keys."""
     try:
         owned = decode(node.metadata.annotations.get(OWNED, ""), Owned)
     except (msgspec.DecodeError, RecursionError):
         return Owned(FORMAT_VERSION)
     if owned.version > FORMAT_VERSION:
         raise NewerFormatError(f"node {node.name}: {OWNED} has format {owned.version}, from a newer gpuherd")
-    # The node's kubelet can write the record too.
-    return replace(owned, labels=tuple(key for key in owned.labels if not _RESTRICTED.match(key)))
+    return Owned(
+        owned.version,
+        tuple(key for key in _long(owned.labels) if not is_protected(key, allowed)),
+        tuple(key for key in _long(owned.resources) if not is_protected(key)),
+        tuple(key for key in _long(owned.annotations) if not key_refusal(key)),
+        tuple(key for key in _long(owned.taints) if not key_refusal(key.rpartition(":")[0])),
+        owned.reported,
+    )
 
 
-def node_patch(node: Node, wanted: Marks) -> dict[str, Any] | None:
-    """A merge patch, or None if nothing differs. The keys and their record change in this one write."""
-    before, notes = owned_keys(node), node.metadata.annotations
-    by_nfd = {key for name in (_NFD_LABELS, _NFD_RESOURCES) for key in notes.get(name, "").split(",")}
-    labels = {
-        key: value
-        for key, value in wanted.labels.items()
-        if key not in by_nfd
-        and (key in before.labels or not (key in node.metadata.labels or _NFD_LABELS in notes))
-    }
-    # One that is there already is taken over: with another amount, the pool would not work.
-    resources = {key: Quantity(amount) for key, amount in wanted.resources.items() if key not in by_nfd}
+def node_patches(node: Node, wanted: Marks, allowed: Collection[str] = ()) -> Patches:
+    """A key and its record change in one write. `allowed` are the protected namespaces that rules may use."""
+    before, notes, by_nfd = owned_keys(node, allowed), node.metadata.annotations, _keys_of_nfd(node)
+    closed = is_tracked_by_nfd(node)
 
-    def keys(now: Mapping[str, object], earlier: tuple[str, ...]) -> tuple[str, ...]:
-        return tuple(sorted({*now, *(() if wanted.complete else earlier)} - by_nfd))
+    def settle(
+        present: Mapping[str, object],
+        new: Mapping[str, object],
+        earlier: Iterable[str],
+        takes_over: bool = False,
+    ) -> tuple[dict[str, object], tuple[str, ...]]:
+        """The changes, and the keys that are ours afterwards."""
+        ours = set(earlier) - by_nfd
+        free = {key for key in new if takes_over or not (closed or key in present)} - by_nfd
+        kept = {key for key in ours if key in new or key.startswith(wanted.kept)} | free
+        changes = {key: new[key] for key in new if key in kept and present.get(key) != new[key]}
+        return dict.fromkeys(sorted((ours - kept).intersection(present))) | changes, _short(kept)
 
-    def changes(
-        present: Mapping[str, object], new: Mapping[str, object], dropped: set[str]
-    ) -> dict[str, object]:
-        removed = dict.fromkeys(sorted(dropped.intersection(present) - by_nfd))
-        return {**removed, **{key: value for key, value in new.items() if present.get(key) != value}}
+    labels, own_labels = settle(node.metadata.labels, wanted.labels, before.labels)
+    annotations, own_annotations = settle(notes, wanted.annotations, before.annotations)
+    # A resource that is there already is taken over: with another amount, a pool would not work.
+    capacity, own_resources = settle(
+        node.status.capacity, wanted.resources, before.resources, takes_over=True
+    )
+    allocatable, _ = settle(node.status.allocatable, wanted.resources, before.resources, takes_over=True)
+    values = {_key(one): one.value for one in node.spec.taints}
+    taints, own_taints = settle(values, {_key(one): one.value for one in wanted.taints}, before.taints)
 
-    after = Owned(FORMAT_VERSION, keys(labels, before.labels), keys(resources, before.resources))
-    record = {OWNED: encode(after).decode()} if after.labels or after.resources else {}
-    dropped = set(before.resources) - set(after.resources)
-    patch = {
-        "metadata": {
-            "labels": changes(node.metadata.labels, labels, set(before.labels) - set(after.labels)),
-            "annotations": changes(notes, record, {OWNED} - record.keys()),
-        },
-        "status": {
-            "capacity": changes(node.status.capacity, resources, dropped),
-            "allocatable": changes(node.status.allocatable, resources, dropped),
-        },
-    }
-    patch = {part: {name: new for name, new in fields.items() if new} for part, fields in patch.items()}
-    return patch if any(patch.values()) else None
+    keys = own_labels, own_resources, own_annotations, own_taints
+    record = Owned(FORMAT_VERSION, *keys, reported=wanted.reported or before.reported)
+    if notes.get(OWNED) != (text := encode(record).decode() if any(keys) else None):
+        annotations[OWNED] = text
+    metadata = _filled(labels=labels, annotations=annotations)
+    status = _filled(capacity=capacity, allocatable=allocatable)
+    if not taints:
+        return Patches({"metadata": metadata, "status": status} if metadata or status else None)
+    listed = [one for one in node.spec.taints if _key(one) not in taints]
+    listed += (one for one in wanted.taints if _key(one) in taints)
+    return Patches({"status": status} if status else None, {"metadata": metadata, "spec": {"taints": listed}})
+
+
+def _keys_of_nfd(node: Node) -> set[str]:
+    records = (value for key, value in node.metadata.annotations.items() if _NFD_RECORD.fullmatch(key))
+    return set(_long(key for record in records for key in record.split(",")))
+
+
+def _key(taint: Taint) -> str:
+    return f"{taint.key}:{taint.effect}"
+
+
+def _long(keys: Iterable[str]) -> Iterable[str]:
+    return (key if "/" in key else PREFIX + key for key in keys)
+
+
+def _short(keys: Iterable[str]) -> tuple[str, ...]:
+    return tuple(sorted(key.removeprefix(PREFIX) for key in keys))
+
+
+def _filled(**parts: dict[str, object]) -> dict[str, object]:
+    return {name: part for name, part in parts.items() if part}

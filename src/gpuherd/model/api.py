@@ -6,6 +6,7 @@ from msgspec import Meta, field
 
 from gpuherd.model.codec import Record
 from gpuherd.model.faults import Fault, Severity, SignalName
+from gpuherd.model.features import FeatureReport, Request
 from gpuherd.model.gpu import PCI_ID_PATTERN, GpuType
 from gpuherd.model.meta import ApiObject, Condition
 from gpuherd.model.placement import PodPlacement
@@ -42,6 +43,7 @@ SERVED_ELSEWHERE = "ServedElsewhere"
 UNINSTALLING = "Uninstalling"
 CHANGE_PENDING = "ChangePending"
 
+_ATOMIC = {"x-kubernetes-map-type": "atomic"}  # or managedFields would repeat every key
 MAX_SHARES = 1000
 PciId = Annotated[str, Meta(pattern=PCI_ID_PATTERN)]
 
@@ -181,6 +183,9 @@ class HerdNodeSpec(Settings, frozen=True):
     nvidia_pause: Annotated[
         str, Meta(description="The Node's label by which NVIDIA's operator has paused the GPUs' clients.")
     ] = ""
+    features: Annotated[
+        Request, Meta(description="What labelling rules need to know of the node.", extra_json_schema=_ATOMIC)
+    ] = field(default_factory=dict)
 
     @property
     def serves(self) -> bool:
@@ -249,6 +254,12 @@ class HerdNodeStatus(Record, frozen=True):
     gpus: tuple[GpuStatus, ...] = ()
     problems: Annotated[tuple[str, ...], Meta(description="What discovery could not read or use.")] = ()
     device_plugin: PluginStatus = PluginStatus()
+    features: Annotated[
+        FeatureReport | None,
+        Meta(
+            description="Its own labels, and the features that the spec asks for.", extra_json_schema=_ATOMIC
+        ),
+    ] = None
     conditions: tuple[Condition, ...] = ()
 
 

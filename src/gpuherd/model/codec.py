@@ -27,6 +27,12 @@ def from_plain(data: object, shape: type[T]) -> T:
     return msgspec.convert(data, shape, dec_hook=_read_quantity)
 
 
+def place_and_cause(error: Exception) -> str:
+    """A decoder's complaint, with its field first."""
+    cause, _, place = str(error).partition(" - at `$")
+    return f"{place.strip('.`')}: {cause}" if place else cause
+
+
 def to_plain(value: object) -> Any:
     """Turn structs into dicts, lists and scalars."""
     return msgspec.json.decode(encode(value))

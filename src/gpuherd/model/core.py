@@ -6,6 +6,7 @@ from gpuherd.model.codec import Record
 from gpuherd.model.meta import ApiObject
 from gpuherd.model.quantity import Quantity, Written
 from gpuherd.model.selectors import Requirement
+from gpuherd.model.taints import Taint
 
 
 class NodeInfo(Record, frozen=True):
@@ -33,12 +34,18 @@ class NodeStatus(Record, frozen=True):
     node_info: NodeInfo = NodeInfo()
 
 
+class NodeSpec(Record, frozen=True):
+    unschedulable: bool = False
+    taints: tuple[Taint, ...] = ()
+
+
 class Node(ApiObject, frozen=True):
     api_version = "v1"
     kind = "Node"
     plural = "nodes"
 
     status: NodeStatus = NodeStatus()
+    spec: NodeSpec = NodeSpec()
 
     @property
     def kubelet_address(self) -> str:
@@ -152,6 +159,11 @@ UNENDED_PODS = "status.phase!=Succeeded,status.phase!=Failed"  # a field selecto
 class LabelSelector(Record, frozen=True):
     match_labels: dict[str, str] = field(default_factory=dict)
     match_expressions: tuple[Requirement, ...] = ()
+
+    def matches(self, labels: dict[str, str]) -> bool:
+        return self.match_labels.items() <= labels.items() and all(
+            one.holds(labels) for one in self.match_expressions
+        )
 
 
 class BudgetSpec(Record, frozen=True):

@@ -73,6 +73,7 @@ class Gpu(Record, frozen=True, kw_only=True):
     toolkit_edits: Edits | None = None  # from the vendor's toolkit; they cover the device nodes
     monitoring_nodes: tuple[str, ...] = ()  # what only a monitoring container gets
     plugin: PluginNames = PluginNames()
+    traits: dict[str, str] = field(default_factory=dict)  # more that its vendor's labels tell
     problem: str | None = None  # why it must not be offered
 
     @property
@@ -92,6 +93,7 @@ class Inventory(Record, frozen=True):
     problems: tuple[str, ...] = ()
     on_bus: frozenset[str] = frozenset()  # the PCI addresses that are there, with a driver or without
     vendors: tuple[str, ...] = ()  # of those
+    kinds: tuple[tuple[str, str], ...] = ()  # their PCI classes and IDs
 
     def with_memory(self, overrides: Mapping[str, Quantity], reserved: Quantity | None = None) -> "Inventory":
         """Fill in, by PCI ID, the memory that no driver reported. What is then still missing is a problem."""

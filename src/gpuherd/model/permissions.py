@@ -13,13 +13,27 @@ from gpuherd.model.core import DisruptionBudget, Event, Lease, Node, Pod, Secret
 from gpuherd.model.dra import DRIVER, DeviceClass, ResourceClaim, ResourceClaimTemplate, ResourceSlice
 from gpuherd.model.install import CERTIFICATES_SECRET, LEASE_NAME, SCHEDULER_ACCOUNT, Program
 from gpuherd.model.intel import GpuDevicePlugin
+from gpuherd.model.label_settings import MasterSettings
 from gpuherd.model.manifests import WebhookConfiguration
 from gpuherd.model.meta import ApiObject
+from gpuherd.model.nfd import NodeFeature, NodeFeatureGroup, NodeFeatureRule
+from gpuherd.model.scheduling import Namespace
 from gpuherd.model.taints import DeviceTaintRule
 
 Feature = Literal[
-    "always", "serve", "serve+explain", "gpuDevicePlugins", "serve+gpuDevicePlugins", "scheduler", "webhook"
+    "always",
+    "serve",
+    "serve+explain",
+    "serve+labels",
+    "serve+taints",
+    "serve+namespaces",
+    "gpuDevicePlugins",
+    "serve+gpuDevicePlugins",
+    "scheduler",
+    "webhook",
 ]
+
+_USUAL_LABELS = MasterSettings()
 
 
 class Permission(NamedTuple):
@@ -72,7 +86,7 @@ RULES: dict[Program, tuple[Rule, ...]] = {
         Rule(Lease, "list watch patch", "Hold or await the Lease.", name=LEASE_NAME, namespaced=True),
         Rule(DeviceClass, "list watch", "Notice that the class is missing.", "serve", name=DRIVER),
         Rule(DeviceClass, "create", "Make the class, once the cluster has DRA.", "serve"),
-        Rule(Node, "patch", "Set labels and amounts, in mode DevicePlugin.", "serve", subresource="status"),
+        Rule(Node, "patch", "Set labels, annotations and amounts.", "serve", subresource="status"),
         Rule(Pod, "get list watch", "Keep the books of fractional pools, and find a GPU's pods.", "serve"),
         Rule(Pod, "create", "Bind a pod, with its placement.", "serve", subresource="binding"),
         Rule(Pod, "patch", "Annotate and label a GPU pod.", "serve", subresource="status"),
@@ -84,6 +98,12 @@ RULES: dict[Program, tuple[Rule, ...]] = {
         Rule(DeviceTaintRule, "list watch", "Carry out what Kubernetes leaves undone.", "serve"),
         Rule(DeviceClass, "list watch", "Say why a pod waits.", "serve+explain"),
         Rule(ResourceClaimTemplate, "list watch", "Say why a pod waits.", "serve+explain"),
+        Rule(NodeFeatureRule, "list watch", "Follow the rules for labels.", "serve+labels"),
+        Rule(NodeFeature, "list watch", "Take in other parties' features and labels.", "serve+labels"),
+        Rule(NodeFeatureGroup, "list watch", "Follow the groups.", "serve+labels"),
+        Rule(NodeFeatureGroup, "patch", "List each group's nodes.", "serve+labels", subresource="status"),
+        Rule(Node, "patch", "Set the rules' taints.", "serve+taints"),
+        Rule(Namespace, "list watch", "See whose NodeFeatures count.", "serve+namespaces"),
         Rule(GpuCordon, "list watch", "Follow cordons and drains.", "serve"),
         Rule(GpuCordon, "patch", "Report their progress.", "serve", subresource="status"),
         Rule(GpuBreaker, "create", "Make the circuit breaker.", "serve"),
@@ -109,6 +129,7 @@ def features(
     *,
     observe_only: bool,
     explain: bool = True,
+    labels: MasterSettings | None = _USUAL_LABELS,
     gpu_device_plugins: bool = False,
     scheduler: bool = False,
     webhook: bool = False,
@@ -117,6 +138,9 @@ def features(
         "always": True,
         "serve": not observe_only,
         "explain": explain,
+        "labels": labels,
+        "taints": labels and labels.enable_taints,
+        "namespaces": labels and labels.restrictions.node_feature_namespace_selector,
         "gpuDevicePlugins": gpu_device_plugins,
         "scheduler": scheduler or webhook,
         "webhook": webhook,

@@ -9,12 +9,7 @@ from gpuherd.model.codec import Record
 from gpuherd.model.meta import ApiObject
 from gpuherd.model.quantity import Written
 from gpuherd.model.selectors import NodeSelector
-from gpuherd.model.taints import Taint, Toleration
-
-
-class NodeSpec(Record, frozen=True):
-    unschedulable: bool = False
-    taints: tuple[Taint, ...] = ()
+from gpuherd.model.taints import Toleration
 
 
 class NodeInfo(core.NodeInfo, frozen=True):
@@ -27,7 +22,6 @@ class NodeStatus(core.NodeStatus, frozen=True):
 
 class Node(core.Node, frozen=True):
     status: NodeStatus = NodeStatus()
-    spec: NodeSpec = NodeSpec()
 
 
 class NodeAffinity(Record, frozen=True):

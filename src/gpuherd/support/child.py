@@ -21,15 +21,21 @@ _killed: dict[str, subprocess.Popen[bytes]] = {}
 
 
 def output_of(
-    label: str, command: Sequence[str], timeout: float, env: Mapping[str, str] | None = None
+    label: str,
+    command: Sequence[str],
+    timeout: float,
+    env: Mapping[str, str] | None = None,
+    given: bytes = b"",
 ) -> bytes:
-    """Run `command` and return what it printed. `env` adds to the present environment."""
+    """Run `command` and return what it printed. `env` adds to the environment, and `given` is its input."""
     too_slow = ChildError(f"{label} gave no answer within {timeout:g} s")
     if label in _killed and _killed[label].poll() is None:
         raise too_slow  # another would only get stuck behind it
-    child = _start(label, command, subprocess.PIPE, env or {})
+    child = _start(
+        label, command, subprocess.PIPE, env or {}, subprocess.PIPE if given else subprocess.DEVNULL
+    )
     try:
-        output, complaints = child.communicate(timeout=timeout)
+        output, complaints = child.communicate(given or None, timeout)
     except subprocess.TimeoutExpired:
         with suppress(ProcessLookupError):
             os.killpg(child.pid, signal.SIGKILL)
@@ -76,12 +82,12 @@ async def lines_from(label: str, command: Sequence[str], patience: float) -> Asy
 
 
 def _start(
-    label: str, command: Sequence[str], stderr: int, env: Mapping[str, str]
+    label: str, command: Sequence[str], stderr: int, env: Mapping[str, str], stdin: int = subprocess.DEVNULL
 ) -> subprocess.Popen[bytes]:
     try:
         return subprocess.Popen(
             command,
-            stdin=subprocess.DEVNULL,
+            stdin=stdin,
             stdout=subprocess.PIPE,
             stderr=stderr,
             env={**os.environ, **env},

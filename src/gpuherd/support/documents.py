@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from datetime import date
 from typing import Any
 
 import yaml
@@ -31,6 +32,25 @@ def parse_documents(content: bytes, max_bytes: int = MAX_BYTES) -> list[Any]:
         raise ValueError(f"{place}{error.problem}") from error
     except yaml.YAMLError as error:
         raise ValueError(str(error).splitlines()[0]) from error
+
+
+def tidied(value: Any, depth: int = 0, *, keep: str = "") -> Any:
+    """As the API server would take it: a null is absent, and what YAML took for a date is text.
+
+    Under the key `keep`, a null has a meaning and stays.
+    """
+    if depth > MAX_DEPTH:
+        raise ValueError(f"nested more than {MAX_DEPTH} levels deep")
+    if isinstance(value, str):
+        return value if value.isascii() else value.encode(errors="replace").decode()
+    if isinstance(value, dict):
+        present = ((tidied(str(key)), one) for key, one in value.items() if one is not None)
+        return {
+            key: one if keep and key == keep else tidied(one, depth + 1, keep=keep) for key, one in present
+        }
+    if isinstance(value, list):
+        return [tidied(one, depth + 1) for one in value if one is not None]
+    return value.isoformat().replace("+00:00", "Z") if isinstance(value, date) else value
 
 
 def _json_values(text: str) -> Iterator[Any]:

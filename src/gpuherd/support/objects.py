@@ -3,18 +3,17 @@
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from datetime import date
 from typing import Any
 
 import msgspec
 
-from gpuherd.model.codec import Record, decode, from_plain
+from gpuherd.model.codec import Record, decode, from_plain, place_and_cause
 from gpuherd.model.dra import ResourceClaim, ResourceClaimTemplate
 from gpuherd.model.meta import ApiObject
 from gpuherd.model.older import is_older, upgrade
 from gpuherd.model.scheduling import WORKLOADS, Workload
 from gpuherd.model.validation import stray_fields
-from gpuherd.support.documents import MAX_DEPTH, parse_documents
+from gpuherd.support.documents import parse_documents, tidied
 
 MAX_JSON_BYTES = 2**30
 MAX_YAML_BYTES = 64 * 2**20
@@ -48,7 +47,7 @@ def read_objects(content: bytes, shapes: Shapes) -> list[Found]:
     found: list[Found] = []
     for number, document in enumerate(documents, 1):
         try:
-            found += _from_plain(_tidied(document), shapes, "", "")
+            found += _from_plain(tidied(document), shapes, "", "")
         except ValueError as error:
             raise ValueError(f"document {number}: " * (len(documents) > 1) + str(error)) from None
     return found
@@ -68,7 +67,7 @@ def from_json(raw: msgspec.Raw, shapes: Shapes, api_version: str = "", kind: str
             if (found := decode(raw, shape)).metadata.uid or shape not in _STRICT:
                 yield kind, found
                 return
-    yield from _from_plain(_tidied(msgspec.json.decode(raw)), shapes, api_version, kind)
+    yield from _from_plain(tidied(msgspec.json.decode(raw)), shapes, api_version, kind)
 
 
 def _from_plain(found: Any, shapes: Shapes, api_version: str, kind: str) -> Iterator[Found]:
@@ -96,8 +95,7 @@ def _from_plain(found: Any, shapes: Shapes, api_version: str, kind: str) -> Iter
         yield kind, from_plain(found, shape or Workload)
     except ValueError as error:
         if shape or kind in WORKLOADS:
-            cause, _, place = str(error).partition(" - at `$.")
-            raise ValueError(f"{kind}{name}: {place and place.rstrip('`') + ': '}{cause}") from None
+            raise ValueError(f"{kind}{name}: {place_and_cause(error)}") from None
 
 
 def _shape(api_version: str, kind: str, shapes: Shapes) -> type[ApiObject] | None:
@@ -106,16 +104,3 @@ def _shape(api_version: str, kind: str, shapes: Shapes) -> type[ApiObject] | Non
         return shape
     group, expected = (one.rpartition("/")[0] for one in (api_version, shape.api_version))
     return shape if group == expected or is_older(api_version) else None
-
-
-def _tidied(value: Any, depth: int = 0) -> Any:
-    """As the API server would take it: a null is absent, and what YAML took for a date is text."""
-    if depth > MAX_DEPTH:
-        raise ValueError(f"nested more than {MAX_DEPTH} levels deep")
-    if isinstance(value, str):
-        return value if value.isascii() else value.encode(errors="replace").decode()
-    if isinstance(value, dict):
-        return {_tidied(str(key)): _tidied(one, depth + 1) for key, one in value.items() if one is not None}
-    if isinstance(value, list):
-        return [_tidied(one, depth + 1) for one in value if one is not None]
-    return value.isoformat().replace("+00:00", "Z") if isinstance(value, date) else value

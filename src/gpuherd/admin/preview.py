@@ -1,0 +1,85 @@
+"""What a node would be labelled with, worked out with no cluster."""
+
+import socket
+from collections.abc import Sequence
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import NamedTuple, TypeVar
+
+from gpuherd.admin.files import file_contents
+from gpuherd.host.discovery import Discovery
+from gpuherd.host.features.collection import collect, worker_settings
+from gpuherd.host.features.reading import Reader
+from gpuherd.host.features.system import DMI_FOLDER
+from gpuherd.labels.evaluation import Evaluation, evaluate
+from gpuherd.labels.reports import carried_over, filtered, gpu_sources
+from gpuherd.labels.rules import Entry, Expand, entries
+from gpuherd.model.api import Settings
+from gpuherd.model.errors import InputError
+from gpuherd.model.features import SourceReport
+from gpuherd.model.label_settings import MasterSettings
+from gpuherd.model.meta import ApiObject
+from gpuherd.model.nfd import NodeFeature, NodeFeatureGroup, NodeFeatureRule
+from gpuherd.support.objects import read_objects
+from gpuherd.support.templates import Templates
+
+K = TypeVar("K", bound=ApiObject)
+
+_SHAPES = {kind.kind: kind for kind in (NodeFeature, NodeFeatureRule, NodeFeatureGroup)}
+
+
+class Preview(NamedTuple):
+    evaluation: Evaluation
+    problems: list[str]
+
+
+def preview(
+    root: Path, features: Sequence[str], rules: Sequence[str], worker: str | None, master: MasterSettings
+) -> Preview:
+    """Saved NodeFeatures take the place of the machine."""
+    others = [one for _, one in _objects(features, NodeFeature)]
+    listed, problems = _rules(rules), list[str]()
+    with Templates() as templates:
+        sources = {} if features else _machine(root, worker, templates.expand, problems)
+        found = evaluate(sources, sorted(others, key=lambda one: one.name), listed, master, templates.expand)
+    problems += (f"source {name}: {one.error}" for name, one in sources.items() if one.error)
+    problems += (f"{one.entry}: {one.error}" for one in found.results if one.error)
+    return Preview(found, problems + [f"{origin}: {message}" for origin, message in found.refusals])
+
+
+def _machine(root: Path, worker: str | None, expand: Expand, problems: list[str]) -> dict[str, SourceReport]:
+    settings, files = worker_settings(root, worker), Reader(root)
+    name = files.text("/proc/sys/kernel/hostname") or files.text("/etc/hostname") or socket.gethostname()
+    found = collect(root, name, settings, datetime.now(UTC), expand)
+    problems += found.problems
+    of_gpus = gpu_sources(
+        Discovery(root).scan(), Settings(), files.text(f"{DMI_FOLDER}/product_name") or "", {}
+    )
+    sources = found.sources | {name: filtered(name, one, settings.core) for name, one in of_gpus.items()}
+    return {name: carried_over(one, None) for name, one in sources.items()}
+
+
+def _rules(paths: Sequence[str]) -> list[Entry]:
+    """In the order of their objects' names. A later object replaces one of its name, as in a cluster."""
+    objects = {one.name: (file, one) for file, one in _objects(paths, NodeFeatureRule)}
+    listed = []
+    for name, (file, one) in sorted(objects.items()):
+        for index, entry in enumerate(entries(name, one.spec.rules)):
+            if entry.malformed:
+                raise InputError(f"{file}: {one.kind} {name}: spec.rules[{index}]: {entry.error}")
+            listed.append(entry)
+    return listed
+
+
+def _objects(paths: Sequence[str], kind: type[K]) -> list[tuple[str, K]]:
+    found: list[tuple[str, K]] = []
+    for path in paths:
+        before = len(found)
+        for file, content in file_contents(path):
+            try:
+                found += [(file, one) for _, one in read_objects(content, _SHAPES) if isinstance(one, kind)]
+            except ValueError as error:
+                raise InputError(f"{file}: {error}") from None
+        if len(found) == before:
+            raise InputError(f"{path}: there is no {kind.kind} in it")
+    return found

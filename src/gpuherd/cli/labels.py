@@ -1,0 +1,91 @@
+"""`gpuherd labels`."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import click
+from msgspec.structs import replace
+
+from gpuherd.admin.preview import Preview, preview
+from gpuherd.cli import options
+from gpuherd.cli.output import complain, print_data, print_table
+from gpuherd.model.codec import to_plain
+from gpuherd.model.label_settings import MasterSettings
+from gpuherd.support.settings import read_settings
+
+
+@click.command()
+@options.root
+@click.option(
+    "--features", multiple=True, metavar="FILE", help="A saved NodeFeature, in place of the machine."
+)
+@click.option(
+    "--rules", multiple=True, metavar="FILE", help="NodeFeatureRules: a file, a folder or -. Repeatable."
+)
+@options.worker_settings
+@options.master_settings
+@options.output
+def labels(
+    root: Path,
+    features: tuple[str, ...],
+    rules: tuple[str, ...],
+    worker_settings: str | None,
+    master_settings: str | None,
+    output: str | None,
+) -> None:
+    """Show the labels that this machine would get, what set each, and why a rule does not match.
+
+    It needs no cluster and changes nothing.
+
+    Example: gpuherd labels --rules my-rules.yaml
+    """
+    master = read_settings(master_settings or "", MasterSettings)
+    found = preview(
+        root,
+        features,
+        rules,
+        worker_settings,
+        master if master_settings else replace(master, enable_taints=True),
+    )
+    if output in ("json", "yaml"):
+        print_data(_data(found), output)
+        return
+    marks, origins = found.evaluation.marks, found.evaluation.origins
+    _print(
+        ("LABEL", "VALUE", "FROM"),
+        [(key, value, origins[key]) for key, value in sorted(marks.labels.items())],
+    )
+    _print(("ANNOTATION", "VALUE"), sorted(marks.annotations.items()))
+    _print(("EXTENDED RESOURCE", "AMOUNT"), sorted(marks.resources.items()))
+    _print(("TAINT, WITH enableTaints", "EFFECT"), [(taint, taint.effect) for taint in marks.taints])
+    missed = (one for one in found.evaluation.results if one.reason)
+    _print(
+        ("RULE THAT DOES NOT MATCH", "OF", "WHY"),
+        [(one.entry.name, one.entry.owner, one.reason) for one in missed],
+    )
+    if not (marks.labels or found.evaluation.results):
+        complain("No labels.")
+    for problem in found.problems:
+        complain(f"problem: {problem}")
+
+
+def _print(header: tuple[str, ...], rows: Sequence[tuple[object, ...]]) -> None:
+    if rows:
+        print_table([header, *rows])
+        click.echo()
+
+
+def _data(found: Preview) -> dict[str, object]:
+    marks, origins = found.evaluation.marks, found.evaluation.origins
+    return {
+        "labels": dict(sorted(marks.labels.items())),
+        "annotations": marks.annotations,
+        "extendedResources": {key: str(int(amount)) for key, amount in marks.resources.items()},
+        "taints": to_plain(marks.taints),
+        "origins": {key: str(origins[key]) for key in sorted(marks.labels)},
+        "rules": [
+            {"object": entry.owner, "name": entry.name, "matched": bool(output), "reason": reason or error}
+            for entry, output, reason, error in found.evaluation.results
+        ],
+        "problems": found.problems,
+    }

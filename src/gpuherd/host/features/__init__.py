@@ -1,0 +1,1 @@
+"""The node's features, under the names that node-feature-discovery gives them."""

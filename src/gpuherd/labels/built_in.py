@@ -1,0 +1,121 @@
+"""The labels that NFD gives for each source's features, without their prefix."""
+
+from collections.abc import Callable, Iterable, Iterator
+
+from gpuherd.labels.names import as_value
+from gpuherd.model.features import Element, Features
+from gpuherd.model.label_settings import Pci, Sources, Usb
+
+_Labels = Iterator[tuple[str, str]]
+_TRUE = "true"
+_COUNTS = (
+    "sgx.epc",
+    "tdx.total_keys",
+    "sev.asids",
+    "sev.encrypted_state_ids",
+)  # meant for extended resources
+_RELEASE = ("ID", "VERSION_ID", "VERSION_ID.major", "VERSION_ID.minor", "OSTREE_VERSION")
+
+
+def built_in_labels(source: str, features: Features, settings: Sources) -> dict[str, str]:
+    return {f"{source}-{key}": as_value(value) for key, value in _OF[source](features, settings)}
+
+
+def _mirrored(features: Features, feature: str, prefix: str, only: Iterable[str] | None = None) -> _Labels:
+    attributes = features.attributes.get(feature, {})
+    return (
+        (prefix + key, attributes[key]) for key in (attributes if only is None else only) if key in attributes
+    )
+
+
+def _if_true(features: Features, feature: str, attribute: str, label: str) -> _Labels:
+    if features.attributes.get(feature, {}).get(attribute) == _TRUE:
+        yield label, _TRUE
+
+
+def _if_any(features: Features, feature: str, test: Callable[[Element], object], label: str) -> _Labels:
+    if any(map(test, features.instances.get(feature, ()))):
+        yield label, _TRUE
+
+
+def _cpu(features: Features, settings: Sources) -> _Labels:
+    only, never = settings.cpu.cpuid.attribute_whitelist, settings.cpu.cpuid.attribute_blacklist
+    for flag in features.flags.get("cpu.cpuid", ()):
+        if flag in only if only else flag not in never:
+            yield f"cpuid.{flag}", _TRUE
+    for name in ("cpuid", "model", "cstate", "pstate"):
+        yield from _mirrored(features, f"cpu.{name}", f"{name}.")
+    switches = [key for key in features.attributes.get("cpu.security", ()) if key not in _COUNTS]
+    yield from _mirrored(features, "cpu.security", "security.", switches)
+    yield from _mirrored(features, "cpu.sst", "power.sst_")
+    yield from _mirrored(features, "cpu.topology", "", ["hardware_multithreading"])
+
+
+def _kernel(features: Features, settings: Sources) -> _Labels:
+    yield from _mirrored(features, "kernel.version", "version.")
+    for key, value in _mirrored(features, "kernel.config", "config.", settings.kernel.config_opts):
+        yield key, _TRUE if value in ("y", "m") else value
+    yield from _if_true(features, "kernel.selinux", "enabled", "selinux.enabled")
+
+
+def _memory(features: Features, _: Sources) -> _Labels:
+    yield from _if_true(features, "memory.numa", "is_numa", "numa")
+    yield from _if_true(features, "memory.swap", "enabled", "swap")
+    yield from _if_any(features, "memory.nv", bool, "nv.present")
+    yield from _if_any(features, "memory.nv", lambda one: one.get("devtype") == "nd_dax", "nv.dax")
+
+
+def _network(features: Features, _: Sources) -> _Labels:
+    for device in features.instances.get("network.device", ()):
+        for attribute, label in (("sriov_totalvfs", "capable"), ("sriov_numvfs", "configured")):
+            if device.get(attribute, "").lstrip("0").isdecimal():
+                yield f"sriov.{label}", _TRUE
+
+
+def _storage(features: Features, _: Sources) -> _Labels:
+    return _if_any(features, "storage.block", lambda one: one.get("rotational") == "0", "nonrotationaldisk")
+
+
+def _system(features: Features, _: Sources) -> _Labels:
+    return _mirrored(features, "system.osrelease", "os_release.", _RELEASE)
+
+
+def _pci(features: Features, settings: Sources) -> _Labels:
+    fields = ("class", "vendor", "device", "subsystem_vendor", "subsystem_device")
+    for name, device in _named(features.instances.get("pci.device", ()), settings.pci, Pci(), fields):
+        yield f"{name}.present", _TRUE
+        if "sriov_totalvfs" in device:
+            yield f"{name}.sriov.capable", _TRUE
+
+
+def _usb(features: Features, settings: Sources) -> _Labels:
+    fields = ("class", "vendor", "device", "serial")
+    for name, _ in _named(features.instances.get("usb.device", ()), settings.usb, Usb(), fields):
+        yield f"{as_value(name, 51)}.present", _TRUE
+
+
+def _named(
+    devices: Iterable[Element], chosen: Pci | Usb, usual: Pci | Usb, order: tuple[str, ...]
+) -> Iterator[tuple[str, Element]]:
+    """The fields keep their own order, whatever the settings'."""
+    fields = [one for one in order if one in chosen.device_label_fields] or usual.device_label_fields
+    classes = tuple(map(str.lower, chosen.device_class_whitelist))
+    for device in (device for device in devices if device.get("class", "").startswith(classes)):
+        yield "_".join(device.get(field, "") for field in fields), device
+
+
+def _fake(_: Features, __: Sources) -> _Labels:
+    return ((f"fakefeature{number}", _TRUE) for number in (1, 2, 3))
+
+
+_OF: dict[str, Callable[[Features, Sources], _Labels]] = {
+    "cpu": _cpu,
+    "kernel": _kernel,
+    "memory": _memory,
+    "network": _network,
+    "pci": _pci,
+    "storage": _storage,
+    "system": _system,
+    "usb": _usb,
+    "fake": _fake,
+}

@@ -1,0 +1,52 @@
+"""The rules that run on the node itself. They may be written more briefly than a NodeFeatureRule's."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from gpuherd.labels.rules import Entry, entries
+
+_ALWAYS = (
+    {
+        "name": "RDMA is possible",
+        "labels": {"rdma.capable": "true"},
+        "matchFeatures": [{"feature": "pci.device", "matchExpressions": {"vendor": "15b3"}}],
+    },
+    {
+        "name": "RDMA is ready",
+        "labels": {"rdma.available": "true"},
+        "matchFeatures": [{"feature": "kernel.loadedmodule", "matchExpressions": ["ib_uverbs", "rdma_ucm"]}],
+    },
+)
+
+
+def custom_rules(written: Iterable[tuple[str, Iterable[Any]]]) -> Iterator[Entry]:
+    """From each owner's list of rules."""
+    for owner, rules in (("gpuherd", _ALWAYS), *written):
+        yield from entries(owner, map(_in_full, rules))
+
+
+def _in_full(value: Any, key: str = "") -> Any:
+    if key == "matchExpressions" and isinstance(value, list):
+        pairs = (str(one).partition("=") for one in value)
+        value = {name: operand if equals else None for name, equals, operand in pairs}
+    if key == "matchExpressions" and isinstance(value, dict):
+        return {name: _expression(one) for name, one in value.items()}
+    if key == "matchName" and value is not None:
+        return _expression(value)
+    if isinstance(value, dict) and key not in ("labels", "vars"):
+        return {name: _in_full(one, name) for name, one in value.items()}
+    return [_in_full(one) for one in value] if isinstance(value, list) else value
+
+
+def _expression(value: Any) -> Any:
+    if value is None:
+        return {"op": "Exists"}
+    stated = value if isinstance(value, dict) else {"op": "In", "value": value}
+    operands = stated.get("value", [])
+    return stated | {
+        "value": [_text(one) for one in (operands if isinstance(operands, list) else [operands])]
+    }
+
+
+def _text(scalar: Any) -> Any:
+    return str(scalar).lower() if isinstance(scalar, bool | int | float) else scalar

@@ -1,0 +1,161 @@
+"""From a node's report, other parties' NodeFeatures and the rules, to what the Node should carry."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple, TypeVar
+
+from gpuherd.labels import names
+from gpuherd.labels.marks import Marks
+from gpuherd.labels.matching import regexp
+from gpuherd.labels.requests import dynamic
+from gpuherd.labels.rules import Entry, Expand, Result, run
+from gpuherd.model.features import Features, SourceReport
+from gpuherd.model.label_settings import BUILT_IN_SOURCES, SOURCES, MasterSettings
+from gpuherd.model.nfd import PREFIX, NodeFeature
+from gpuherd.model.quantity import Quantity
+from gpuherd.model.taints import Taint
+
+T = TypeVar("T")
+
+# For one node. More could get its whole patch refused, and would burden all who watch Nodes.
+MOST = {"label": 1000, "annotation": 64, "resource": 64, "taint": 32}
+_LONGEST_ANNOTATION = 1024
+_EFFECTS = ("NoSchedule", "PreferNoSchedule", "NoExecute")
+# The keys that a source's labels begin with, where they can be told.
+_PREFIXES = {
+    **{source: (f"{PREFIX}{source}-",) for source in BUILT_IN_SOURCES},
+    "nvidia": ("nvidia.com/",),
+    "amd": ("amd.com/", "beta.amd.com/", f"{PREFIX}amd-"),
+    "intel": ("gpu.intel.com/", "intel."),
+    "gpu": (f"{names.OURS}/", f"{PREFIX}pci-"),
+}
+
+
+class Refusal(NamedTuple):
+    origin: Entry | str
+    message: str
+
+
+@dataclass
+class Evaluation:
+    marks: Marks
+    origins: dict[str, Entry | str] = field(default_factory=dict)  # by label
+    results: list[Result] = field(default_factory=list)
+    refusals: list[Refusal] = field(default_factory=list)
+
+
+def features_of(sources: Mapping[str, SourceReport], others: Iterable[NodeFeature]) -> Features:
+    return Features.merged(
+        [*(one.features for one in sources.values()), *(one.spec.features for one in others)]
+    )
+
+
+def evaluate(
+    sources: Mapping[str, SourceReport],
+    others: Sequence[NodeFeature],
+    rules: Iterable[Entry],
+    settings: MasterSettings,
+    expand: Expand,
+) -> Evaluation:
+    """A later label wins: the node's own, then those of the NodeFeatures, then the rules'."""
+    results, features = run(rules, features_of(sources, others), expand)
+    outputs = [(result.entry, result.output) for result in results if result.output]
+    limits, judge = settings.restrictions, _Judge(features, settings)
+    for source in (source for source in SOURCES if source in sources):
+        judge.add_labels(names.prefixed(sources[source].labels), f"source {source}", source)
+    for other in () if limits.deny_node_feature_labels else others:
+        judge.add_labels(judge.prefixed(other.spec.labels), f"{other.kind} {other.key}")
+    for entry, output in outputs:
+        judge.add_labels(judge.prefixed(output.labels), entry)
+        judge.add_annotations(output.annotations, entry)
+        judge.add_resources(output.extended_resources, entry)
+        judge.add_taints(output.taints, entry)
+    marks = Marks(
+        labels={} if limits.disable_labels else judge.labels,
+        resources={} if limits.disable_extended_resources else judge.resources,
+        annotations={} if limits.disable_annotations else judge.annotations,
+        taints=tuple(judge.taints.values()) if settings.enable_taints else (),
+        kept=tuple(_unknown(sources, bool(results))),
+    )
+    return Evaluation(marks, judge.origins, results, judge.refusals)
+
+
+def _unknown(sources: Mapping[str, SourceReport], with_rules: bool) -> Iterator[str]:
+    """The beginnings of the keys that a partial read has left in doubt. A rule can set any key."""
+    for source in (source for source, report in sources.items() if report.partial):
+        yield from ("",) if with_rules and source in BUILT_IN_SOURCES else _PREFIXES.get(source, ("",))
+
+
+class _Judge:
+    """Takes what is valid and allowed. Each entry stands or falls alone."""
+
+    def __init__(self, features: Features, settings: MasterSettings) -> None:
+        self.labels: dict[str, str] = {}
+        self.annotations: dict[str, str] = {}
+        self.resources: dict[str, Quantity] = {}
+        self.taints: dict[str, Taint] = {}
+        self.origins: dict[str, Entry | str] = {}
+        self.refusals: list[Refusal] = []
+        self._features = features
+        self._settings = settings
+
+    def prefixed(self, entries: dict[str, str]) -> dict[str, str]:
+        return names.prefixed(entries, self._settings.auto_default_ns)
+
+    def add_labels(self, labels: dict[str, str], origin: Entry | str, source: str = "") -> None:
+        listed = self._settings.label_white_list
+        for key, written in labels.items():
+            domain, _, name = key.rpartition("/")
+            if listed and not regexp(listed)(name):
+                continue
+            value, refusal = self._resolved(written)
+            refusal = refusal or names.label_refusal(key, value, self._settings, from_node=bool(source))
+            if names.within(domain, names.OURS) and not (source == "gpu" and name.startswith("gpu.")):
+                refusal = f"the namespace {domain} is protected"
+            if self._take("label", self.labels, key, value, origin, refusal):
+                self.origins[key] = origin
+
+    def add_annotations(self, annotations: dict[str, str], origin: Entry) -> None:
+        for key, value in self.prefixed(annotations).items():
+            too_long = f"it has more than {_LONGEST_ANNOTATION} bytes" * (
+                len(value.encode()) > _LONGEST_ANNOTATION
+            )
+            self._take("annotation", self.annotations, key, value, origin, names.key_refusal(key) or too_long)
+
+    def add_resources(self, resources: dict[str, str], origin: Entry) -> None:
+        for key, written in self.prefixed(resources).items():
+            (value, refusal), amount = self._resolved(written), Quantity(0)
+            try:
+                amount = Quantity(value)
+                if not Quantity(0) <= amount < Quantity(2**63) or amount != Quantity(int(amount)):
+                    raise ValueError(f"{value} is not a whole amount")
+            except ValueError as error:
+                refusal = refusal or str(error)
+            self._take("resource", self.resources, key, amount, origin, names.key_refusal(key) or refusal)
+
+    def add_taints(self, taints: Iterable[Taint], origin: Entry) -> None:
+        for taint in taints:
+            refusal = names.key_refusal(taint.key)
+            if taint.effect not in _EFFECTS or not names.is_value(taint.value):
+                refusal = refusal or f"it needs a valid value, and one of the effects {', '.join(_EFFECTS)}"
+            plain = Taint(taint.key, taint.effect, taint.value)
+            self._take("taint", self.taints, f"{taint.key}:{taint.effect}", plain, origin, refusal)
+
+    def _take(
+        self, kind: str, taken: dict[str, T], key: str, value: T, origin: Entry | str, refusal: str
+    ) -> bool:
+        if not refusal and key not in taken and len(taken) >= MOST[kind]:
+            refusal = f"a node gets {MOST[kind]} at most"
+        if not refusal:
+            taken[key] = value
+        elif len(self.refusals) < MOST["label"]:
+            self.refusals.append(Refusal(origin, f"the {kind} {key[:320]} is left out: {refusal}"))
+        return not refusal
+
+    def _resolved(self, value: str) -> tuple[str, str]:
+        """The value, or why there is none."""
+        if not value.startswith("@"):
+            return value, ""
+        feature, element = dynamic(value) or ("", "")
+        found = self._features.attributes.get(feature, {}).get(element)
+        return ("", f"the node has no attribute {value[:100]}") if found is None else (found, "")

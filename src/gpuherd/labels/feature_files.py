@@ -1,0 +1,48 @@
+"""The files in features.d, by which other programs label their node."""
+
+import re
+from dataclasses import dataclass, field
+from datetime import datetime
+
+MAX_BYTES = 65_536  # as in NFD
+
+_DIRECTIVE = re.compile(r"#\s*\+([\w-]+)(?:=(.*))?")
+_TIME = re.compile(r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d(\.\d+)?(Z|[+-]\d\d:\d\d)")
+
+
+@dataclass
+class FeatureFile:
+    labels: dict[str, str] = field(default_factory=dict)
+    features: dict[str, str] = field(default_factory=dict)
+    problems: list[str] = field(default_factory=list)
+    expiry: datetime | None = None  # when the next of its entries ends
+
+
+def parse(text: str, now: datetime) -> FeatureFile:
+    found, until, left_out = FeatureFile(), None, set[str]()
+    for number, line in enumerate(map(str.strip, text.split("\n")), 1):
+        if directive := _DIRECTIVE.fullmatch(line):
+            name, value = directive[1], (directive[2] or "").strip()
+            if name in ("no-label", "no-feature"):
+                left_out.add(name)
+            elif name == "expiry-time" and (moment := _moment(value)):
+                until = moment
+            else:
+                found.problems.append(f"line {number}: {line[:80]!r} is not understood")
+        elif line and not line.startswith("#"):
+            key, equals, value = line.partition("=")
+            if not until or now < until:
+                for entries, directive_name in ((found.labels, "no-label"), (found.features, "no-feature")):
+                    entries[key] = value if equals else "true"
+                    if directive_name in left_out:
+                        del entries[key]
+                found.expiry = min(filter(None, (found.expiry, until)), default=None)
+            left_out.clear()
+    return found
+
+
+def _moment(text: str) -> datetime | None:
+    try:
+        return datetime.fromisoformat(text) if _TIME.fullmatch(text) else None
+    except ValueError:
+        return None

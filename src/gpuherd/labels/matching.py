@@ -1,0 +1,139 @@
+"""Whether a node's features satisfy the terms of a rule, and if not, why."""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from functools import lru_cache
+from operator import ge, gt, le, lt
+from typing import Any
+
+from gpuherd.model.errors import HerdError
+from gpuherd.model.features import Element, Expression, Features
+from gpuherd.model.nfd import Term
+
+Matched = dict[str, dict[str, list[Element]]]  # by source and feature, as a template sees it
+
+# Each operator's comparisons of the value with its operands.
+_ORDERINGS: dict[str, tuple[Callable[[Any, Any], bool], ...]] = {
+    "Gt": (gt,),
+    "Ge": (ge,),
+    "Lt": (lt,),
+    "Le": (le,),
+    "GtLt": (gt, lt),
+    "GeLe": (ge, le),
+}
+_LISTS = ("In", "NotIn", "InRegexp")
+_INTEGER = re.compile("[+-]?[0-9]{1,19}")
+_VERSION = re.compile(r"v?([0-9]{1,19})(?:\.([0-9]{1,19}))?(?:\.([0-9]{1,19}))?(?:[-+][0-9A-Za-z.+-]+)?")
+_REGEXP_BYTES = 2**20
+
+
+class RuleError(HerdError):
+    """The rule is skipped whole."""
+
+
+def check(expression: Expression) -> None:
+    """Raises RuleError for what is wrong with it on any node."""
+    op, operands = expression.op, expression.value
+    needed = len(_ORDERINGS.get(op, ()))
+    if op in _LISTS and not operands:
+        raise RuleError(f"{op} takes one value or more")
+    if op not in _LISTS and len(operands) != needed:
+        raise RuleError(f"{op} takes {('no value', 'one value', 'two values')[needed]}")
+    for pattern in operands if op == "InRegexp" else ():
+        regexp(pattern)
+    bounds = [_ordered(one, expression) for one in operands[:needed]]
+    if needed == 2 and not expression.type and bounds[0] >= bounds[1]:
+        raise RuleError(f"the first value of {op} must be below the second")
+
+
+@lru_cache(maxsize=64)
+def regexp(pattern: str) -> Callable[[str], object]:
+    """RE2, as in Go, so that no pattern takes more than linear time."""
+    import re2  # most processes never need it
+
+    options = re2.Options()
+    options.log_errors, options.max_mem = False, _REGEXP_BYTES
+    try:
+        search: Callable[[str], object] = re2.compile(pattern, options).search
+    except re2.error as error:
+        cause = error.args[0].decode(errors="replace") if isinstance(error.args[0], bytes) else error
+        raise RuleError(f"{pattern[:64]!r} is no regular expression: {cause}") from None
+    return search
+
+
+def holds(expression: Expression, value: str | None) -> bool:
+    """None is an element that is absent."""
+    op, operands = expression.op, expression.value
+    if op in ("Exists", "DoesNotExist") or value is None:
+        return op == ("DoesNotExist" if value is None else "Exists")
+    if op in ("In", "NotIn"):
+        return (value in operands) == (op == "In")
+    if op == "InRegexp":
+        return any(regexp(pattern)(value) for pattern in operands)
+    if op in _ORDERINGS:
+        pairs = zip(_ORDERINGS[op], operands, strict=True)
+        return all(compare(_ordered(value, expression), _ordered(one, expression)) for compare, one in pairs)
+    return value == op.removeprefix("Is").lower()
+
+
+def passes(expressions: dict[str, Expression], instance: Element) -> bool:
+    """A false expression outweighs a value that is no number, whichever comes first."""
+    ordered = sorted(expressions.items(), key=lambda one: one[1].op in _ORDERINGS)
+    return all(holds(expression, instance.get(name)) for name, expression in ordered)
+
+
+def match(terms: Iterable[Term], features: Features) -> Matched | str:
+    """The elements that have matched, or why not."""
+    matched: Matched = defaultdict(lambda: defaultdict(list))
+    for term in terms:
+        name, elements = term.feature.lower(), list[Element]()
+        if name not in features:
+            return f"the node has no feature {name}"
+        if term.match_expressions is not None:
+            if isinstance(found := _by_expressions(term.match_expressions, name, features), str):
+                return found
+            elements += found
+        if term.match_name:
+            if not (named := list(_by_name(term.match_name, name, features))):
+                return f"{name} has no element whose name is {term.match_name}"
+            elements += named
+        source, _, feature = term.feature.partition(".")
+        matched[source][feature] += elements
+    return {source: dict(of_it) for source, of_it in matched.items()}
+
+
+def _by_expressions(expressions: dict[str, Expression], name: str, features: Features) -> list[Element] | str:
+    flags, attributes = features.flags.get(name), features.attributes.get(name)
+    instances = [one for one in features.instances.get(name, ()) if passes(expressions, one)]
+    if flags is None and attributes is None:
+        wanted = " and ".join(f"{key} {expression}" for key, expression in expressions.items())
+        return instances or f"{name} has no instance{f' with {wanted}' * bool(wanted)}"
+    elements = []
+    for key, expression in sorted(expressions.items()):
+        is_flag, value = key in (flags or ()), (attributes or {}).get(key)
+        if is_flag and expression.op == "Exists":
+            elements.append({"Name": key})
+        elif holds(expression, value) and not (is_flag and value is None):
+            elements.append({"Name": key} | ({} if attributes is None else {"Value": value or ""}))
+        else:
+            state = f"is {value[:64]!r}" if value is not None else "is there" if is_flag else "is absent"
+            return instances or f"{key} of {name} {state}, and the rule needs {expression}"
+    return elements + instances
+
+
+def _by_name(expression: Expression, name: str, features: Features) -> Iterator[Element]:
+    named = [{"Name": flag} for flag in features.flags.get(name, ())]
+    named += [{"Name": key, "Value": value} for key, value in features.attributes.get(name, {}).items()]
+    yield from sorted((one for one in named if holds(expression, one["Name"])), key=lambda one: one["Name"])
+    yield from (one for one in features.instances.get(name, ()) if any(holds(expression, key) for key in one))
+
+
+def _ordered(text: str, expression: Expression) -> tuple[int, ...]:
+    if expression.type and (found := _VERSION.fullmatch(text)):
+        return tuple(map(int, found.groups("0")))
+    if not expression.type and _INTEGER.fullmatch(text):
+        return (int(text),)
+    raise RuleError(
+        f"{expression.op} needs {'versions' if expression.type else 'integers'}, and has {text[:64]!r}"
+    )

@@ -1,0 +1,123 @@
+"""Running rules, one after another, on a node's features."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+from msgspec import ValidationError
+from msgspec.structs import replace
+
+from gpuherd.labels.matching import Matched, RuleError, check, match
+from gpuherd.model.codec import from_plain, place_and_cause
+from gpuherd.model.features import Features
+from gpuherd.model.nfd import MATCHED, Rule
+
+MAX_TEMPLATE_BYTES = 64 * 1024  # as in NFD
+
+Expand = Callable[[str, Matched], str]  # runs a Go template, or raises RuleError
+
+
+class Entry(NamedTuple):
+    """A rule, and where it stands."""
+
+    owner: str  # an object's key, or a file
+    name: str
+    rule: Rule | None
+    error: str = ""
+    malformed: bool = False  # NFD's schema would not have let it in
+
+    def __str__(self) -> str:
+        return f"rule {self.name[:100]!r} of {self.owner}"
+
+
+class Result(NamedTuple):
+    entry: Entry
+    output: Rule | None = None  # with its templates expanded, if it has matched
+    reason: str = ""  # why it has not
+    error: str = ""
+
+
+def entries(owner: str, written: Iterable[Any]) -> Iterator[Entry]:
+    for index, plain in enumerate(written):
+        name = str(plain.get("name", index)) if isinstance(plain, dict) else str(index)
+        try:
+            rule = from_plain(_without_nulls(plain), Rule)
+            _check(rule)
+        except (ValidationError, RecursionError) as error:
+            yield Entry(owner, name, None, place_and_cause(error), malformed=True)
+        except RuleError as error:
+            yield Entry(owner, name, None, str(error))
+        else:
+            yield Entry(owner, name, rule)
+
+
+def run(rules: Iterable[Entry], features: Features, expand: Expand) -> tuple[list[Result], Features]:
+    """Also the features with `rule.matched`, which is there once a rule has set something."""
+    features, results = replace(features, attributes=dict(features.attributes)), []
+    earlier = dict(features.attributes.get(MATCHED, {}))
+    for entry in rules:
+        try:
+            output = _output(entry.rule, features, expand) if entry.rule else ""
+        except RuleError as error:
+            results.append(Result(entry, error=str(error)))
+            continue
+        if isinstance(output, str):
+            results.append(Result(entry, reason=output, error=entry.error))
+        else:
+            results.append(Result(entry, output))
+            earlier |= output.labels | output.vars
+        if entry.rule:
+            features.attributes[MATCHED] = earlier
+    return results, features
+
+
+def _check(rule: Rule) -> None:
+    for term in rule.terms:
+        expressions = {
+            **(term.match_expressions or {}),
+            **({"matchName": term.match_name} if term.match_name else {}),
+        }
+        for key, expression in expressions.items():
+            try:
+                check(expression)
+            except RuleError as error:
+                raise RuleError(f"{key} of {term.feature}: {error}") from None
+    if max(len(rule.labels_template.encode()), len(rule.vars_template.encode())) > MAX_TEMPLATE_BYTES:
+        raise RuleError(f"a template is longer than {MAX_TEMPLATE_BYTES // 1024} KiB")
+
+
+def _output(rule: Rule, features: Features, expand: Expand) -> Rule | str:
+    matches: list[Matched] = []
+    reasons = []
+    for branch in rule.match_any:
+        if isinstance(found := match(branch.match_features, features), str):
+            reasons.append(found)
+            continue
+        matches.append(found)
+        if not (rule.labels_template or rule.vars_template):
+            break
+    if reasons and not matches:
+        return f"no entry of matchAny holds: {'; '.join(reasons[:3])}"
+    if rule.match_features:
+        if isinstance(found := match(rule.match_features, features), str):
+            return found
+        matches.append(found)
+
+    def expanded(template: str) -> dict[str, str]:
+        return dict(pair for one in matches if template for pair in _pairs(expand(template, one)))
+
+    labels, variables = expanded(rule.labels_template), expanded(rule.vars_template)
+    return replace(rule, labels=labels | rule.labels, vars=variables | rule.vars)
+
+
+def _pairs(text: str) -> Iterator[tuple[str, str]]:
+    for line in filter(None, map(str.strip, text.split("\n"))):
+        key, equals, value = line.partition("=")
+        if not equals:
+            raise RuleError(f"its template gives the line {line[:64]!r}, which is not KEY=VALUE")
+        yield key, value
+
+
+def _without_nulls(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_nulls(one) for key, one in value.items() if one is not None}
+    return [_without_nulls(one) for one in value] if isinstance(value, list) else value

@@ -1,0 +1,119 @@
+"""The vendors' GPU labels and our own, from simulated cards."""
+
+from dataclasses import replace
+
+from gpuherd.host.discovery import Discovery
+from gpuherd.lab.cards import GIB, Card, Mig, a100, flex_170, iris_xe, mi210
+from gpuherd.labels.names import is_value
+from gpuherd.labels.reports import carried_over, gpu_sources
+from gpuherd.model.api import Settings
+
+FIRST, SECOND = a100("0000:07:00.0"), a100("0000:0f:00.0")
+H100 = Card("0000:17:00.0", "10de:2330", "nvidia", 80 * GIB, "NVIDIA H100 80GB HBM3")
+SLICES = (Mig("3g.20gb", 20 * GIB, 1), Mig("3g.20gb", 20 * GIB, 2))
+
+
+def sources(machine, known=None, **pool):
+    return gpu_sources(Discovery(machine.tree.root).scan(), Settings(**pool), "DGX A100 (640)", known or {})
+
+
+def labels(machine, source, prefix, **pool):
+    return {key.removeprefix(prefix): value for key, value in sources(machine, **pool)[source].labels.items()}
+
+
+def nvidia(machine, **pool):
+    return labels(machine, "nvidia", "nvidia.com/", **pool).items()
+
+
+def test_nvidia(machine):
+    machine.plug(FIRST, SECOND)
+    assert (
+        nvidia(machine)
+        >= {
+            "gpu.product": "NVIDIA-A100-SXM4-40GB",
+            "gpu.machine": "DGX-A100-640",
+            "gpu.count": "2",
+            "gpu.memory": "40960",
+            "gpu.replicas": "1",
+            "gpu.family": "ampere",
+            "gpu.compute.major": "8",
+            "gpu.mode": "compute",
+            "gpu.sharing-strategy": "none",
+        }.items()
+    )
+    found = dict(nvidia(machine))
+    parts = (found[f"cuda.driver-version.{part}"] for part in ("major", "minor", "revision"))
+    assert ".".join(parts) == found["cuda.driver-version.full"]
+    assert (
+        nvidia(machine, mode="DevicePlugin", max_shares=4)
+        >= {
+            "gpu.product": "NVIDIA-A100-SXM4-40GB-SHARED",
+            "gpu.replicas": "4",
+            "gpu.sharing-strategy": "time-slicing",
+        }.items()
+    )
+
+
+def test_mig(machine):
+    machine.plug(replace(FIRST, mig=SLICES), replace(SECOND, mig=SLICES))
+    single = {"gpu.product": "NVIDIA-A100-SXM4-40GB-MIG-3g.20gb", "gpu.count": "4", "gpu.memory": "20480"}
+    assert nvidia(machine, partition_strategy="single") >= (single | {"gpu.slices.gi": "3"}).items()
+    mixed = {"gpu.product": "NVIDIA-A100-SXM4-40GB", "gpu.count": "2", "gpu.memory": "40960"}
+    mixed |= {"mig-3g.20gb.count": "4", "mig-3g.20gb.memory": "20480", "mig.capable": "true"}
+    assert nvidia(machine, partition_strategy="mixed") >= mixed.items()
+
+
+def test_nvidias_operator_finds_a_card_that_has_no_driver_yet(machine):
+    machine.plug(replace(FIRST, driver=None))
+    assert sources(machine)["gpu"].labels == {"pci-10de.present": "true", "pci-0302_10de.present": "true"}
+
+
+def test_amd(machine):
+    machine.plug(mi210("0000:63:00.0"), mi210("0000:83:00.0"))
+    uniform = {"device-id": "740f", "product-name": "AMD_Instinct_MI210", "vram": "64G"}
+    assert labels(machine, "amd", "amd.com/gpu.").items() >= uniform.items()
+    assert labels(machine, "amd", "beta.amd.com/gpu.")["vram.64G"] == "2"
+
+    machine.plug(Card("0000:a3:00.0", "1002:74a1", "amdgpu", 192 * GIB, "Instinct (TM) MI300X"))
+    found = labels(machine, "amd", "amd.com/gpu.")
+    assert (
+        found.items() >= {"vram.64G": "2", "vram.192G": "1", "product-name.Instinct_TM_MI300X": "1"}.items()
+    )
+    assert "vram" not in found
+
+
+def test_mixed_models_get_true_counts(machine):
+    machine.plug(FIRST, SECOND, H100, flex_170("0000:03:00.0"), iris_xe())
+    assert (
+        labels(machine, "gpu", "gpuherd.io/gpu.").items()
+        >= {
+            "present": "true",
+            "count": "5",
+            "mixed": "true",
+            "vendor.nvidia": "3",
+            "vendor.intel": "2",
+            "product": "NVIDIA-A100-SXM4-40GB",
+            "model.NVIDIA-A100-SXM4-40GB": "2",
+            "model.NVIDIA-H100-80GB-HBM3": "1",
+        }.items()
+    )
+    assert nvidia(machine) >= {"gpu.count": "3", "gpu.product": "NVIDIA-A100-SXM4-40GB"}.items()
+
+
+def test_any_product_name_gives_valid_labels(machine):
+    name = "(Ünï™) $(x) / " + "very " * 14 + "long."
+    machine.plug(replace(FIRST, product=name), replace(mi210("0000:63:00.0"), product=name))
+    found = {key: value for source in sources(machine).values() for key, value in source.labels.items()}
+    assert {"nvidia.com/gpu.product", "amd.com/gpu.product-name", "gpuherd.io/gpu.product"} <= set(found)
+    assert all(is_value(key.rpartition("/")[2]) and is_value(value) for key, value in found.items())
+
+
+def test_a_driver_that_is_away_takes_no_label(machine):
+    machine.plug(FIRST, SECOND)
+    before = sources(machine)
+    machine.unbind(FIRST)
+    machine.unbind(SECOND)
+    for known in ({}, {FIRST.address: "nvidia", SECOND.address: "nvidia"}):  # after a restart, and without
+        after = sources(machine, known)
+        for name in ("nvidia", "gpu"):
+            assert carried_over(after[name], before[name]).labels == before[name].labels
