@@ -6,7 +6,7 @@ LABS ?= 3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: demo image test quick compare lint format generate bench bench-agent bench-extender bench-faults bench-why lock
+.PHONY: demo image test quick compare lint format generate bench bench-agent bench-extender bench-faults bench-labels bench-why lock
 
 demo: .venv/.runtime  ## run pods on simulated GPUs in a real cluster
 	@$(BIN)/gpuherd demo
@@ -38,9 +38,9 @@ format: .venv/.dev
 generate: .venv/.dev  ## write the CRDs, the roles, the kustomize base and the gRPC code
 	$(BIN)/python scripts/generate.py
 
-bench: bench-agent bench-extender bench-faults bench-why  ## measure, in about 20 minutes
+bench: bench-agent bench-extender bench-faults bench-labels bench-why  ## measure, in about 20 minutes
 
-bench-agent bench-extender bench-faults bench-why: .venv/.runtime
+bench-agent bench-extender bench-faults bench-labels bench-why: .venv/.runtime
 	@$(BIN)/python bench/$(@:bench-%=%).py $(ARGS)
 
 lock:  ## move constraints.txt to the newest versions

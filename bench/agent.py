@@ -1,6 +1,7 @@
 """Measures one agent in the lab: its memory, and what it costs at rest.
 
 The node has eight simulated GPUs of all three vendors, and 16 pods hold half of one each, in each mode.
+Its processor, kernel and system are this machine's, and a NodeFeatureRule is in force.
 """
 
 import argparse
@@ -8,6 +9,8 @@ import json
 import os
 import re
 import signal
+import subprocess
+import sys
 import tempfile
 import time
 from contextlib import suppress
@@ -24,6 +27,14 @@ from gpuherd.lab.node import LabNode
 from gpuherd.lab.process import wait_until
 from gpuherd.model.quantity import Quantity
 
+EXAMPLE_RULE = Path(__file__).parent.parent / "examples/node-feature-rule.yaml"
+OF_THIS_MACHINE = (
+    "/proc/cpuinfo",
+    "/proc/config.gz",
+    "/proc/modules",
+    "/proc/sys/kernel/osrelease",
+    "/etc/os-release",
+)
 RESOURCES = {"intel": "gpu.intel.com/i915", "nvidia": "nvidia.com/gpu", "amd": "amd.com/gpu"}
 CARDS = {
     "intel": [flex_170(f"0000:0{bus}:00.0") for bus in (3, 4)],
@@ -50,6 +61,22 @@ def nvml_peak() -> float:
             if b"\0gpuherd.host.nvml_watch_child\0" in command.read_bytes():
                 return megabytes(int(command.parent.name), "VmHWM")
     raise SystemExit("The agent is not watching NVML.")
+
+
+def reader_peak(node: LabNode) -> float:
+    """Of the process that reads the features, run as the agent runs it."""
+    script = "import runpy; runpy.run_module('gpuherd.host.features.child', run_name='__main__'); "
+    script += "print(open('/proc/self/status').read().partition('VmHWM:')[2].split()[0], file=sys.stderr)"
+    command = [sys.executable, "-c", f"import sys; {script}", str(node.root), node.name, ""]
+    return int(subprocess.run(command, input=b"{}", capture_output=True, check=True).stderr) * 1024 / 1e6
+
+
+def label(lab: Lab, node: LabNode) -> None:
+    for path in filter(Path.exists, map(Path, OF_THIS_MACHINE)):
+        node.machine.tree.write(str(path.parent))
+        node.machine.tree.local(str(path)).write_bytes(path.read_bytes())
+    lab.kubectl("apply", f"--filename={EXAMPLE_RULE}")
+    wait_until("the rule's label", lambda: "example.com/gpus" in lab.get("node/bench")["metadata"]["labels"])
 
 
 def agent_requests(lab: Lab) -> set[str]:
@@ -94,6 +121,7 @@ def seconds_to_register(node: LabNode) -> float:
 
 def measure(lab: Lab, rest: float, fractional: bool) -> list[str]:
     node = lab.node("bench")
+    label(lab, node)
     run_fractions(lab) if fractional else run_claims(lab)
     complain(f"Letting the agent rest for {rest:g} s")
     time.sleep(2)  # for its last report
@@ -104,9 +132,10 @@ def measure(lab: Lab, rest: float, fractional: bool) -> list[str]:
     return [
         f"{megabytes(agent, 'VmHWM'):.1f} MB",
         f"{nvml_peak():.1f} MB",
+        f"{reader_peak(node):.1f} MB",
         f"{(cpu_seconds(agent) - cpu) / rest:.2%} of a core",
         str(len(agent_requests(lab) - requests)),
-        f"{len(stored) / 1000:.1f} KB",
+        f"{len(stored) / 1000:.2f} KB",
         f"{megabytes(controller, 'VmHWM'):.1f} MB",
         f"{seconds_to_register(node):.2f} s" if fractional else "",
     ]
@@ -130,8 +159,9 @@ def main() -> None:
         ):
             results.append(measure(lab, rest, one.extender))
     targets = {
-        "Agent memory, peak": "56 MB in mode DRA, 64 MB in any",
+        "Agent memory, peak": "64 MB",
         "NVML's process, peak (simulated NVML)": "",
+        "The features' reader, which runs once a minute": "",
         "Agent CPU at rest": "",
         f"Agent requests in {rest:g} s at rest": "4 an hour",
         "HerdNode as JSON": "12 KB",

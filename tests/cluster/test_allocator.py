@@ -13,7 +13,7 @@ from gpuherd.lab.process import wait_until
 from gpuherd.model.errors import HerdError
 from tests import dra
 from tests.cluster.cases import Case
-from tests.cluster.trial import Trial
+from tests.cluster.trial import TOO_EARLY, Trial
 from tests.expressions import DEVICE, RESULTS
 
 ROUNDS = range(int(os.environ.get("GPUHERD_ROUNDS", "1")))
@@ -44,6 +44,9 @@ def settled(trial, expected):
 
     def all_decided():
         found = trial.outcomes(expected)
+        if any(TOO_EARLY in words for _, words in found.values()):  # it may not try again for five minutes
+            trial.scheduler.stop()
+            trial.start_scheduler()
         return all(node or (node is False and not expected[name]) for name, (node, _) in found.items())
 
     with suppress(HerdError):  # the comparison names the cases

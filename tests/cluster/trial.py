@@ -15,6 +15,7 @@ from gpuherd.lab.process import wait_until
 from tests import dra
 from tests.cluster.cases import LABEL
 
+TOO_EARLY = "ResourceClaim not created yet"
 _PLURALS = {"DeviceClass": "deviceclasses"}
 _PROBE = {"key": LABEL, "value": "probe", "effect": "NoSchedule"}
 _NAMESPACED = ("Pod", "ResourceClaim", "ResourceClaimTemplate")
@@ -71,7 +72,7 @@ class Trial:
         for pod in self.lab.get("pods")["items"]:
             said = [one for one in pod["status"].get("conditions", ()) if one["type"] == "PodScheduled"]
             words = said[0].get("message", "") if said else ""
-            refused = False if words and "deallocation" not in words else None
+            refused = False if words and "deallocation" not in words and TOO_EARLY not in words else None
             if pod["metadata"]["name"] in found:
                 found[pod["metadata"]["name"]] = (pod["spec"].get("nodeName", refused), words)
         return found

@@ -25,7 +25,9 @@ namespace: {{ (first .).Release.Namespace | quote }}
 {{- $own := index (first .).Values (last .) -}}
 labels:
   {{- merge (include "gpuherd.selector" . | fromYaml) ($own.podLabels | default dict) | toYaml | nindent 2 }}
-{{- with $own.podAnnotations }}
+{{- /* A running controller would take minutes to notice new CRDs. */}}
+{{- $restart := and (first .).Values.labels.installCRDs (eq (last .) "controller") | ternary (dict "gpuherd.io/nfd-crds" "installed") dict }}
+{{- with merge $restart ($own.podAnnotations | default dict) }}
 annotations:
   {{- toYaml . | nindent 2 }}
 {{- end }}
