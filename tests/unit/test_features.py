@@ -149,6 +149,7 @@ def test_devices(tree):
         "memory-nv.present",
         "memory-nv.dax",
         "rdma.capable",
+        "pci-15b3.present",
     }
     chosen = {
         "pci": {"deviceClassWhitelist": ["02"], "deviceLabelFields": ["device", "vendor"]},
@@ -240,22 +241,47 @@ def test_a_source_that_fails_keeps_its_values_and_says_so(tree):
     tree.remove("sys/bus/pci/devices/0000:01:00.0/vendor")
     (tree.root / "sys/bus/pci/devices/0000:01:00.0/vendor").mkdir()  # so that reading it fails, for root too
     failed = read(tree).sources["pci"]
-    after = carried_over(failed, before)
+    after = carried_over("pci", failed, before)
     assert (after.labels, after.features) == (before.labels, before.features)
     assert "vendor" in after.error
 
     # With nothing known from before, the controller removes none of that source's labels.
-    sources = {"pci": carried_over(failed, None)}
-    assert evaluate(sources, [], [], MasterSettings(), None).marks.kept == (f"{PREFIX}pci-",)
+    sources = {"pci": carried_over("pci", failed, None)}
+    assert evaluate(sources, [], [], MasterSettings(), None).marks.kept_labels == (f"{PREFIX}pci-",)
 
     tree.remove("sys/bus/pci")
-    assert carried_over(read(tree).sources["pci"], before).labels == before.labels
-    assert not carried_over(read(tree).sources["pci"], None).error  # some machines have no such bus
+    assert carried_over("pci", read(tree).sources["pci"], before).labels == before.labels
+    assert not carried_over("pci", read(tree).sources["pci"], None).error  # some machines have no such bus
 
 
 def test_a_card_that_is_taken_out_is_no_failure(tree):
     pci(tree, "0000:01:00.0", "0x030200", "0x10de")
     before = read(tree).sources["pci"]
     tree.remove("sys/bus/pci/devices/0000:01:00.0")
-    after = carried_over(read(tree).sources["pci"], before)
+    after = carried_over("pci", read(tree).sources["pci"], before)
     assert (after.labels, after.features, after.error) == ({}, Features(instances={"pci.device": ()}), "")
+
+
+def test_one_unreadable_device_does_not_freeze_its_source(tree):
+    pci(tree, "0000:01:00.0", "0x030200", "0x10de")
+    before = read(tree).sources["pci"]
+    tree.local("sys/bus/pci/devices/0000:ff:00.0/vendor").mkdir(parents=True)
+    pci(tree, "0000:02:00.0", "0x030000", "0x1002")
+    after = carried_over("pci", read(tree).sources["pci"], before)
+    assert after.error
+    assert set(after.labels) == {"pci-0302_10de.present", "pci-0300_1002.present"}
+    assert [one["vendor"] for one in after.features.instances["pci.device"]] == ["10de", "1002"]
+
+
+def test_pods_functions_and_volumes_are_no_features(tree):
+    tree.write("sys/class/net/eth0/device", sriov_totalvfs=8)
+    tree.write("sys/block/sda/queue", rotational=1)
+    before = read(tree).sources
+    tree.write("sys/class/net/eth0v1/device/physfn", sriov_totalvfs=8)
+    tree.write("sys/block/rbd0/queue", rotational=0)
+    assert read(tree).sources == before
+
+
+def test_a_custom_rule_needs_no_name_and_no_quotes(tree):
+    tree.write(CUSTOM_RULES, rules="- labels: {fast: true, rack: 7}")
+    assert labels(tree, "custom") == {"fast": "true", "rack": "7"}

@@ -116,4 +116,16 @@ def test_a_driver_that_is_away_takes_no_label(machine):
     for known in ({}, {FIRST.address: "nvidia", SECOND.address: "nvidia"}):  # after a restart, and without
         after = sources(machine, known)
         for name in ("nvidia", "gpu"):
-            assert carried_over(after[name], before[name]).labels == before[name].labels
+            assert carried_over(name, after[name], before[name]).labels == before[name].labels
+
+
+def test_a_card_with_mig_on_and_no_partition_keeps_its_labels(machine):
+    """NVIDIA's MIG manager selects on them, and it is what makes the partitions."""
+    machine.plug(replace(FIRST, mig=()))
+    assert not Discovery(machine.tree.root).scan().gpus
+    assert nvidia(machine) >= {"mig.capable": "true", "gpu.product": "NVIDIA-A100-SXM4-40GB"}.items()
+
+
+def test_amds_operator_finds_a_card_that_has_no_driver_yet(machine):
+    machine.plug(replace(mi210("0000:63:00.0"), driver=None))
+    assert sources(machine)["gpu"].labels == {"amd-gpu": "true"}

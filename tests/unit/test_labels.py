@@ -20,6 +20,7 @@ from gpuherd.model.gpu import Inventory
 from gpuherd.model.long_labels import joined_label, split_label
 from gpuherd.model.meta import ObjectMeta
 from gpuherd.model.quantity import Quantity
+from gpuherd.model.resources import MEMORY
 from gpuherd.model.taints import Taint
 from gpuherd.pools.gpu_status import gpu_statuses
 from gpuherd.pools.node_status import Findings, node_status
@@ -146,10 +147,10 @@ def test_where_nfd_labels_a_node_only_amounts_that_are_not_its_are_written(insta
         f"{instance}nfd.node.kubernetes.io/feature-labels": "x",
         f"{instance}nfd.node.kubernetes.io/extended-resources": THEIRS,
     }
-    wanted = Marks({A: "1"}, {THEIRS: Quantity(2), R: Quantity(3)})
+    wanted = Marks({A: "1"}, {THEIRS: Quantity(2), MEMORY: Quantity(3), R: Quantity(4)})
     patch = node_patch(node(resources={THEIRS: 1}, **tracked), wanted)
     assert "labels" not in patch["metadata"]
-    assert patch["status"]["capacity"] == {R: Quantity(3)}
+    assert patch["status"]["capacity"] == {MEMORY: Quantity(3)}
 
 
 def test_a_forged_record_removes_no_label_that_a_kubelet_could_not():

@@ -14,9 +14,10 @@ from gpuherd.model.label_settings import Kernel, MasterSettings
 from tests.helpers import ROOT, run, run_json
 from tests.labelling import node_feature, rule, rules_object, short, term
 
-FAKE = json.dumps({"core": {"featureSources": ["fake"], "labelSources": []}})
-NOTHING = json.dumps({"core": {"labelSources": []}})
-NFDS = json.dumps({"core": {"labelSources": ["all", "-gpu", "-intel", "-nvidia", "-amd"]}})
+NO_GPUS = ["-gpu", "-intel", "-nvidia", "-amd"]
+FAKE = json.dumps({"core": {"featureSources": ["fake"], "labelSources": NO_GPUS}})
+NOTHING = json.dumps({"core": {"labelSources": NO_GPUS}})
+NFDS = json.dumps({"core": {"labelSources": ["all", *NO_GPUS]}})
 
 # Where NFD's samples fall short of its own labels, in NFD too. The first two share a template there, which
 # fails on a missing key. The others lack a rule, misspell an attribute, or need four options at once.
@@ -99,7 +100,7 @@ def test_nfds_feature_files(unpack, machine):
 def test_intels_rules_give_what_is_built_in(samples, machine):
     machine.plug(flex_170("0000:03:00.0"), flex_170("0000:04:00.0"))
     machine.tree.write("proc", modules="i915 1 0")
-    built_in = marks(machine.tree.root, json.dumps({"core": {"labelSources": ["intel"]}})).labels
+    built_in = marks(machine.tree.root, json.dumps({"core": {"labelSources": [*NO_GPUS, "intel"]}})).labels
     assert marks(machine.tree.root, NOTHING, samples / "nfd-rules/intel").labels == built_in
     assert built_in["gpu.intel.com/device.count"] == "2"
 

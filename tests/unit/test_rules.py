@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from gpuherd.labels.evaluation import MOST, evaluate
 from gpuherd.labels.names import as_value, is_value
-from gpuherd.labels.requests import request_of, selected
+from gpuherd.labels.requests import Allowance, request_of, selected
 from gpuherd.labels.rules import entries
 from gpuherd.model.codec import from_plain
 from gpuherd.model.features import Features, SourceReport
@@ -145,6 +145,11 @@ ANY = term("cpu.cpuid", name="Exists")
         (rule("r", term("kernel.config", HZ="In")), "In takes one value or more"),
         (rule("r", term("kernel.config", HZ="InRegexp (?=x)")), "is no regular expression"),
         (rule("r", term("kernel.config", HZ="Near 5")), "Near"),
+        (rule("r", term("kernel.config", HZ="In" + " 1" * 2000)), "more than 2000 expressions"),
+        (
+            rule("r", ANY, varsTemplate="{{ range until 10001 }}v{{ . }}=1\n{{ end }}"),
+            "10000 labels and vars",
+        ),
         (rule("r", lables={"a": "b"}), "lables"),
         (rule("r", ANY, labelsTemplate="{{ .cpu.model }}"), "model"),
         (rule("r", ANY, labelsTemplate="{{ range }}"), "its template fails"),
@@ -257,3 +262,44 @@ def test_leaving_the_rest_on_the_node_changes_no_result(outcome, listed):
         (one.output, bool(one.error)) for one in whole.results
     ]
     assert part.marks == whole.marks
+
+
+def test_a_missing_attribute_is_empty_as_in_go(outcome):
+    template = '{{ range .pci.device }}d{{ .device }}={{ index . "sriov_totalvfs" }}\n{{ end }}'
+    found = outcome(rule("r", term("pci.device", vendor="Exists"), labelsTemplate=template))
+    assert labels(found) == {"d20b0": "", "d2330": "", "d101b": "8"}
+
+
+def test_what_a_template_refers_to_leaves_the_node(outcome):
+    referring = rule("r", ANY, labelsTemplate="hz=@kernel.config.HZ")
+    sent = selected(FEATURES, request_of(entries("o", [referring])))
+    assert labels(outcome(referring, features=sent)) == {"hz": "250"}
+
+
+@pytest.mark.parametrize(
+    ("expressions", "error"),
+    [
+        (lambda n: {"HZ": f"InRegexp ^{n}"}, "InRegexp in over 128 ways"),
+        (lambda n: {f"OPTION_{n}_{one}": "Exists" for one in range(50)}, "over 64 KiB"),
+    ],
+)
+def test_all_rules_together_are_bounded(expressions, error):
+    rules = (rule("r", term("kernel.config", **expressions(n))) for n in range(200))
+    admitted = list(map(Allowance().admit, entries("o", rules)))
+    assert not admitted[0].error
+    assert error in admitted[-1].error
+
+
+def test_no_rule_sets_a_plugins_resource(outcome):
+    found = outcome(rule("r", extendedResources={"nvidia.com/gpu": "8"}))
+    assert not found.marks.resources
+    assert "for device plugins" in found.refusals[0].message
+
+
+def test_a_partial_read_holds_only_what_depends_on_it(outcome):
+    rules = (
+        rule("bus", term("pci.device", vendor="In 10de")),
+        rule("tick", term("kernel.config", HZ="Exists")),
+    )
+    found = outcome(*rules, sources={"pci": SourceReport(error="unreadable", partial=True)})
+    assert list(short(dict.fromkeys(found.marks.kept))) == ["bus"]

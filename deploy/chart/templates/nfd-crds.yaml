@@ -37,7 +37,17 @@ spec:
               {{- else }}
               properties:
                 labels: {type: object, additionalProperties: {type: string}}
-                features: {type: object, x-kubernetes-preserve-unknown-fields: true}
+                {{- $texts := dict "type" "object" "additionalProperties" (dict "type" "string") }}
+                {{- $flags := dict "type" "object" "additionalProperties" (dict "type" "object") }}
+                {{- $instances := dict "type" "array" "items" (dict "type" "object" "properties" (dict "attributes" $texts)) }}
+                features:
+                  type: object
+                  properties:
+                    {{- range $name, $elements := dict "flags" $flags "attributes" $texts "instances" $instances }}
+                    {{ $name }}:
+                      type: object
+                      additionalProperties: {type: object, properties: {elements: {{ toJson $elements }}}}
+                    {{- end }}
               {{- end }}
 {{- end }}
 {{- end }}

@@ -13,13 +13,15 @@ from gpuherd.host.features.reading import Reader
 from gpuherd.host.features.system import DMI_FOLDER
 from gpuherd.labels.evaluation import Evaluation, evaluate
 from gpuherd.labels.reports import carried_over, filtered, gpu_sources
+from gpuherd.labels.requests import Allowance
 from gpuherd.labels.rules import Entry, Expand, entries
 from gpuherd.model.api import Settings
 from gpuherd.model.errors import InputError
 from gpuherd.model.features import SourceReport
 from gpuherd.model.label_settings import MasterSettings
 from gpuherd.model.meta import ApiObject
-from gpuherd.model.nfd import NodeFeature, NodeFeatureGroup, NodeFeatureRule
+from gpuherd.model.nfd import NODE_LABEL, NodeFeature, NodeFeatureGroup, NodeFeatureRule
+from gpuherd.model.words import some_of
 from gpuherd.support.objects import read_objects
 from gpuherd.support.templates import Templates
 
@@ -38,6 +40,10 @@ def preview(
 ) -> Preview:
     """Saved NodeFeatures take the place of the machine."""
     others = [one for _, one in _objects(features, NodeFeature)]
+    if len(nodes := sorted({one.metadata.labels.get(NODE_LABEL, "") for one in others} - {""})) > 1:
+        raise InputError(
+            f"{', '.join(features)}: these are the features of {some_of('node', nodes)}; give one's"
+        )
     listed, problems = _rules(rules), list[str]()
     with Templates() as templates:
         sources = {} if features else _machine(root, worker, templates.expand, problems)
@@ -56,7 +62,7 @@ def _machine(root: Path, worker: str | None, expand: Expand, problems: list[str]
         Discovery(root).scan(), Settings(), files.text(f"{DMI_FOLDER}/product_name") or "", {}
     )
     sources = found.sources | {name: filtered(name, one, settings.core) for name, one in of_gpus.items()}
-    return {name: carried_over(one, None) for name, one in sources.items()}
+    return {name: carried_over(name, one, None) for name, one in sources.items()}
 
 
 def _rules(paths: Sequence[str]) -> list[Entry]:
@@ -68,7 +74,7 @@ def _rules(paths: Sequence[str]) -> list[Entry]:
             if entry.malformed:
                 raise InputError(f"{file}: {one.kind} {name}: spec.rules[{index}]: {entry.error}")
             listed.append(entry)
-    return listed
+    return list(map(Allowance().admit, listed))
 
 
 def _objects(paths: Sequence[str], kind: type[K]) -> list[tuple[str, K]]:

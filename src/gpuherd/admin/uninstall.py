@@ -67,14 +67,13 @@ class Uninstall:
         registered = {report.name: report.status.device_plugin.resources for report in reports}
 
         async def clear(node: Node) -> None:
-            of_status, of_taints = node_patches(node, Marks())
-            patch: dict[str, Any] = {"status": {}} | (of_status or {})
+            patch: dict[str, Any] = {"status": {}} | (node_patches(node, Marks()).status or {})
             for name in registered.get(node.name, ()):
                 for part in ("capacity", "allocatable") if name in node.status.capacity else ():
                     patch["status"].setdefault(part, {})[name] = None
             if any(patch.values()):
                 node = await self._client.merge_status(node, patch)
-            if of_taints:
+            if of_taints := node_patches(node, Marks()).node:
                 await self._client.merge(node, of_taints, unchanged=True)
 
         await for_each(await self._client.list(Selection(Node)), clear)

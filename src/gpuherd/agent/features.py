@@ -51,7 +51,6 @@ class NodeFeatures:
         self._readings: tuple[Request, Readings] | None = None
         self._failure = ""
         self._last: FeatureReport | None = None
-        self._cards: dict[str, str] = {}
 
     async def run(self) -> None:
         backoff, due, seen = Backoff(first=5.0, limit=60.0), 0.0, None
@@ -91,10 +90,10 @@ class NodeFeatures:
         if not self._readings or self._readings[1].core.no_publish:
             return FeatureReport(last.request if last else "", earlier, failure) if failure else last
         request, readings = self._readings
-        self._cards |= {gpu.card: gpu.vendor for gpu in inventory.gpus}
-        of_gpus = gpu_sources(inventory, node.spec, readings.machine, self._cards)
+        cards = {gpu.card: gpu.vendor for gpu in node.status.gpus}  # one that is away stays listed
+        of_gpus = gpu_sources(inventory, node.spec, readings.machine, cards)
         new = readings.sources | {name: filtered(name, one, readings.core) for name, one in of_gpus.items()}
-        sources = {name: carried_over(_bounded(one), earlier.get(name)) for name, one in new.items()}
+        sources = {name: carried_over(name, _bounded(one), earlier.get(name)) for name, one in new.items()}
         problems = failure + tuple(one[:_MAX_TEXT] for one in readings.problems[:_MAX_PROBLEMS])
         self._last = FeatureReport(
             digest(request), {name: one for name, one in sources.items() if one != SourceReport()}, problems
@@ -112,5 +111,8 @@ class NodeFeatures:
 
 def _bounded(report: SourceReport) -> SourceReport:
     if len(encode(report)) > _MAX_BYTES:
-        return SourceReport(error=f"it has more than {_MAX_BYTES // 1024} KiB to report", partial=True)
+        labels = report.labels if len(encode(report.labels)) <= _MAX_BYTES else {}
+        return SourceReport(
+            labels, error=f"it has more than {_MAX_BYTES // 1024} KiB to report", partial=True
+        )
     return SourceReport(report.labels, report.features, report.error[:_MAX_TEXT], report.partial)

@@ -4,7 +4,6 @@ import asyncio
 import logging
 import secrets
 import socket
-import sys
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -17,6 +16,7 @@ from gpuherd.controller.explanations import Explanations
 from gpuherd.controller.extender.server import Ports
 from gpuherd.controller.faults.main import Faults
 from gpuherd.controller.intel_plugins import IntelPlugins
+from gpuherd.controller.interning import Sharing, shared_labels
 from gpuherd.controller.labels.main import Labels
 from gpuherd.controller.node_writer import PATCHES_PER_SECOND, NodeWriter
 from gpuherd.controller.pods import GpuPods
@@ -83,8 +83,8 @@ class Controller:
         self._pool_specs: dict[str, GpuPoolSpec] = {}
         self._slice_drivers: dict[str, dict[str, str]] = {}  # node -> slice -> another project's driver
 
-        self._nodes = Informer(client, Selection(Node), self._node_changed, trim=_with_shared_labels)
-        self._herd_nodes = Informer(client, Selection(HerdNode), self._node_changed)
+        self._nodes = Informer(client, Selection(Node), self._node_changed, trim=shared_labels)
+        self._herd_nodes = Informer(client, Selection(HerdNode), self._node_changed, trim=Sharing().report)
         self._pools = Informer(client, Selection(GpuPool), self._pool_changed)
         others = Selection(SliceSummary, fields=f"spec.driver!={DRIVER}")
         self._slices = Informer(client, others, self._slice_changed, recheck_absent=_RECHECK_DRA)
@@ -189,6 +189,8 @@ class Controller:
             await self._election.run(self._lead)
 
     async def _lead(self) -> None:
+        if self._labels:
+            await self._labels.catch_up()
         async with asyncio.TaskGroup() as tasks:
             for queue in self._queues:
                 tasks.create_task(queue.work())
@@ -262,6 +264,7 @@ class Controller:
         self._class_queue.add(changed.name)
 
     async def _reconcile_node(self, name: str) -> None:
+        request = await self._labels.request() if self._labels else {}
         node, present = self._nodes.items.get(name), self._herd_nodes.items.get(name)
         if node is None:
             return  # the garbage collector removes its HerdNode
@@ -270,7 +273,7 @@ class Controller:
         spec = replace(node_spec(pools, served_by, present), nvidia_pause=nvidia_pause(node.metadata.labels))
         if self._faults:
             spec = self._faults.with_orders(name, spec)
-        spec = replace(spec, features=self._labels.request if self._labels else {})
+        spec = replace(spec, features=request)
         if self._observe_only:
             spec = observing(spec)
         elif spec.fractional:
@@ -331,9 +334,3 @@ class Controller:
         if self._classes.served and name not in self._classes.items:
             self._classes.remember(await self._writer().create(DEVICE_CLASS))
             log.info("created DeviceClass %s", name)
-
-
-def _with_shared_labels(node: Node) -> Node:
-    """A fleet has the same hundred labels thousands of times."""
-    labels = {sys.intern(key): sys.intern(value) for key, value in node.metadata.labels.items()}
-    return replace(node, metadata=replace(node.metadata, labels=labels))

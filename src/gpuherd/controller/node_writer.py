@@ -19,6 +19,7 @@ from gpuherd.labels.marks import (
 )
 from gpuherd.model.api import HerdNode
 from gpuherd.model.core import Node
+from gpuherd.model.label_settings import MasterSettings
 from gpuherd.support.pacing import Pace
 
 log = logging.getLogger(__name__)
@@ -40,9 +41,7 @@ class NodeWriter:
         self._labels = labels
         self._writer = writer
         self._pace = Pace(PATCHES_PER_SECOND)
-        self._last: dict[
-            str, tuple[Marks, Marks]
-        ] = {}  # by the Node's UID: from its features, and its pool's
+        self._last: dict[str, tuple[Marks, Marks]] = {}  # by the Node's UID: its features', and its pool's
 
     def forget(self, node: Node) -> None:
         self._last.pop(node.metadata.uid, None)
@@ -72,7 +71,8 @@ class NodeWriter:
         return of_pool and replace(of_pool, kept=EVERYTHING, reported=has_agent)
 
     async def _write(self, node: Node, marks: Marks) -> None:
-        status, rest = node_patches(node, marks, self._labels.settings.extra_label_ns if self._labels else ())
+        settings = self._labels.settings if self._labels else MasterSettings()
+        status, rest = node_patches(node, marks, settings.extra_label_ns, with_taints=settings.enable_taints)
         if not (status or rest):
             return
         await self._pace.wait()

@@ -56,6 +56,7 @@ class Discovery:
             problems=tuple(dict.fromkeys(problem for part in parts for problem in part.problems)),
             on_bus=frozenset(device.address for device in devices),
             kinds=tuple(sorted({(device.pci_class, device.id) for device in devices})),
+            undivided=self.nvidia.undivided,
             vendors=tuple(
                 vendor.name
                 for vendor in self.vendors.values()

@@ -45,7 +45,7 @@ class Nvidia:
         files.problems += [card.driver_problem(_DRIVER) for card in cards if card.driver != _DRIVER]
         cards = [card for card in cards if card.driver == _DRIVER]
         if not cards and not files.exists("/dev/nvidiactl"):  # some sandboxes have GPUs but show no PCI bus
-            self.driver = None
+            self.driver, self.signs, self._answer = None, None, Inventory()
             return []
         driver = Driver.find(files, self._roots)
         specs = nvidia_toolkit.spec_files(files, self._cdi_dir)
@@ -74,6 +74,10 @@ class Nvidia:
         files.problems += self._answer.problems
         return list(self._answer.gpus)
 
+    @property
+    def undivided(self) -> tuple[Gpu, ...]:
+        return self._answer.undivided
+
     def health(self, card: HostFiles) -> Reading:
         return Reading(complete=True)  # all of it comes through NVML
 
@@ -88,10 +92,12 @@ class Nvidia:
         files.problems += [
             f"{card.address}: NVML does not list it" for card in cards if card.address not in known
         ]
-        gpus = list(self._gpus(files, {card.address: card for card in cards}, report))
-        gpus = self._toolkit.with_edits(files, driver, specs, gpus)
+        found = list(self._gpus(files, {card.address: card for card in cards}, report))
+        empty = {gpu.uuid for gpu in report.gpus if gpu.mig_devices is not None and not gpu.mig_devices}
+        undivided = tuple(gpu for gpu in found if gpu.uuid in empty)
+        gpus = self._toolkit.with_edits(files, driver, specs, [gpu for gpu in found if gpu.uuid not in empty])
         files.problems += [f"{gpu.name}: not offered: {gpu.problem}" for gpu in gpus if gpu.problem]
-        return Inventory(gpus=tuple(gpus), problems=tuple(files.problems))
+        return Inventory(gpus=tuple(gpus), problems=tuple(files.problems), undivided=undivided)
 
     def _gpus(self, files: HostFiles, cards: dict[str, PciDevice], report: NvmlReport) -> Iterator[Gpu]:
         groups = _link_groups(report.gpus)
@@ -126,6 +132,7 @@ class Nvidia:
                 yield from (_mig_gpu(files, gpu, found.minor, device) for device in found.mig_devices)
             else:
                 files.problems.append(f"{found.address}: MIG is on, and no MIG device has been made")
+                yield gpu
 
 
 def _mig_gpu(files: HostFiles, parent: Gpu, minor: int, device: MigDevice) -> Gpu:

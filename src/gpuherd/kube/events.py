@@ -33,6 +33,7 @@ async def tell(
         about.metadata.uid,
         f"{about.kind.lower()} {about.key}",
     )
+    message = message.encode(errors="replace").decode()
     digest = hashlib.sha256(f"{uid} {reason} {gist or message} {occasion}".encode()).hexdigest()[:16]
     now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
     event = Event(

@@ -103,6 +103,13 @@ class Informer(Generic[K]):
         if not self.served:
             self._recheck.set()
 
+    async def recheck_now(self) -> None:
+        """The same, and wait for the answer."""
+        if not self.served:
+            self.synced.clear()
+            self._recheck.set()
+            await self.synced.wait()
+
     def remember(self, written: K) -> K:
         """Cache the answer to our own write, so that it is not made again before its event arrives."""
         if self._version and int(written.metadata.resource_version) > int(self._version):

@@ -16,13 +16,24 @@ _ALWAYS = (
         "labels": {"rdma.available": "true"},
         "matchFeatures": [{"feature": "kernel.loadedmodule", "matchExpressions": ["ib_uverbs", "rdma_ucm"]}],
     },
+    {
+        "name": "NVIDIA's operator is to validate RDMA",
+        "labels": {"pci-15b3.present": "true"},
+        "matchFeatures": [
+            {"feature": "pci.device", "matchExpressions": {"vendor": "10de", "class": ["0300", "0302"]}},
+            {"feature": "pci.device", "matchExpressions": {"vendor": "15b3", "class": ["0200", "0207"]}},
+        ],
+    },
 )
 
 
 def custom_rules(written: Iterable[tuple[str, Iterable[Any]]]) -> Iterator[Entry]:
     """From each owner's list of rules."""
     for owner, rules in (("gpuherd", _ALWAYS), *written):
-        yield from entries(owner, map(_in_full, rules))
+        named = (
+            {"name": str(index)} | one if isinstance(one, dict) else one for index, one in enumerate(rules)
+        )
+        yield from entries(owner, map(_in_full, named))
 
 
 def _in_full(value: Any, key: str = "") -> Any:
@@ -33,7 +44,9 @@ def _in_full(value: Any, key: str = "") -> Any:
         return {name: _expression(one) for name, one in value.items()}
     if key == "matchName" and value is not None:
         return _expression(value)
-    if isinstance(value, dict) and key not in ("labels", "vars"):
+    if key in ("labels", "vars") and isinstance(value, dict):
+        return {name: _text(one) for name, one in value.items()}
+    if isinstance(value, dict):
         return {name: _in_full(one, name) for name, one in value.items()}
     return [_in_full(one) for one in value] if isinstance(value, list) else value
 

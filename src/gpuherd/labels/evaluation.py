@@ -5,14 +5,15 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, TypeVar
 
 from gpuherd.labels import names
-from gpuherd.labels.marks import Marks
+from gpuherd.labels.marks import EVERYTHING, Marks
 from gpuherd.labels.matching import regexp
 from gpuherd.labels.requests import dynamic
 from gpuherd.labels.rules import Entry, Expand, Result, run
 from gpuherd.model.features import Features, SourceReport
 from gpuherd.model.label_settings import BUILT_IN_SOURCES, SOURCES, MasterSettings
-from gpuherd.model.nfd import PREFIX, NodeFeature
+from gpuherd.model.nfd import PREFIX, NodeFeature, Rule
 from gpuherd.model.quantity import Quantity
+from gpuherd.model.resources import GPU_RESOURCE
 from gpuherd.model.taints import Taint
 
 T = TypeVar("T")
@@ -27,7 +28,7 @@ _PREFIXES = {
     "nvidia": ("nvidia.com/",),
     "amd": ("amd.com/", "beta.amd.com/", f"{PREFIX}amd-"),
     "intel": ("gpu.intel.com/", "intel."),
-    "gpu": (f"{names.OURS}/", f"{PREFIX}pci-"),
+    "gpu": (f"{names.OURS}/", f"{PREFIX}pci-", f"{PREFIX}amd-"),
 }
 
 
@@ -70,20 +71,39 @@ def evaluate(
         judge.add_annotations(output.annotations, entry)
         judge.add_resources(output.extended_resources, entry)
         judge.add_taints(output.taints, entry)
+    partial = {source for source, report in sources.items() if report.partial}
+    doubtful = list(_reading(partial, (result.entry.rule for result in results)))
     marks = Marks(
         labels={} if limits.disable_labels else judge.labels,
         resources={} if limits.disable_extended_resources else judge.resources,
         annotations={} if limits.disable_annotations else judge.annotations,
-        taints=tuple(judge.taints.values()) if settings.enable_taints else (),
-        kept=tuple(_unknown(sources, bool(results))),
+        taints=tuple(judge.taints.values()) if settings.enable_taints and not limits.disable_taints else (),
+        kept=tuple(key for rule in doubtful for key in _keys(rule, settings)),
+        kept_labels=EVERYTHING if any(rule.labels_template for rule in doubtful) else _prefixes(partial),
     )
     return Evaluation(marks, judge.origins, results, judge.refusals)
 
 
-def _unknown(sources: Mapping[str, SourceReport], with_rules: bool) -> Iterator[str]:
-    """The beginnings of the keys that a partial read has left in doubt. A rule can set any key."""
-    for source in (source for source, report in sources.items() if report.partial):
-        yield from ("",) if with_rules and source in BUILT_IN_SOURCES else _PREFIXES.get(source, ("",))
+def _reading(sources: set[str], rules: Iterable[Rule | None]) -> Iterator[Rule]:
+    """The rules that read these sources, or may read what one of those has set."""
+    reached = set(sources)
+    for rule in filter(None, rules if sources else ()):
+        values = (*rule.labels.values(), *rule.extended_resources.values())
+        read = [*(term.feature.lower() for term in rule.terms), *(one[1:] for one in values if dynamic(one))]
+        if any(feature.partition(".")[0] in reached for feature in read):
+            reached.add("rule")
+            yield rule
+
+
+def _keys(rule: Rule, settings: MasterSettings) -> list[str]:
+    written = names.prefixed(
+        rule.labels | rule.annotations | rule.extended_resources, settings.auto_default_ns
+    )
+    return [*written, *(taint.key for taint in rule.taints)]
+
+
+def _prefixes(sources: set[str]) -> tuple[str, ...]:
+    return tuple(prefix for source in sorted(sources) for prefix in _PREFIXES.get(source, EVERYTHING))
 
 
 class _Judge:
@@ -108,7 +128,7 @@ class _Judge:
             domain, _, name = key.rpartition("/")
             if listed and not regexp(listed)(name):
                 continue
-            value, refusal = self._resolved(written)
+            value, refusal = (written, "") if source else self._resolved(written)
             refusal = refusal or names.label_refusal(key, value, self._settings, from_node=bool(source))
             if names.within(domain, names.OURS) and not (source == "gpu" and name.startswith("gpu.")):
                 refusal = f"the namespace {domain} is protected"
@@ -131,6 +151,7 @@ class _Judge:
                     raise ValueError(f"{value} is not a whole amount")
             except ValueError as error:
                 refusal = refusal or str(error)
+            refusal = refusal or "it is for device plugins and pools" * bool(GPU_RESOURCE.fullmatch(key))
             self._take("resource", self.resources, key, amount, origin, names.key_refusal(key) or refusal)
 
     def add_taints(self, taints: Iterable[Taint], origin: Entry) -> None:

@@ -6,7 +6,7 @@ from datetime import datetime
 
 MAX_BYTES = 65_536  # as in NFD
 
-_DIRECTIVE = re.compile(r"#\s*\+([\w-]+)(?:=(.*))?")
+_DIRECTIVE = re.compile(r"# \+([\w-]+)(?:=(.*))?")
 _TIME = re.compile(r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d(\.\d+)?(Z|[+-]\d\d:\d\d)")
 
 

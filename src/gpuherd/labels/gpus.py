@@ -68,6 +68,8 @@ def presence_labels(cards: Iterable[tuple[str, str]]) -> Labels:
     for pci_class, pci_id in cards:
         if pci_id.startswith("10de:") and pci_class in _NVIDIA_MODES:
             labels |= dict.fromkeys(("pci-10de.present", f"pci-{pci_class}_10de.present"), "true")
+        elif pci_id.startswith("1002:") and pci_class in ("0302", "0380", "1200"):  # no display adapter
+            labels["amd-gpu"] = "true"
     return labels
 
 
@@ -89,18 +91,18 @@ def intel_labels(cards: Iterable[tuple[str, str]]) -> Labels:
     return labels
 
 
-def nvidia_labels(gpus: Sequence[Gpu], pool: Settings, machine: str) -> Labels:
+def nvidia_labels(gpus: Sequence[Gpu], undivided: Sequence[Gpu], pool: Settings, machine: str) -> Labels:
     """As gpu-feature-discovery gives them, without its timestamp."""
-    if not gpus:
+    if not (cards := list({gpu.card: gpu for gpu in (*gpus, *undivided)}.values())):
         return {}
-    parts, cards = [gpu for gpu in gpus if gpu.profile], list({gpu.card: gpu for gpu in gpus}.values())
+    parts = [gpu for gpu in gpus if gpu.profile]
     usual = _typical(cards, lambda gpu: gpu.traits.get("card.product"))
     compute, cuda = usual.traits.get("compute", ""), usual.traits.get("cuda", "")
     labels = {
         "gpu.machine": _dashed(machine) or "unknown",
         "gpu.mode": _NVIDIA_MODES.get(usual.pci_class, "unknown"),
         "gpu.clique": usual.traits.get("clique", ""),
-        "mig.capable": str(any("mig" in gpu.traits for gpu in gpus)).lower(),
+        "mig.capable": str(any("mig" in gpu.traits for gpu in cards)).lower(),
         "mig.strategy": pool.partition_strategy,
         "mps.capable": "false",
         "vgpu.present": "false",
@@ -113,7 +115,7 @@ def nvidia_labels(gpus: Sequence[Gpu], pool: Settings, machine: str) -> Labels:
     if compute:
         family = _NVIDIA_FAMILIES.get(compute) or _NVIDIA_FAMILIES.get(compute.partition(".")[0])
         labels["gpu.family"] = family or "undefined"
-    if parts and pool.partition_strategy == "single":
+    if parts and pool.partition_strategy == "single" and len({gpu.profile for gpu in gpus}) == 1:
         labels |= _nvidia_resource("gpu.", _typical(gpus, lambda gpu: gpu.product), len(gpus), pool)
     else:
         labels |= _nvidia_resource("gpu.", usual, len(cards), pool, whole=True)

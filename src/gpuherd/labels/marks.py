@@ -13,6 +13,7 @@ from gpuherd.model.core import Node
 from gpuherd.model.errors import HerdError
 from gpuherd.model.nfd import PREFIX
 from gpuherd.model.quantity import Quantity
+from gpuherd.model.resources import AMOUNTS
 from gpuherd.model.taints import Taint
 
 OWNED = "gpuherd.io/owned"
@@ -35,6 +36,7 @@ class Marks:
     annotations: dict[str, str] = field(default_factory=dict)
     taints: tuple[Taint, ...] = ()
     kept: tuple[str, ...] = ()  # after a partial read: no key that begins with one of these is removed
+    kept_labels: tuple[str, ...] = ()  # the same, for labels alone
     reported: bool = False  # whether an agent has had its say in them
 
     def __or__(self, later: "Marks") -> "Marks":
@@ -44,6 +46,7 @@ class Marks:
             self.annotations | later.annotations,
             self.taints + later.taints,
             self.kept + later.kept,
+            self.kept_labels + later.kept_labels,
             self.reported or later.reported,
         )
 
@@ -90,8 +93,13 @@ def owned_keys(node: Node, allowed: Collection[str] = ()) -> Owned:
     )
 
 
-def node_patches(node: Node, wanted: Marks, allowed: Collection[str] = ()) -> Patches:
-    """A key and its record change in one write. `allowed` are the protected namespaces that rules may use."""
+def node_patches(
+    node: Node, wanted: Marks, allowed: Collection[str] = (), *, with_taints: bool = True
+) -> Patches:
+    """A key and its record change in one write. `allowed` are the protected namespaces that rules may use.
+
+    Without the right to change taints, those that are ours stay, and stay on record.
+    """
     before, notes, by_nfd = owned_keys(node, allowed), node.metadata.annotations, _keys_of_nfd(node)
     closed = is_tracked_by_nfd(node)
 
@@ -99,24 +107,26 @@ def node_patches(node: Node, wanted: Marks, allowed: Collection[str] = ()) -> Pa
         present: Mapping[str, object],
         new: Mapping[str, object],
         earlier: Iterable[str],
-        takes_over: bool = False,
+        held: tuple[str, ...] = (),
+        takes_over: Collection[str] = (),
     ) -> tuple[dict[str, object], tuple[str, ...]]:
         """The changes, and the keys that are ours afterwards."""
         ours = set(earlier) - by_nfd
-        free = {key for key in new if takes_over or not (closed or key in present)} - by_nfd
-        kept = {key for key in ours if key in new or key.startswith(wanted.kept)} | free
+        free = {key for key in new if key in takes_over or not (closed or key in present)} - by_nfd
+        kept = {key for key in ours if key in new or key.startswith(wanted.kept + held)} | free
         changes = {key: new[key] for key in new if key in kept and present.get(key) != new[key]}
         return dict.fromkeys(sorted((ours - kept).intersection(present))) | changes, _short(kept)
 
-    labels, own_labels = settle(node.metadata.labels, wanted.labels, before.labels)
+    labels, own_labels = settle(node.metadata.labels, wanted.labels, before.labels, wanted.kept_labels)
     annotations, own_annotations = settle(notes, wanted.annotations, before.annotations)
-    # A resource that is there already is taken over: with another amount, a pool would not work.
+    # A pool's resource that is there already is taken over: with another amount, the pool would not work.
     capacity, own_resources = settle(
-        node.status.capacity, wanted.resources, before.resources, takes_over=True
+        node.status.capacity, wanted.resources, before.resources, takes_over=AMOUNTS
     )
-    allocatable, _ = settle(node.status.allocatable, wanted.resources, before.resources, takes_over=True)
+    allocatable, _ = settle(node.status.allocatable, wanted.resources, before.resources, takes_over=AMOUNTS)
     values = {_key(one): one.value for one in node.spec.taints}
-    taints, own_taints = settle(values, {_key(one): one.value for one in wanted.taints}, before.taints)
+    new_taints = {_key(one): one.value for one in wanted.taints if with_taints}
+    taints, own_taints = settle(values, new_taints, before.taints, () if with_taints else EVERYTHING)
 
     keys = own_labels, own_resources, own_annotations, own_taints
     record = Owned(FORMAT_VERSION, *keys, reported=wanted.reported or before.reported)

@@ -26,6 +26,7 @@ _LISTS = ("In", "NotIn", "InRegexp")
 _INTEGER = re.compile("[+-]?[0-9]{1,19}")
 _VERSION = re.compile(r"v?([0-9]{1,19})(?:\.([0-9]{1,19}))?(?:\.([0-9]{1,19}))?(?:[-+][0-9A-Za-z.+-]+)?")
 _REGEXP_BYTES = 2**20
+MAX_PATTERNS = 128  # different InRegexp expressions, in all rules together
 
 
 class RuleError(HerdError):
@@ -40,15 +41,22 @@ def check(expression: Expression) -> None:
         raise RuleError(f"{op} takes one value or more")
     if op not in _LISTS and len(operands) != needed:
         raise RuleError(f"{op} takes {('no value', 'one value', 'two values')[needed]}")
-    for pattern in operands if op == "InRegexp" else ():
-        regexp(pattern)
+    if op == "InRegexp":
+        for pattern in operands if len(operands) > 1 else ():
+            _compiled(pattern)
+        regexp(*operands)
     bounds = [_ordered(one, expression) for one in operands[:needed]]
     if needed == 2 and not expression.type and bounds[0] >= bounds[1]:
         raise RuleError(f"the first value of {op} must be below the second")
 
 
-@lru_cache(maxsize=64)
-def regexp(pattern: str) -> Callable[[str], object]:
+@lru_cache(maxsize=MAX_PATTERNS)
+def regexp(*patterns: str) -> Callable[[str], object]:
+    """Searches for any of them."""
+    return _compiled(patterns[0] if len(patterns) == 1 else "|".join(f"(?:{one})" for one in patterns))
+
+
+def _compiled(pattern: str) -> Callable[[str], object]:
     """RE2, as in Go, so that no pattern takes more than linear time."""
     import re2  # most processes never need it
 
@@ -70,7 +78,7 @@ def holds(expression: Expression, value: str | None) -> bool:
     if op in ("In", "NotIn"):
         return (value in operands) == (op == "In")
     if op == "InRegexp":
-        return any(regexp(pattern)(value) for pattern in operands)
+        return bool(regexp(*operands)(value))
     if op in _ORDERINGS:
         pairs = zip(_ORDERINGS[op], operands, strict=True)
         return all(compare(_ordered(value, expression), _ordered(one, expression)) for compare, one in pairs)

@@ -7,15 +7,15 @@ from msgspec.structs import replace
 from gpuherd.labels import gpus
 from gpuherd.labels.matching import regexp
 from gpuherd.model.api import Settings
-from gpuherd.model.features import Features, SourceReport
+from gpuherd.model.features import Element, Features, SourceReport
 from gpuherd.model.gpu import Inventory
 from gpuherd.model.label_settings import GPU_SOURCES, Core
 
 _VENDORS = ("intel", "nvidia", "amd")
 
 
-def carried_over(new: SourceReport, old: SourceReport | None) -> SourceReport:
-    """After a failure the old values stand, and new ones only fill gaps.
+def carried_over(source: str, new: SourceReport, old: SourceReport | None) -> SourceReport:
+    """After a failure the old values stand, but for what could still be read.
 
     A source whose files are simply not there has failed only if it once had something.
     """
@@ -23,10 +23,31 @@ def carried_over(new: SourceReport, old: SourceReport | None) -> SourceReport:
         return new
     if not (old and (old.labels or old.features != Features())):
         return new if new.partial else replace(new, error="")
+    if source in GPU_SOURCES:  # they count cards, and so would be wrong
+        return replace(old, labels=new.labels | old.labels, error=new.error)
     ours, theirs = new.features, old.features
-    features = Features.merged([replace(ours, instances={}), replace(theirs, instances={})])
-    features = replace(features, instances=ours.instances | theirs.instances)
-    return SourceReport(new.labels | old.labels, features, new.error, old.partial)
+    features = Features.merged([theirs, replace(ours, attributes={}, instances={})])
+    for name, attributes in ours.attributes.items():
+        features.attributes[name] = _updated(theirs.attributes.get(name, {}), attributes)
+    for name, instances in ours.instances.items():
+        features.instances[name] = _united(theirs.instances.get(name, ()), instances)
+    return SourceReport(_updated(old.labels, new.labels), features, new.error, old.partial)
+
+
+def _updated(old: Element, new: Element) -> Element:
+    """A switch that cannot be read seems to be off."""
+    return new | old | {key: value for key, value in new.items() if value != "false"}
+
+
+def _united(old: tuple[Element, ...], new: tuple[Element, ...]) -> tuple[Element, ...]:
+    """A device that was read in part is no second one."""
+    unseen, added = list(old), []
+    for one in new:
+        if (same := next((it for it in unseen if one.items() <= it.items()), None)) is not None:
+            unseen.remove(same)
+        elif not any(it.get("name", object()) == one.get("name") for it in old):
+            added.append(one)
+    return (*old, *added)
 
 
 def gpu_sources(
@@ -37,12 +58,14 @@ def gpu_sources(
     intel = [(gpu.pci_class, gpu.pci_id) for gpu in of["intel"]]
     labels = {
         "intel": gpus.intel_labels(intel),
-        "nvidia": gpus.nvidia_labels(of["nvidia"], pool, machine),
+        "nvidia": gpus.nvidia_labels(of["nvidia"], inventory.undivided, pool, machine),
         "amd": gpus.amd_labels(of["amd"]),
         "gpu": gpus.neutral_labels(inventory.gpus) | gpus.presence_labels(inventory.kinds),
     }
     errors = {vendor: _missed(vendor, inventory, known_cards.items()) for vendor in _VENDORS}
-    errors["gpu"] = next(filter(None, errors.values()), "")
+    # A card that has never had a driver, such as an unused integrated one, leaves the others' counts true.
+    missed = (errors[one] for one in _VENDORS if one in known_cards.values() or not inventory.gpus)
+    errors["gpu"] = next(filter(None, missed), "")
     return {
         name: SourceReport(labels[name], error=errors[name], partial=bool(errors[name]))
         for name in GPU_SOURCES
@@ -52,7 +75,7 @@ def gpu_sources(
 def filtered(source: str, report: SourceReport, core: Core) -> SourceReport:
     """With the labels that the settings let out."""
     labels = report.labels if core.labels(source) else {}
-    if core.label_white_list:
+    if core.label_white_list and source not in GPU_SOURCES:
         listed = regexp(core.label_white_list)
         labels = {key: value for key, value in labels.items() if listed(key.rpartition("/")[2])}
     return replace(report, labels=labels)

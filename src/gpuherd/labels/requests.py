@@ -1,16 +1,21 @@
 """Which of a node's features the rules can see. Only those leave the node."""
 
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from functools import partial
 
-from gpuherd.labels.matching import RuleError, holds, passes
+from gpuherd.labels.matching import MAX_PATTERNS, RuleError, holds, passes
 from gpuherd.labels.rules import Entry
 from gpuherd.model.codec import encode
 from gpuherd.model.features import Expression, Features, Request, Wanted
 from gpuherd.model.label_settings import SOURCES
 
-_NARROWING = ("class", "vendor")  # enough to leave out most PCI and USB devices
+MAX_BYTES = 64 * 1024  # of a request, which each HerdNode holds
+_MOST_OPERANDS = 32  # a longer list is not worth sending to each node
+# Enough to leave out most of these devices. The others come and go with pods, so all expressions count.
+_NARROWING = dict.fromkeys(("pci.device", "usb.device"), ("class", "vendor"))
+_REFERENCE = re.compile(r"@(\w+\.\w+)\.([-\w./]*)(\{\{)?")  # in a template, which may finish the name
 _OF_INSTANCES = (
     "pci.device",
     "usb.device",
@@ -21,6 +26,31 @@ _OF_INSTANCES = (
 )
 
 
+class Allowance:
+    """What all rules together may ask of the fleet. Each is admitted in its turn, or gets an error."""
+
+    def __init__(self) -> None:
+        self._parts: set[bytes] = set()
+        self._patterns: set[Expression] = set()
+
+    def admit(self, entry: Entry) -> Entry:
+        parts = self._parts.union(map(encode, request_of([entry]).items()))
+        expressions = (
+            one for term in (entry.rule.terms if entry.rule else ()) for one in term.expressions.values()
+        )
+        patterns = self._patterns.union(one for one in expressions if one.op == "InRegexp")
+        if len(patterns) > MAX_PATTERNS:
+            return entry._replace(
+                rule=None, error=f"with it, the rules use InRegexp in over {MAX_PATTERNS} ways"
+            )
+        if sum(map(len, parts)) > MAX_BYTES:
+            return entry._replace(
+                rule=None, error=f"with it, the rules name over {MAX_BYTES // 1024} KiB of elements"
+            )
+        self._parts, self._patterns = parts, patterns
+        return entry
+
+
 def request_of(rules: Iterable[Entry]) -> Request:
     names, patterns = defaultdict[str, set[str]](set), defaultdict[str, set[Expression]](set)
     filters = defaultdict[str, dict[bytes, dict[str, Expression]]](dict)
@@ -28,7 +58,11 @@ def request_of(rules: Iterable[Entry]) -> Request:
         for term in rule.terms:
             feature, expressions = term.feature.lower(), term.match_expressions or {}
             narrow = {
-                key: expressions[key] for key in _NARROWING if key in expressions and not term.match_name
+                key: one
+                for key, one in expressions.items()
+                if key in _NARROWING.get(feature, (key,))
+                and len(one.value) <= _MOST_OPERANDS
+                and not term.match_name
             }
             filters[feature][encode(narrow)] = narrow
             names[feature].update(expressions)
@@ -36,6 +70,9 @@ def request_of(rules: Iterable[Entry]) -> Request:
         for value in (*rule.labels.values(), *rule.extended_resources.values()):
             if reference := dynamic(value):
                 names[reference[0]].add(reference[1])
+        for feature, name, unfinished in _REFERENCE.findall(rule.labels_template):
+            names[feature].add(name)
+            patterns[feature].update([Expression("InRegexp", (f"^{re.escape(name)}",))] if unfinished else ())
 
     def wanted(feature: str) -> Wanted:
         instances = (

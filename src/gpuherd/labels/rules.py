@@ -9,11 +9,15 @@ from msgspec.structs import replace
 from gpuherd.labels.matching import Matched, RuleError, check, match
 from gpuherd.model.codec import from_plain, place_and_cause
 from gpuherd.model.features import Features
-from gpuherd.model.nfd import MATCHED, Rule
+from gpuherd.model.nfd import MATCHED, Rule, Term
 
 MAX_TEMPLATE_BYTES = 64 * 1024  # as in NFD
 
-Expand = Callable[[str, Matched], str]  # runs a Go template, or raises RuleError
+MAX_OPERANDS = 2000  # in one rule
+MAX_STEPS = 200_000  # elements that one rule looks at on one node
+MAX_VARS = 10_000  # with the labels of all rules
+
+Expand = Callable[[str, list[Matched]], str]  # runs a Go template on each, or raises RuleError
 
 
 class Entry(NamedTuple):
@@ -57,6 +61,8 @@ def run(rules: Iterable[Entry], features: Features, expand: Expand) -> tuple[lis
     for entry in rules:
         try:
             output = _output(entry.rule, features, expand) if entry.rule else ""
+            if isinstance(output, Rule) and len(earlier) + len(output.labels) + len(output.vars) > MAX_VARS:
+                raise RuleError(f"with it, the rules set more than {MAX_VARS} labels and vars")
         except RuleError as error:
             results.append(Result(entry, error=str(error)))
             continue
@@ -71,12 +77,10 @@ def run(rules: Iterable[Entry], features: Features, expand: Expand) -> tuple[lis
 
 
 def _check(rule: Rule) -> None:
+    if sum(1 + len(one.value) for term in rule.terms for one in term.expressions.values()) > MAX_OPERANDS:
+        raise RuleError(f"it has more than {MAX_OPERANDS} expressions and values")
     for term in rule.terms:
-        expressions = {
-            **(term.match_expressions or {}),
-            **({"matchName": term.match_name} if term.match_name else {}),
-        }
-        for key, expression in expressions.items():
+        for key, expression in term.expressions.items():
             try:
                 check(expression)
             except RuleError as error:
@@ -86,6 +90,8 @@ def _check(rule: Rule) -> None:
 
 
 def _output(rule: Rule, features: Features, expand: Expand) -> Rule | str:
+    if sum(_steps(term, features) for term in rule.terms) > MAX_STEPS:
+        raise RuleError(f"it looks at more than {MAX_STEPS} elements")
     matches: list[Matched] = []
     reasons = []
     for branch in rule.match_any:
@@ -103,10 +109,17 @@ def _output(rule: Rule, features: Features, expand: Expand) -> Rule | str:
         matches.append(found)
 
     def expanded(template: str) -> dict[str, str]:
-        return dict(pair for one in matches if template for pair in _pairs(expand(template, one)))
+        return dict(_pairs(expand(template, matches))) if template and matches else {}
 
     labels, variables = expanded(rule.labels_template), expanded(rule.vars_template)
     return replace(rule, labels=labels | rule.labels, vars=variables | rule.vars)
+
+
+def _steps(term: Term, features: Features) -> int:
+    name = term.feature.lower()
+    named = len(features.flags.get(name, ())) + len(features.attributes.get(name, ()))
+    instances = len(features.instances.get(name, ()))
+    return named * bool(term.match_name) + (1 + instances) * max(1, len(term.expressions))
 
 
 def _pairs(text: str) -> Iterator[tuple[str, str]]:

@@ -94,6 +94,7 @@ class Inventory(Record, frozen=True):
     on_bus: frozenset[str] = frozenset()  # the PCI addresses that are there, with a driver or without
     vendors: tuple[str, ...] = ()  # of those
     kinds: tuple[tuple[str, str], ...] = ()  # their PCI classes and IDs
+    undivided: tuple[Gpu, ...] = ()  # cards that have MIG on and no MIG device, and so offer nothing
 
     def with_memory(self, overrides: Mapping[str, Quantity], reserved: Quantity | None = None) -> "Inventory":
         """Fill in, by PCI ID, the memory that no driver reported. What is then still missing is a problem."""

@@ -22,7 +22,7 @@ class _Strict(Record, frozen=True, forbid_unknown_fields=True):
 
 
 class Core(_Strict, frozen=True):
-    sleep_interval: str | int = "60s"
+    sleep_interval: str | int = "60s"  # or nanoseconds
     feature_sources: tuple[str, ...] = ("all",)
     label_sources: tuple[str, ...] = ("all",)
     sources: tuple[str, ...] | None = None  # the old name of label_sources
@@ -36,14 +36,16 @@ class Core(_Strict, frozen=True):
 
     def __post_init__(self) -> None:
         for name in (*self.feature_sources, *self.label_sources, *(self.sources or ())):
-            if name.removeprefix("-") not in ("all", *SOURCES):
+            if not name.startswith("-") and name not in ("all", "iommu", *SOURCES):  # that one is retired
                 raise ValueError(f"{name[:64]!r} is none of the sources {', '.join(SOURCES)}")
         _ = self.seconds
 
     @property
     def seconds(self) -> float | None:
         """Between two readings. None: there is only the first."""
-        text, part = str(self.sleep_interval), r"([0-9]{1,9}(?:\.[0-9]+)?)(ms|s|m|h)"
+        if isinstance(self.sleep_interval, int):
+            return max(self.sleep_interval / 1e9, 1.0) if self.sleep_interval > 0 else None
+        text, part = self.sleep_interval, r"([0-9]{1,9}(?:\.[0-9]+)?)(ms|s|m|h)"
         if not re.fullmatch(f"-?(0|({part})+)", text):
             raise ValueError(f"sleepInterval {text[:64]!r} is not a time such as 60s")
         total = sum(float(number) * _UNITS[unit] for number, unit in re.findall(part, text))
@@ -63,7 +65,7 @@ class Core(_Strict, frozen=True):
 
 
 def _chosen(source: str, names: tuple[str, ...]) -> bool:
-    chosen = False
+    chosen = source in GPU_SOURCES  # NFD's settings have no say over the vendors' labellers
     for name in names:
         if name.removeprefix("-") == source or (name == "all" and source != "fake"):
             chosen = not name.startswith("-")
@@ -116,6 +118,7 @@ class Restrictions(_Strict, frozen=True):
     disable_labels: bool = False
     disable_annotations: bool = False
     disable_extended_resources: bool = False
+    disable_taints: bool = False
     deny_node_feature_labels: bool = False
     allow_overwrite: Any = None  # gpuherd never overwrites what someone else has set
 

@@ -22,6 +22,10 @@ class Term(Record, frozen=True, forbid_unknown_fields=True):
     match_expressions: dict[str, Expression] | None = None
     match_name: Expression | None = None
 
+    @property
+    def expressions(self) -> dict[str, Expression]:
+        return (self.match_expressions or {}) | ({"matchName": self.match_name} if self.match_name else {})
+
 
 class Branch(Record, frozen=True, forbid_unknown_fields=True):
     match_features: tuple[Term, ...] = ()

@@ -13,6 +13,8 @@ MAX_BYTES = 4 * 2**20
 MAX_DEPTH = 64
 MAX_VALUES = 500_000  # counted with aliases expanded. A longer text may have one for each two characters
 
+ALL = "*"
+
 _NOT_SPACE = re.compile(r"\S")
 _Loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
@@ -37,19 +39,19 @@ def parse_documents(content: bytes, max_bytes: int = MAX_BYTES) -> list[Any]:
 def tidied(value: Any, depth: int = 0, *, keep: str = "") -> Any:
     """As the API server would take it: a null is absent, and what YAML took for a date is text.
 
-    Under the key `keep`, a null has a meaning and stays.
+    Under the key `keep`, or with ALL anywhere, a null has a meaning and stays.
     """
     if depth > MAX_DEPTH:
         raise ValueError(f"nested more than {MAX_DEPTH} levels deep")
     if isinstance(value, str):
         return value if value.isascii() else value.encode(errors="replace").decode()
     if isinstance(value, dict):
-        present = ((tidied(str(key)), one) for key, one in value.items() if one is not None)
+        present = ((tidied(str(key)), one) for key, one in value.items() if one is not None or keep == ALL)
         return {
-            key: one if keep and key == keep else tidied(one, depth + 1, keep=keep) for key, one in present
+            key: tidied(one, depth + 1, keep=ALL if keep and key == keep else keep) for key, one in present
         }
     if isinstance(value, list):
-        return [tidied(one, depth + 1) for one in value if one is not None]
+        return [tidied(one, depth + 1, keep=keep) for one in value if one is not None]
     return value.isoformat().replace("+00:00", "Z") if isinstance(value, date) else value
 
 

@@ -3,9 +3,11 @@
 import asyncio
 import hashlib
 import logging
+import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from functools import partial
+from itertools import chain
 from typing import Any, NamedTuple
 
 from gpuherd.controller.labels.groups import Groups
@@ -16,7 +18,7 @@ from gpuherd.kube.events import tell
 from gpuherd.kube.informer import Informer
 from gpuherd.labels.evaluation import evaluate, features_of
 from gpuherd.labels.marks import Marks
-from gpuherd.labels.requests import request_of
+from gpuherd.labels.requests import Allowance, request_of
 from gpuherd.labels.rules import Entry, Result, entries, run
 from gpuherd.model.api import HerdNode
 from gpuherd.model.codec import encode
@@ -33,6 +35,7 @@ from gpuherd.support.templates import Templates
 log = logging.getLogger(__name__)
 
 _RECHECK_SECONDS = 300.0
+_FRESH_SECONDS = 10.0
 _REMEMBERED = 2048  # kinds of node
 _MOST_TOLD = 5  # errors of one object, until it changes
 _IDLE_SECONDS = 60.0  # after which the process for templates ends
@@ -83,21 +86,27 @@ class Labels:
             self.informers.append(self._namespaces)
         self._of_node: dict[str, set[str]] = defaultdict(set)
         self._book: _Book | None = None
+        self._started = time.monotonic()
+        self._reading = asyncio.Lock()
         self._specs: object = None
         self._templates = Templates()
         self._one_at_a_time = asyncio.Lock()
         self._complaints = WorkQueue("the errors of", self._complain)
         self._errors: dict[str, dict[str, bool]] = {}  # by object and message, whether it has been told
 
-    @property
-    def request(self) -> Request:
-        return self._current().request
+    async def request(self) -> Request:
+        return (await self._current()).request
+
+    async def catch_up(self) -> None:
+        """A standby may not have noticed a new CRD yet, and would take its rules for gone."""
+        for informer in self.informers if time.monotonic() - self._started > _FRESH_SECONDS else ():
+            await informer.recheck_now()
 
     async def lead(self) -> None:
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._complaints.work())
             tasks.create_task(self.groups.queue.work())
-            self._current()
+            await self._current()
             while True:
                 await asyncio.sleep(_IDLE_SECONDS)
                 async with self._one_at_a_time:
@@ -105,7 +114,7 @@ class Labels:
 
     async def marks(self, node: str, report: HerdNode | None, has_agent: bool) -> Marks | None:
         """None until the agent has reported what the present rules need."""
-        book, others = self._current(), self._others_of(node)
+        book, others = await self._current(), self._others_of(node)
         reported = report.status.features if report else None
         if has_agent and not (reported and reported.request == book.digest):
             return None
@@ -157,22 +166,19 @@ class Labels:
             marks, frozenset(key for key, results in grouped.items() if any(one.output for one in results))
         )
 
-    def _current(self) -> _Book:
-        if not self._book:
-            objects = (self._rules.items[key] for key in sorted(self._rules.items))
-            rules = [entry for one in objects for entry in entries(one.key, one.spec.rules)]
-            groups = {
-                key: list(entries(key, one.spec.feature_group_rules))
-                for key, one in self.groups.items.items()
-            }
-            every = [*rules, *(entry for listed in groups.values() for entry in listed)]
-            request = request_of(every)
-            self._book = _Book(rules, groups, request, digest(request), {})
-            self._errors.clear()
-            self._templates.refused.clear()
-            for entry in (entry for entry in every if entry.error):
-                self._note_error(entry, entry.error)
-        return self._book
+    async def _current(self) -> _Book:
+        """Patterns can be slow to compile, so a new one is made on a thread."""
+        async with self._reading:
+            while not self._book:
+                specs, objects = self._specs, (dict(self._rules.items), dict(self.groups.items))
+                book = await asyncio.wrap_future(in_background(partial(_book_of, *objects)))
+                if specs is self._specs:
+                    self._book = book
+                    self._errors.clear()
+                    self._templates.refused.clear()
+                    for entry in (one for one in chain(book.rules, *book.groups.values()) if one.error):
+                        self._note_error(entry, entry.error)
+            return self._book
 
     def _rules_changed(self, _: ApiObject) -> None:
         objects: list[NodeFeatureRule | NodeFeatureGroup] = [
@@ -219,6 +225,16 @@ class Labels:
                 self._writer(), owner, "RuleFailed", message, occasion=owner.metadata.generation, insist=True
             )
             known[message] = True
+
+
+def _book_of(rules: dict[str, NodeFeatureRule], groups: dict[str, NodeFeatureGroup]) -> _Book:
+    admit = Allowance().admit
+    listed = [admit(entry) for key in sorted(rules) for entry in entries(key, rules[key].spec.rules)]
+    grouped = {
+        key: list(map(admit, entries(key, groups[key].spec.feature_group_rules))) for key in sorted(groups)
+    }
+    request = request_of(chain(listed, *grouped.values()))
+    return _Book(listed, grouped, request, digest(request), {})
 
 
 def _unless_a_workers(found: NodeFeature) -> NodeFeature | None:

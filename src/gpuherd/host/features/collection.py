@@ -19,7 +19,7 @@ from gpuherd.labels.rules import Expand, run
 from gpuherd.model.features import Features, SourceReport
 from gpuherd.model.label_settings import WorkerSettings
 from gpuherd.model.nfd import FOLDER
-from gpuherd.support.documents import parse_documents
+from gpuherd.support.documents import ALL, parse_documents, tidied
 from gpuherd.support.settings import read_settings
 
 FEATURE_FILES = f"{FOLDER}/features.d"
@@ -127,7 +127,7 @@ def _rule_files(files: Reader) -> Iterator[tuple[str, list[Any]]]:
         below = files.names(f"{CUSTOM_RULES}/{name}", r"[^.].*")
         for path in [f"{CUSTOM_RULES}/{name}/{one}" for one in below] or [f"{CUSTOM_RULES}/{name}"]:
             try:
-                documents = parse_documents(files.whole(path) or b"")
+                documents = tidied(parse_documents(files.whole(path) or b""), keep=ALL)
             except ValueError as error:
                 files.problems.append(f"{path}: {error}")
                 continue

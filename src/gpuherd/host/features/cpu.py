@@ -10,6 +10,10 @@ from gpuherd.model.features import Element, Features
 
 _CPUS = "/sys/devices/system/cpu"
 _VENDORS = {"GenuineIntel": "Intel", "AuthenticAMD": "AMD", "HygonGenuine": "Hygon", "CentaurHauls": "VIA"}
+_IMPLEMENTERS = (
+    "41:ARM 42:Broadcom 43:Cavium 44:DEC 46:Fujitsu 49:Infineon 4d:Motorola 4e:NVIDIA 50:AMCC 51:Qualcomm "
+    "56:Marvell 69:Intel c0:Ampere"
+)
 # For another machine's files, where CPUID cannot be asked: the kernel's names, and NFD's where they differ.
 _KERNEL_NAMES = (
     "fpu:X87 cx8:CMPXCHG8 sep:SYSEE cmov mmx fxsr sse sse:FXSROPT sse2 pni:SSE3 pclmulqdq:CLMUL vmx ssse3 "
@@ -129,17 +133,9 @@ def _arm_model(info: Element) -> Element:
     """From the fields of the register MIDR. Its architecture is always 15."""
     fields = (info.get(f"CPU {name}", "0") for name in ("implementer", "variant", "part"))
     implementer, variant, part = (int(one, 16) for one in fields)
-    vendors = {
-        0x41: "ARM",
-        0x42: "Broadcom",
-        0x43: "Cavium",
-        0x46: "Fujitsu",
-        0x4E: "NVIDIA",
-        0x51: "Qualcomm",
-        0xC0: "Ampere",
-    }
+    vendors = dict(one.split(":") for one in _IMPLEMENTERS.split())
     return {
-        "vendor_id": vendors.get(implementer, "VendorUnknown"),
+        "vendor_id": vendors.get(f"{implementer:x}", "VendorUnknown"),
         "family": str(variant << 4 | 15),
         "id": str(part << 4 | int(info.get("CPU revision", "0"))),
         "hypervisor": "none",

@@ -17,6 +17,7 @@ _CPUID = bytes.fromhex(
     "5b c3"  # pop rbx; ret
 )
 _EXTENDED, _HYPERVISOR = 0x8000_0000, 0x4000_0000
+_ISOLATION, _BY_TDX = _HYPERVISOR + 0xC, 0xBE3  # Hyper-V hides the leaf of TDX, and says so here
 _EAX, _EBX, _ECX, _EDX = range(4)
 
 # The leaf, the subleaf and the register; a flag without which they mean nothing; and bit:name.
@@ -96,7 +97,7 @@ def native() -> Cpuid:
         return out[0], out[1], out[2], out[3]
 
     def read(leaf: int, subleaf: int) -> Registers:
-        there = leaf == _HYPERVISOR or leaf <= raw(leaf & _EXTENDED, 0)[_EAX]
+        there = leaf in (_HYPERVISOR, _ISOLATION) or leaf <= raw(leaf & _EXTENDED, 0)[_EAX]
         return raw(leaf, subleaf) if there else (0, 0, 0, 0)
 
     return read
@@ -109,7 +110,8 @@ def flags(cpuid: Cpuid, enabled: set[str]) -> set[str]:
         value = cpuid(leaf, subleaf)[register] if not needs or needs in found else 0
         found |= {name for bit, name in (one.split(":") for one in bits.split()) if value >> int(bit) & 1}
     _, ebx, ecx, edx = cpuid(0x21, 0)
-    return found | ({"TDX_GUEST"} if _text(ebx, edx, ecx) == "IntelTDX" else set())
+    protected = _text(ebx, edx, ecx) == "IntelTDX" or cpuid(_ISOLATION, 0)[_EBX] == _BY_TDX
+    return found | ({"TDX_GUEST"} if protected else set())
 
 
 def hypervisor(cpuid: Cpuid) -> str:

@@ -49,7 +49,11 @@ def network(files: Reader) -> Features:
     for name in files.folder("/sys/class/net"):
         folder = files.resolve(f"/sys/class/net/{name}")
         is_real = files.exists(f"{folder}/device")
-        if name == "bonding_masters" or (not is_real and _OF_PODS.fullmatch(name)):
+        has_kind = "DEVTYPE" in files.table(f"{folder}/uevent", "=")  # as a bridge, a bond or a VLAN has
+        of_pods = (
+            files.exists(f"{folder}/device/physfn") if is_real else _OF_PODS.fullmatch(name) and not has_kind
+        )
+        if name == "bonding_masters" or of_pods:
             continue
         interface = {"name": name} | files.values(folder, ("operstate", "speed", "mtu"))
         if is_real:
@@ -64,5 +68,6 @@ def storage(files: Reader) -> Features:
     disks = (
         {"name": disk} | files.values(f"/sys/block/{disk}/queue", names)
         for disk in files.folder("/sys/block")
+        if not disk.startswith("rbd")  # a pod's volume
     )
     return Features(instances={"storage.block": tuple(disks)})

@@ -38,12 +38,12 @@ class Reader(HostFiles):
         texts = ((name, self.text(f"{folder}/{name}")) for name in names)
         return {name: text[:_LONGEST_VALUE] for name, text in texts if text is not None}
 
-    def whole(self, path: str) -> bytes | None:
-        """Of a regular file, unpacked if its name ends in .gz."""
+    def whole(self, path: str, *, packed: bool = False) -> bytes | None:
+        """Of a regular file."""
         try:
             if not self.local(path).is_file():
                 return None
-            with (gzip.open if path.endswith(".gz") else open)(self.local(path), "rb") as file:
+            with (gzip.open if packed else open)(self.local(path), "rb") as file:
                 content: bytes = file.read(_MAX_WHOLE_BYTES)
         except (OSError, EOFError, zlib.error) as error:
             self.problems.append(f"{path}: cannot be read: {getattr(error, 'strerror', None) or error}")

@@ -27,7 +27,7 @@ def kernel(files: Reader, config_file: str) -> Features:
         numbers = re.fullmatch(r"(?P<major>\d+)(\.(?P<minor>\d+))?(\.(?P<revision>\d+))?(-.*)?", full)
         found.attributes["kernel.version"] = {"full": full} | (numbers.groupdict("") if numbers else {})
     paths = filter(None, (config_file, *(one.format(release) for one in _CONFIGS)))
-    if config := next(filter(None, map(files.whole, paths)), None):
+    if config := next(filter(None, (files.whole(one, packed=one.endswith(".gz")) for one in paths)), None):
         options = re.findall(r"(?m)^CONFIG_(\w+)=(.*?)\r?$", config.decode(errors="replace"))
         found.attributes["kernel.config"] = {name: value.strip('"') for name, value in options}
     loaded = sorted(files.table("/proc/modules"))
