@@ -24,6 +24,7 @@ WHEN = {
     "serve+labels": "`labels`, unless `observeOnly`",
     "serve+taints": "`labels.master.enableTaints`",
     "serve+namespaces": "`labels.master` selects namespaces",
+    "serve+profiles": "`performanceProfiles`, unless `observeOnly`",
     "gpuDevicePlugins": "`gpuDevicePlugins`",
     "serve+gpuDevicePlugins": "`gpuDevicePlugins`, unless `observeOnly`",
     "scheduler": "`scheduler`",

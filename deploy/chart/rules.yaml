@@ -49,6 +49,13 @@ agent:
     apiGroups: ['']
     resources: [nodes/pods]
     verbs: [get]
+- kind: ClusterRole
+  when: [serve, profiles]
+  why: Read the kubelet's settings.
+  rule:
+    apiGroups: ['']
+    resources: [nodes/configz]
+    verbs: [get]
 controller:
 - kind: ClusterRole
   when: [always]
@@ -145,7 +152,7 @@ controller:
     verbs: [patch]
 - kind: ClusterRole
   when: [serve]
-  why: Evict for a fault, a drain, or lack of room.
+  why: Evict for a fault, a drain, a profile, or lack of room.
   rule:
     apiGroups: ['']
     resources: [pods/eviction]
@@ -241,6 +248,35 @@ controller:
     apiGroups: ['']
     resources: [namespaces]
     verbs: [list, watch]
+- kind: ClusterRole
+  when: [serve, profiles]
+  why: Follow the profiles.
+  rule:
+    apiGroups: [performance.openshift.io]
+    resources: [performanceprofiles]
+    verbs: [list, watch]
+- kind: ClusterRole
+  when: [serve, profiles]
+  why: Report each node's progress.
+  rule:
+    apiGroups: [performance.openshift.io]
+    resources: [performanceprofiles/status]
+    verbs: [patch]
+- kind: ClusterRole
+  when: [serve, profiles]
+  why: Cordon a node for its turn.
+  rule:
+    apiGroups: ['']
+    resources: [nodes]
+    verbs: [patch]
+- kind: ClusterRole
+  when: [serve, profiles]
+  why: Notice that the class is missing.
+  rule:
+    apiGroups: [resource.k8s.io]
+    resources: [deviceclasses]
+    verbs: [list, watch]
+    resourceNames: [cpu.gpuherd.io]
 - kind: ClusterRole
   when: [serve]
   why: Follow cordons and drains.

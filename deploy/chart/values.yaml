@@ -19,6 +19,18 @@ labels:
   worker: {}  # as in nfd-worker.conf
   master: {}  # as in nfd-master.conf
 
+# Apply OpenShift's PerformanceProfiles, and offer CPUs through DRA. It drains nodes and restarts kubelets,
+# and gives the agent hostPID. Delete the profiles before you switch it off.
+performanceProfiles:
+  enabled: false
+  installCRD: false  # for any cluster but OpenShift; it is never removed
+  maxUnavailable: 1  # nodes at a time
+  kubeletConfigDir: ""  # empty: the kubelet's --config-dir
+  kubeletUnit: kubelet
+  restartCommand: ""  # in place of systemd; the host's shell runs it
+  timeoutSeconds: 180  # for the kubelet to come back, before a change is undone
+  nriSocket: /var/run/nri/nri.sock
+
 # The pool `default`. With no nodeSelector it takes the nodes that no other pool selects.
 # Helm never deletes it, since that would withdraw those nodes' GPUs.
 defaultPool:

@@ -722,8 +722,8 @@ spec:
   - name: slices
     expression: 'request.resource.resource == ''resourceslices'' ? [dyn(object), dyn(oldObject)].filter(s,
       s != null) : []'
-  - name: prefix
-    expression: 'size(variables.node) > 200 ? variables.node.substring(0, 150) : variables.node + ''-gpu.gpuherd.io-'''
+  - name: long
+    expression: size(variables.node) > 200
   validations:
   - expression: variables.node != ''
     message: a gpuherd agent needs a token that is bound to its pod or its node
@@ -731,8 +731,10 @@ spec:
   - expression: request.resource.resource != 'herdnodes' || request.name == variables.node
     messageExpression: '''the gpuherd agent of node '' + variables.node + '' may write only its own HerdNode'''
     reason: Forbidden
-  - expression: "variables.slices.all(s,\n  s.spec.driver == 'gpu.gpuherd.io' &&\n  s.spec.?nodeName.orValue('')\
-      \ == variables.node &&\n  s.spec.pool.name == variables.node &&\n  s.metadata.name.startsWith(variables.prefix))"
+  - expression: "variables.slices.all(s,\n  s.spec.driver in ['gpu.gpuherd.io', 'cpu.gpuherd.io'] &&\n\
+      \  s.spec.?nodeName.orValue('') == variables.node &&\n  s.spec.pool.name == variables.node &&\n\
+      \  s.metadata.name.startsWith(\n    variables.long ? variables.node.substring(0, 150) : variables.node\
+      \ + '-' + s.spec.driver + '-'))"
     messageExpression: '''the gpuherd agent of node '' + variables.node + '' may write only its own ResourceSlices'''
     reason: Forbidden
 ---

@@ -26,7 +26,13 @@ namespace: {{ (first .).Release.Namespace | quote }}
 labels:
   {{- merge (include "gpuherd.selector" . | fromYaml) ($own.podLabels | default dict) | toYaml | nindent 2 }}
 {{- /* A running controller would take minutes to notice new CRDs. */}}
-{{- $restart := and (first .).Values.labels.installCRDs (eq (last .) "controller") | ternary (dict "gpuherd.io/nfd-crds" "installed") dict }}
+{{- $restart := dict }}
+{{- if eq (last .) "controller" }}
+{{- with (first .).Values }}
+{{- if .labels.installCRDs }}{{ $_ := set $restart "gpuherd.io/nfd-crds" "installed" }}{{ end }}
+{{- if .performanceProfiles.installCRD }}{{ $_ := set $restart "gpuherd.io/profile-crd" "installed" }}{{ end }}
+{{- end }}
+{{- end }}
 {{- with merge $restart ($own.podAnnotations | default dict) }}
 annotations:
   {{- toYaml . | nindent 2 }}
@@ -75,6 +81,9 @@ resources:
 - --log-level={{ $values.logLevel }}
 {{- if $values.observeOnly }}
 - --observe-only
+{{- end }}
+{{- if $values.performanceProfiles.enabled }}
+- --performance-profiles
 {{- end }}
 {{- $side := eq (last .) "agent" | ternary "worker" "master" }}
 {{- if not $values.labels.enabled }}

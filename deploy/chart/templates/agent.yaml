@@ -2,6 +2,11 @@
 {{- $kubelet := clean .Values.kubeletDir -}}
 {{- $slots := clean .Values.devicePluginDir -}}
 {{- $cdi := clean .Values.cdiDir -}}
+{{- $profiles := .Values.performanceProfiles -}}
+{{- $flags := dict "kubelet-dir" $kubelet "device-plugin-dir" $slots "kubelet-cert" .Values.kubeletCert "cdi-dir" $cdi "runtime-socket" .Values.runtimeSocket "nvidia-driver-root" .Values.nvidiaDriverRoot -}}
+{{- if $profiles.enabled }}
+{{- $flags = merge $flags (dict "kubelet-config-dir" $profiles.kubeletConfigDir "kubelet-unit" $profiles.kubeletUnit "kubelet-restart-command" $profiles.restartCommand "kubelet-timeout" (toString $profiles.timeoutSeconds) "nri-socket" $profiles.nriSocket) }}
+{{- end -}}
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
@@ -20,15 +25,18 @@ spec:
       {{- include "gpuherd.podMetadata" $agent | nindent 6 }}
     spec:
       {{- include "gpuherd.pod" $agent | nindent 6 }}
+      {{- if and $profiles.enabled (not .Values.observeOnly) }}
+      hostPID: true  # to find the kubelet, and to start the helper that outlives the agent
+      {{- end }}
       containers:
         - {{ include "gpuherd.container" $agent | indent 10 | trim }}
           args:
             {{- include "gpuherd.args" $agent | nindent 12 }}
             - --root=/host
-            {{- range $flag, $path := dict "kubelet-dir" $kubelet "device-plugin-dir" $slots "kubelet-cert" .Values.kubeletCert "cdi-dir" $cdi "runtime-socket" .Values.runtimeSocket "nvidia-driver-root" .Values.nvidiaDriverRoot }}
-            {{- if $path }}
+            {{- range $flag, $value := $flags }}
+            {{- if $value }}
             {{- /* The kubelet would expand $(NAME) in an argument. */}}
-            - {{ printf "--%s=%s" $flag $path | replace "$" "$$" | quote }}
+            - {{ printf "--%s=%s" $flag $value | replace "$" "$$" | quote }}
             {{- end }}
             {{- end }}
           env:

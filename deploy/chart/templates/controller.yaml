@@ -34,6 +34,9 @@ spec:
             {{- if not .Values.explain }}
             - --no-explain
             {{- end }}
+            {{- if .Values.performanceProfiles.enabled }}
+            - --max-unavailable={{ int .Values.performanceProfiles.maxUnavailable }}
+            {{- end }}
             {{- if .Values.gpuDevicePlugins.enabled }}
             - --gpu-device-plugins={{ .Values.gpuDevicePlugins.mode }}
             {{- end }}

@@ -27,9 +27,8 @@ spec:
       expression: >-
         request.resource.resource == 'resourceslices' ? [dyn(object), dyn(oldObject)].filter(s, s != null) : []
     # A name of another node's would block that node's slices. The agent shortens names of over 200 characters.
-    - name: prefix
-      expression: >-
-        size(variables.node) > 200 ? variables.node.substring(0, 150) : variables.node + '-gpu.gpuherd.io-'
+    - name: long
+      expression: size(variables.node) > 200
   validations:
     - expression: variables.node != ''
       message: a gpuherd agent needs a token that is bound to its pod or its node
@@ -39,10 +38,11 @@ spec:
       reason: Forbidden
     - expression: >-
         variables.slices.all(s,
-          s.spec.driver == 'gpu.gpuherd.io' &&
+          s.spec.driver in ['gpu.gpuherd.io', 'cpu.gpuherd.io'] &&
           s.spec.?nodeName.orValue('') == variables.node &&
           s.spec.pool.name == variables.node &&
-          s.metadata.name.startsWith(variables.prefix))
+          s.metadata.name.startsWith(
+            variables.long ? variables.node.substring(0, 150) : variables.node + '-' + s.spec.driver + '-'))
       messageExpression: >-
         'the gpuherd agent of node ' + variables.node + ' may write only its own ResourceSlices'
       reason: Forbidden

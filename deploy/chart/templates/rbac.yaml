@@ -1,6 +1,7 @@
 {{- $on := dict "always" true "serve" (not .Values.observeOnly) "gpuDevicePlugins" .Values.gpuDevicePlugins.enabled -}}
 {{- $_ := set $on "explain" .Values.explain -}}
 {{- $_ := set $on "labels" .Values.labels.enabled -}}
+{{- $_ := set $on "profiles" .Values.performanceProfiles.enabled -}}
 {{- $master := .Values.labels.master | default dict -}}
 {{- $_ := set $on "taints" (and .Values.labels.enabled (dig "enableTaints" false $master)) -}}
 {{- $_ := set $on "namespaces" (and .Values.labels.enabled (hasKey (dig "restrictions" dict $master) "nodeFeatureNamespaceSelector")) -}}

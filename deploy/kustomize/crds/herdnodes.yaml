@@ -210,7 +210,7 @@ spec:
                 items:
                   type: string
               kubelet:
-                description: 'Fractional only: the kubelet''s address and port.'
+                description: 'If fractional, or with a profile: the kubelet''s address and port.'
                 type: string
               steering:
                 description: 'Fractional only: the Node''s labels that bear on which GPU a pod gets.'
@@ -330,6 +330,34 @@ spec:
                               - version
                           required:
                           - op
+              profile:
+                description: Its PerformanceProfile. Without this, the kubelet is left as it is.
+                type: object
+                properties:
+                  name:
+                    description: The profile's. Empty asks for the node's own settings.
+                    type: string
+                  spec:
+                    description: Its spec, as JSON.
+                    type: string
+                  snippet:
+                    description: Its annotation with kubelet settings.
+                    type: string
+                  dra:
+                    description: Its annotation that hands CPUs over to DRA.
+                    type: string
+                  foreign:
+                    description: OpenShift's operator applies it.
+                    type: boolean
+                  retry:
+                    description: With a new value, a change that failed is tried again.
+                    type: string
+                  turn:
+                    description: The change whose turn it is.
+                    type: string
+                  drained:
+                    description: That change may be made now.
+                    type: boolean
             default: {}
           status:
             type: object
@@ -549,6 +577,46 @@ spec:
                       type: string
                 required:
                 - request
+              profile:
+                type: object
+                properties:
+                  order:
+                    description: A digest of the order that this answers.
+                    type: string
+                  state:
+                    type: string
+                    enum:
+                    - Applying
+                    - Current
+                    - Failed
+                    - Pending
+                    - Ready
+                    - Refused
+                    - Releasing
+                    - Unknown
+                  message:
+                    type: string
+                  change:
+                    description: A digest of the change that is due, if one is.
+                    type: string
+                  altered:
+                    description: Whether the kubelet has settings from gpuherd.
+                    type: boolean
+                  cpus:
+                    description: Those that are offered through DRA.
+                    type: string
+                  claims:
+                    description: The claims that hold some of them.
+                    type: integer
+                    format: int64
+                  lacks:
+                    description: What else the profile asks for.
+                    type: array
+                    items:
+                      type: string
+                required:
+                - order
+                - state
               conditions:
                 type: array
                 items:

@@ -10,6 +10,7 @@ from gpuherd.kube.client import Client, Selection
 from gpuherd.kube.errors import ApiError
 from gpuherd.model.api import GpuPool, HerdNode
 from gpuherd.model.core import UNENDED_PODS, Event, Lease, Node, Pod, TenantPod
+from gpuherd.model.cpus import CPU_DRIVER
 from gpuherd.model.crds import crds
 from gpuherd.model.dra import DRIVER, DeviceClass, ResourceClaim, ResourceSlice, SliceSummary
 from gpuherd.model.errors import HerdError
@@ -34,8 +35,8 @@ _FOR_ALL = (Crd, Deployment, DaemonSet, ServiceAccount, Lease, GpuPool, HerdNode
 _FIELDS: dict[type[ApiObject], list[str]] = {
     Crd: [f"metadata.name={crd['metadata']['name']}" for crd in crds()],
     Lease: [f"metadata.name={name}" for name in (LEASE_NAME, SCHEDULER_ACCOUNT)],
-    DeviceClass: [f"metadata.name={DRIVER}"],
-    ResourceSlice: [f"spec.driver={DRIVER}"],
+    DeviceClass: [f"metadata.name={name}" for name in (DRIVER, CPU_DRIVER)],
+    ResourceSlice: [f"spec.driver={name}" for name in (DRIVER, CPU_DRIVER)],
     SliceSummary: [f"spec.driver!={DRIVER}"],
 }
 

@@ -9,7 +9,14 @@ from typing import Any
 
 from gpuherd.admin.requests import for_each
 from gpuherd.admin.survey import read, slot_pods
-from gpuherd.diagnosis.removal import REMOVED_KINDS, Removal, allocations, has_withdrawn, plan_removal
+from gpuherd.diagnosis.removal import (
+    REMOVED_KINDS,
+    Removal,
+    allocations,
+    has_withdrawn,
+    is_held_by_profile,
+    plan_removal,
+)
 from gpuherd.kube.client import Client, Selection
 from gpuherd.labels.marks import Marks, node_patches
 from gpuherd.model.api import HerdNode
@@ -31,7 +38,13 @@ async def plan_uninstall(client: Client) -> Removal:
 async def _refuse_if_allocated(client: Client) -> None:
     if held := allocations(await client.list_if_served(Selection(ResourceClaim))):
         raise HerdError(f"GPUs are still allocated to {some_of('claim', held)}; delete their pods first")
-    if pods := await slot_pods(client, await client.list_if_served(Selection(HerdNode))):
+    nodes = await client.list_if_served(Selection(HerdNode))
+    if names := sorted(node.name for node in nodes if is_held_by_profile(node)):
+        raise HerdError(
+            f"a PerformanceProfile or a CPU claim still holds {some_of('node', names)}; delete it first, "
+            "and wait until the nodes have their own settings again"
+        )
+    if pods := await slot_pods(client, nodes):
         names = sorted(pod.key for pod in pods)
         raise HerdError(f"GPUs are still allocated to {some_of('pod', names)}; delete them first")
 

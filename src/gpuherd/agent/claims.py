@@ -12,7 +12,8 @@ from gpuherd.agent.state import StateFile
 from gpuherd.kube.client import Client
 from gpuherd.kube.errors import ApiError, KubeError
 from gpuherd.kubelet import dra_checkpoint as checkpoint
-from gpuherd.kubelet.claim_files import ClaimFiles, last_answer
+from gpuherd.kubelet.claim_files import ClaimFiles, cdi_ids, last_answer
+from gpuherd.kubelet.dra_plugin import Prepared
 from gpuherd.model.claims import ClaimId, Grant, PreparedClaim
 from gpuherd.model.core import Pod
 from gpuherd.model.dra import ResourceClaim
@@ -59,8 +60,8 @@ class Claims:
     def any_held(self) -> bool:
         return bool(self._prepared or checkpoint.prepared_claims(self._kubelet_dir))
 
-    async def prepare(self, claims: Sequence[ClaimId]) -> dict[str, PreparedClaim | HerdError]:
-        outcomes: dict[str, PreparedClaim | HerdError] = {}
+    async def prepare(self, claims: Sequence[ClaimId]) -> dict[str, list[Prepared] | HerdError]:
+        outcomes: dict[str, list[Prepared] | HerdError] = {}
         try:
             await self.recover()
             await self._hardware.rescan()  # a driver reload may just have renumbered the cards
@@ -71,7 +72,9 @@ class Claims:
         async with self._lock:
             for claim in claims:
                 try:
-                    outcomes[claim.uid] = await self._admit(claim, wanted)
+                    admitted = await self._admit(claim, wanted)
+                    answers = zip(admitted.grants, cdi_ids(admitted), strict=True)
+                    outcomes[claim.uid] = [Prepared(grant.request, grant.gpu, ids) for grant, ids in answers]
                 except HerdError as error:
                     log.warning("cannot prepare %s: %s", claim, error)
                     outcomes[claim.uid] = error

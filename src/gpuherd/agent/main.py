@@ -6,7 +6,7 @@ import math
 import shutil
 import time
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -19,9 +19,11 @@ from gpuherd.agent.hardware import Hardware
 from gpuherd.agent.health import Health
 from gpuherd.agent.health_sources import HealthSources
 from gpuherd.agent.metrics import health_metrics
+from gpuherd.agent.options import Options
 from gpuherd.agent.plain_slots import PlainSlots
 from gpuherd.agent.plugin_mode import PluginMode
 from gpuherd.agent.pods import PodSource
+from gpuherd.agent.profile import NodeProfile
 from gpuherd.agent.reporter import Reporter
 from gpuherd.agent.runtime import RuntimeCheck
 from gpuherd.agent.slices import Slices
@@ -47,30 +49,14 @@ from gpuherd.model.versions import KubeVersion
 from gpuherd.pools.gpu_status import gpu_statuses
 from gpuherd.pools.membership import observing
 from gpuherd.pools.node_status import Findings, node_status, offered, reported_gpus, shares_were_dropped
+from gpuherd.profiles.devices import cpu_layout
 from gpuherd.support.backoff import Backoff
-from gpuherd.support.probes import Address, serve_probes
+from gpuherd.support.probes import serve_probes
 from gpuherd.support.tasks import wait_for_event
 
 log = logging.getLogger(__name__)
 
 _REGISTRATION_GRACE = 30.0  # a kubelet takes about a second, unless it is itself starting
-
-
-@dataclass(frozen=True)
-class Options:
-    node_name: str
-    root: Path
-    kubelet_dir: Path
-    device_plugin_dir: Path
-    kubelet_cert: str | None
-    cdi_dir: Path
-    runtime_socket: str | None
-    nvidia_driver_root: str | None
-    scan_interval: float
-    labels: bool
-    worker_settings: str | None
-    observe_only: bool
-    health_address: Address | None
 
 
 async def run_agent(options: Options, credentials: Credentials) -> None:
@@ -107,9 +93,11 @@ class Agent:
         files = ClaimFiles(options.cdi_dir, home / "by-path")
         self._claims = Claims(name, client, self._state, self._hardware, files, options.kubelet_dir)
         self._plugin = DraPlugin(options.kubelet_dir, name, self._claims, wake)
-        self._pods = PodSource(
-            _kubelet_api(options, credentials), client, options.root, options.kubelet_dir, wake
-        )
+        kubelet = _kubelet_api(options, credentials)
+        self._pods = PodSource(kubelet, client, options.root, options.kubelet_dir, wake)
+        self._profile: NodeProfile | None = None
+        if options.performance_profiles and not options.observe_only:
+            self._profile = NodeProfile(options, client, kubelet, self._state, wake)
         self._plugin_mode = PluginMode(
             self._state,
             self._hardware,
@@ -130,7 +118,10 @@ class Agent:
         )
         self._reporter = Reporter(client, self._herd_nodes)
         self._slices = Slices(name, client, wake)
-        wanted = permissions.needed("agent", permissions.features(observe_only=options.observe_only))
+        enabled = permissions.features(
+            observe_only=options.observe_only, profiles=options.performance_profiles
+        )
+        wanted = permissions.needed("agent", enabled)
         self._permissions = PermissionCheck(client, wanted, "", wake)
 
     def why_unready(self) -> str:
@@ -153,6 +144,8 @@ class Agent:
                 tasks.create_task(self._sources.run())
                 tasks.create_task(self._features.run())
                 tasks.create_task(self._follow_cluster())
+                if self._profile:
+                    tasks.create_task(self._profile.run())
                 await self._slices.informer.synced.wait()
                 self._changed.set()  # an empty list brings no event
         finally:
@@ -227,6 +220,10 @@ class Agent:
         self._plugin_mode.uninstalling = self._uninstalling
         self.health.follow(node, self._hardware.inventory)
         self._plugin_mode.follow(node.status)
+        if self._profile:
+            self._profile.follow(
+                node, "gpuherd is being uninstalled" * self._uninstalling or self._runtime.problem
+            )
         stored, node = (
             node,
             structs.replace(
@@ -248,14 +245,20 @@ class Agent:
                 taints = {gpu.name: gpu.taints for gpu in reported_gpus(node, inventory, findings)}
                 dropped = await self._slices.offer(gpus, taints, shares, version, owners, shares_dropped)
                 findings = replace(findings, shares_dropped=dropped)
+                if (cpus := self._profile.cpus.offered if self._profile else []) is not None:
+                    await self._slices.cpus.publish(cpu_layout(cpus), owners)
         except ApiError as error:
             if error.outdated:
                 raise
             findings, refusal = replace(findings, publish_error=str(error)), error
-        findings = replace(findings, prepared_claims=len(self._state.current.claims))
+        findings = replace(
+            findings, prepared_claims=len(self._state.current.claims | self._state.current.cpu_claims)
+        )
         status = node_status(node, inventory, findings, datetime.now(UTC))
         if self._options.labels:
             status = structs.replace(status, features=self._features.report(node, inventory))
+        if self._profile:
+            status = structs.replace(status, profile=self._profile.report)
         await self._reporter.report(stored, status)
         if refusal:
             raise refusal

@@ -11,7 +11,7 @@ import msgspec
 from msgspec.structs import replace
 
 from gpuherd.model.api import GpuStatus, HerdNodeSpec
-from gpuherd.model.claims import PreparedClaim
+from gpuherd.model.claims import CpuClaim, PreparedClaim
 from gpuherd.model.codec import Record, decode, encode
 from gpuherd.model.errors import HerdError
 from gpuherd.model.faults import CardRecords
@@ -42,6 +42,10 @@ class State(_Versioned, frozen=True):
     resources: tuple[str, ...] = ()  # those of the kubelet's that we have registered
     pods: dict[str, AdmittedPod] = msgspec.field(default_factory=dict)  # by UID
     cards: CardRecords = CardRecords()
+    cpu_claims: dict[str, CpuClaim] = msgspec.field(default_factory=dict)  # by UID
+    isolated: str = (
+        ""  # the CPUs of the last profile that handed them over; they are offered until the hand-back
+    )
 
 
 class StateFile:

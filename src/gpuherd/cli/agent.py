@@ -5,7 +5,8 @@ from typing import Any
 
 import click
 
-from gpuherd.agent.main import Options, run_agent
+from gpuherd.agent.main import run_agent
+from gpuherd.agent.options import Options
 from gpuherd.cli import options
 from gpuherd.kube.credentials import Credentials
 from gpuherd.support.tasks import run_until_stopped
@@ -49,6 +50,33 @@ _FOLDER = click.Path(file_okay=False, path_type=Path)
 @click.option("--scan-interval", type=click.FloatRange(0.1, 3600), default=5.0, help="Seconds between scans.")
 @options.labelling
 @options.worker_settings
+@options.performance_profiles
+@click.option(
+    "--kubelet-config-dir",
+    metavar="DIR",
+    callback=options.matching("/.*", "an absolute path"),
+    help="The kubelet's drop-in folder, where its flags do not show it.",
+)
+@click.option(
+    "--kubelet-unit",
+    default="kubelet",
+    callback=options.matching(r"\w[\w.@:-]*", "the name of a unit"),
+    help="The kubelet's unit in systemd.",
+)
+@click.option("--kubelet-restart-command", metavar="TEXT", help="In place of systemd: for the host's shell.")
+@click.option(
+    "--kubelet-timeout",
+    type=click.IntRange(5, 3600),
+    default=180,
+    help="Seconds for the kubelet to come back, before a change is undone.",
+)
+@click.option(
+    "--nri-socket",
+    metavar="FILE",
+    default="/var/run/nri/nri.sock",
+    callback=options.matching("/.*", "an absolute path"),
+    help="The node's NRI socket, for pinning.",
+)
 @options.observe_only
 @options.health_address
 @options.cluster

@@ -61,6 +61,13 @@ _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 @click.option("--explain/--no-explain", default=True, help="Tell each waiting GPU pod why, in an Event.")
 @options.labelling
 @options.master_settings
+@options.performance_profiles
+@click.option(
+    "--max-unavailable",
+    type=click.IntRange(1),
+    default=1,
+    help="How many nodes profiles may change at a time.",
+)
 @options.observe_only
 @options.health_address
 @options.cluster

@@ -72,6 +72,7 @@ def lab() -> None:
     "--on-fault", type=click.Choice(["Report", "Taint", "Evict"]), default="Taint", help="Its pool's onFault."
 )
 @click.option("--default-gates", is_flag=True, help="Leave DRA's alpha feature gates off.")
+@click.option("--profiles", is_flag=True, help="Apply PerformanceProfiles; needs root.")
 @click.option(
     "--image",
     type=click.Path(exists=True, dir_okay=False, path_type=Path),
@@ -84,6 +85,7 @@ def up(
     mode: str,
     on_fault: str,
     default_gates: bool,
+    profiles: bool,
     image: Path | None,
     no_install: bool,
 ) -> None:
@@ -100,6 +102,7 @@ def up(
         extender=not image,
         kubernetes=kubernetes,
         dra_gates=not default_gates,
+        profiles=profiles,
         image=image,
         install=not no_install,
     )

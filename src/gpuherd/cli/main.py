@@ -22,6 +22,7 @@ _COMMANDS = (
     "get",
     "lab",
     "labels",
+    "profile",
     "status",
     "uncordon",
     "uninstall",

@@ -61,6 +61,9 @@ observe_only = click.option(
 )
 
 
+performance_profiles = click.option(
+    "--performance-profiles", is_flag=True, help="Apply PerformanceProfiles, and offer CPUs through DRA."
+)
 labelling = click.option("--labels/--no-labels", default=True, help="Label nodes by their features and GPUs.")
 worker_settings = click.option(
     "--worker-settings",

@@ -12,6 +12,7 @@ from typing import Any, get_args
 
 from msgspec.structs import replace
 
+from gpuherd.controller.classes import RECHECK_DRA, KeptClass
 from gpuherd.controller.explanations import Explanations
 from gpuherd.controller.extender.server import Ports
 from gpuherd.controller.faults.main import Faults
@@ -20,6 +21,7 @@ from gpuherd.controller.interning import Sharing, shared_labels
 from gpuherd.controller.labels.main import Labels
 from gpuherd.controller.node_writer import PATCHES_PER_SECOND, NodeWriter
 from gpuherd.controller.pods import GpuPods
+from gpuherd.controller.profiles.main import Profiles
 from gpuherd.controller.queue import WorkQueue
 from gpuherd.controller.slot_pools import SlotPools
 from gpuherd.health.drivers import nvidia_pause
@@ -32,12 +34,13 @@ from gpuherd.kube.informer import Informer
 from gpuherd.model import permissions
 from gpuherd.model.api import MISSING_PERMISSION, READY, GpuPool, GpuPoolSpec, Health, HerdNode, Mode
 from gpuherd.model.core import Node
-from gpuherd.model.dra import DRIVER, DeviceClass, SliceSummary
+from gpuherd.model.dra import DRIVER, SliceSummary
 from gpuherd.model.install import LEASE_NAME
 from gpuherd.model.label_settings import MasterSettings
 from gpuherd.model.meta import Condition, ObjectMeta, condition
 from gpuherd.pools.membership import claimants, node_spec, observing, rivals
 from gpuherd.pools.pool_status import Member, pool_status, with_condition, without_agent
+from gpuherd.profiles.devices import CPU_CLASS
 from gpuherd.sharing.devices import DEVICE_CLASS
 from gpuherd.sharing.steering import steering_labels
 from gpuherd.support.metrics import Family
@@ -48,7 +51,6 @@ log = logging.getLogger(__name__)
 
 _NODE_WORKERS = 8
 _STATUS_PAUSE = 1.0  # gathers a burst of node reports into one write
-_RECHECK_DRA = 300.0
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,8 @@ class Options:
     explain: bool
     labels: MasterSettings | None
     login: tuple[str, str]  # the kubeconfig and the context, if they were given
+    performance_profiles: bool = False
+    max_unavailable: int = 1
 
 
 async def run_controller(options: Options, credentials: Credentials) -> None:
@@ -78,7 +82,6 @@ class Controller:
         self._observe_only = options.observe_only
         self._node_queue = WorkQueue("node", self._reconcile_node)
         self._status_queue = WorkQueue("pool", self._report_pools)
-        self._class_queue = WorkQueue("DeviceClass", self._ensure_class)
         self._refusal_queue = WorkQueue("pool", self._report_refusal)
         self._pool_specs: dict[str, GpuPoolSpec] = {}
         self._slice_drivers: dict[str, dict[str, str]] = {}  # node -> slice -> another project's driver
@@ -87,15 +90,26 @@ class Controller:
         self._herd_nodes = Informer(client, Selection(HerdNode), self._node_changed, trim=Sharing().report)
         self._pools = Informer(client, Selection(GpuPool), self._pool_changed)
         others = Selection(SliceSummary, fields=f"spec.driver!={DRIVER}")
-        self._slices = Informer(client, others, self._slice_changed, recheck_absent=_RECHECK_DRA)
-        ours = Selection(DeviceClass, fields=f"metadata.name={DRIVER}")
-        self._classes = Informer(client, ours, self._class_changed, recheck_absent=_RECHECK_DRA)
+        self._slices = Informer(client, others, self._slice_changed, recheck_absent=RECHECK_DRA)
 
         self._informers: list[Informer[Any]] = [self._nodes, self._herd_nodes, self._pools, self._slices]
         self._queues = [self._status_queue, *[self._node_queue] * _NODE_WORKERS]
-        if not options.observe_only:
-            self._informers.append(self._classes)
-            self._queues.append(self._class_queue)
+        self._classes = [] if options.observe_only else [KeptClass(client, self._writer, DEVICE_CLASS)]
+        self._profiles: Profiles | None = None
+        if options.performance_profiles and not options.observe_only:
+            self._profiles = Profiles(
+                client,
+                self._nodes,
+                self._herd_nodes,
+                self._writer,
+                options.namespace,
+                options.max_unavailable,
+                self._node_queue.add,
+            )
+            self._classes.append(KeptClass(client, self._writer, CPU_CLASS))
+        for part in filter(None, (*self._classes, self._profiles)):
+            self._informers.append(part.informer)
+            self._queues.append(part.queue)
         self._plugins: IntelPlugins | None = None
         if mode := options.gpu_device_plugins:
             self._plugins = IntelPlugins(client, self._writer, self._pools, mode, self._report_soon)
@@ -150,6 +164,7 @@ class Controller:
             observe_only=options.observe_only,
             explain=options.explain,
             labels=options.labels,
+            profiles=options.performance_profiles,
             gpu_device_plugins=bool(mode),
             scheduler=bool(options.ports.scheduler_address),
             webhook=bool(options.ports.webhook_address),
@@ -191,6 +206,8 @@ class Controller:
     async def _lead(self) -> None:
         if self._labels:
             await self._labels.catch_up()
+        if self._profiles:
+            await self._profiles.informer.recheck_now()
         async with asyncio.TaskGroup() as tasks:
             for queue in self._queues:
                 tasks.create_task(queue.work())
@@ -202,8 +219,9 @@ class Controller:
             if self._explanations:
                 tasks.create_task(self._explanations.lead())
             while True:
-                self._class_queue.add(DRIVER)  # an upgrade can bring the API, and no event tells of that
-                await asyncio.sleep(_RECHECK_DRA)
+                for kept in self._classes:
+                    kept.look_soon()  # an upgrade can bring the API, and no event tells of that
+                await asyncio.sleep(RECHECK_DRA)
 
     def _writer(self) -> Client:
         if not self._election.leading:
@@ -224,6 +242,8 @@ class Controller:
             self._node_writer.forget(node)
         if self._slots:
             self._slots.node_changed(node)
+        if self._profiles:
+            self._profiles.node_changed(node.name)
         if self._faults and isinstance(node, HerdNode):
             self._faults.report_changed(node)
         self._report_soon()
@@ -260,11 +280,9 @@ class Controller:
             self._slice_drivers[node] = drivers
         self._node_queue.add(node)
 
-    def _class_changed(self, changed: DeviceClass) -> None:
-        self._class_queue.add(changed.name)
-
     async def _reconcile_node(self, name: str) -> None:
         request = await self._labels.request() if self._labels else {}
+        order = await self._profiles.order_for(name) if self._profiles else None
         node, present = self._nodes.items.get(name), self._herd_nodes.items.get(name)
         if node is None:
             return  # the garbage collector removes its HerdNode
@@ -273,7 +291,7 @@ class Controller:
         spec = replace(node_spec(pools, served_by, present), nvidia_pause=nvidia_pause(node.metadata.labels))
         if self._faults:
             spec = self._faults.with_orders(name, spec)
-        spec = replace(spec, features=request)
+        spec = replace(spec, features=request, profile=order, kubelet=node.kubelet_address if order else "")
         if self._observe_only:
             spec = observing(spec)
         elif spec.fractional:
@@ -328,9 +346,3 @@ class Controller:
             for pool in list(self._pools.items.values()):
                 if (status := with_condition(pool, refusal, datetime.now(UTC))) != pool.status:
                     self._pools.remember(await self._client.update(pool, {"/status": status}))
-
-    async def _ensure_class(self, name: str) -> None:
-        """Made here, since only the running cluster knows if it has DRA. One that exists is left as it is."""
-        if self._classes.served and name not in self._classes.items:
-            self._classes.remember(await self._writer().create(DEVICE_CLASS))
-            log.info("created DeviceClass %s", name)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from datetime import datetime
 from functools import partial
 
-from gpuherd.diagnosis import install, labels, nodes
+from gpuherd.diagnosis import install, labels, nodes, profiles
 from gpuherd.diagnosis.findings import Finding, merged
 from gpuherd.diagnosis.survey import Survey, UnreadError
 from gpuherd.model.api import MISSING_PERMISSION
@@ -28,6 +28,7 @@ def diagnose(survey: Survey, now: datetime) -> list[Finding]:
         nodes.old_runtimes,
         nodes.agent_reports,
         labels.feature_problems,
+        profiles.profile_problems,
     ]
     findings: list[Finding] = []
     for check in checks:

@@ -69,3 +69,9 @@ def allocations(claims: Iterable[ResourceClaim]) -> list[str]:
 def has_withdrawn(node: HerdNode) -> bool:
     ready = find_condition(node.status.conditions, READY)
     return ready is not None and ready.reason == UNINSTALLING
+
+
+def is_held_by_profile(node: HerdNode) -> bool:
+    """Nothing would be left to undo a drop-in or a cordon."""
+    order, report = node.spec.profile, node.status.profile
+    return bool((order and order.turn) or (report and (report.altered or report.claims)))

@@ -60,6 +60,7 @@ class Component:
             observe_only=self.has_flag("--observe-only"),
             explain=not self.has_flag("--no-explain"),
             labels=self._labels,
+            profiles=self.has_flag("--performance-profiles"),
             gpu_device_plugins=self.has_flag("--gpu-device-plugins"),
             scheduler=self.has_flag("--scheduler-address"),
             webhook=self.has_flag("--webhook-address"),

@@ -82,6 +82,15 @@ class Client:
     async def version(self) -> KubeVersion:
         return KubeVersion.parse((await self._call("GET", "/version", _VersionInfo)).git_version)
 
+    async def serves(self, group: str) -> bool:
+        try:
+            await self._call("GET", f"/apis/{group}", Record)
+        except ApiError as error:
+            if error.not_found:
+                return False
+            raise
+        return True
+
     async def feature_gates(self) -> dict[str, bool]:
         """The API server's. Only its metrics tell them."""
         async with self._transport.open("GET", "/metrics") as response:

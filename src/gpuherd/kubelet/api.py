@@ -1,10 +1,11 @@
-"""Reading a node's pods from its kubelet's HTTPS API."""
+"""Reading a node's pods and settings from its kubelet's HTTPS API."""
 
 import ssl
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import suppress
 from http import HTTPStatus
 from pathlib import Path
+from typing import Any, TypeVar
 
 import aiohttp
 import msgspec
@@ -14,10 +15,12 @@ from gpuherd.model.core import Pod
 from gpuherd.model.errors import HerdError
 from gpuherd.support.tls import certificates_in, fingerprint
 
+T = TypeVar("T")
+
 TIMEOUT = 3.0
 _REFUSALS: dict[int, str] = {
     HTTPStatus.UNAUTHORIZED: "it does not accept service account tokens; turn its webhook authentication on",
-    HTTPStatus.FORBIDDEN: "it refuses `get nodes/pods`; before 1.33, that needs KubeletFineGrainedAuthz",
+    HTTPStatus.FORBIDDEN: "it refuses `get nodes/{path}`; before 1.33, that needs KubeletFineGrainedAuthz",
 }
 
 
@@ -28,6 +31,10 @@ class KubeletDownError(HerdError):
 class _PodList(Record, frozen=True):
     kind: str
     items: list[Pod] | None
+
+
+class _Configz(Record, frozen=True):
+    kubeletconfig: dict[str, Any]
 
 
 class KubeletApi:
@@ -51,17 +58,24 @@ class KubeletApi:
 
     async def pods(self, address: str) -> list[Pod]:
         """`address` is HOST:PORT, with an IPv6 host in brackets."""
+        return (await self._get(address, "pods", _PodList)).items or []
+
+    async def settings(self, address: str) -> dict[str, Any]:
+        return (await self._get(address, "configz", _Configz)).kubeletconfig
+
+    async def _get(self, address: str, path: str, shape: type[T]) -> T:
         authorization = await self._authorization()
         headers = {"Authorization": authorization} if authorization else {}
         async with aiohttp.ClientSession(headers=headers, timeout=aiohttp.ClientTimeout(TIMEOUT)) as session:
             for check, name in self._checks(pin=bool(authorization)):
                 try:
                     async with session.get(
-                        f"https://{address}/pods", ssl=check, server_hostname=name, allow_redirects=False
+                        f"https://{address}/{path}", ssl=check, server_hostname=name, allow_redirects=False
                     ) as response:
                         if response.status != HTTPStatus.OK:
-                            raise HerdError(_REFUSALS.get(response.status, f"it answered {response.status}"))
-                        return decode(await response.read(), _PodList).items or []
+                            refusal = _REFUSALS.get(response.status, f"it answered {response.status}")
+                            raise HerdError(refusal.format(path=path))
+                        return decode(await response.read(), shape)
                 except (aiohttp.ServerFingerprintMismatch, aiohttp.ClientConnectorCertificateError):
                     continue
                 except (aiohttp.ClientError, OSError, msgspec.DecodeError) as error:

@@ -25,12 +25,16 @@ class CdiFiles:
     their links if that folder were emptied.
     """
 
-    def __init__(self, cdi_dir: Path, links_dir: Path) -> None:
+    def __init__(self, cdi_dir: Path, links_dir: Path, driver: str = DRIVER) -> None:
+        self._driver = driver
         self._cdi_dir = cdi_dir
         self._links_dir = links_dir.absolute()
 
     def owners(self) -> set[str]:
-        specs = (path.stem.removeprefix(f"{DRIVER}-") for path in self._cdi_dir.glob(f"{DRIVER}-*.json"))
+        specs = (
+            path.stem.removeprefix(f"{self._driver}-")
+            for path in self._cdi_dir.glob(f"{self._driver}-*.json")
+        )
         return {*specs, *(path.name for path in self._links_dir.glob("*"))}
 
     def write_spec(self, owner: str, kind: str, devices: dict[str, Edits]) -> bool:
@@ -76,7 +80,7 @@ class CdiFiles:
         return _mounted(str(folder))
 
     def _spec_path(self, owner: str) -> Path:
-        return self._cdi_dir / f"{DRIVER}-{_file_name(owner)}.json"
+        return self._cdi_dir / f"{self._driver}-{_file_name(owner)}.json"
 
 
 def _mounted(folder: str) -> Edits:

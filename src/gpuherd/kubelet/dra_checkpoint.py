@@ -35,8 +35,8 @@ class _Checkpoint(msgspec.Struct, rename="pascal"):
     data: str
 
 
-def prepared_claims(kubelet_dir: Path) -> dict[ClaimId, list[str]] | None:
-    """The CDI IDs of ours that the kubelet holds, by claim, or None if that cannot be known."""
+def prepared_claims(kubelet_dir: Path, driver: str = DRIVER) -> dict[ClaimId, list[str]] | None:
+    """A driver's CDI IDs that the kubelet holds, by claim, or None if that cannot be known."""
     path = kubelet_dir / "dra_manager_state"
     try:
         data = msgspec.json.decode(msgspec.json.decode(path.read_bytes(), type=_Checkpoint).data, type=_Data)
@@ -52,5 +52,5 @@ def prepared_claims(kubelet_dir: Path) -> dict[ClaimId, list[str]] | None:
             one for each in devices for one in each.ids or ()
         ]
         for claim in data.claim_info_state_list or ()
-        if DRIVER in claim.driver_state and (devices := claim.driver_state[DRIVER].devices)
+        if driver in claim.driver_state and (devices := claim.driver_state[driver].devices)
     }

@@ -3,47 +3,58 @@
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from grpclib.server import Stream
 
 from gpuherd.kubelet import dra_health
-from gpuherd.kubelet.claim_files import cdi_ids
 from gpuherd.kubelet.proto import dra_pb2, registration_pb2
 from gpuherd.kubelet.proto.dra_grpc import DRAPluginBase
 from gpuherd.kubelet.proto.registration_grpc import RegistrationBase
 from gpuherd.kubelet.sockets import ServedSocket
-from gpuherd.model.claims import ClaimId, PreparedClaim
+from gpuherd.model.claims import ClaimId
 from gpuherd.model.dra import DRIVER
 from gpuherd.model.errors import HerdError
 
 log = logging.getLogger(__name__)
 
 
+class Prepared(NamedTuple):
+    request: str
+    device: str
+    cdi_ids: list[str]
+
+
 class ClaimHandler(Protocol):
     """Both calls answer for every claim, by UID, so that one claim's failure is not another's."""
 
-    async def prepare(self, claims: Sequence[ClaimId]) -> Mapping[str, PreparedClaim | HerdError]: ...
+    async def prepare(self, claims: Sequence[ClaimId]) -> Mapping[str, list[Prepared] | HerdError]: ...
 
     async def unprepare(self, claims: Sequence[ClaimId]) -> Mapping[str, HerdError | None]: ...
 
 
-def plugin_dir(kubelet_dir: Path) -> Path:
-    return kubelet_dir / "plugins" / DRIVER
+def plugin_dir(kubelet_dir: Path, driver: str = DRIVER) -> Path:
+    return kubelet_dir / "plugins" / driver
 
 
 class DraPlugin(RegistrationBase):
     def __init__(
-        self, kubelet_dir: Path, pool: str, handler: ClaimHandler, on_change: Callable[[], None]
+        self,
+        kubelet_dir: Path,
+        pool: str,
+        handler: ClaimHandler,
+        on_change: Callable[[], None],
+        driver: str = DRIVER,
     ) -> None:
+        self._driver = driver
         self.registered = False
         self.refusal = ""  # why we are not registered, where that is known
         self._on_change = on_change
         self.health = dra_health.HealthStream(pool)
         self._service = ServedSocket(
-            plugin_dir(kubelet_dir) / "dra.sock", _ClaimService(pool, handler), self.health
+            plugin_dir(kubelet_dir, driver) / "dra.sock", _ClaimService(pool, handler), self.health
         )
-        self._registration = ServedSocket(kubelet_dir / "plugins_registry" / f"{DRIVER}-reg.sock", self)
+        self._registration = ServedSocket(kubelet_dir / "plugins_registry" / f"{driver}-reg.sock", self)
 
     async def listen(self) -> None:
         """Listen, or listen again if a socket was deleted. A new socket makes the kubelet register us."""
@@ -73,9 +84,9 @@ class DraPlugin(RegistrationBase):
         await stream.send_message(
             registration_pb2.PluginInfo(
                 type="DRAPlugin",
-                name=DRIVER,
+                name=self._driver,
                 endpoint=endpoint,
-                supported_versions=["v1.DRAPlugin", dra_health.VERSION],
+                supported_versions=["v1.DRAPlugin", *[dra_health.VERSION] * (self._driver == DRIVER)],
             )
         )
 
@@ -85,7 +96,7 @@ class DraPlugin(RegistrationBase):
         if status := await stream.recv_message():
             if status.plugin_registered:
                 self._note(True, "")
-                log.info("registered with the kubelet")
+                log.info("registered with the kubelet as %s", self._driver)
             else:
                 self._note(False, f"the kubelet refused the agent: {status.error}")
         await stream.send_message(registration_pb2.StatusReceipt())
@@ -108,14 +119,14 @@ class _ClaimService(DRAPluginBase):
         results = {uid: dra_pb2.UnprepareResult(error=str(error or "")) for uid, error in outcomes.items()}
         await stream.send_message(dra_pb2.UnprepareResponse(claims=results))
 
-    def _result(self, outcome: PreparedClaim | HerdError) -> dra_pb2.PrepareResult:
+    def _result(self, outcome: list[Prepared] | HerdError) -> dra_pb2.PrepareResult:
         if isinstance(outcome, HerdError):
             return dra_pb2.PrepareResult(error=str(outcome))
         devices = [
             dra_pb2.Device(
-                request_names=[grant.request], pool_name=self._pool, device_name=grant.gpu, cdi_device_ids=ids
+                request_names=[request], pool_name=self._pool, device_name=name, cdi_device_ids=ids
             )
-            for grant, ids in zip(outcome.grants, cdi_ids(outcome), strict=True)
+            for request, name, ids in outcome
         ]
         return dra_pb2.PrepareResult(devices=devices)
 

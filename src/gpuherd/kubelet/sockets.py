@@ -3,8 +3,8 @@
 import errno
 import os
 import socket
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -64,14 +64,21 @@ class _Channel(Channel):
         return protocol
 
 
-@asynccontextmanager
-async def channel_to(path: Path) -> AsyncIterator[Channel]:
-    handle = os.open(path, os.O_PATH)  # under --root, the path may be longer than a socket's can be
+@contextmanager
+def short_path(path: Path) -> Iterator[str]:
+    """Under --root, a path may be longer than a socket's can be."""
+    handle = os.open(path, os.O_PATH)
     try:
-        async with _Channel(path=f"/proc/self/fd/{handle}") as channel:
-            yield channel
+        yield f"/proc/self/fd/{handle}"
     finally:
         os.close(handle)
+
+
+@asynccontextmanager
+async def channel_to(path: Path) -> AsyncIterator[Channel]:
+    with short_path(path) as address:
+        async with _Channel(path=address) as channel:
+            yield channel
 
 
 def knock(path: Path) -> None:

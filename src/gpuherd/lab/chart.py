@@ -7,11 +7,19 @@ from typing import Any
 
 import yaml
 
-from gpuherd.lab.site import NAMESPACE, SIMULATED_ROOT, Site
+from gpuherd.lab.site import KUBELET_TIMEOUT, NAMESPACE, RESTART_KUBELET, SIMULATED_ROOT, Site
 from gpuherd.model.errors import InputError
 
 _IN_WHEEL = Path(__file__).with_name("helm")
 CHART = _IN_WHEEL if _IN_WHEEL.exists() else Path(__file__).parents[3] / "deploy/chart"
+PROFILE_VALUES = {
+    "performanceProfiles": {
+        "enabled": True,
+        "installCRD": True,
+        "restartCommand": RESTART_KUBELET,
+        "timeoutSeconds": KUBELET_TIMEOUT,
+    }
+}
 
 
 def image_values(archive: Path) -> dict[str, Any]:

@@ -54,6 +54,7 @@ class Plan:
     max_shares: int = 4
     pool: Mapping[str, object] = field(default_factory=dict)  # more of the default pool's spec
     extender: bool = False  # without an image: the scheduler asks the controller
+    profiles: bool = False  # apply PerformanceProfiles
     scan_interval: float = 5.0
     image: Path | None = None  # run the programs as pods, from this archive
     install: bool = True  # False leaves installing to the caller
@@ -88,7 +89,7 @@ class Lab(Site):
             self.dir / f"pki/{name}.kubeconfig", self.inner_server, token
         )
         command = python("gpuherd", "controller", f"--kubeconfig={kubeconfig}", f"--namespace={NAMESPACE}")
-        self.start(name, *command, *flags)
+        self.start(name, *command, *["--performance-profiles"] * self.config.profiles, *flags)
         return self.process(name)
 
     def extender_flags(self, port: int) -> list[str]:
@@ -103,7 +104,9 @@ class Lab(Site):
         progress(f"Starting the control plane of Kubernetes {plan.kubernetes}")
         start_control_plane(self)
 
-        values = {"defaultPool": {"spec": {"maxShares": plan.max_shares, **plan.pool}}}
+        values: dict[str, Any] = {"defaultPool": {"spec": {"maxShares": plan.max_shares, **plan.pool}}}
+        if plan.profiles:
+            values |= chart.PROFILE_VALUES
         if plan.image:
             shutil.copy(plan.image, self.dir / self.config.image)  # a node does not see all of this machine
         elif plan.install:
@@ -169,6 +172,8 @@ def _claim(folder: Path, plan: Plan, progress: Progress) -> Path:
         chart.image_values(plan.image)
         if not plan.kubelets:
             raise InputError(f"an image needs kubelets: {why_no_kubelets()}")
+    if plan.profiles and not plan.kubelets:
+        raise InputError(f"profiles need kubelets: {why_no_kubelets()}")
     if any(process.running for process in Process.all(folder)):
         raise InputError(f"a lab is already up in {folder}; see `gpuherd lab status` and `gpuherd lab down`")
     take_down(folder)  # one that the machine's restart has left behind
@@ -185,6 +190,7 @@ def _claim(folder: Path, plan: Plan, progress: Progress) -> Path:
         plan.scan_interval,
         port=port,
         extender_port=extender_port if plan.extender else 0,
+        profiles=plan.profiles,
         image="image.tar" if plan.image else "",
     )
     folder.mkdir(parents=True, exist_ok=True)

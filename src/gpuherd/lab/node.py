@@ -8,12 +8,21 @@ from pathlib import Path
 from typing import Any
 
 import gpuherd
-from gpuherd.lab import cgroups, faults
+from gpuherd.lab import cgroups, cpus, faults
 from gpuherd.lab.cards import Card
 from gpuherd.lab.hardware import Machine
 from gpuherd.lab.image import IMAGE, write_image
 from gpuherd.lab.process import Process
-from gpuherd.lab.site import NAMESPACE, SERVICE_ADDRESS, SIMULATED_ROOT, Site, python
+from gpuherd.lab.site import (
+    KUBELET_DROP_INS,
+    KUBELET_TIMEOUT,
+    NAMESPACE,
+    RESTART_KUBELET,
+    SERVICE_ADDRESS,
+    SIMULATED_ROOT,
+    Site,
+    python,
+)
 from gpuherd.lab.tools import cache_dir
 from gpuherd.model.errors import InputError
 from gpuherd.model.gpu import gpu_name
@@ -31,7 +40,12 @@ disable_apparmor = true
 disable_hugetlb_controller = true
 cni = {{ bin_dir = {cni_dir}, conf_dir = "/var/lib/cni/net.d" }}
 containerd = {{ snapshotter = "{snapshotter}" }}
+
+[plugins."io.containerd.nri.v1.nri"]
+disable = {no_nri}
+plugin_path = "/var/lib/nri/plugins"  # not the machine's
 """
+_SUPERVISOR = 'while :; do setpriv --pdeathsig=KILL "$@" & echo $! >/run/kubelet.pid; wait; sleep 1; done'
 
 
 class LabNode:
@@ -91,9 +105,10 @@ class LabNode:
 
     def start_kubelet(self) -> None:
         address = json.loads((self.dir / "kubelet.json").read_text())["address"]
+        supervised = ("sh", "-c", _SUPERVISOR, "sh", "kubelet", f"--config-dir={KUBELET_DROP_INS}")
         self._start_inside(
             self.kubelet,
-            "kubelet",
+            *(supervised if self._site.config.profiles else ("kubelet",)),
             f"--config={self.dir / 'kubelet.json'}",
             f"--kubeconfig={self.dir / 'kubeconfig'}",
             f"--node-ip={address}",
@@ -104,7 +119,11 @@ class LabNode:
         site = self._site
         token = site.token("gpuherd-agent", "--bound-object-kind=Node", f"--bound-object-name={self.name}")
         command = python("gpuherd", "agent", f"--node-name={self.name}", f"--root={self.root}")
-        command += [f"--scan-interval={site.config.scan_interval}", *flags]
+        command += [f"--scan-interval={site.config.scan_interval}"]
+        if site.config.profiles:
+            command += ["--performance-profiles", f"--kubelet-timeout={KUBELET_TIMEOUT}"]
+            command += [f"--kubelet-restart-command={RESTART_KUBELET}"]
+        command += flags
         if site.config.kubelets:  # as in a pod
             account = self.root / "run/secrets/kubernetes.io/serviceaccount"
             account.mkdir(parents=True, exist_ok=True)
@@ -186,6 +205,9 @@ class LabNode:
         site.run(site.in_network("busybox", "ip", "address", "add", f"{address}/32", "dev", "lo"))
         for folder in ("dev", "var/log", "var/lib/cni/net.d"):
             (self.root / folder).mkdir(parents=True, exist_ok=True)
+        if site.config.profiles:
+            self.machine.tree.write(KUBELET_DROP_INS)
+            cpus.lay_out(self.machine.tree, cpus.own_cpus())
         (self.root / "var/run").symlink_to("../run")
         (self.root / SIMULATED_ROOT.lstrip("/")).symlink_to(self.root)
         write_image(self.dir / "busybox.tar", site.tools.find("busybox"))
@@ -195,7 +217,12 @@ class LabNode:
         (self.root / "var/lib/cni/net.d/lab.conflist").write_text(json.dumps(network))
         cni_dir = json.dumps(str(site.tools.cni_dir), ensure_ascii=False)
         (self.dir / "containerd.toml").write_text(
-            _CONTAINERD_CONFIG.format(image=IMAGE, cni_dir=cni_dir, snapshotter=self._snapshotter())
+            _CONTAINERD_CONFIG.format(
+                image=IMAGE,
+                cni_dir=cni_dir,
+                snapshotter=self._snapshotter(),
+                no_nri=json.dumps(not site.config.profiles),
+            )
         )
 
         identity = authority.issue(f"system:node:{self.name}", address, group="system:nodes")

@@ -24,6 +24,12 @@ NAMESPACE = "gpuherd"
 # Inside the lab's network the API server holds the `kubernetes` Service's address: no kube-proxy is needed.
 SERVICE_ADDRESS = "10.96.0.1"
 SIMULATED_ROOT = "/var/lib/simulated"  # on each node: what an agent's pod takes for the node's root
+KUBELET_DROP_INS = "/var/lib/kubelet/config.d"
+# With profiles a loop keeps each kubelet running, as systemd would.
+RESTART_KUBELET = (
+    "pid=$(cat /run/kubelet.pid); kill -KILL $pid; while kill -0 $pid 2>/dev/null; do sleep 0.1; done"
+)
+KUBELET_TIMEOUT = 30
 DRA_GATES = (
     "DRAConsumableCapacity",
     "DRADeviceTaints",
@@ -41,6 +47,7 @@ class Config(Record, frozen=True):
     scan_interval: float  # the agents'
     port: int  # the API server's, on the machine's loopback
     extender_port: int = 0  # where the scheduler asks for fractional pods, if it does
+    profiles: bool = False  # whether PerformanceProfiles are applied
     image: str = ""  # an archive that each node loads; with one, the programs do not run as processes
 
 

@@ -11,6 +11,7 @@ from gpuherd.model.gpu import PCI_ID_PATTERN, GpuType
 from gpuherd.model.meta import ApiObject, Condition
 from gpuherd.model.placement import PodPlacement
 from gpuherd.model.quantity import Quantity
+from gpuherd.model.rollout import ProfileOrder, ProfileReport
 from gpuherd.model.taints import FAULT, Taint
 
 API_VERSION = "gpuherd.io/v1alpha1"
@@ -169,7 +170,9 @@ class HerdNodeSpec(Settings, frozen=True):
         tuple[str, ...],
         Meta(description="Other stacks that have served this node's GPUs. gpuherd then offers none."),
     ] = ()
-    kubelet: Annotated[str, Meta(description="Fractional only: the kubelet's address and port.")] = ""
+    kubelet: Annotated[
+        str, Meta(description="If fractional, or with a profile: the kubelet's address and port.")
+    ] = ""
     steering: Annotated[
         dict[str, str],
         Meta(description="Fractional only: the Node's labels that bear on which GPU a pod gets."),
@@ -186,6 +189,10 @@ class HerdNodeSpec(Settings, frozen=True):
     features: Annotated[
         Request, Meta(description="What labelling rules need to know of the node.", extra_json_schema=_ATOMIC)
     ] = field(default_factory=dict)
+    profile: Annotated[
+        ProfileOrder | None,
+        Meta(description="Its PerformanceProfile. Without this, the kubelet is left as it is."),
+    ] = None
 
     @property
     def serves(self) -> bool:
@@ -260,6 +267,7 @@ class HerdNodeStatus(Record, frozen=True):
             description="Its own labels, and the features that the spec asks for.", extra_json_schema=_ATOMIC
         ),
     ] = None
+    profile: ProfileReport | None = None
     conditions: tuple[Condition, ...] = ()
 
 

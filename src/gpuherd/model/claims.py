@@ -49,3 +49,9 @@ class PreparedClaim(Record, frozen=True):
     def request_key(self, request: str) -> str:
         """The request's name on this node. Runtimes cache CDI names, so it includes the claim's UID."""
         return f"{self.id.uid}-{request}"
+
+
+class CpuClaim(Record, frozen=True):
+    id: ClaimId
+    cpus: tuple[int, ...]
+    answers: int = 1

@@ -10,6 +10,7 @@ from typing import Literal, NamedTuple
 from gpuherd.model.api import GpuPool, HerdNode
 from gpuherd.model.controls import BREAKER_NAME, GpuBreaker, GpuCordon
 from gpuherd.model.core import DisruptionBudget, Event, Lease, Node, Pod, Secret
+from gpuherd.model.cpus import CPU_DRIVER
 from gpuherd.model.dra import DRIVER, DeviceClass, ResourceClaim, ResourceClaimTemplate, ResourceSlice
 from gpuherd.model.install import CERTIFICATES_SECRET, LEASE_NAME, SCHEDULER_ACCOUNT, Program
 from gpuherd.model.intel import GpuDevicePlugin
@@ -17,6 +18,7 @@ from gpuherd.model.label_settings import MasterSettings
 from gpuherd.model.manifests import WebhookConfiguration
 from gpuherd.model.meta import ApiObject
 from gpuherd.model.nfd import NodeFeature, NodeFeatureGroup, NodeFeatureRule
+from gpuherd.model.profile import PerformanceProfile
 from gpuherd.model.scheduling import Namespace
 from gpuherd.model.taints import DeviceTaintRule
 
@@ -27,6 +29,7 @@ Feature = Literal[
     "serve+labels",
     "serve+taints",
     "serve+namespaces",
+    "serve+profiles",
     "gpuDevicePlugins",
     "serve+gpuDevicePlugins",
     "scheduler",
@@ -75,6 +78,7 @@ RULES: dict[Program, tuple[Rule, ...]] = {
         Rule(ResourceClaim, "get", "Learn which GPUs a claim got, when the kubelet prepares it.", "serve"),
         Rule(Pod, "get", "Read a pod that has several requests, or that its kubelet does not list.", "serve"),
         Rule(Node, "get", "Read a fractional pod from its kubelet.", "serve", subresource="pods"),
+        Rule(Node, "get", "Read the kubelet's settings.", "serve+profiles", subresource="configz"),
     ),
     "controller": (
         Rule(Node, "list watch", "Match pools to nodes, and notice another device plugin."),
@@ -90,7 +94,13 @@ RULES: dict[Program, tuple[Rule, ...]] = {
         Rule(Pod, "get list watch", "Keep the books of fractional pools, and find a GPU's pods.", "serve"),
         Rule(Pod, "create", "Bind a pod, with its placement.", "serve", subresource="binding"),
         Rule(Pod, "patch", "Annotate and label a GPU pod.", "serve", subresource="status"),
-        Rule(Pod, "create", "Evict for a fault, a drain, or lack of room.", "serve", subresource="eviction"),
+        Rule(
+            Pod,
+            "create",
+            "Evict for a fault, a drain, a profile, or lack of room.",
+            "serve",
+            subresource="eviction",
+        ),
         Rule(Event, "create", "Tell of faults, and tell a pod's owner why.", "serve"),
         Rule(ResourceClaim, "list watch", "Find a GPU's pods, and their tolerations.", "serve"),
         Rule(ResourceClaim, "patch", "Close a shared claim to new pods while it is emptied.", "serve"),
@@ -104,6 +114,18 @@ RULES: dict[Program, tuple[Rule, ...]] = {
         Rule(NodeFeatureGroup, "patch", "List each group's nodes.", "serve+labels", subresource="status"),
         Rule(Node, "patch", "Set the rules' taints.", "serve+taints"),
         Rule(Namespace, "list watch", "See whose NodeFeatures count.", "serve+namespaces"),
+        Rule(PerformanceProfile, "list watch", "Follow the profiles.", "serve+profiles"),
+        Rule(
+            PerformanceProfile,
+            "patch",
+            "Report each node's progress.",
+            "serve+profiles",
+            subresource="status",
+        ),
+        Rule(Node, "patch", "Cordon a node for its turn.", "serve+profiles"),
+        Rule(
+            DeviceClass, "list watch", "Notice that the class is missing.", "serve+profiles", name=CPU_DRIVER
+        ),
         Rule(GpuCordon, "list watch", "Follow cordons and drains.", "serve"),
         Rule(GpuCordon, "patch", "Report their progress.", "serve", subresource="status"),
         Rule(GpuBreaker, "create", "Make the circuit breaker.", "serve"),
@@ -130,6 +152,7 @@ def features(
     observe_only: bool,
     explain: bool = True,
     labels: MasterSettings | None = _USUAL_LABELS,
+    profiles: bool = False,
     gpu_device_plugins: bool = False,
     scheduler: bool = False,
     webhook: bool = False,
@@ -141,6 +164,7 @@ def features(
         "labels": labels,
         "taints": labels and labels.enable_taints,
         "namespaces": labels and labels.restrictions.node_feature_namespace_selector,
+        "profiles": profiles,
         "gpuDevicePlugins": gpu_device_plugins,
         "scheduler": scheduler or webhook,
         "webhook": webhook,

@@ -1,0 +1,29 @@
+"""The agent's flags."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from gpuherd.support.probes import Address
+
+
+@dataclass(frozen=True)
+class Options:
+    node_name: str
+    root: Path
+    kubelet_dir: Path
+    device_plugin_dir: Path
+    kubelet_cert: str | None
+    cdi_dir: Path
+    runtime_socket: str | None
+    nvidia_driver_root: str | None
+    scan_interval: float
+    labels: bool
+    worker_settings: str | None
+    performance_profiles: bool
+    kubelet_config_dir: str | None
+    kubelet_unit: str
+    kubelet_restart_command: str | None
+    kubelet_timeout: int
+    nri_socket: str
+    observe_only: bool
+    health_address: Address | None

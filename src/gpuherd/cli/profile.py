@@ -1,0 +1,75 @@
+"""`gpuherd profile`."""
+
+from typing import get_args
+
+import click
+
+from gpuherd.admin.files import file_contents
+from gpuherd.cli.output import complain, print_data
+from gpuherd.model.errors import InputError
+from gpuherd.model.machine import Processor
+from gpuherd.model.profile import PerformanceProfile
+from gpuherd.model.words import some
+from gpuherd.profiles.kernel import check_processor, kernel_args, likely_processor
+from gpuherd.profiles.kubelet import drop_in, kubelet_config, openshift_object
+from gpuherd.profiles.profile import order_of, read_profile, unknown_fields
+from gpuherd.support.objects import read_objects
+
+
+@click.group()
+def profile() -> None:
+    """Work with OpenShift's PerformanceProfiles."""
+
+
+@profile.command()
+@click.option("-f", "--filename", required=True, metavar="FILE", help="The profile: a file, a folder or -.")
+@click.option("--name", help="Which profile, if there are several.")
+@click.option("--openshift", is_flag=True, help="Print OpenShift's KubeletConfig object instead.")
+@click.option(
+    "--processor",
+    type=click.Choice(get_args(Processor)),
+    help="Whose kernel arguments.  [default: intel, unless its page sizes are arm64's]",
+)
+@click.option("-o", "--output", type=click.Choice(["json", "yaml"]), default="yaml", help="Output format.")
+def render(
+    filename: str, name: str | None, openshift: bool, processor: Processor | None, output: str
+) -> None:
+    """Validate a profile, and print its kubelet settings and kernel arguments.
+
+    It needs no cluster and changes nothing.
+
+    Example: gpuherd profile render -f profile.yaml
+    """
+    file, found = _the_profile(filename, name)
+    where = f"{file}: PerformanceProfile {found.name}"
+    try:
+        read = read_profile(order_of(found))
+        processor = processor or likely_processor(read)
+        check_processor(read, processor)
+        rendered = {"kubeletConfig": kubelet_config(read), "kernelArgs": kernel_args(read, processor)}
+    except InputError as error:
+        raise InputError(f"{where}: {error}") from None
+    for warning in unknown_fields(found):
+        complain(f"warning: {where}: {warning}")
+    try:
+        drop_in(read)
+    except InputError as error:
+        complain(f"warning: {where}: only OpenShift would apply it: {error}")
+    print_data(openshift_object(read) if openshift else rendered, output)
+
+
+def _the_profile(path: str, name: str | None) -> tuple[str, PerformanceProfile]:
+    found: list[tuple[str, PerformanceProfile]] = []
+    for file, content in file_contents(path):
+        try:
+            objects = read_objects(content, {PerformanceProfile.kind: PerformanceProfile})
+        except ValueError as error:
+            raise InputError(f"{file}: {error}") from None
+        found += [(file, one) for _, one in objects if isinstance(one, PerformanceProfile)]
+    found = [(file, one) for file, one in found if name in (None, one.name)]
+    if not found:
+        raise InputError(f"{path}: it has no PerformanceProfile" + f" named {name}" * bool(name))
+    if any(one != found[0][1] for _, one in found):
+        names = some([one.name for _, one in found])
+        raise InputError(f"{path}: it has several profiles, {names}; choose one with --name")
+    return found[0]

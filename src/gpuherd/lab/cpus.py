@@ -1,0 +1,41 @@
+"""A simulated machine's CPUs."""
+
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from gpuherd.lab.tree import Tree
+from gpuherd.model.cpus import Cpu, format_cpus
+
+_FOLDER = "sys/devices/system"
+
+
+def own_cpus() -> list[Cpu]:
+    """Those that the lab may use, as one socket. A container can be pinned to no others."""
+    usable = sorted(os.sched_getaffinity(0))
+    return [Cpu(cpu, cpu, usable[0], 0, 0) for cpu in usable]
+
+
+def two_sockets(cores: int) -> list[Cpu]:
+    """With two threads for each core, numbered as Linux does."""
+    return [
+        Cpu(thread * 2 * cores + core, core, core // cores * cores, core // cores, core // cores, 2)
+        for thread in range(2)
+        for core in range(2 * cores)
+    ]
+
+
+def lay_out(tree: Tree, cpus: Sequence[Cpu]) -> None:
+    def sharing(key: Callable[[Cpu], object], cpu: Cpu) -> str:
+        return format_cpus(other.id for other in cpus if key(other) == key(cpu))
+
+    for cpu in cpus:
+        folder = f"{_FOLDER}/cpu/cpu{cpu.id}"
+        siblings = sharing(lambda one: one.core, cpu)
+        tree.write(f"{folder}/topology", thread_siblings_list=siblings, physical_package_id=cpu.socket)
+        tree.write(f"{folder}/cache/index0", level=1, shared_cpu_list=siblings)
+        tree.write(f"{folder}/cache/index3", level=3, shared_cpu_list=sharing(lambda one: one.cache, cpu))
+        tree.write(f"{_FOLDER}/node/node{cpu.numa_node}", cpulist=sharing(lambda one: one.numa_node, cpu))
+    tree.write(f"{_FOLDER}/node", has_memory=format_cpus({cpu.numa_node or 0 for cpu in cpus}))
+    tree.write("proc", meminfo=Path("/proc/meminfo").read_text().splitlines()[0])
+    tree.write(f"{_FOLDER}/cpu", online=format_cpus(cpu.id for cpu in cpus), modalias="cpu:type:x86,ven0000")

@@ -1,0 +1,42 @@
+"""CPUs, and lists of them as Linux writes them: `0-3,8`."""
+
+import re
+from collections.abc import Iterable
+from itertools import groupby
+from typing import NamedTuple
+
+CPU_DRIVER = "cpu.gpuherd.io"
+MAX_CPUS = 8192  # the most that Linux can be built for
+
+CpuSet = frozenset[int]
+
+
+class Cpu(NamedTuple):
+    """A core and a cache go by their lowest CPU, since the kernel's IDs repeat in each socket."""
+
+    id: int
+    core: int
+    cache: int | None  # of the last level
+    socket: int | None
+    numa_node: int | None
+    threads: int = 1  # of its core
+
+
+def parse_cpus(text: str) -> CpuSet:
+    """Raises ValueError."""
+    cpus: set[int] = set()
+    for part in set(text.split(",")) if text.strip() else ():
+        if not (found := re.fullmatch(r"\s*([0-9]{1,9})(?:-([0-9]{1,9}))?\s*", part)):
+            raise ValueError(f"{text[:64]!r} is not a list of CPUs such as 0-3,8")
+        first, last = int(found[1]), int(found[2] or found[1])
+        if first > last:
+            raise ValueError(f"the range {first}-{last} runs backwards")
+        if last >= MAX_CPUS:
+            raise ValueError(f"no machine has a CPU {last}")
+        cpus.update(range(first, last + 1))
+    return frozenset(cpus)
+
+
+def format_cpus(cpus: Iterable[int]) -> str:
+    runs = ([cpu for _, cpu in run] for _, run in groupby(enumerate(sorted(cpus)), lambda at: at[1] - at[0]))
+    return ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)

@@ -1,0 +1,45 @@
+"""How CPUs appear in ResourceSlices."""
+
+from collections.abc import Iterable
+from itertools import pairwise
+
+from gpuherd.model.cpus import CPU_DRIVER, Cpu
+from gpuherd.model.dra import Device, DeviceClass, DeviceClassSpec
+from gpuherd.model.install import MADE_BY_CONTROLLER
+from gpuherd.model.meta import ObjectMeta
+from gpuherd.model.selectors import CelSelector, Selector
+from gpuherd.sharing.devices import Layout
+
+_PER_SLICE = 128
+
+CPU_CLASS = DeviceClass(
+    metadata=ObjectMeta(name=CPU_DRIVER, labels=MADE_BY_CONTROLLER),
+    spec=DeviceClassSpec((Selector(cel=CelSelector(expression=f'device.driver == "{CPU_DRIVER}"')),)),
+)
+
+
+def device_name(cpu: int) -> str:
+    return f"cpu-{cpu}"
+
+
+def cpu_layout(cpus: Iterable[Cpu]) -> Layout:
+    """The scheduler takes the first that are free, so neighbours stand together.
+
+    Slices are of even length, since a short one crashes the scheduler of `Defect.CAPACITY_BY_SLOT`.
+    """
+    ordered = sorted(cpus, key=lambda cpu: (cpu.numa_node or 0, cpu.cache or 0, cpu.core, cpu.id))
+    count = -(-len(ordered) // _PER_SLICE)
+    bounds = [len(ordered) * index // count for index in range(count + 1)] if ordered else []
+    return [tuple(map(_device, ordered[start:end])) for start, end in pairwise(bounds)]
+
+
+def _device(cpu: Cpu) -> Device:
+    facts = {
+        "cpu": cpu.id,
+        "core": cpu.core,
+        "threads": cpu.threads,
+        "cache": cpu.cache,
+        "socket": cpu.socket,
+        "resource.kubernetes.io/numaNode": cpu.numa_node,
+    }
+    return Device(device_name(cpu.id), {name: {"int": one} for name, one in facts.items() if one is not None})

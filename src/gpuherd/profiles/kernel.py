@@ -1,0 +1,105 @@
+"""What a profile asks of the kernel. gpuherd applies none of it."""
+
+import re
+from collections.abc import Iterator
+
+from gpuherd.model.cpus import CpuSet, format_cpus
+from gpuherd.model.errors import InputError
+from gpuherd.model.machine import Machine, Processor
+from gpuherd.profiles.profile import PAGE_SIZES, Profile, page_mistakes
+
+_KIB = {"k": 1, "M": 2**10, "G": 2**20}
+_SEEN_ELSEWHERE = ("hugepagesz=", "hugepages=", "tuned.")  # by their effect, or not by the kernel at all
+
+
+def check_processor(profile: Profile, processor: Processor) -> None:
+    """Raises InputError."""
+    sizes = PAGE_SIZES.get(("arm64" if processor == "arm64" else "x86", profile.spec.kernel_page_size))
+    if not sizes:
+        raise InputError("spec.kernelPageSize: only arm64 has 64k pages")
+    for mistake in page_mistakes(profile.spec, set(sizes)):
+        raise InputError(f"{mistake}, which {processor} has")
+
+
+def likely_processor(profile: Profile) -> Processor:
+    on_x86 = profile.spec.kernel_page_size == "4k" and not any(
+        page_mistakes(profile.spec, set(PAGE_SIZES["x86", "4k"]))
+    )
+    return "intel" if on_x86 else "arm64"
+
+
+def kernel_args(profile: Profile, processor: Processor, online: CpuSet | None = None) -> list[str]:
+    """Without a machine's `online` CPUs, it is taken to have those that the profile names."""
+    spec, hints = profile.spec, profile.spec.workload_hints
+    intel, x86, real_time = processor == "intel", processor != "arm64", hints.real_time is not False
+    quiet = profile.isolated | profile.ovs_dpdk
+    others = (online or profile.reserved | profile.shared) - quiet - profile.offlined
+    listed, kinds = format_cpus(quiet), "managed_irq" if spec.cpu.balance_isolated else "domain,managed_irq"
+    args = [
+        "skew_tick=1",
+        "nohz=on",
+        f"rcu_nocbs={listed}",
+        f"nohz_full={listed}",
+        f"isolcpus={kinds},{listed}",
+    ]
+    args += [
+        f"tuned.non_isolcpus={_mask(others)}",
+        f"systemd.cpu_affinity={','.join(map(str, sorted(others)))}",
+    ]
+    args += ["intel_iommu=on"] * intel + ["iommu=pt"] * x86
+    if real_time:
+        args += ["nosoftlockup", "rcutree.kthread_prio=11"]
+        args += ["tsc=reliable", "nmi_watchdog=0", "mce=off"] * x86
+    if hints.high_power_consumption and x86:
+        args += ["processor.max_cstate=1"] + ["intel_idle.max_cstate=0"] * intel + ["idle=poll"] * real_time
+    if hints.per_pod_power_management and intel:
+        args.append("intel_pstate=passive")
+    if size := spec.hugepages.default_hugepages_size:
+        args.append(f"default_hugepagesz={size}")
+    for page in (page for page in spec.hugepages.pages if page.node is None):
+        args += [f"hugepagesz={page.size}", f"hugepages={page.count}"]
+    return [*args, *spec.additional_kernel_args]
+
+
+def lacks(profile: Profile, machine: Machine) -> Iterator[str]:
+    spec, present = profile.spec, set(map(_spelt_out, machine.kernel_args))
+    wanted = dict.fromkeys(" ".join(kernel_args(profile, machine.processor, machine.cpus)).split())
+    if args := [
+        one for one in wanted if _spelt_out(one) not in present and not one.startswith(_SEEN_ELSEWHERE)
+    ]:
+        yield f"kernel arguments: {' '.join(args)}"
+    for page in spec.hugepages.pages:
+        if (
+            count := machine.huge_pages.get((int(page.size[:-1]) * _KIB[page.size[-1]], page.node), 0)
+        ) < page.count:
+            where = "" if page.node is None else f" on NUMA node {page.node}"
+            yield f"huge pages: {page.count} of {page.size}{where}, where it has {count}"
+    if spec.real_time_kernel.enabled and not machine.real_time:
+        yield "the real-time kernel"
+    if spec.kernel_page_size != machine.page_size:
+        yield f"a kernel with {spec.kernel_page_size} pages"
+    if online := profile.offlined & machine.cpus:
+        yield f"CPUs taken offline: {format_cpus(online)}"
+    unseen = {
+        "OpenShift's runtime handling of mixed CPUs": profile.mixed,
+        "hardwareTuning, which is neither applied nor checked": spec.hardware_tuning,
+        "userLevelNetworking, which is neither applied nor checked": spec.net.user_level_networking,
+        "IRQ balancing, which is neither changed nor checked": spec.globally_disable_irq_load_balancing,
+    }
+    yield from (what for what, asked in unseen.items() if asked)
+
+
+def _mask(cpus: CpuSet) -> str:
+    bits = sum(1 << cpu for cpu in cpus)
+    return ",".join(
+        f"{bits >> low & 0xFFFF_FFFF:08x}" for low in range(max(cpus, default=0) // 32 * 32, -1, -32)
+    )
+
+
+def _spelt_out(arg: str) -> str:
+    """So that `nohz_full=1-3` equals `nohz_full=1,2,3`."""
+    return re.sub(
+        r"(?<=[=,])([0-9]{1,4})-([0-9]{1,4})(?=,|$)",
+        lambda found: ",".join(map(str, range(int(found[1]), int(found[2]) + 1))),
+        arg,
+    )

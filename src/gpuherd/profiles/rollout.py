@@ -1,0 +1,141 @@
+"""Rolling profiles out: which order each node gets, and whose turn it is."""
+
+from collections.abc import Collection, Iterable, Mapping
+from contextlib import suppress
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from gpuherd.model.api import HerdNode
+from gpuherd.model.codec import decode
+from gpuherd.model.core import Node, Pod
+from gpuherd.model.errors import InputError
+from gpuherd.model.install import CHART_OBJECTS
+from gpuherd.model.profile import PAUSE_ANNOTATION, PerformanceProfile
+from gpuherd.model.rollout import RETRY_ANNOTATION, TURN_ANNOTATION, ProfileOrder, ProfileReport, Turn, digest
+from gpuherd.profiles.kubelet import drop_in
+from gpuherd.profiles.profile import order_of, read_profile
+
+FORMAT_VERSION = 1
+_AWAY = ("node.kubernetes.io/not-ready", "node.kubernetes.io/unreachable")
+
+
+class Entry(NamedTuple):
+    """A profile, read once."""
+
+    order: ProfileOrder
+    selector: dict[str, str]
+    error: str
+    paused: bool
+
+    @property
+    def frozen(self) -> bool:
+        return self.paused or bool(self.error)
+
+    @property
+    def revision(self) -> str:
+        return digest(self.order)
+
+
+class Member(NamedTuple):
+    node: Node
+    profiles: tuple[str, ...]  # those that select it
+    order: ProfileOrder | None  # None: leave it as it is
+    held: bool  # it keeps an earlier order, and gets no turn
+    turn: Turn | None
+    report: ProfileReport | None
+    answered: bool  # the report is about this very order
+
+    @property
+    def profile(self) -> str:
+        return self.order.name if self.order else ""
+
+    def says(self, *states: str) -> bool:
+        return bool(self.answered and self.report and self.report.state in states)
+
+
+def entry_of(found: PerformanceProfile, foreign: bool) -> Entry:
+    order = replace(order_of(found), foreign=foreign)
+    paused = found.metadata.annotations.get(PAUSE_ANNOTATION) == "true"
+    try:
+        profile = read_profile(order)
+        if not foreign:
+            drop_in(profile)
+    except InputError as error:
+        selector = found.spec.get("nodeSelector")
+        return Entry(order, selector if isinstance(selector, dict) else {}, str(error), paused)
+    return Entry(order, profile.spec.node_selector, "", paused)
+
+
+def turn_of(node: Node) -> Turn | None:
+    with suppress(KeyError, ValueError):
+        return decode(node.metadata.annotations[TURN_ANNOTATION], Turn)
+    return None
+
+
+def member_of(node: Node, herd_node: HerdNode | None, entries: Mapping[str, Entry]) -> Member:
+    earlier, report = (herd_node.spec.profile, herd_node.status.profile) if herd_node else (None, None)
+    labels, turn = node.metadata.labels, turn_of(node)
+    names = tuple(
+        name
+        for name, one in entries.items()
+        if one.selector and all(key in labels and labels[key] == value for key, value in one.selector.items())
+    )
+    concerned = [entries[name] for name in (*names, earlier.name if earlier else "") if name in entries]
+    held = len(names) > 1 or any(one.frozen for one in concerned)
+    if held:
+        order = earlier
+    elif names or turn or (report.altered if report else earlier):
+        order = entries[names[0]].order if names else ProfileOrder()
+        order = replace(order, retry=order.retry + node.metadata.annotations.get(RETRY_ANNOTATION, "")[:64])
+    else:
+        order = None
+    if order:
+        order = replace(order, turn=turn.change if turn else "", drained=bool(turn and turn.stage == "Apply"))
+    return Member(node, names, order, held, turn, report, bool(report and report.order == digest(order)))
+
+
+def is_over(member: Member, stopped: Collection[str]) -> bool:
+    """Whether its turn ends. Once the agent may have begun, only the agent's word ends it."""
+    turn, report = member.turn, member.report
+    if not turn:
+        return False
+    if turn.stage != "Apply" and (member.held or member.profile != turn.profile or turn.profile in stopped):
+        return True
+    if not member.order:
+        return not (report and report.state == "Applying")
+    if not (report and member.answered) or report.state in ("Applying", "Unknown"):
+        return False
+    return report.change != turn.change or report.state not in ("Releasing", "Ready")
+
+
+def troubled(members: Iterable[Member]) -> set[str]:
+    """The profiles that some node has failed or refused. The empty name stands for no profile."""
+    return {one.profile for one in members if one.says("Failed", "Refused")}
+
+
+def next_turns(members: Collection[Member], stopped: Collection[str], most: int) -> list[tuple[Node, Turn]]:
+    """`most` counts over all profiles. A node that would have to wait for claims comes last."""
+    free = max(0, most - sum(bool(one.turn or one.says("Applying")) for one in members))
+    due = [
+        (
+            one.report.claims > 0,
+            one.node.name,
+            one.node,
+            Turn(FORMAT_VERSION, one.report.change, one.profile, "Release"),
+        )
+        for one in members
+        if one.report and one.says("Pending") and not (one.turn or one.held or one.profile in stopped)
+        if not any(taint.key in _AWAY for taint in one.node.spec.taints)
+    ]
+    return [(node, turn) for _, _, node, turn in sorted(due, key=lambda one: one[:2])[:free]]
+
+
+def must_leave(pod: Pod, turn: Turn, own_namespace: str) -> bool:
+    """A pod that came after the cordon tolerates it, and so would each of its successors."""
+    metadata = pod.metadata
+    return not (
+        any(owner.kind in ("DaemonSet", "Node") for owner in metadata.owner_references)
+        or (metadata.namespace == own_namespace and CHART_OBJECTS.partition("=")[0] in metadata.labels)
+        or metadata.creation_timestamp > turn.since
+    )

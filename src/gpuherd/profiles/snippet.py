@@ -1,0 +1,82 @@
+"""The kubelet settings that a profile may have. None of them names a path, a peer or a privilege."""
+
+from typing import Annotated, Any, Literal, NamedTuple, NotRequired, TypedDict
+
+from msgspec import Meta
+
+from gpuherd.model.codec import decode, from_plain, place_and_cause
+from gpuherd.model.errors import InputError
+from gpuherd.model.profile import SNIPPET_ANNOTATION
+from gpuherd.model.quantity import Quantity
+
+Settings = dict[str, Any]  # as in a KubeletConfiguration
+
+_MAX_BRACKETS = 500
+_Texts = dict[str, str]
+_Count = Annotated[int, Meta(ge=0, lt=2**31)]
+_Duration = Annotated[str, Meta(pattern=r"^(0|([0-9]{1,9}(\.[0-9]{1,9})?(ns|us|ms|s|m|h))+)\Z")]
+
+
+class _Reservation(TypedDict):
+    numaNode: NotRequired[_Count]
+    limits: dict[str, Quantity]
+
+
+class Key(NamedTuple):
+    shape: Any
+    flag: str = ""  # the kubelet's, which would override it
+
+
+ALLOWED = {
+    "apiVersion": Key(str),
+    "kind": Key(str),
+    "cpuManagerPolicy": Key(str, "cpu-manager-policy"),
+    "cpuManagerPolicyOptions": Key(_Texts, "cpu-manager-policy-options"),
+    "cpuManagerReconcilePeriod": Key(_Duration, "cpu-manager-reconcile-period"),
+    "reservedSystemCPUs": Key(str, "reserved-cpus"),
+    "topologyManagerPolicy": Key(str, "topology-manager-policy"),
+    "topologyManagerPolicyOptions": Key(_Texts, "topology-manager-policy-options"),
+    "topologyManagerScope": Key(Literal["container", "pod"], "topology-manager-scope"),
+    "memoryManagerPolicy": Key(Literal["None", "Static"], "memory-manager-policy"),
+    "reservedMemory": Key(list[_Reservation], "reserved-memory"),
+    "kubeReserved": Key(dict[str, Quantity], "kube-reserved"),
+    "systemReserved": Key(dict[str, Quantity], "system-reserved"),
+    "evictionHard": Key(_Texts, "eviction-hard"),
+    "evictionSoft": Key(_Texts, "eviction-soft"),
+    "evictionSoftGracePeriod": Key(dict[str, _Duration], "eviction-soft-grace-period"),
+    "evictionMinimumReclaim": Key(_Texts, "eviction-minimum-reclaim"),
+    "evictionMaxPodGracePeriod": Key(int, "eviction-max-pod-grace-period"),
+    "evictionPressureTransitionPeriod": Key(_Duration, "eviction-pressure-transition-period"),
+    "cpuCFSQuota": Key(bool, "cpu-cfs-quota"),
+    "cpuCFSQuotaPeriod": Key(_Duration, "cpu-cfs-quota-period"),
+    "maxPods": Key(_Count, "max-pods"),
+    "podsPerCore": Key(_Count, "pods-per-core"),
+    "imageGCHighThresholdPercent": Key(_Count, "image-gc-high-threshold"),
+    "imageGCLowThresholdPercent": Key(_Count, "image-gc-low-threshold"),
+    "serializeImagePulls": Key(bool, "serialize-image-pulls"),
+    "maxParallelImagePulls": Key(_Count),
+}
+
+
+def read_snippet(text: str) -> Settings:
+    """Raises InputError. Keys that are not allowed pass, since OpenShift takes them."""
+    place = f"annotation {SNIPPET_ANNOTATION}"
+    if text.count("{") + text.count("[") > _MAX_BRACKETS:
+        raise InputError(f"{place}: it has more than {_MAX_BRACKETS} objects and lists")
+    try:
+        written = decode(text if text.strip() else "{}", dict[str, Any])
+    except ValueError as error:
+        raise InputError(f"{place}: it is no JSON object: {error}") from None
+    snippet = {key: value for key, value in written.items() if value is not None}
+    for key in (key for key in snippet if key in ALLOWED):
+        try:
+            if key in ("kubeReserved", "systemReserved"):
+                from_plain(snippet[key], _Texts)  # the kubelet takes no number there
+            from_plain(snippet[key], ALLOWED[key].shape)
+        except ValueError as error:
+            raise InputError(f"{place}: {key}: {place_and_cause(error)}") from None
+    return snippet
+
+
+def forbidden_keys(snippet: Settings) -> list[str]:
+    return sorted(key[:64] for key in snippet if key not in ALLOWED)

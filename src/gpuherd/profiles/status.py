@@ -1,0 +1,92 @@
+"""A profile's status."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+
+from msgspec.structs import replace
+
+from gpuherd.model.meta import Condition, condition, stamped
+from gpuherd.model.profile import Lack, NodeProgress, ProfileStatus, Stop
+from gpuherd.model.words import counted, some
+from gpuherd.profiles.rollout import Entry, Member
+
+_MESSAGES = 100  # nodes that have theirs, so that a fleet fits in one object
+_LACKS = 32
+_NAMES = 5
+
+
+def stop_of(entry: Entry, members: Sequence[Member], earlier: ProfileStatus) -> Stop | None:
+    if earlier.stopped and earlier.stopped.revision == entry.revision:
+        return earlier.stopped
+    for one in members:
+        if one.report and one.says("Failed") and not one.held:
+            return Stop(entry.revision, f"node {one.node.name}: {one.report.message}")
+    return None
+
+
+def profile_status(
+    entry: Entry, members: Sequence[Member], drains: Mapping[str, str], earlier: ProfileStatus, now: datetime
+) -> ProfileStatus:
+    """`drains` says what each node that is being drained waits for."""
+    nodes = sorted(
+        (_progress(one, drains) for one in members), key=lambda one: (one.state == "Current", one.name)
+    )
+    stop = stop_of(entry, members, earlier)
+    lacking = defaultdict[str, list[str]](list)
+    for one in members:
+        for what in one.report.lacks if one.report else ():
+            lacking[what].append(one.node.name)
+    lacks = (Lack(what, len(names), tuple(sorted(names)[:_NAMES])) for what, names in sorted(lacking.items()))
+    return ProfileStatus(
+        conditions=stamped(_conditions(entry, nodes, stop), earlier.conditions, now),
+        nodes=(*nodes[:_MESSAGES], *(replace(one, message="") for one in nodes[_MESSAGES:])),
+        lacks=tuple(lacks)[:_LACKS],
+        stopped=stop,
+    )
+
+
+def _progress(member: Member, drains: Mapping[str, str]) -> NodeProgress:
+    name, turn, report = member.node.name, member.turn, member.report
+    if len(member.profiles) > 1:
+        return NodeProgress(name, "Refused", f"several profiles select it: {some(member.profiles)}")
+    if turn and turn.stage == "Drain":
+        return NodeProgress(name, "Draining", drains.get(name, ""))
+    if turn and turn.stage == "Apply" and not member.says("Applying"):
+        return NodeProgress(name, "Applying")
+    if member.held and not turn:
+        return NodeProgress(name, "Held", "it keeps its settings while a profile is paused or invalid")
+    if not (report and member.answered):
+        return NodeProgress(name, "Unknown", "waiting for its agent")
+    return NodeProgress(name, "Pending" if report.state == "Ready" else report.state, report.message)
+
+
+def _conditions(entry: Entry, nodes: Sequence[NodeProgress], stop: Stop | None) -> list[Condition]:
+    """As OpenShift's: it is degraded, or progressing, or else available and upgradeable."""
+    behind = [one for one in nodes if one.state != "Current"]
+    refusals = [f"node {one.name}: {one.message}" for one in behind if one.state == "Refused"]
+    true: tuple[str, ...] = ("Degraded",)
+    if entry.error:
+        reason, message = "ComponentCreationFailed", entry.error
+    elif stop:
+        reason, message = "RolledBack", f"{stop.message}; the roll-out has stopped"
+    elif refusals:
+        reason, message = (
+            "NodeRefused",
+            refusals[0] + f" (and {len(refusals) - 1} more)" * (len(refusals) > 1),
+        )
+    elif entry.paused:
+        true, reason, message = (), "Paused", "its nodes keep their settings"
+    elif behind:
+        true, reason = ("Progressing",), "DeploymentStarting"
+        message = f"it is applied to {len(nodes) - len(behind)} of {counted(len(nodes), 'node')}"
+    else:
+        true, reason, message = (
+            ("Available", "Upgradeable"),
+            "Applied",
+            f"it has {counted(len(nodes), 'node')}",
+        )
+    return [
+        condition(kind, kind in true, reason, message * (kind in true or not true))
+        for kind in ("Available", "Upgradeable", "Progressing", "Degraded")
+    ]

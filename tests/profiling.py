@@ -1,0 +1,27 @@
+"""Writing PerformanceProfiles briefly."""
+
+import json
+
+from gpuherd.model.codec import from_plain
+from gpuherd.model.profile import DRA_ANNOTATION, SNIPPET_ANNOTATION, PerformanceProfile
+from gpuherd.profiles.profile import order_of, read_profile
+
+ROLE = "node-role.kubernetes.io/tuned"
+SINGLE = {"numa": {"topologyPolicy": "single-numa-node"}}
+
+
+def profile(name="p", *, reserved="0", isolated="1", dra=None, snippet=None, notes=(), cpu=(), **spec):
+    annotations = dict(notes) | ({DRA_ANNOTATION: dra} if dra is not None else {})
+    if snippet is not None:
+        annotations[SNIPPET_ANNOTATION] = snippet if isinstance(snippet, str) else json.dumps(snippet)
+    lists = {"reserved": reserved, "isolated": isolated, **dict(cpu)}
+    return {
+        "apiVersion": "performance.openshift.io/v2",
+        "kind": "PerformanceProfile",
+        "metadata": {"name": name, "annotations": annotations},
+        "spec": {"cpu": lists, "nodeSelector": {ROLE: ""}} | spec,
+    }
+
+
+def read(written):
+    return read_profile(order_of(from_plain(written, PerformanceProfile)))
