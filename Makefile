@@ -3,10 +3,12 @@ PYTHON ?= $(shell for name in python3 python3.14 python3.13 python3.12 python3.1
 	$$name -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && echo $$name && break; done)
 # Cluster tests mostly wait, so this many run at a time. They start in the files' order: the longest is first.
 LABS ?= 3
+LEFT_OUT = alone or long
+unexport PYTHONDONTWRITEBYTECODE  # the tests start gpuherd hundreds of times
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: demo image test quick compare lint format generate bench bench-agent bench-extender bench-faults bench-labels bench-why lock
+.PHONY: demo image test test-all quick compare lint format generate bench bench-agent bench-extender bench-faults bench-labels bench-why lock
 
 demo: .venv/.runtime  ## run pods on simulated GPUs in a real cluster
 	@$(BIN)/gpuherd demo
@@ -14,9 +16,12 @@ demo: .venv/.runtime  ## run pods on simulated GPUs in a real cluster
 image: .venv/.runtime  ## build the Containerfile into dist/gpuherd.tar, with no engine; needs root
 	@$(BIN)/python scripts/build_image.py dist/gpuherd.tar
 
-test: lint  ## every check and test; those on kubelets need root
-	$(BIN)/pytest --numprocesses=$(LABS) --dist=loadgroup --no-loadscope-reorder -m 'not alone'
+test: lint  ## every check, and the tests but for the long ones; those on kubelets need root
+	$(BIN)/pytest --numprocesses=$(LABS) --dist=loadgroup --no-loadscope-reorder -m 'not ($(LEFT_OUT))'
 	$(BIN)/pytest -m alone
+
+test-all: LEFT_OUT = alone
+test-all: test  ## the long ones too
 
 quick: lint  ## the checks and tests that need no cluster
 	$(BIN)/pytest tests/unit $(ARGS)

@@ -7,21 +7,21 @@ import pytest
 from hypothesis import settings
 
 from gpuherd.lab.hardware import Machine
+from tests.helpers import shared_lab
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
 settings.load_profile("seeded")
+os.environ.setdefault("GOGC", "400")  # the tests are short of processor time, not of memory
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """Tests that share a lab run in one process."""
     for item in items:
-        named = {
-            *item.fixturenames,
-            *map(str, getattr(getattr(item, "callspec", None), "params", {}).values()),
-        }
-        shared = sorted(named & {"gated", "default_gates", "control_plane"})
-        item.add_marker(pytest.mark.xdist_group(shared[0] if shared else item.path.stem))
+        item.add_marker(pytest.mark.xdist_group(shared_lab(item) or item.path.stem))
+        parts = item.name.rstrip("]").replace("[", "-") + "-"
+        if any(f"-{word}-" in parts for mark in item.iter_markers("long_with") for word in mark.args):
+            item.add_marker(pytest.mark.long)
 
 
 @pytest.hookimpl(wrapper=True)

@@ -90,3 +90,10 @@ def card(number, **facts):
         "device_id": f"card{number}",
     }
     return GpuStatus(**usual | facts)
+
+
+def shared_lab(item):
+    """The name of the lab that a test shares with those of other files, if any."""
+    parameters = getattr(getattr(item, "callspec", None), "params", {}).values()
+    named = {*item.fixturenames, *map(str, parameters)}
+    return min(named & {"gated", "default_gates", "control_plane"}, default=None)

@@ -8,9 +8,11 @@ from gpuherd.kube.client import Client
 from gpuherd.kube.credentials import Credentials
 from gpuherd.lab.cards import DEFAULT_NODES, GIB, Mig, a100, flex_170, iris_xe, mi210
 from gpuherd.lab.lab import Lab, Plan, why_no_kubelets
+from gpuherd.lab.teardown import take_down
 from tests.cluster.relay import Relay
 from tests.cluster.slots import Team
 from tests.cluster.tenant import Tenant
+from tests.helpers import shared_lab
 
 NODES = {
     "intel": (iris_xe(), *(flex_170(f"0000:0{bus}:00.0") for bus in range(3, 7))),
@@ -20,6 +22,7 @@ NODES = {
     ),
     "amd": (*DEFAULT_NODES["amd"], replace(mi210("0000:a3:00.0"), partitions=2)),
 }
+_shared = {}
 
 
 def need_root():
@@ -33,9 +36,21 @@ def lab_fixture(name, **plan):
         if plan.get("kubelets", True):
             need_root()
         with Lab.temporary(tmp_path_factory.mktemp(name), Plan(scan_interval=1.0, **plan)) as lab:
+            _shared[name] = lab
             yield lab
 
     return fixture
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_teardown(item):
+    """An idle lab takes a fifth of a core, so a shared one goes after its last test."""
+    try:
+        return (yield)
+    finally:
+        name = shared_lab(item)
+        if name in _shared and item is [one for one in item.session.items if shared_lab(one) == name][-1]:
+            take_down(_shared.pop(name).dir)
 
 
 def module_lab(**plan):

@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import signal
 from dataclasses import replace
 
@@ -40,7 +41,7 @@ def four_slots_beside_other_cdi_files(lab):
         (folder / f"other-{number}.json").write_text(json.dumps(spec))
 
 
-def mixed_pods(team):
+def mixed_pods(team, count):
     """Together they ask for about twice what the nodes have."""
     rng = random.Random(4)
 
@@ -53,7 +54,7 @@ def mixed_pods(team):
         tiles = {"tiles": gpus} if resource == I915 and rng.random() < 0.3 else {}
         return asking(name, gpus, resource, **amounts, **tiles, **more)
 
-    for number in range(60):
+    for number in range(count):
         resource = rng.choice([I915, I915, "nvidia.com/gpu", "amd.com/gpu"])
         containers = [container(f"c{index}", resource) for index in range(rng.choice([1, 1, 2]))]
         init = [container("init", resource)] * (number % 5 == 0)
@@ -66,8 +67,8 @@ def mixed_pods(team):
         )
 
 
-def short_pods(team):
-    for number in range(200):
+def short_pods(team, count):
+    for number in range(count):
         yield team.make(f"short{number}", asking(millicores=300 + 100 * (number % 3)), on="small", seconds=0)
 
 
@@ -84,8 +85,11 @@ def finish(team, manifests, *faults):
         if done() >= count:
             return True
         # As Kubernetes has it, a kubelet rejects the pods that reach it while their plugin is away.
+        # One that is stopped also fails the container that it was just starting.
         for pod in team.get("pods", "--field-selector=status.phase=Failed")["items"] if faults else ():
-            assert pod["status"]["reason"].startswith(("UnexpectedAdmissionError", "OutOf")), pod["status"]
+            assert re.search(
+                "UnexpectedAdmissionError|OutOf|StartError|StatusUnknown", told := str(pod["status"])
+            ), told
             rejected.append(name := pod["metadata"]["name"])
             manifests[f"{name}x"] = manifests[name] | {
                 "metadata": manifests[name]["metadata"] | {"name": f"{name}x"}
@@ -106,10 +110,11 @@ def finish(team, manifests, *faults):
 
 
 @pytest.mark.timeout(900)
+@pytest.mark.long_with("200")
 @pytest.mark.parametrize(("pods", "count", "shares"), [(mixed_pods, 60, 10), (short_pods, 200, 2)])
 def test_each_container_sees_its_placement_and_no_gpu_is_overfull(lab, team, pods, count, shares):
     agents, controller = Audit(lab, "gpuherd-agent"), Audit(lab, "gpuherd-controller")
-    assert finish(team, pods(team)) == 0
+    assert finish(team, pods(team, count)) == 0
     assert len(team.check(CAPACITY | {"shares": shares})) >= count
     assert not team.get("events", "--field-selector=reason=FittedOnNode")["items"]
     assert [request for request in agents.requests() if request[1] == "pods"] == []
@@ -117,8 +122,10 @@ def test_each_container_sees_its_placement_and_no_gpu_is_overfull(lab, team, pod
 
 
 @pytest.mark.timeout(900)
+@pytest.mark.long_with("200")
 @pytest.mark.parametrize(
-    ("pods", "count", "shares", "name"), [(mixed_pods, 60, 10, "a"), (short_pods, 200, 2, "small")]
+    ("pods", "count", "shares", "name"),
+    [(mixed_pods, 60, 10, "a"), (short_pods, 24, 2, "small"), (short_pods, 200, 2, "small")],
 )
 def test_that_holds_while_everything_is_restarted(lab, team, pods, count, shares, name):
     node, first = lab.node(name), lab.process("controller")
@@ -137,7 +144,7 @@ def test_that_holds_while_everything_is_restarted(lab, team, pods, count, shares
             node.agent.start_again()
 
     try:
-        finish(team, pods(team), kill_the_leader, kill_the_agent, lambda: restart_kubelet(node))
+        finish(team, pods(team, count), kill_the_leader, kill_the_agent, lambda: restart_kubelet(node))
     finally:
         second.stop(signal.SIGTERM)
     assert len(team.check(CAPACITY | {"shares": shares})) >= count

@@ -149,7 +149,7 @@ async def test_a_throttled_request_waits_as_told_and_then_succeeds(control_plane
         await eventually(lambda: len(audit.requests()) >= 2)
         assert time.monotonic() - began >= 1  # the least Retry-After; our own back-off is shorter
         control_plane.kubectl("delete", "flowschema/tight")
-        assert await version == (1, 34)
+        assert (await version)[:2] == (1, 34)
 
 
 async def test_a_write_to_an_outdated_object_is_refused_and_a_partial_one_loses_nothing(

@@ -39,6 +39,7 @@ from tests.cluster.wards import (
 from tests.helpers import GPUHERD, run
 
 UNBOUNDED = {"maxPercent": 100, "gpusPerMinute": 1000}
+long_without_gate = pytest.mark.long_with("gate-off")
 gate_on = pytest.mark.parametrize("lab", ["gate-on"], indirect=True)
 
 
@@ -108,7 +109,7 @@ def test_only_the_sick_gpus_pods_move_and_the_gpu_comes_back(lab, pods):
         assert any(kinds[node] in text for text in node_events(lab, node, "GpuFault").values())
         listed = listed_gpus(lab)[node, gpu]
         assert (listed["health"], listed["fault"]["kind"], listed["maxShares"]) == ("Faulty", kinds[node], 0)
-    assert f"was evicted by gpuherd: {gpu} has the fault" in pods.why(pod)["verdict"].replace(f"{node}/", "")
+    assert f"was evicted by gpuherd: its GPU {gpu} has the fault" in pods.why(pod)["verdict"]
     (gpu,) = (gpu for node, gpu in sick.values() if node == "dra")
     if lab.config.gates:
         assert slice_taints(lab, gpu)[FAULT, "NoSchedule"]["value"] == "remap-pending"
@@ -230,6 +231,7 @@ def test_a_toleration_that_lets_a_pod_in_causes_no_loop(lab, pods, tolerations):
     assert len(pods.evicted()) <= 2  # the second, if it came within the fault's own second
 
 
+@long_without_gate
 async def test_a_budget_blocks_then_releases_and_a_replacement_of_the_same_name_survives(lab, pods):
     pods.each("kept")
     pods.each("replaced")
@@ -257,6 +259,7 @@ async def test_a_budget_blocks_then_releases_and_a_replacement_of_the_same_name_
     assert pods.running() == successors
 
 
+@long_without_gate
 def test_a_gpu_that_flaps_20_times_is_quarantined_once(lab, pods):
     set_pools(lab, faultQuietSeconds=60)
     pods.each("unlucky")
@@ -283,6 +286,7 @@ def test_a_gpu_that_flaps_20_times_is_quarantined_once(lab, pods):
     assert pods.evicted() == sorted(places)
 
 
+@long_without_gate
 def test_a_fault_on_30_percent_opens_the_breaker_which_holds_across_a_restart(lab, pods):
     def breaker():
         return json.loads(herd(lab, "breaker", "status", "-o", "json").stdout)["evict"]
@@ -316,6 +320,7 @@ def test_a_fault_on_30_percent_opens_the_breaker_which_holds_across_a_restart(la
     assert list(pods.running()) == [spared]
 
 
+@long_without_gate
 def test_a_silent_agent_evicts_nothing(lab, pods):
     pods.each("quiet")
     places = pods.settle(3)
@@ -336,6 +341,7 @@ def test_a_silent_agent_evicts_nothing(lab, pods):
     pods.wait_evicted(*places)
 
 
+@long_without_gate
 def test_report_says_what_evict_would_do_and_taint_evicts_nothing(lab, pods):
     set_pools(lab, onFault="Report")
     pods.each("watched")
@@ -437,6 +443,7 @@ def test_a_slip_in_the_annotation_keeps_the_pod_and_says_so(lab, pods):
     pods.wait_evicted("slip-plain")
 
 
+@long_without_gate
 def test_a_fault_outlasts_the_agent_its_state_and_a_reboot_but_not_the_card(lab, pods):
     set_pools(lab, "dra", onFault="Taint")
     node, (gpu, other, *_) = lab.node("dra"), names_of("dra")

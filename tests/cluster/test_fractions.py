@@ -55,6 +55,10 @@ def label(lab):
 
 
 def test_the_node_has_its_labels_and_amounts_and_gets_them_back(lab):
+    wait_until(  # the features come later than the GPUs
+        "all labels",
+        lambda: all("gpuherd.io/gpu.count" in one["metadata"]["labels"] for one in lab.get("nodes")["items"]),
+    )
     labels = lab.get("node/tiled")["metadata"]["labels"]
     assert (labels["gpu.intel.com/gpu-numbers"], labels["gpu.intel.com/numa-gpu-map"]) == (
         "0.1.2.3.4",

@@ -190,6 +190,7 @@ def test_an_older_kustomize_keeps_the_policy_bound(tmp_path):
     assert "policyName: team-gpuherd-agent" in rendered
 
 
+@pytest.mark.long
 def test_a_binding_to_the_wrong_namespace_leaves_no_pod_looking_healthy(lab):
     helm(lab, "default", controller={"replicas": 0}, agent={"nodeSelector": {"no": "node"}})
     lab.helm("uninstall", "herd", "-n", "default")
@@ -210,6 +211,7 @@ def test_a_binding_to_the_wrong_namespace_leaves_no_pod_looking_healthy(lab):
     wait_healthy(lab)
 
 
+@pytest.mark.long
 def test_observing_offers_nothing_and_removal_keeps_what_is_others(lab):
     theirs = {
         "apiVersion": "resource.k8s.io/v1",

@@ -62,6 +62,7 @@ def delete_sockets(_, node):
     wait_logged(node.agent, "registered with the kubelet", since)
 
 
+@pytest.mark.long_with("default_gates")
 @pytest.mark.parametrize(
     "upset",
     [restart_kubelet, kill_agent, damage_state, lose_state_and_cdi_files, empty_cdi_folder, delete_sockets],
@@ -85,6 +86,7 @@ def test_pods_come_through(lab, tenant, upset):
     assert tenant.sees("old") == nodes_of(node, OLD)
 
 
+@pytest.mark.long_with("gated-amd", "default_gates-intel", "default_gates-nvidia")
 @pytest.mark.parametrize("vendor", NODES)
 def test_after_a_reboot_a_pod_has_the_same_gpu_under_its_new_number(lab, tenant, vendor):
     node, cards = lab.node(vendor), NODES[vendor]
@@ -116,7 +118,10 @@ def test_a_gpu_appears_and_vanishes(lab, tenant):
     assert tenant.sees("guest") == nodes_of(node, extra.address)
 
     node.machine.unplug([extra])
-    assert name in wait_condition(lab, "gpupool/default", "Degraded", "True")["message"]
+    # A scan may catch the card half way out.
+    wait_until(
+        "its name", lambda: name in wait_condition(lab, "gpupool/default", "Degraded", "True")["message"]
+    )
     assert offered(lab, "intel") == usual
     lost = listed_gpus(lab)["intel", name]
     assert (lost["health"], lost["pods"]) == ("Lost", [f"{tenant.namespace}/guest"])

@@ -18,7 +18,7 @@ class RuntimeCheck:
     def __init__(self, root: Path, socket: str | None, cdi_dir: Path, on_change: Callable[[], None]) -> None:
         self.problem = ""
         self.doubt = ""  # set until a runtime has answered
-        self._files = HostFiles(root)
+        self._root = root
         self._sockets = (socket,) if socket else USUAL_SOCKETS
         self._cdi_dir = str(cdi_dir)
         self._on_change = on_change
@@ -26,7 +26,7 @@ class RuntimeCheck:
 
     async def refresh(self) -> None:
         present = {}
-        for path in map(self._files.local, self._sockets):
+        for path in map(HostFiles(self._root).local, self._sockets):
             with suppress(OSError):
                 present[path] = path.stat().st_ctime_ns
         if present == self._answered:

@@ -19,10 +19,16 @@ class HostFiles:
     def __init__(self, root: Path) -> None:
         self.root = root.resolve()
         self.problems: list[str] = []
+        self._folders: dict[str, str] = {}  # resolved
 
     def resolve(self, path: str) -> str:
         """Follow symbolic links as the node would: an absolute one starts again at the node's root."""
-        resolved = "/"
+        folder, _, name = path.rpartition("/")
+        if folder not in self._folders:
+            self._folders[folder] = self._follow("/", folder)
+        return self._follow(self._folders[folder], name)
+
+    def _follow(self, resolved: str, path: str) -> str:
         pending = path.split("/")[::-1]
         links = 0
         while pending and links <= _MAX_LINKS:

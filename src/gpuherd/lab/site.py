@@ -1,6 +1,7 @@
 """A lab's folder, and running things in it."""
 
 import json
+import os
 import subprocess
 import sys
 from collections.abc import Callable, Iterable
@@ -67,6 +68,7 @@ class Site:
         self.gates_flag = "--feature-gates=" + ",".join(f"{gate}=true" for gate in self.config.gates)
         # Not the caller's environment: its proxies and its kubeconfig are no business of the lab's.
         self.env = {"PATH": self.tools.path, "HOME": str(folder), "LANG": "C.UTF-8"}
+        self.env |= {name: os.environ[name] for name in ("GOGC",) if name in os.environ}
 
     @cached_property
     def authority(self) -> Authority:
@@ -127,6 +129,9 @@ class Site:
         return self.run(["helm", f"--kubeconfig={self.kubeconfig}", *arguments], stdin)
 
     def apply(self, *objects: dict[str, Any]) -> None:
+        with suppress(HerdError):  # as in `get`
+            if all(map(self._reader.apply, objects)):
+                return
         listed = json.dumps({"apiVersion": "v1", "kind": "List", "items": objects})
         self.kubectl("apply", "--server-side", "--force-conflicts", "--filename=-", stdin=listed)
 
