@@ -1,6 +1,7 @@
 """The cache, against a real API server."""
 
 import asyncio
+import json
 from contextlib import asynccontextmanager
 
 import pytest
@@ -10,6 +11,7 @@ from gpuherd.kube.client import Selection
 from gpuherd.kube.informer import Informer
 from gpuherd.model.codec import Record, encode
 from gpuherd.model.core import Lease, LeaseSpec
+from gpuherd.model.dra import ResourceClaim
 from gpuherd.model.meta import ApiObject, ObjectMeta
 from tests.cluster.relay import eventually
 from tests.cluster.views import expire_history
@@ -178,3 +180,19 @@ async def test_a_404_does_not_empty_a_kind_that_has_been_served(
         assert names(informer) == "a"
         await create(client, namespace, "b")
         await eventually(lambda: names(informer) == "ab")
+
+
+async def test_a_tenants_deeply_nested_object_stops_no_watch(control_plane, client, namespace):
+    config = [{"opaque": {"driver": "example.com", "parameters": {"a": "NESTED"}}}]
+    claim = {"apiVersion": "resource.k8s.io/v1", "kind": "ResourceClaim", "metadata": {"name": "deep"}}
+    text = json.dumps(claim | {"spec": {"devices": {"config": config}}})
+    path = f"/apis/resource.k8s.io/v1/namespaces/{namespace}/resourceclaims"
+    nested = text.replace('"NESTED"', "[" * 3000 + "]" * 3000)
+    control_plane.kubectl("create", f"--raw={path}", "--filename=-", stdin=nested)
+    assert [one.name for one in await client.list(Selection(ResourceClaim, namespace))] == ["deep"]
+    informer = Informer(client, Selection(ResourceClaim, namespace), lambda _: None)
+    async with asyncio.TaskGroup() as tasks:
+        running = tasks.create_task(informer.run())
+        await informer.synced.wait()
+        running.cancel()
+    assert list(informer.items) == [f"{namespace}/deep"]

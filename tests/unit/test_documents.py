@@ -1,5 +1,6 @@
 import pytest
 
+from gpuherd.model.codec import decode_stored
 from gpuherd.support.documents import MAX_BYTES, parse_documents
 
 
@@ -41,3 +42,9 @@ def alias_bomb():
 def test_refusals_name_the_cause(content, cause):
     with pytest.raises(ValueError, match=cause):
         parse_documents(content)
+
+
+def test_only_what_is_nested_too_deep_is_dropped_from_a_stored_object():
+    text = '{"a": "]]\\\\\\"[{", "deep": ' + '[{"b":' * 2000 + "1" + "}]" * 2000 + ', "z": [1]}'
+    found = decode_stored(text.encode(), dict)
+    assert (found["a"], found["z"], str(found["deep"]).count("[")) == (']]\\"[{', [1], 49)

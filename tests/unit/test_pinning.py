@@ -83,3 +83,18 @@ async def test_a_long_message_is_cut_up_and_another_connections_may_come_between
 async def test_another_protocol_is_refused(sent):
     with pytest.raises(HerdError):
         await anext(received(sent))
+
+
+def test_a_container_that_only_borrowed_a_claims_cpus_loses_them_with_the_claim(pinning):
+    pinning.create(Container("borrower", CLAIMED), 0)
+    pinning.started("borrower")
+    pinning.release("claim", CLAIMED)
+    assert pinning.create(Container("next", CLAIMED), 1) == {"borrower": REST, "next": CLAIMED}
+
+
+def test_a_move_that_may_have_been_lost_may_also_have_landed(pinning):
+    pinning.create(Container("own", CLAIMED), 0)
+    pinning.create(Container("starting", NONE), 0)
+    assert pinning.stop("own")["starting"] == ALL
+    pinning.started("starting")
+    assert pinning.create(Container("again", CLAIMED), 1)["starting"] == REST

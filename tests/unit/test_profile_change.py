@@ -53,7 +53,9 @@ def test_only_checkpoints_that_the_change_outdates_are_removed(old, new, removed
     ("own", "written", "words"),
     [
         ({}, {"isolated": "1-9"}, "its CPUs are 0-7, without the isolated 8-9"),
-        ({}, {"snippet": {"kubeReserved": {"memory": "8Gi"}}}, "leaves pods no memory"),
+        ({}, {"snippet": {"kubeReserved": {"memory": "8Gi"}}}, "leaves pods less than 1Gi"),
+        ({}, {"snippet": {"maxPods": 1}}, "room for only 1 pod"),
+        ({}, {"snippet": {"podsPerCore": 1}}, "room for only 8 pods"),
         ({}, {"snippet": {"memoryManagerPolicy": "Static"}}, "reservedMemory has 0 of memory"),
         (
             {},
@@ -159,6 +161,7 @@ def test_an_unconfirmed_change_is_undone(tmp_path, old, command, words):
     assert (helper.files.outcome, helper.left) == ("undone", {"99.conf": old} if old else {})
     assert helper.starts.read_text().split()[-1] == (old or "none")
     assert words in helper.files.reason
+    assert not any(path.exists() for path in helper.checkpoints)  # either may be why the kubelet failed
 
 
 @pytest.mark.parametrize("step", ["run", "boot"])
@@ -173,9 +176,9 @@ def test_a_helper_that_was_killed_is_finished_by_the_next(tmp_path, step):
     assert not helper.checkpoints[0].exists()
 
 
-@pytest.mark.parametrize(("policy", "kept"), [("Static", False), ("None", True)])
-def test_the_static_memory_policys_checkpoint_goes_at_boot(tmp_path, policy, kept):
-    helper = Helper(tmp_path, old=f'{{\n  "memoryManagerPolicy": "{policy}"\n}}')
+@pytest.mark.parametrize("old", ["old", ""])
+def test_checkpoints_go_at_boot_while_the_node_has_the_file(tmp_path, old):
+    helper = Helper(tmp_path, old)
     helper.files.clear()
     helper.start("boot").wait()
-    assert [path.exists() for path in helper.checkpoints] == [True, kept]
+    assert [path.exists() for path in helper.checkpoints] == [not old] * 2

@@ -84,6 +84,11 @@ def test_the_snippet_wins_key_by_key_but_not_over_the_profile():
     assert [found[key] for key in keys] == ["static", "0", "Static", {"full-pcpus-only": "false"}, 42]
 
 
+def test_openshifts_own_status_is_read():
+    healthy = {"conditions": [{"type": "Available", "status": "True"}], "tuned": "a/b"}
+    assert read(profile(reserved=0) | {"status": healthy}).reserved == {0}
+
+
 def test_shared_cpus_are_reserved_only_when_mixed():
     assert config(**MIXED)["reservedSystemCPUs"] == "0,4-5"
     assert config(cpu=MIXED["cpu"])["reservedSystemCPUs"] == "0"
@@ -151,7 +156,11 @@ def test_kernel_arguments():
         ({"hardwareTuning": {"isolatedCpuFreq": 1}}, "reservedCpuFreq"),
         ({"net": {"devices": [{"deviceID": "0x1"}]}}, "needs a vendorID"),
         ({"snippet": "maxPods: 3"}, "no JSON object"),
-        ({"snippet": '{"a":' * 3000}, "more than 500"),
+        ({"snippet": '{"a":' * 3000}, "more than 100"),
+        ({"snippet": {"systemReserved": {"memory": "-2Gi"}}}, "systemReserved.*below zero"),
+        ({"snippet": {"evictionHard": {"memory.available": "lots"}}}, "evictionHard.*not a quantity"),
+        ({"snippet": {"evictionHard": {"nodefs.available": "101%"}}}, "evictionHard.*percentage"),
+        ({"snippet": {"evictionSoft": {"memory.available": "1Gi"}}}, "needs an evictionSoftGracePeriod"),
         ({"snippet": {"kubeReserved": {"memory": "lots"}}}, "kubeReserved.*no.* quantity"),
         ({"snippet": {"evictionHard": {"memory.available": "5%"}}, **SINGLE}, "or give reservedMemory"),
         ({"additionalKernelArgs": ["x" * 40_000]}, "larger than 32 KiB"),

@@ -27,7 +27,8 @@ USUAL = entries(profile())
 def member(name, state, stage=None, profiles=USUAL, earlier=USUAL["p"].order, stale=False, **said):
     notes = {TURN_ANNOTATION: encode(Turn(1, "c", "p", stage)).decode()} if stage else {}
     node = Node(ObjectMeta(name, labels={ROLE: ""}, annotations=notes))
-    report = ProfileReport("another", state, **{"change": "c"} | said)
+    about = digest(earlier if profiles else ProfileOrder())
+    report = ProfileReport("another", about, state, **{"change": "c"} | said)
     herd_node = HerdNode(ObjectMeta(name), HerdNodeSpec(profile=earlier), HerdNodeStatus(profile=report))
     if not stale:
         report = replace(report, order=digest(member_of(node, herd_node, profiles).order))
@@ -55,6 +56,12 @@ def test_a_failure_stops_the_others_even_once_its_node_is_deleted():
     assert [one.type for one in later.conditions if one.status == "True"] == ["Degraded"]
     again = entries(profile(notes={RETRY_ANNOTATION: "1"}))["p"]
     assert not profile_status(again, [other], {}, later, NOW).stopped
+
+
+def test_a_failure_still_counts_once_its_turn_has_ended():
+    assert turns(member("a", "Failed", stale=True), member("b", "Pending")) == []
+    going_back = {"profiles": {}, "altered": True}
+    assert turns(member("a", "Failed", stale=True, **going_back), member("b", "Pending", **going_back)) == []
 
 
 def test_a_paused_invalid_or_disputed_profile_changes_no_order():

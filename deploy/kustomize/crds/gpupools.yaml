@@ -260,7 +260,6 @@ spec:
                   required:
                   - type
                   - status
-                  - reason
                 x-kubernetes-list-type: map
                 x-kubernetes-list-map-keys:
                 - type

@@ -583,6 +583,9 @@ spec:
                   order:
                     description: A digest of the order that this answers.
                     type: string
+                  about:
+                    description: The same, whatever its turn.
+                    type: string
                   state:
                     type: string
                     enum:
@@ -616,6 +619,7 @@ spec:
                       type: string
                 required:
                 - order
+                - about
                 - state
               conditions:
                 type: array
@@ -640,7 +644,6 @@ spec:
                   required:
                   - type
                   - status
-                  - reason
                 x-kubernetes-list-type: map
                 x-kubernetes-list-map-keys:
                 - type

@@ -53,7 +53,7 @@ class CpuClaims:
         return self._state.current.cpu_claims
 
     def of_container(self, namespace: str, env: Iterable[str]) -> CpuSet:
-        """A pod can write such a variable itself, but gains only what it could have by naming the claim."""
+        """A pod can write such a variable itself, but then shares only its own namespace's claim."""
         named = (
             (int(found[1]), self.prepared.get(found[2])) for found in map(_VARIABLE.fullmatch, env) if found
         )
@@ -147,8 +147,8 @@ class CpuClaims:
             self._files.remove(claim.uid)
         except OSError as error:
             raise HerdError(f"cannot remove the CDI spec of claim {claim}: {error}") from error
-        self._pinning.release(claim.uid)
         if claim.uid in self.prepared:
+            self._pinning.release(claim.uid, frozenset(self.prepared[claim.uid].cpus))
             self._state.update(
                 cpu_claims={uid: one for uid, one in self.prepared.items() if uid != claim.uid}
             )

@@ -20,7 +20,7 @@ from gpuherd.model.api import HerdNode
 from gpuherd.model.cpus import format_cpus, parse_cpus
 from gpuherd.model.errors import HerdError, InputError
 from gpuherd.model.machine import Machine
-from gpuherd.model.rollout import ProfileOrder, ProfileReport, State, digest
+from gpuherd.model.rollout import ProfileOrder, ProfileReport, State, digest, gist
 from gpuherd.model.words import counted, some
 from gpuherd.profiles.change import differences, merged, mistakes, outdated_checkpoints, overrides
 from gpuherd.profiles.kernel import check_processor, lacks
@@ -112,8 +112,11 @@ class NodeProfile:
 
     def _tell(self, order: ProfileOrder | None, finding: _Finding) -> None:
         offered, before = self.cpus.offered, self.report
+        if finding.state == "Unknown" and before and (before.state, before.about) == ("Failed", gist(order)):
+            finding = _Finding(before.state, before.message, before.change)  # or the roll-out would go on
         report = ProfileReport(
             digest(order),
+            gist(order),
             finding.state,
             finding.message[:_MAX_TEXT],
             finding.change,

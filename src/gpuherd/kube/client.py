@@ -11,7 +11,7 @@ import msgspec
 from gpuherd.kube.credentials import Credentials
 from gpuherd.kube.errors import ApiError, KubeError, Status
 from gpuherd.kube.transport import Transport
-from gpuherd.model.codec import Record, decode, encode, to_plain
+from gpuherd.model.codec import Record, decode_stored, encode, to_plain
 from gpuherd.model.core import Pod
 from gpuherd.model.meta import ApiObject
 from gpuherd.model.versions import KubeVersion
@@ -254,6 +254,6 @@ def _path_of(seen: ApiObject) -> str:
 
 def _parse(data: bytes | msgspec.Raw, shape: type[T]) -> T:
     try:
-        return decode(data, shape)
+        return decode_stored(data, shape)
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise KubeError(f"the API server's answer is not a {shape.__name__}: {error}") from error

@@ -13,7 +13,7 @@ import msgspec
 
 from gpuherd.kube.client import PAGE_SIZE, Client, K, Selection, WatchEvent
 from gpuherd.kube.errors import ApiError, KubeError, UnreachableError
-from gpuherd.model.codec import Record, decode
+from gpuherd.model.codec import Record, decode_stored, shallow
 from gpuherd.model.meta import ApiObject
 from gpuherd.support.backoff import Backoff
 from gpuherd.support.tasks import wait_for_event
@@ -181,7 +181,7 @@ class Informer(Generic[K]):
     def _collect(self, event: WatchEvent, listing: dict[str, K]) -> bool:
         """Gather a streamed list, and say whether it is complete."""
         if event.type == "BOOKMARK":
-            mark = decode(event.object, _Bookmark).metadata
+            mark = decode_stored(event.object, _Bookmark).metadata
             if "k8s.io/initial-events-end" in mark.annotations:
                 self.served = True
                 self._replace(listing, mark.resource_version)
@@ -191,14 +191,14 @@ class Informer(Generic[K]):
         return False
 
     def _apply(self, event: WatchEvent) -> None:
-        self._version = decode(event.object, _Bookmark).metadata.resource_version
+        self._version = decode_stored(event.object, _Bookmark).metadata.resource_version
         self._back_in_touch()
         if event.type == "BOOKMARK":
             return
         if event.type != "DELETED" and (found := self._read(event.object)):
             self._store(found)
         elif self.items:  # it is gone, or there is no longer anything to keep of it
-            key = decode(event.object, ApiObject).key
+            key = decode_stored(event.object, ApiObject).key
             if key in self.items and int(self.items[key].metadata.resource_version) <= int(self._version):
                 self._on_change(self.items.pop(key))
 
@@ -227,8 +227,9 @@ class Informer(Generic[K]):
     def _read(self, raw: msgspec.Raw) -> K | None:
         """An object that we cannot understand keeps its last readable form; it must not look deleted."""
         try:
-            return self._trim(decode(raw, self._selection.kind))
+            kind = self._selection.kind
+            return self._trim(decode_stored(shallow(raw) if kind.free_form else raw, kind))
         except msgspec.ValidationError as error:
-            key = decode(raw, ApiObject).key
+            key = decode_stored(raw, ApiObject).key
             log.error("%s %s cannot be read: %s", self._selection.kind.kind, key, error)
             return self.items.get(key)

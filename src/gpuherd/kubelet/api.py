@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import aiohttp
 import msgspec
 
-from gpuherd.model.codec import Record, decode
+from gpuherd.model.codec import Record, decode_stored
 from gpuherd.model.core import Pod
 from gpuherd.model.errors import HerdError
 from gpuherd.support.tls import certificates_in, fingerprint
@@ -75,7 +75,7 @@ class KubeletApi:
                         if response.status != HTTPStatus.OK:
                             refusal = _REFUSALS.get(response.status, f"it answered {response.status}")
                             raise HerdError(refusal.format(path=path))
-                        return decode(await response.read(), shape)
+                        return decode_stored(await response.read(), shape)
                 except (aiohttp.ServerFingerprintMismatch, aiohttp.ClientConnectorCertificateError):
                     continue
                 except (aiohttp.ClientError, OSError, msgspec.DecodeError) as error:

@@ -28,8 +28,11 @@ put() {
     fi && sync "$(dirname "$drop_in")"
 }
 
+# On the way back, any may be what stopped the kubelet.
 remove_checkpoints() {
-    for name in $(cat "$change/checkpoints"); do rm -f "$kubelet_dir/$name"; done
+    names="cpu_manager_state memory_manager_state"
+    [ "$1" != new ] || names=$(cat "$change/checkpoints")
+    for name in $names; do rm -f "$kubelet_dir/$name"; done
 }
 
 restart() {
@@ -39,14 +42,14 @@ restart() {
 switch_to() {
     if [ -z "$restart_command" ]; then
         systemctl stop "$unit"
-        put "$1" && remove_checkpoints
+        put "$1" && remove_checkpoints "$1"
         systemctl reset-failed "$unit"
         systemctl start --no-block "$unit"
     else
         put "$1" || return
         # A failing kubelet may write a checkpoint at any time. After a restart, none has its settings.
         [ "$1" = new ] || restart
-        remove_checkpoints
+        remove_checkpoints "$1"
         restart
     fi
 }
@@ -111,14 +114,12 @@ boot() {
         if [ "$(verdict)" = keep ]; then
             finish kept
         else
-            put old && remove_checkpoints
+            put old && remove_checkpoints old
             finish undone
         fi
     fi
-    # A NUMA node's memory can differ from one boot to the next, and this policy then stops the kubelet.
-    if grep -qs '"memoryManagerPolicy": "Static"' "$drop_in"; then
-        rm -f "$kubelet_dir/memory_manager_state"
-    fi
+    # The online CPUs and a NUMA node's memory can differ from one boot to the next, which stops the kubelet.
+    [ ! -e "$drop_in" ] || remove_checkpoints all
 }
 
 launch() {
@@ -127,7 +128,8 @@ launch() {
             echo "systemd has no unit $unit; set the chart's performanceProfiles.kubeletUnit or restartCommand"
             exit 1
         fi
-        exec systemd-run --quiet --collect --description="gpuherd changes the kubelet's settings" /bin/sh "$0" run
+        exec systemd-run --quiet --collect --property=Restart=on-abnormal \
+            --description="gpuherd changes the kubelet's settings" /bin/sh "$0" run
     fi
     # The runtime kills all that is left in a container's cgroup.
     if [ -e /sys/fs/cgroup/cgroup.procs ]; then

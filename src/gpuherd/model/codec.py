@@ -1,5 +1,6 @@
 """JSON in and out, for every struct in the model."""
 
+import re
 from functools import cache, lru_cache
 from typing import Any, TypeVar
 
@@ -8,6 +9,9 @@ import msgspec
 from gpuherd.model.quantity import Quantity
 
 T = TypeVar("T")
+
+_KEPT_DEPTH = 100
+_TOKEN = re.compile(rb'"(?:[^"\\]++|\\.)*+"|[][{}]')
 
 
 class Record(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, rename="camel", gc=False):
@@ -21,6 +25,29 @@ def encode(value: object) -> bytes:
 def decode(data: bytes | str | msgspec.Raw, shape: type[T]) -> T:
     value: T = _decoder(shape).decode(data)  # type: ignore[arg-type]  # classes are hashable
     return value
+
+
+def decode_stored(data: bytes | msgspec.Raw, shape: type[T]) -> T:
+    """For what others have stored. The API server lets any tenant nest deeper than Python can follow."""
+    try:
+        return decode(data, shape)
+    except RecursionError:
+        return decode(shallow(data), shape)
+
+
+def shallow(data: bytes | msgspec.Raw) -> bytes:
+    """The same JSON, with null for whatever is nested too deep."""
+    text, parts, start, depth = bytes(data), [], 0, 0
+    for token in _TOKEN.finditer(text):
+        if token[0] in b"[{":
+            depth += 1
+            if depth == _KEPT_DEPTH:
+                parts += [text[start : token.start()], b"null"]
+                start = len(text)
+        elif token[0] in b"]}":
+            start = token.end() if depth == _KEPT_DEPTH else start
+            depth -= 1
+    return b"".join([*parts, text[start:]])
 
 
 def from_plain(data: object, shape: type[T]) -> T:

@@ -24,8 +24,8 @@ class Cpu(NamedTuple):
 
 def parse_cpus(text: str) -> CpuSet:
     """Raises ValueError."""
-    cpus: set[int] = set()
-    for part in set(text.split(",")) if text.strip() else ():
+    bits = 0
+    for part in text.split(",") if text.strip() else ():
         if not (found := re.fullmatch(r"\s*([0-9]{1,9})(?:-([0-9]{1,9}))?\s*", part)):
             raise ValueError(f"{text[:64]!r} is not a list of CPUs such as 0-3,8")
         first, last = int(found[1]), int(found[2] or found[1])
@@ -33,8 +33,8 @@ def parse_cpus(text: str) -> CpuSet:
             raise ValueError(f"the range {first}-{last} runs backwards")
         if last >= MAX_CPUS:
             raise ValueError(f"no machine has a CPU {last}")
-        cpus.update(range(first, last + 1))
-    return frozenset(cpus)
+        bits |= (2 << last) - (1 << first)
+    return frozenset(cpu for cpu, bit in enumerate(reversed(f"{bits:b}")) if bit == "1")
 
 
 def format_cpus(cpus: Iterable[int]) -> str:

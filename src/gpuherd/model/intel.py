@@ -18,6 +18,7 @@ class GpuDevicePlugin(ApiObject, frozen=True):
     api_version = "deviceplugin.intel.com/v1"
     kind = "GpuDevicePlugin"
     plural = "gpudeviceplugins"
+    free_form = True
 
     # Untyped, since fields come and go with Intel's releases, and each one that is not used is reported.
     spec: dict[str, Any] = field(default_factory=dict)

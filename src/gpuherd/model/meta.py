@@ -42,6 +42,7 @@ class ApiObject(Record, frozen=True):
     api_version: ClassVar[str]
     kind: ClassVar[str]
     plural: ClassVar[str]
+    free_form: ClassVar[bool] = False  # it keeps fields of any shape
 
     metadata: ObjectMeta
 
@@ -61,7 +62,7 @@ class ApiObject(Record, frozen=True):
 class Condition(Record, frozen=True):
     type: str
     status: Literal["True", "False", "Unknown"]
-    reason: str
+    reason: str = ""
     message: str = ""
     last_transition_time: Timestamp | None = None
 

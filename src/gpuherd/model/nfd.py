@@ -57,6 +57,7 @@ class NodeFeatureRule(ApiObject, frozen=True):
     api_version = API_VERSION
     kind = "NodeFeatureRule"
     plural = "nodefeaturerules"
+    free_form = True
 
     spec: RuleSpec
 
@@ -77,6 +78,7 @@ class NodeFeatureGroup(ApiObject, frozen=True):
     api_version = API_VERSION
     kind = "NodeFeatureGroup"
     plural = "nodefeaturegroups"
+    free_form = True
 
     spec: GroupSpec
     status: GroupStatus = GroupStatus()

@@ -117,6 +117,7 @@ class PerformanceProfile(ApiObject, frozen=True):
     api_version = "performance.openshift.io/v2"
     kind = "PerformanceProfile"
     plural = "performanceprofiles"
+    free_form = True
 
     spec: dict[str, Any] = field(default_factory=dict)
     status: ProfileStatus = ProfileStatus()

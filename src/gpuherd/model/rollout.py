@@ -27,6 +27,7 @@ class ProfileOrder(Record, frozen=True):
 
 class ProfileReport(Record, frozen=True):
     order: Annotated[str, Meta(description="A digest of the order that this answers.")]
+    about: Annotated[str, Meta(description="The same, whatever its turn.")]
     state: State
     message: str = ""
     change: Annotated[str, Meta(description="A digest of the change that is due, if one is.")] = ""
@@ -45,6 +46,10 @@ class Turn(Record, frozen=True):
     stage: Literal["Release", "Drain", "Apply"]
     cordoned: bool = False  # by gpuherd
     since: str = ""  # later pods are not drained
+
+
+def gist(order: ProfileOrder | None) -> str:
+    return digest(order and msgspec.structs.replace(order, turn="", drained=False))
 
 
 def digest(*values: object) -> str:

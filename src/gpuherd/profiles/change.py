@@ -9,6 +9,7 @@ from typing import Any
 from gpuherd.model.cpus import CpuSet, format_cpus, parse_cpus
 from gpuherd.model.machine import Machine
 from gpuherd.model.quantity import Quantity
+from gpuherd.model.words import counted
 from gpuherd.profiles.kubelet import HEADER, MANAGERS_OFF, reserved_total
 from gpuherd.profiles.snippet import ALLOWED, Settings
 
@@ -21,6 +22,8 @@ _FLAGS = {key: one.flag for key, one in ALLOWED.items()} | {
     "kubeReservedCgroup": "kube-reserved-cgroup",
     "systemReservedCgroup": "system-reserved-cgroup",
 }
+_LEAST_PODS = 20
+_LEAST_MEMORY = 2**30
 _SECONDS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600}
 
 
@@ -75,9 +78,14 @@ def mistakes(settings: Settings, isolated: CpuSet, machine: Machine) -> Iterator
         settings.get("enforceNodeAllocatable", ())
     ):
         yield f"reserved CPUs rule out the cgroup of {min(groups)}; take it out of enforceNodeAllocatable"
+    # The agent's own pod must still fit, or nothing could undo it.
+    limits = (settings.get("maxPods"), settings.get("podsPerCore", 0) * len(machine.cpus))
+    if (pods := min(filter(None, limits), default=_LEAST_PODS)) < _LEAST_PODS:
+        yield f"there would be room for only {counted(pods, 'pod')}; the least is {_LEAST_PODS}"
     try:
-        if machine.memory and (total := reserved_total(settings, "memory", machine.memory)) >= machine.memory:
-            yield f"the reservations come to {Quantity(total)}, which leaves pods no memory"
+        total = reserved_total(settings, "memory", machine.memory or 0)
+        if machine.memory and machine.memory - total < _LEAST_MEMORY:
+            yield f"reserving {Quantity(total)} of memory leaves pods less than {Quantity(_LEAST_MEMORY)}"
         if settings.get("memoryManagerPolicy") == "Static":
             yield from _memory_mistakes(settings, machine)
     except (ValueError, OverflowError) as error:

@@ -2,8 +2,9 @@
 
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 
-from gpuherd.model.cpus import CpuSet, format_cpus
+from gpuherd.model.cpus import CpuSet, format_cpus, parse_cpus
 from gpuherd.model.errors import InputError
 from gpuherd.model.machine import Machine, Processor
 from gpuherd.profiles.profile import PAGE_SIZES, Profile, page_mistakes
@@ -62,11 +63,9 @@ def kernel_args(profile: Profile, processor: Processor, online: CpuSet | None = 
 
 
 def lacks(profile: Profile, machine: Machine) -> Iterator[str]:
-    spec, present = profile.spec, set(map(_spelt_out, machine.kernel_args))
+    spec, present = profile.spec, {one for arg in machine.kernel_args for one in _spellings(arg)}
     wanted = dict.fromkeys(" ".join(kernel_args(profile, machine.processor, machine.cpus)).split())
-    if args := [
-        one for one in wanted if _spelt_out(one) not in present and not one.startswith(_SEEN_ELSEWHERE)
-    ]:
+    if args := [one for one in wanted if one not in present and not one.startswith(_SEEN_ELSEWHERE)]:
         yield f"kernel arguments: {' '.join(args)}"
     for page in spec.hugepages.pages:
         if (
@@ -96,10 +95,10 @@ def _mask(cpus: CpuSet) -> str:
     )
 
 
-def _spelt_out(arg: str) -> str:
-    """So that `nohz_full=1-3` equals `nohz_full=1,2,3`."""
-    return re.sub(
-        r"(?<=[=,])([0-9]{1,4})-([0-9]{1,4})(?=,|$)",
-        lambda found: ",".join(map(str, range(int(found[1]), int(found[2]) + 1))),
-        arg,
-    )
+def _spellings(arg: str) -> set[str]:
+    """So that `nohz_full=1,2,3` will do for `nohz_full=1-3`."""
+    with suppress(ValueError):
+        if found := re.fullmatch(r"(.*?[=,])([0-9][0-9,-]*)", arg):
+            cpus = parse_cpus(found[2])
+            return {arg, found[1] + format_cpus(cpus), found[1] + ",".join(map(str, sorted(cpus)))}
+    return {arg}

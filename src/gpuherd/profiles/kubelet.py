@@ -1,5 +1,7 @@
 """The kubelet settings that a profile stands for."""
 
+from array import array
+
 from gpuherd.model.cpus import format_cpus
 from gpuherd.model.errors import InputError
 from gpuherd.model.profile import SNIPPET_ANNOTATION
@@ -60,8 +62,15 @@ def reserved_total(config: Settings, resource: str, memory: int | None) -> int:
     if resource == "memory":
         threshold = (config.get("evictionHard") or {}).get("memory.available", "0")
         is_share = memory is not None and threshold.endswith("%")
-        amounts.append(int((memory or 0) * float(threshold[:-1]) / 100) if is_share else threshold)
+        amounts.append(
+            int((memory or 0) * _single(_single(float(threshold[:-1])) / 100)) if is_share else threshold
+        )
     return sum(int(Quantity(amount)) for amount in amounts)
+
+
+def _single(number: float) -> float:
+    """In the kubelet's precision."""
+    return array("f", [number])[0]
 
 
 def drop_in(profile: Profile) -> Settings:

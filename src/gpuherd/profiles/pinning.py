@@ -15,6 +15,7 @@ class Container:
     claimed: CpuSet  # empty: it runs in the shared pool
     present: CpuSet | None = None  # None: all
     created: float | None = None  # until it has started
+    sure: bool = True  # of `present`
 
 
 class Pinning:
@@ -40,8 +41,10 @@ class Pinning:
         self._awaited[claim] = cpus
         self._arrived(self._containers.values())  # a restarted kubelet prepares running pods' claims again
 
-    def release(self, claim: str) -> None:
+    def release(self, claim: str, cpus: CpuSet) -> None:
         self._awaited.pop(claim, None)
+        for one in self._containers.values():  # a pod may have borrowed them without naming the claim
+            one.claimed -= cpus
 
     def synchronize(self, containers: Iterable[Container]) -> dict[str, CpuSet]:
         """This and the next two return the containers to move."""
@@ -78,8 +81,8 @@ class Pinning:
     def _moves(self, new: str = "") -> dict[str, CpuSet]:
         pool, moves = self.online - self.in_use, {}
         for one in self._containers.values():
-            if (wanted := one.claimed or pool) and wanted != (one.present or self.online):
+            if (wanted := one.claimed or pool) and not (one.sure and wanted == (one.present or self.online)):
                 moves[one.id] = wanted
-                if one.created is None or one.id == new:  # or it may be lost, and is sent again
-                    one.present = wanted
+                one.sure = one.created is None or one.id == new  # or the move may be lost, and is sent again
+                one.present = wanted if one.sure else wanted | (one.present or self.online)
         return moves

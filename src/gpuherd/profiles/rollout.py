@@ -12,11 +12,20 @@ from gpuherd.model.core import Node, Pod
 from gpuherd.model.errors import InputError
 from gpuherd.model.install import CHART_OBJECTS
 from gpuherd.model.profile import PAUSE_ANNOTATION, PerformanceProfile
-from gpuherd.model.rollout import RETRY_ANNOTATION, TURN_ANNOTATION, ProfileOrder, ProfileReport, Turn, digest
+from gpuherd.model.rollout import (
+    RETRY_ANNOTATION,
+    TURN_ANNOTATION,
+    ProfileOrder,
+    ProfileReport,
+    Turn,
+    digest,
+    gist,
+)
 from gpuherd.profiles.kubelet import drop_in
 from gpuherd.profiles.profile import order_of, read_profile
 
 FORMAT_VERSION = 1
+_TROUBLES = ("Failed", "Refused")
 _AWAY = ("node.kubernetes.io/not-ready", "node.kubernetes.io/unreachable")
 
 
@@ -45,6 +54,7 @@ class Member(NamedTuple):
     turn: Turn | None
     report: ProfileReport | None
     answered: bool  # the report is about this very order
+    trouble: str  # Failed or Refused, which a turn's end does not change
 
     @property
     def profile(self) -> str:
@@ -68,7 +78,7 @@ def entry_of(found: PerformanceProfile, foreign: bool) -> Entry:
 
 
 def turn_of(node: Node) -> Turn | None:
-    with suppress(KeyError, ValueError):
+    with suppress(KeyError, ValueError, RecursionError):
         return decode(node.metadata.annotations[TURN_ANNOTATION], Turn)
     return None
 
@@ -92,7 +102,9 @@ def member_of(node: Node, herd_node: HerdNode | None, entries: Mapping[str, Entr
         order = None
     if order:
         order = replace(order, turn=turn.change if turn else "", drained=bool(turn and turn.stage == "Apply"))
-    return Member(node, names, order, held, turn, report, bool(report and report.order == digest(order)))
+    answered = bool(report and report.order == digest(order))
+    trouble = report.state if report and report.state in _TROUBLES and report.about == gist(order) else ""
+    return Member(node, names, order, held, turn, report, answered, trouble)
 
 
 def is_over(member: Member, stopped: Collection[str]) -> bool:
@@ -111,7 +123,7 @@ def is_over(member: Member, stopped: Collection[str]) -> bool:
 
 def troubled(members: Iterable[Member]) -> set[str]:
     """The profiles that some node has failed or refused. The empty name stands for no profile."""
-    return {one.profile for one in members if one.says("Failed", "Refused")}
+    return {one.profile for one in members if one.trouble}
 
 
 def next_turns(members: Collection[Member], stopped: Collection[str], most: int) -> list[tuple[Node, Turn]]:

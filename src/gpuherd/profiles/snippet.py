@@ -1,5 +1,6 @@
 """The kubelet settings that a profile may have. None of them names a path, a peer or a privilege."""
 
+import re
 from typing import Annotated, Any, Literal, NamedTuple, NotRequired, TypedDict
 
 from msgspec import Meta
@@ -11,7 +12,8 @@ from gpuherd.model.quantity import Quantity
 
 Settings = dict[str, Any]  # as in a KubeletConfiguration
 
-_MAX_BRACKETS = 500
+_MAX_BRACKETS = 100
+_AMOUNTS = ("kubeReserved", "systemReserved", "evictionHard", "evictionSoft", "evictionMinimumReclaim")
 _Texts = dict[str, str]
 _Count = Annotated[int, Meta(ge=0, lt=2**31)]
 _Duration = Annotated[str, Meta(pattern=r"^(0|([0-9]{1,9}(\.[0-9]{1,9})?(ns|us|ms|s|m|h))+)\Z")]
@@ -39,8 +41,8 @@ ALLOWED = {
     "topologyManagerScope": Key(Literal["container", "pod"], "topology-manager-scope"),
     "memoryManagerPolicy": Key(Literal["None", "Static"], "memory-manager-policy"),
     "reservedMemory": Key(list[_Reservation], "reserved-memory"),
-    "kubeReserved": Key(dict[str, Quantity], "kube-reserved"),
-    "systemReserved": Key(dict[str, Quantity], "system-reserved"),
+    "kubeReserved": Key(_Texts, "kube-reserved"),
+    "systemReserved": Key(_Texts, "system-reserved"),
     "evictionHard": Key(_Texts, "eviction-hard"),
     "evictionSoft": Key(_Texts, "eviction-soft"),
     "evictionSoftGracePeriod": Key(dict[str, _Duration], "eviction-soft-grace-period"),
@@ -70,12 +72,22 @@ def read_snippet(text: str) -> Settings:
     snippet = {key: value for key, value in written.items() if value is not None}
     for key in (key for key in snippet if key in ALLOWED):
         try:
-            if key in ("kubeReserved", "systemReserved"):
-                from_plain(snippet[key], _Texts)  # the kubelet takes no number there
             from_plain(snippet[key], ALLOWED[key].shape)
+            for amount in snippet[key].values() if key in _AMOUNTS else ():
+                _check_amount(amount, may_be_share=key.startswith("eviction"))
         except ValueError as error:
             raise InputError(f"{place}: {key}: {place_and_cause(error)}") from None
+    for signal in snippet.get("evictionSoft", {}).keys() - snippet.get("evictionSoftGracePeriod", {}).keys():
+        raise InputError(f"{place}: evictionSoft: {signal[:64]} needs an evictionSoftGracePeriod")
     return snippet
+
+
+def _check_amount(amount: str, *, may_be_share: bool) -> None:
+    if may_be_share and amount.endswith("%"):
+        if not (re.fullmatch(r"[0-9]{1,3}(\.[0-9]{1,9})?%", amount) and float(amount[:-1]) <= 100):
+            raise ValueError(f"{amount[:64]!r} is no percentage from 0 to 100")
+    elif Quantity(amount) < Quantity(0):
+        raise ValueError(f"{amount} is below zero")
 
 
 def forbidden_keys(snippet: Settings) -> list[str]:

@@ -20,7 +20,7 @@ def stop_of(entry: Entry, members: Sequence[Member], earlier: ProfileStatus) -> 
     if earlier.stopped and earlier.stopped.revision == entry.revision:
         return earlier.stopped
     for one in members:
-        if one.report and one.says("Failed") and not one.held:
+        if one.report and one.trouble == "Failed" and not one.held:
             return Stop(entry.revision, f"node {one.node.name}: {one.report.message}")
     return None
 
@@ -56,7 +56,7 @@ def _progress(member: Member, drains: Mapping[str, str]) -> NodeProgress:
         return NodeProgress(name, "Applying")
     if member.held and not turn:
         return NodeProgress(name, "Held", "it keeps its settings while a profile is paused or invalid")
-    if not (report and member.answered):
+    if not (report and (member.answered or member.trouble)):
         return NodeProgress(name, "Unknown", "waiting for its agent")
     return NodeProgress(name, "Pending" if report.state == "Ready" else report.state, report.message)
 

@@ -9,6 +9,7 @@ from datetime import UTC, datetime
 from gpuherd.controller.profiles.turns import Turns
 from gpuherd.controller.queue import WorkQueue
 from gpuherd.kube.client import Client, Selection
+from gpuherd.kube.errors import KubeError
 from gpuherd.kube.informer import Informer
 from gpuherd.model.api import HerdNode
 from gpuherd.model.core import Node
@@ -99,9 +100,12 @@ class Profiles:
 
         ours = {name: entry for name, entry in entries.items() if not entry.order.foreign}
         stops = {name for name, one in ours.items() if stop_of(one, of_profile[name], profiles[name].status)}
-        # A failure is on record before its node is given back.
+        unreported: KubeError | None = None
         for name, entry in ours.items():
-            await self._report(profiles[name], entry, of_profile[name])
+            try:
+                await self._report(profiles[name], entry, of_profile[name])
+            except KubeError as error:  # no cause to leave a node cordoned
+                unreported = error
         stopped = stops | troubled(members)
         for member in members:
             if member.turn and is_over(member, stopped):
@@ -112,6 +116,8 @@ class Profiles:
                     self.queue.add_after(_KEY, _DRAIN_SECONDS)
         for node, turn in next_turns(members, stopped, self._max_unavailable):
             await self._turns.begin(node, turn)
+        if unreported:
+            raise unreported
         await asyncio.sleep(_PAUSE)
 
     async def _report(self, found: PerformanceProfile, entry: Entry, members: list[Member]) -> None:
