@@ -3,7 +3,7 @@ PYTHON ?= $(shell for name in python3 python3.14 python3.13 python3.12 python3.1
 	$$name -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && echo $$name && break; done)
 # Cluster tests mostly wait, so this many run at a time. They start in the files' order: the longest is first.
 LABS ?= 3
-LEFT_OUT = alone or long
+WHICH = not long
 unexport PYTHONDONTWRITEBYTECODE  # the tests start gpuherd hundreds of times
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
@@ -17,10 +17,10 @@ image: .venv/.runtime  ## build the Containerfile into dist/gpuherd.tar, with no
 	@$(BIN)/python scripts/build_image.py dist/gpuherd.tar
 
 test: lint  ## every check, and the tests but for the long ones; those on kubelets need root
-	$(BIN)/pytest --numprocesses=$(LABS) --dist=loadgroup --no-loadscope-reorder -m 'not ($(LEFT_OUT))'
-	$(BIN)/pytest -m alone
+	$(BIN)/pytest --numprocesses=$(LABS) --dist=loadgroup --no-loadscope-reorder -m 'not alone and ($(WHICH))'
+	$(BIN)/pytest -m 'alone and ($(WHICH))'
 
-test-all: LEFT_OUT = alone
+test-all: WHICH = long or not long
 test-all: test  ## the long ones too
 
 quick: lint  ## the checks and tests that need no cluster

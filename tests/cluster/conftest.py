@@ -35,7 +35,7 @@ def lab_fixture(name, **plan):
     def fixture(tmp_path_factory):
         if plan.get("kubelets", True):
             need_root()
-        with Lab.temporary(tmp_path_factory.mktemp(name), Plan(scan_interval=1.0, **plan)) as lab:
+        with Lab.temporary(tmp_path_factory.mktemp(name), Plan(scan_interval=3.0, **plan)) as lab:
             _shared[name] = lab
             yield lab
 
@@ -58,7 +58,7 @@ def module_lab(**plan):
     def fixture(tmp_path_factory):
         need_root()
         with Lab.temporary(
-            tmp_path_factory.mktemp("slots"), Plan(scan_interval=1.0, dra_gates=False, **plan)
+            tmp_path_factory.mktemp("slots"), Plan(scan_interval=3.0, dra_gates=False, **plan)
         ) as lab:
             yield lab
 

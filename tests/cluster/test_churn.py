@@ -110,7 +110,7 @@ def finish(team, manifests, *faults):
 
 
 @pytest.mark.timeout(900)
-@pytest.mark.long_with("200")
+@pytest.mark.long
 @pytest.mark.parametrize(("pods", "count", "shares"), [(mixed_pods, 60, 10), (short_pods, 200, 2)])
 def test_each_container_sees_its_placement_and_no_gpu_is_overfull(lab, team, pods, count, shares):
     agents, controller = Audit(lab, "gpuherd-agent"), Audit(lab, "gpuherd-controller")

@@ -116,6 +116,7 @@ def test_a_runtime_that_cannot_be_asked(lab):
     node.start_agent()
 
 
+@pytest.mark.long
 def test_an_agent_that_its_kubelet_has_not_registered(lab):
     node = lab.node("a")
     node.agent.stop()

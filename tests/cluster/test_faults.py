@@ -52,7 +52,7 @@ def lab(request, tmp_path_factory):
         max_shares=1,
         pool={"mode": "Observe"},
         extender=True,
-        scan_interval=1.0,
+        scan_interval=3.0,
     )
     with Lab.temporary(tmp_path_factory.mktemp("faults"), plan) as lab:
         make_pools(lab)
@@ -128,6 +128,7 @@ def test_only_the_sick_gpus_pods_move_and_the_gpu_comes_back(lab, pods):
     assert slice_taints(lab, next(gpu for node, gpu in sick.values() if node == "dra")) == {}
 
 
+@long_without_gate
 def test_a_cordon_evicts_nothing_and_a_drain_waits_for_the_budget(lab, pods):
     pods.each("held")
     held = pods.settle(3)
@@ -183,6 +184,7 @@ def test_a_cordon_evicts_nothing_and_a_drain_waits_for_the_budget(lab, pods):
     assert any("admin has uncordoned" in text for text in node_events(lab, "dra", "GpuUncordoned").values())
 
 
+@long_without_gate
 def test_a_toleration_holds_for_its_time_across_a_restart(lab, pods):
     pods.each("timed", tolerations=tolerate(seconds=12))
     pods.each("lasting", tolerations=tolerate())
@@ -259,7 +261,7 @@ async def test_a_budget_blocks_then_releases_and_a_replacement_of_the_same_name_
     assert pods.running() == successors
 
 
-@long_without_gate
+@pytest.mark.long
 def test_a_gpu_that_flaps_20_times_is_quarantined_once(lab, pods):
     set_pools(lab, faultQuietSeconds=60)
     pods.each("unlucky")
@@ -363,6 +365,7 @@ def test_report_says_what_evict_would_do_and_taint_evicts_nothing(lab, pods):
     assert (pods.evicted(), of(pods.running(), "watched")) == ([], uids)
 
 
+@long_without_gate
 def test_with_no_execute_kubernetes_evicts_where_it_can(lab, pods):
     set_pools(lab, "dra", faultEffect="NoExecute")
     pods.each("native", "dra")
@@ -379,6 +382,7 @@ def test_with_no_execute_kubernetes_evicts_where_it_can(lab, pods):
         wait_until("the log to show it", lambda: ("create", "pods") in audit.writes())
 
 
+@long_without_gate
 def test_a_shared_claim_moves_with_all_its_pods(lab, pods):
     pods.deploy("sharer", "dra", replicas=2, claim="shared")
     before = pods.settle(2)
@@ -515,6 +519,7 @@ def test_a_driver_upgrade_by_nvidias_operator_is_no_fault(lab, pods):
 
 
 @gate_on
+@pytest.mark.long
 def test_the_labs_commands_and_the_metrics(lab, pods):
     def metrics(port):
         return lab.run(lab.in_network("busybox", "wget", "-qO-", f"http://127.0.0.1:{port}/metrics"))

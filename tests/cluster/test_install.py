@@ -255,6 +255,7 @@ def test_observing_offers_nothing_and_removal_keeps_what_is_others(lab):
 
 
 # After the tests that compare Nodes: a kubelet goes on showing a plugin's resource for five minutes.
+@pytest.mark.long
 def test_the_second_scheduler_places_fractional_pods_with_no_certificate_of_the_users(lab, tenant):
     archive = lab.dir / "scheduler.tar"
     loader = "lib64/ld-linux-x86-64.so.2"  # all that the scheduler needs
@@ -336,6 +337,7 @@ def test_the_second_scheduler_places_fractional_pods_with_no_certificate_of_the_
     assert not list(lab.dir.glob("nodes/*/root/var/lib/kubelet/device-plugins/gpuherd*"))
 
 
+@pytest.mark.long
 def test_pod_security_and_a_wrong_kubelet_folder_are_named(lab):
     lab.kubectl(
         "label", "--overwrite", "namespace", NAMESPACE, "pod-security.kubernetes.io/enforce=restricted"

@@ -2,6 +2,8 @@
 
 from dataclasses import replace
 
+import pytest
+
 from gpuherd.lab.cards import flex_170
 from gpuherd.lab.hardware import sysfs_folder
 from gpuherd.lab.lab import Lab, Plan
@@ -18,6 +20,7 @@ NODES = {
 }
 
 
+@pytest.mark.long
 def test_examples_3_to_6_and_that_the_labels_go_with_the_mode(tmp_path):
     with Lab.temporary(
         tmp_path / "lab", Plan(NODES, kubelets=False, pool=FRACTIONAL, scan_interval=1.0)

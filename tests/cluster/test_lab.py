@@ -78,6 +78,7 @@ def test_up_status_down(state, tmp_path):
     assert run("lab", "status").returncode == 1
 
 
+@pytest.mark.long_with("Submitting")
 @pytest.mark.parametrize(
     ("command", "step", "how"),
     [
@@ -113,6 +114,7 @@ def test_without_root_pods_are_placed_and_the_demo_says_so():
     assert re.search("(?s)Pod default/latecomer cannot be placed: .*- Wait for pod default/amd-", done.stdout)
 
 
+@pytest.mark.long
 @pytest.mark.timeout(900)
 @pytest.mark.usefixtures("state")
 def test_the_demo_runs_from_a_wheel(tmp_path):
@@ -128,9 +130,17 @@ def test_the_demo_runs_from_a_wheel(tmp_path):
     ]
     subprocess.run([*install, *tmp_path.glob("*.whl")], check=True)
 
-    done = subprocess.run(
-        [tmp_path / "venv/bin/kubectl-gpuherd", "demo"], cwd=tmp_path, capture_output=True, text=True
-    )
+    check_demo([tmp_path / "venv/bin/kubectl-gpuherd"], tmp_path)
+
+
+@pytest.mark.usefixtures("state")
+def test_the_demo(tmp_path):
+    need_root()
+    check_demo(GPUHERD, tmp_path)
+
+
+def check_demo(command, folder):
+    done = subprocess.run([*command, "demo"], cwd=folder, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     rows = {row[0]: row[2:] for row in map(str.split, done.stdout.splitlines()) if row}
     for vendor, node in (("intel", "dri/renderD"), ("nvidia", "nvidiactl"), ("amd", "kfd")):

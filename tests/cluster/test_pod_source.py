@@ -98,6 +98,7 @@ def test_a_pods_name_is_found_wherever_its_logs_are(node, team):
     assert pod_reads(team, "pod") == ["get"]
 
 
+@pytest.mark.long
 def test_a_self_signed_kubelet_on_ipv6(lab, node, team):
     lab.run(lab.in_network("busybox", "ip", "address", "add", "fd97::1/128", "dev", "lo"))
     restart_kubelet(node, address="fd97::1", tlsCertFile=None, tlsPrivateKeyFile=None)

@@ -53,6 +53,7 @@ def test_a_container_cannot_open_a_neighbours_gpu_by_making_its_node(lab, tenant
     assert "not permitted" in attempt("0000:04:00.0")
 
 
+@pytest.mark.long_with("default_gates")
 @pytest.mark.parametrize(("vendor", "shared"), [("nvidia", 3), ("amd", 1)])
 def test_partitions_of_one_card_go_to_different_pods(tenant, vendor, shared):
     for name in ("a", "b"):
@@ -73,6 +74,7 @@ def test_a_claim_for_two_gpus_gets_two_and_the_scheduler_lives(lab, tenant):
     assert lab.process("kube-scheduler").running
 
 
+@pytest.mark.long_with("default_gates")
 def test_each_container_gets_the_requests_that_it_names(lab, tenant):
     node = lab.node("intel")
     a, b, c = (card.address for card in NODES["intel"][1:4])
@@ -90,6 +92,7 @@ def test_each_container_gets_the_requests_that_it_names(lab, tenant):
     )
 
 
+@pytest.mark.long_with("default_gates")
 def test_get_gpus_names_the_pods_of_a_shared_claim(lab, tenant):
     tenant.claim("common", request(at="0000:83:00.0"))
     for name in ("a", "b", "c"):

@@ -13,6 +13,8 @@ from tests.cluster.conftest import NODES, only
 from tests.cluster.tenant import nodes_of, request
 from tests.cluster.views import Audit, listed_gpus, offered, wait_condition, wait_logged
 
+pytestmark = pytest.mark.long_with("default_gates")
+
 OLD, NEW = "0000:03:00.0", "0000:04:00.0"
 PLUGIN = "var/lib/kubelet/plugins/gpu.gpuherd.io"
 
@@ -62,7 +64,6 @@ def delete_sockets(_, node):
     wait_logged(node.agent, "registered with the kubelet", since)
 
 
-@pytest.mark.long_with("default_gates")
 @pytest.mark.parametrize(
     "upset",
     [restart_kubelet, kill_agent, damage_state, lose_state_and_cdi_files, empty_cdi_folder, delete_sockets],
@@ -86,7 +87,7 @@ def test_pods_come_through(lab, tenant, upset):
     assert tenant.sees("old") == nodes_of(node, OLD)
 
 
-@pytest.mark.long_with("gated-amd", "default_gates-intel", "default_gates-nvidia")
+@pytest.mark.long_with("amd", "nvidia")
 @pytest.mark.parametrize("vendor", NODES)
 def test_after_a_reboot_a_pod_has_the_same_gpu_under_its_new_number(lab, tenant, vendor):
     node, cards = lab.node(vendor), NODES[vendor]
