@@ -31,6 +31,6 @@ spec:
       image: lab/busybox:1
       command: [sh, -c, "grep _allowed_list /proc/self/status; sleep 1d"]
       resources:
-        requests: {cpu: "1"}  # the scheduler does not count a claim's CPUs against the node's
+        requests: {cpu: 500m}  # a real pod asks for as many as it claims; a small lab has less to spare
         claims:
           - name: both

@@ -12,7 +12,7 @@ from gpuherd.lab.cards import flex_170
 from gpuherd.lab.process import wait_until
 from gpuherd.lab.site import KUBELET_DROP_INS
 from gpuherd.model.cpus import format_cpus
-from gpuherd.model.profile import PAUSE_ANNOTATION
+from gpuherd.model.profile import OPERATOR_GROUP, PAUSE_ANNOTATION
 from gpuherd.model.rollout import TURN_ANNOTATION
 from tests.cluster.conftest import module_lab
 from tests.cluster.tenant import request
@@ -212,6 +212,37 @@ def test_what_cannot_work_is_refused_before_any_drain(lab, written, words):
     remove_profile(lab)
     theirs.unlink()
     assert ("patch", "nodes") not in audit.writes()
+
+
+def test_a_kubelet_with_no_drop_in_folder_is_told_how_to_get_one(lab):
+    select(lab, "a")
+    drop_in(lab, "a").parent.rmdir()
+    lab.apply(profile(**LISTS))
+    wait_condition(lab, "Degraded", "start the kubelet with --config-dir")
+    remove_profile(lab)
+    drop_in(lab, "a").parent.mkdir()
+
+
+def test_beside_openshifts_operator_only_the_driver_runs(lab):
+    """The kubelet's defaults stand in for the operator's hand-over."""
+    schema = {"openAPIV3Schema": {"type": "object"}}
+    spec = {"group": OPERATOR_GROUP, "scope": "Cluster", "names": {"kind": "Tuned", "plural": "tuneds"}}
+    spec["versions"] = [{"name": "v1", "served": True, "storage": True, "schema": schema}]
+    name = f"tuneds.{OPERATOR_GROUP}"
+    kind = {"apiVersion": "apiextensions.k8s.io/v1", "kind": "CustomResourceDefinition"}
+    lab.apply(kind | {"metadata": {"name": name}, "spec": spec})
+    served = lab.kubectl_command("get", f"--raw=/apis/{OPERATOR_GROUP}")
+    wait_until("the group", lambda: lab.succeeds(served))
+    select(lab, "a")
+    before, cpu = kubelet_pid(lab, "a"), f"cpu-{OWN[-1]}"
+    lab.apply(profile(**LISTS, dra="true", snippet={"allowedUnsafeSysctls": ["net.*"]}))
+    wait_until("its CPU", lambda: cpu in published(lab, "a"))
+    lab.apply(profile(**LISTS))
+    wait_until("its CPU to go", lambda: cpu not in published(lab, "a"))
+    assert (status(lab), kubelet_pid(lab, "a"), drop_in(lab, "a").exists()) == ({}, before, False)
+    remove_profile(lab)
+    lab.kubectl("delete", "crd", name)
+    wait_until("the group to go", lambda: not lab.succeeds(served))
 
 
 def test_pinning_survives_restarts_and_ends_with_the_pod(lab, tenant):

@@ -37,5 +37,6 @@ def lay_out(tree: Tree, cpus: Sequence[Cpu]) -> None:
         tree.write(f"{folder}/cache/index3", level=3, shared_cpu_list=sharing(lambda one: one.cache, cpu))
         tree.write(f"{_FOLDER}/node/node{cpu.numa_node}", cpulist=sharing(lambda one: one.numa_node, cpu))
     tree.write(f"{_FOLDER}/node", has_memory=format_cpus({cpu.numa_node or 0 for cpu in cpus}))
+    tree.write("proc", cpuinfo="vendor_id : GenuineIntel\nmodel name : simulated\nflags : fpu")
     tree.write("proc", meminfo=Path("/proc/meminfo").read_text().splitlines()[0])
     tree.write(f"{_FOLDER}/cpu", online=format_cpus(cpu.id for cpu in cpus), modalias="cpu:type:x86,ven0000")
