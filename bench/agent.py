@@ -1,7 +1,8 @@
 """Measures one agent in the lab: its memory, and what it costs at rest.
 
 The node has eight simulated GPUs of all three vendors, and 16 pods hold half of one each, in each mode.
-Its processor, kernel and system are this machine's, and a NodeFeatureRule is in force.
+Its processor, kernel and system are this machine's, and a NodeFeatureRule is in force. In mode DRA, a
+PerformanceProfile has handed its CPUs over.
 """
 
 import argparse
@@ -79,6 +80,12 @@ def label(lab: Lab, node: LabNode) -> None:
     wait_until("the rule's label", lambda: "example.com/gpus" in lab.get("node/bench")["metadata"]["labels"])
 
 
+def hand_over(lab: Lab) -> None:
+    example = EXAMPLE_RULE.with_name("performance-profile.yaml").read_text()
+    lab.kubectl("apply", "--filename=-", stdin=example.replace("nvidia", "bench"))
+    lab.kubectl("wait", "performanceprofiles", "--all", "--for=condition=Available", "--timeout=120s")
+
+
 def agent_requests(lab: Lab) -> set[str]:
     entries = map(json.loads, lab.audit_log.read_text().split("\n")[:-1])
     return {entry["auditID"] for entry in entries if entry["user"]["username"].endswith("gpuherd-agent")}
@@ -122,6 +129,8 @@ def seconds_to_register(node: LabNode) -> float:
 def measure(lab: Lab, rest: float, fractional: bool) -> list[str]:
     node = lab.node("bench")
     label(lab, node)
+    if lab.config.profiles:
+        hand_over(lab)
     run_fractions(lab) if fractional else run_claims(lab)
     complain(f"Letting the agent rest for {rest:g} s")
     time.sleep(2)  # for its last report
@@ -146,7 +155,7 @@ def main() -> None:
     parser.add_argument("--rest", type=float, default=60, help="seconds to watch the agent at rest")
     rest = parser.parse_args().rest
     plan = Plan(nodes={"bench": [card for cards in CARDS.values() for card in cards]})
-    plans = {"DRA": plan}
+    plans = {"DRA": replace(plan, profiles=plan.kubelets)}
     if plan.kubelets:
         plans["FRACTIONAL"] = replace(plan, pool={"mode": "DevicePlugin", "fractional": True}, extender=True)
     else:

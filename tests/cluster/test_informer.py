@@ -182,7 +182,8 @@ async def test_a_404_does_not_empty_a_kind_that_has_been_served(
         await eventually(lambda: names(informer) == "ab")
 
 
-async def test_a_tenants_deeply_nested_object_stops_no_watch(control_plane, client, namespace):
+async def test_a_tenants_odd_claim_stops_no_watch(control_plane, client, namespace):
+    """It is nested very deep, and the server writes its requests as null."""
     config = [{"opaque": {"driver": "example.com", "parameters": {"a": "NESTED"}}}]
     claim = {"apiVersion": "resource.k8s.io/v1", "kind": "ResourceClaim", "metadata": {"name": "deep"}}
     text = json.dumps(claim | {"spec": {"devices": {"config": config}}})

@@ -20,7 +20,7 @@ class FeatureFile:
 
 def parse(text: str, now: datetime) -> FeatureFile:
     found, until, left_out = FeatureFile(), None, set[str]()
-    for number, line in enumerate(map(str.strip, text.split("\n")), 1):
+    for number, line in enumerate(map(str.strip, text.splitlines()), 1):
         if directive := _DIRECTIVE.fullmatch(line):
             name, value = directive[1], (directive[2] or "").strip()
             if name in ("no-label", "no-feature"):

@@ -28,11 +28,19 @@ def decode(data: bytes | str | msgspec.Raw, shape: type[T]) -> T:
 
 
 def decode_stored(data: bytes | msgspec.Raw, shape: type[T]) -> T:
-    """For what others have stored. The API server lets any tenant nest deeper than Python can follow."""
+    """For what others have stored. A tenant can nest deeper than Python follows, or make a list null."""
     try:
         return decode(data, shape)
-    except RecursionError:
-        return decode(shallow(data), shape)
+    except (RecursionError, msgspec.ValidationError) as error:
+        if isinstance(error, msgspec.ValidationError) and "got `null`" not in str(error):
+            raise
+    return decode(encode(_without_nulls(msgspec.json.decode(shallow(data)))), shape)
+
+
+def _without_nulls(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_nulls(one) for key, one in value.items() if one is not None}
+    return list(map(_without_nulls, value)) if isinstance(value, list) else value
 
 
 def shallow(data: bytes | msgspec.Raw) -> bytes:

@@ -29,24 +29,27 @@ def mistakes(found: ApiObject) -> Iterator[str]:
 
 def stray_fields(plain: dict[str, Any], shape: type[ApiObject]) -> Iterator[str]:
     """Of a claim or a template: misspelt or misplaced ones. One that is like no other may just be new."""
+    for path, key, fields in unknown_keys({"spec": plain.get("spec")}, inspect.type_info(shape)):
+        if key in _CLAIM_FIELDS:
+            yield f"{path}{key}: it does not belong here, beside {', '.join(fields)}"
+        elif meant := get_close_matches(key, fields, 1, 0.8):
+            yield f"{path}{key}: there is no such field, but there is {meant[0]}"
 
-    def within(value: Any, expected: inspect.Type, path: str) -> Iterator[str]:
-        if isinstance(expected, inspect.UnionType):
-            yield from within(value, expected.types[0], path)
-        elif isinstance(expected, inspect.VarTupleType) and isinstance(value, list):
-            for index, one in enumerate(value):
-                yield from within(one, expected.item_type, f"{path}[{index}]")
-        elif isinstance(expected, inspect.StructType) and isinstance(value, dict):
-            fields = {field.encode_name: field.type for field in expected.fields}
-            for key, one in value.items():
-                if key in fields:
-                    yield from within(one, fields[key], f"{path}.{key}")
-                elif key in _CLAIM_FIELDS:
-                    yield f"{path}.{key}: it does not belong here, beside {', '.join(fields)}"[1:]
-                elif meant := get_close_matches(key, fields, 1, 0.8):
-                    yield f"{path}.{key}: there is no such field, but there is {meant[0]}"[1:]
 
-    return within({"spec": plain.get("spec")}, inspect.type_info(shape), "")
+def unknown_keys(value: Any, expected: inspect.Type, path: str = "") -> Iterator[tuple[str, str, list[str]]]:
+    """Each with the path to it, and the fields that are known there."""
+    if isinstance(expected, inspect.UnionType):
+        yield from unknown_keys(value, expected.types[0], path)
+    elif isinstance(expected, inspect.VarTupleType) and isinstance(value, list):
+        for index, one in enumerate(value):
+            yield from unknown_keys(one, expected.item_type, f"{path[:-1]}[{index}].")
+    elif isinstance(expected, inspect.StructType) and isinstance(value, dict):
+        fields = {field.encode_name: field.type for field in expected.fields}
+        for key, one in value.items():
+            if key in fields:
+                yield from unknown_keys(one, fields[key], f"{path}{key}.")
+            else:
+                yield path, key, list(fields)
 
 
 def _in_pod(pod: Pod) -> Iterator[str]:

@@ -13,6 +13,7 @@ from gpuherd.model.cpus import CpuSet, format_cpus, parse_cpus
 from gpuherd.model.errors import InputError
 from gpuherd.model.profile import DRA_ANNOTATION, SNIPPET_ANNOTATION, PerformanceProfile, ProfileSpec
 from gpuherd.model.rollout import RETRY_ANNOTATION, ProfileOrder
+from gpuherd.model.validation import unknown_keys
 from gpuherd.profiles.snippet import Settings, read_snippet
 
 MAX_BYTES = 32 * 1024  # of the spec and the snippet, which each HerdNode holds
@@ -78,23 +79,9 @@ def read_profile(order: ProfileOrder) -> Profile:
 
 def unknown_fields(found: PerformanceProfile) -> Iterator[str]:
     """OpenShift drops them silently."""
-
-    def within(value: Any, expected: inspect.Type, path: str) -> Iterator[str]:
-        if isinstance(expected, inspect.UnionType):
-            yield from within(value, expected.types[0], path)
-        elif isinstance(expected, inspect.VarTupleType) and isinstance(value, list):
-            for index, one in enumerate(value):
-                yield from within(one, expected.item_type, f"{path}[{index}]")
-        elif isinstance(expected, inspect.StructType) and isinstance(value, dict):
-            fields = {field.encode_name: field.type for field in expected.fields}
-            for key, one in value.items():
-                if key in fields:
-                    yield from within(one, fields[key], f"{path}.{key}")
-                else:
-                    hints = (f"; there is {meant}" for meant in get_close_matches(key[:64], fields, 1))
-                    yield f"{path}.{key[:64]} is no field, and is ignored{''.join(hints)}"
-
-    return within(found.spec, inspect.type_info(ProfileSpec), "spec")
+    for path, key, fields in unknown_keys(found.spec, inspect.type_info(ProfileSpec), "spec."):
+        hints = (f"; there is {meant}" for meant in get_close_matches(key[:64], fields, 1))
+        yield f"{path}{key[:64]} is no field, and is ignored{''.join(hints)}"
 
 
 def _cpus(name: str, written: str | int) -> CpuSet:
