@@ -80,6 +80,8 @@ class Tenant:
         """A pod with one claim of the same name."""
         self.claim(name, *requests or [request()])
         self.pod(name, node, [name])
+        # In a burst, the scheduler of 1.34 can refuse a share that fits.
+        wait_until("the scheduler", lambda: self.get("pod", name)["status"].get("conditions"))
 
     def run(self, name, node, *requests):
         self.submit(name, node, *requests)

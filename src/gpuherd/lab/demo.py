@@ -38,7 +38,12 @@ def requests() -> list[Request]:
 
 
 def run_pods(lab: Lab, wanted: list[Request]) -> list[Outcome]:
-    lab.apply(*(manifest for request in wanted for manifest in _manifests(request)))
+    def judged() -> bool:
+        return all(pod["status"].get("conditions") for pod in lab.get("pods")["items"])
+
+    for request in wanted:  # in a burst, the scheduler of 1.34 can refuse a share that fits
+        lab.apply(*_manifests(request))
+        lab.wait("the scheduler", judged, needs=["kube-scheduler"])
 
     def all_there() -> bool:
         pods = lab.get("pods")["items"]
