@@ -40,6 +40,8 @@ def fail_and_recover(lab: Lab, progress: Callable[[str], None]) -> list[Scene]:
     note(f"pod {first} is evicted")
     second, spare = _wait(lab, "the pod's successor", lambda: _placed(lab, first))
     note(f"pod {second} is on {spare}")
+    # Until the agent has also read the GPU's state, the XID alone makes a fault that only a person ends.
+    _wait(lab, "the agent to read the GPU", lambda: _can_recover(lab, sick))
     progress("Mending the GPU")
     lab.node(_NODE).mend(sick)
     note(f"{sick} is mended")
@@ -50,6 +52,11 @@ def fail_and_recover(lab: Lab, progress: Callable[[str], None]) -> list[Scene]:
 
 def _wait(lab: Lab, what: str, check: Callable[[], Any]) -> Any:
     return lab.wait(what, check, needs=["controller", f"{_NODE}.agent"])
+
+
+def _can_recover(lab: Lab, gpu: str) -> bool:
+    listed = lab.get(f"herdnode/{_NODE}")["status"]["gpus"]
+    return any(one["name"] == gpu and "fault" in one and not one["fault"].get("latched") for one in listed)
 
 
 def _taints(lab: Lab, gpu: str) -> list[dict[str, str]] | None:
