@@ -4,7 +4,7 @@ kind: GpuCordon
 metadata:
   name: rma-4711
 spec:
-  node: gpu-17
+  node: nvidia
   gpu: gpu-0000-07-00-0  # leave it out for all of the node's
   drain: true
   reason: to be replaced

@@ -1,4 +1,5 @@
-# Hands CPU 1 of the node `nvidia` over to DRA. Try it in `gpuherd lab up --profiles`.
+# Hands CPU 1 over to DRA. In `gpuherd lab up --profiles`, apply it, then:
+#   kubectl label node nvidia node-role.kubernetes.io/tuned=
 apiVersion: performance.openshift.io/v2
 kind: PerformanceProfile
 metadata:
@@ -7,7 +8,7 @@ metadata:
     performance.openshift.io/dra-resource-management: "true"
 spec:
   nodeSelector:
-    kubernetes.io/hostname: nvidia
+    node-role.kubernetes.io/tuned: ""
   cpu:
     reserved: "0"
     isolated: "1"

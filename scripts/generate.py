@@ -7,7 +7,10 @@ import sys
 import tempfile
 from pathlib import Path
 
+import api_reference
+import command_reference
 import yaml
+from markdown import table
 
 from gpuherd import __version__
 from gpuherd.lab.tools import HELM, from_conda
@@ -21,6 +24,7 @@ WHEN = {
     "always": "always",
     "serve": "unless `observeOnly`",
     "serve+explain": "`explain`, unless `observeOnly`",
+    "labels": "`labels`",
     "serve+labels": "`labels`, unless `observeOnly`",
     "serve+taints": "`labels.master.enableTaints`",
     "serve+namespaces": "`labels.master` selects namespaces",
@@ -32,8 +36,8 @@ WHEN = {
 }
 
 
-def header(source: str) -> str:
-    return f"# Generated from {source} by `make generate`.\n"
+def header(source: str, comment: str = "# {}") -> str:
+    return comment.format(f"Generated from {source} by `make generate`.") + "\n"
 
 
 def dump(data: object) -> str:
@@ -65,20 +69,27 @@ def chart_files() -> dict[Path, str]:
     }
 
 
-def doc_files() -> dict[Path, str]:
-    def row(rule: Rule) -> str:
+def permission_tables() -> dict[Path, str]:
+    def row(rule: Rule) -> tuple[str, ...]:
         first = rule.permissions[0]
         limits = f" named `{rule.name}`" * bool(rule.name) + " in its namespace" * rule.namespaced
-        cells = (f"`{first.target}`{limits}", rule.verbs.replace(" ", ", "), WHEN[rule.feature], rule.reason)
-        return f"| {' | '.join(cells)} |\n"
+        return f"`{first.target}`{limits}", rule.verbs.replace(" ", ", "), WHEN[rule.feature], rule.reason
 
     page = ROOT / "docs/security.md"
     text = page.read_text()
     for program, rules in RULES.items():
-        table = "| Resource | Verbs | When | Why |\n|---|---|---|---|\n" + "".join(map(row, rules))
+        listed = table(("Resource", "Verbs", "When", "Why"), map(row, rules))
         before, heading, rest = text.partition(f"### The {program}'s\n\n")
-        text = before + heading + table + re.sub(r"\A(\|.*\n)*", "", rest)
+        text = before + heading + listed + re.sub(r"\A(\|.*\n)*", "", rest)
     return {page: text}
+
+
+def reference_pages() -> dict[Path, str]:
+    comment = "<!-- {} -->\n"
+    return {
+        ROOT / "docs/commands.md": header("src/gpuherd/cli", comment) + command_reference.page(),
+        ROOT / "docs/api.md": header("src/gpuherd/model", comment) + api_reference.page(),
+    }
 
 
 def kustomize_files() -> dict[Path, str]:
@@ -121,7 +132,8 @@ def grpc_files() -> dict[Path, str]:
 
 
 def main() -> None:
-    for derive in (crd_files, chart_files, kustomize_files, doc_files, grpc_files):  # each may read the last
+    steps = crd_files, chart_files, kustomize_files, permission_tables, reference_pages, grpc_files
+    for derive in steps:  # each may read the last
         for path, content in derive().items():
             if path.exists() and path.read_text() == content:
                 continue

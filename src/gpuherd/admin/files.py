@@ -1,5 +1,6 @@
-"""The objects in the files that are given to `why`."""
+"""The objects in the files that are given with -f."""
 
+import dataclasses
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -7,14 +8,16 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from gpuherd.allocation.cluster import KINDS
+from gpuherd.admin.dumps.dump import Dump
+from gpuherd.admin.dumps.reading import is_dump, read_dump
+from gpuherd.allocation.cluster import KINDS, Cluster
 from gpuherd.model.core import Event
 from gpuherd.model.dra import ResourceClaim, ResourceClaimTemplate
 from gpuherd.model.errors import InputError
 from gpuherd.model.meta import ApiObject
 from gpuherd.model.scheduling import Pod, Workload
 from gpuherd.model.validation import mistakes
-from gpuherd.support.objects import MAX_JSON_BYTES, read_objects
+from gpuherd.support.objects import MAX_JSON_BYTES, Shapes, read_objects
 
 SHAPES = {shape.kind: shape for shape in KINDS}
 
@@ -36,21 +39,41 @@ class Filed(NamedTuple):
         return self._replace(found=replace(self.found, metadata=replace(metadata, namespace=right)))
 
 
-def read_files(paths: Sequence[str]) -> list[Filed]:
+def read_files(paths: Sequence[str], shapes: Shapes = SHAPES) -> tuple[Dump | None, list[Filed]]:
+    """The dump, if one of them is that, and the objects of the others."""
+    dump: Dump | None = None
     filed = []
     for path in paths:
         for name, content in file_contents(path):
+            if is_dump(content):
+                if dump:
+                    raise InputError(f"{name}: only one dump can be read, and {dump.file} is another")
+                dump = read_dump(name, content)
+                continue
             try:
-                found = read_objects(content, SHAPES)
+                found = read_objects(content, shapes)
             except ValueError as error:
                 raise InputError(f"{name}: {error}") from None
             for kind, one in found:
                 for mistake in () if one.metadata.uid else mistakes(one):
                     raise InputError(f"{name}: {kind} {one.name}: {mistake}")
                 filed.append(Filed(name, kind, one))
-    if paths and not filed:
+    if paths and not (dump or filed):
         raise InputError(f"{', '.join(paths)}: there is no object in it")
-    return filed
+    return dump, filed
+
+
+def overlaid(cluster: Cluster, filed: list[Filed]) -> Cluster:
+    """Applying a claim's manifest again leaves it its devices."""
+
+    def changes(one: Filed) -> bool:
+        present = isinstance(one.found, ResourceClaim) and cluster.claims.get(one.found.key)
+        return not (present and isinstance(one.found, ResourceClaim) and present.spec == one.found.spec)
+
+    objects = (one.found for one in filed if not isinstance(one.found, Workload) and changes(one))
+    return dataclasses.replace(
+        cluster.having(objects), files={(one.kind, one.found.key): one.file for one in filed}
+    )
 
 
 def file_contents(path: str) -> Iterator[tuple[str, bytes]]:

@@ -1,14 +1,18 @@
 """Reading the cluster's GPUs, and choosing among them."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
+from gpuherd.admin.survey import slot_pods
 from gpuherd.health.selection import Choice, Target, choose
 from gpuherd.kube.client import Client, K, Selection
+from gpuherd.kube.credentials import Credentials
 from gpuherd.kube.errors import ApiError
 from gpuherd.model.api import HerdNode
-from gpuherd.model.core import Node
+from gpuherd.model.core import Node, Pod
+from gpuherd.model.dra import ResourceClaim
 from gpuherd.model.errors import HerdError, InputError
 from gpuherd.model.install import NOT_INSTALLED
+from gpuherd.sharing.usage import GpuUsage, usage
 
 
 async def list_own(client: Client, kind: type[K]) -> dict[str, K]:
@@ -35,3 +39,20 @@ async def select(
     reports = await list_own(client, HerdNode)
     nodes = await labelled(client, choice.selector) if choice.selector else ()
     return choose(choice, reports, nodes, also), reports
+
+
+async def read_holders(
+    client: Client, selector: str, namespace: str
+) -> tuple[list[HerdNode], Sequence[ResourceClaim], list[Pod]]:
+    """The nodes, and the claims and the pods with slots that may hold their GPUs."""
+    nodes = list((await list_own(client, HerdNode)).values())
+    if selector:
+        chosen = await labelled(client, selector)
+        nodes = [node for node in nodes if node.name in chosen]
+    claims = await client.list_if_served(Selection(ResourceClaim, namespace))
+    return nodes, claims, await slot_pods(client, nodes, namespace)
+
+
+async def read_gpus(credentials: Credentials, selector: str = "", namespace: str = "") -> list[GpuUsage]:
+    async with Client(credentials, "cli") as client:
+        return usage(*await read_holders(client, selector, namespace))

@@ -1,10 +1,11 @@
-"""From what was given to `why` to its answer: files, the live cluster, or the one laid over the other."""
+"""From what was given to `why` to its answer: files, a cluster that is live or dumped, or both."""
 
 import asyncio
 from dataclasses import dataclass, field, replace
 
-from gpuherd.admin.files import Filed, read_files
-from gpuherd.allocation.cluster import Cluster, Scheduler
+from gpuherd.admin.dumps.dump import Dump
+from gpuherd.admin.files import Filed, overlaid, read_files
+from gpuherd.allocation.cluster import Cluster
 from gpuherd.allocation.selectors import Memory
 from gpuherd.allocation.solver import Solver
 from gpuherd.explanation.answer import Answer
@@ -12,7 +13,8 @@ from gpuherd.explanation.explain import explain
 from gpuherd.explanation.subjects import Subject, Target, choose, find
 from gpuherd.kube.credentials import Credentials, NoClusterError
 from gpuherd.model.api import HerdNode
-from gpuherd.model.dra import ResourceClaim, ResourceSlice
+from gpuherd.model.dra import ResourceSlice
+from gpuherd.model.errors import InputError
 from gpuherd.model.scheduling import Node, Pod, Workload
 from gpuherd.model.versions import KubeVersion
 from gpuherd.support.cel import Cel
@@ -35,19 +37,19 @@ class Question:
 
 def answer(question: Question) -> Answer:
     with Cel() as cel:
-        filed = read_files(question.files)
-        credentials = _credentials(question, filed)
-        namespace = question.namespace or (credentials.access.namespace if credentials else "default")
+        dump, filed = read_files(question.files)
+        if dump and question.live:
+            raise InputError(f"{dump.file}: a dump stands for the whole cluster, so --live cannot go with it")
+        source = dump or _credentials(question, filed)
+        namespace = question.namespace or _usual_namespace(source)
         filed = [one.within(namespace) for one in filed]
-        cluster, workloads = (
-            _live(credentials, question.target, namespace, filed) if credentials else (Cluster(), [])
-        )
+        cluster, workloads = _read(source, question.target, namespace, filed) if source else (Cluster(), [])
         given = [
             Subject(one.kind, one.found.key, one.found) for one in filed if isinstance(one.found, Workload)
         ]
         workloads = list({one[:2]: one for one in (*workloads, *given)}.values())
         cluster = replace(
-            _overlaid(cluster, filed),
+            overlaid(cluster, filed),
             version=question.version or cluster.version,
             gates={**cluster.gates, **question.gates},
         )
@@ -55,7 +57,7 @@ def answer(question: Question) -> Answer:
             subject = find(question.target, namespace, bool(question.namespace), cluster, workloads)
         else:
             subject = choose(namespace, cluster, workloads)
-        solver = Solver(cluster.with_assumed_nodes(), Scheduler.of(cluster), Memory(cel))
+        solver = Solver.of(cluster, Memory(cel))
         return explain(subject, solver, every_device=question.every_device)
 
 
@@ -72,26 +74,23 @@ def _credentials(question: Question, filed: list[Filed]) -> Credentials | None:
         return None
 
 
-def _live(
-    credentials: Credentials, target: Target | None, namespace: str, filed: list[Filed]
-) -> tuple[Cluster, list[Subject]]:
-    from gpuherd.admin.snapshot import read_cluster  # aiohttp is slow to load, and a file needs none
+def _usual_namespace(source: Dump | Credentials | None) -> str:
+    if isinstance(source, Dump):
+        return source.manifest.namespace
+    return source.access.namespace if source else "default"
 
+
+def _read(
+    source: Dump | Credentials, target: Target | None, namespace: str, filed: list[Filed]
+) -> tuple[Cluster, list[Subject]]:
     pods = [one for one in filed if isinstance(one.found, Pod | Workload)]
     if target and any(
         (one.kind.lower(), one.found.name) == (target.kind.lower(), target.name) for one in pods
     ):
         target = None
     namespaces = {one.found.metadata.namespace for one in filed} - {""} | {namespace}
-    return asyncio.run(read_cluster(credentials, target, namespaces))
+    if isinstance(source, Dump):
+        return source.cluster(target, namespaces)
+    from gpuherd.admin.snapshot import read_cluster  # aiohttp is slow to load, and a file needs none
 
-
-def _overlaid(cluster: Cluster, filed: list[Filed]) -> Cluster:
-    """Applying a claim's manifest again leaves it its devices."""
-
-    def changes(one: Filed) -> bool:
-        present = isinstance(one.found, ResourceClaim) and cluster.claims.get(one.found.key)
-        return not (present and isinstance(one.found, ResourceClaim) and present.spec == one.found.spec)
-
-    objects = (one.found for one in filed if not isinstance(one.found, Workload) and changes(one))
-    return replace(cluster.having(objects), files={(one.kind, one.found.key): one.file for one in filed})
+    return asyncio.run(read_cluster(source, target, namespaces))

@@ -45,10 +45,13 @@ async def read(client: Client, kinds: Iterable[type[ApiObject]]) -> Survey:
     """Of each kind, what concerns gpuherd."""
     survey = Survey()
     for kind in kinds:
-        labels = CHART_OBJECTS if kind in (*SUPPORTING_KINDS, Deployment, DaemonSet, Pod) else ""
-        selections = [Selection(kind, fields=fields, labels=labels) for fields in _FIELDS.get(kind, [""])]
-        survey.objects[kind] = await _list(client, selections)
+        survey.objects[kind] = await _list(client, own_selections(kind))
     return survey
+
+
+def own_selections(kind: type[ApiObject]) -> list[Selection[ApiObject]]:
+    labels = CHART_OBJECTS if kind in (*SUPPORTING_KINDS, Deployment, DaemonSet, Pod) else ""
+    return [Selection(kind, fields=fields, labels=labels) for fields in _FIELDS.get(kind, [""])]
 
 
 async def read_for_status(client: Client) -> Survey:

@@ -18,6 +18,8 @@ from gpuherd.diagnosis.removal import (
     plan_removal,
 )
 from gpuherd.kube.client import Client, Selection
+from gpuherd.kube.errors import ApiError
+from gpuherd.labels.handover import given_back, metadata_patch
 from gpuherd.labels.marks import Marks, node_patches
 from gpuherd.model.api import HerdNode
 from gpuherd.model.core import Node
@@ -26,6 +28,7 @@ from gpuherd.model.errors import HerdError
 from gpuherd.model.install import UNINSTALL_ANNOTATION
 from gpuherd.model.intel import GpuDevicePlugin, GpuDevicePluginStatus
 from gpuherd.model.meta import ApiObject
+from gpuherd.model.migration import MIGRATION
 from gpuherd.model.words import some_of
 from gpuherd.support.backoff import Backoff
 
@@ -80,14 +83,22 @@ class Uninstall:
         registered = {report.name: report.status.device_plugin.resources for report in reports}
 
         async def clear(node: Node) -> None:
+            if MIGRATION in node.metadata.labels:  # what was adopted is not ours to remove
+                node = await self._client.merge(node, metadata_patch(node, given_back(node)))
             patch: dict[str, Any] = {"status": {}} | (node_patches(node, Marks()).status or {})
             for name in registered.get(node.name, ()):
                 for part in ("capacity", "allocatable") if name in node.status.capacity else ():
                     patch["status"].setdefault(part, {})[name] = None
             if any(patch.values()):
                 node = await self._client.merge_status(node, patch)
-            if of_taints := node_patches(node, Marks()).node:
-                await self._client.merge(node, of_taints, unchanged=True)
+            while of_taints := node_patches(node, Marks()).node:
+                try:
+                    await self._client.merge(node, of_taints, unchanged=True)
+                    return
+                except ApiError as error:
+                    if not error.outdated:
+                        raise
+                    node = await self._client.get(Node, node.name)
 
         await for_each(await self._client.list(Selection(Node)), clear)
 
@@ -143,7 +154,7 @@ class Uninstall:
         backoff, fewest, deadline = Backoff(first=0.2, limit=5.0), math.inf, 0.0
         while names := await pending():
             if len(names) < fewest:
-                fewest, deadline = len(names), time.monotonic() + self._seconds
+                fewest, deadline = len(names), time.monotonic() + (self._seconds or math.inf)
             elif time.monotonic() > deadline:
                 break
             await asyncio.sleep(backoff.next())

@@ -13,7 +13,7 @@ from gpuherd.kube.client import Client
 from gpuherd.kube.errors import ApiError, KubeError
 from gpuherd.kubelet import dra_checkpoint as checkpoint
 from gpuherd.kubelet.claim_files import ClaimFiles, cdi_ids, last_answer
-from gpuherd.kubelet.dra_plugin import Prepared
+from gpuherd.kubelet.dra_plugin import Prepared, unprepare_each
 from gpuherd.model.claims import ClaimId, Grant, PreparedClaim
 from gpuherd.model.core import Pod
 from gpuherd.model.dra import ResourceClaim
@@ -81,16 +81,8 @@ class Claims:
         return outcomes
 
     async def unprepare(self, claims: Sequence[ClaimId]) -> dict[str, HerdError | None]:
-        outcomes: dict[str, HerdError | None] = {}
         async with self._lock:
-            for claim in claims:
-                try:
-                    self._forget(claim)
-                    outcomes[claim.uid] = None
-                except HerdError as error:
-                    log.warning("cannot unprepare %s: %s", claim, error)
-                    outcomes[claim.uid] = error
-        return outcomes
+            return unprepare_each(claims, self._forget)
 
     async def recover(self) -> None:
         """Take back into the books what the kubelet holds and a lost state file no longer says."""

@@ -9,7 +9,7 @@ from gpuherd.agent.state import StateFile
 from gpuherd.kube.client import Client
 from gpuherd.kubelet import dra_checkpoint as checkpoint
 from gpuherd.kubelet.cdi import CdiFiles
-from gpuherd.kubelet.dra_plugin import Prepared, plugin_dir
+from gpuherd.kubelet.dra_plugin import Prepared, plugin_dir, unprepare_each
 from gpuherd.model.cdi import Edits
 from gpuherd.model.claims import ClaimId, CpuClaim
 from gpuherd.model.cpus import CPU_DRIVER, CpuSet, format_cpus
@@ -74,14 +74,7 @@ class CpuClaims:
         return outcomes
 
     async def unprepare(self, claims: Sequence[ClaimId]) -> dict[str, HerdError | None]:
-        outcomes: dict[str, HerdError | None] = {}
-        for claim in claims:
-            try:
-                self._forget(claim)
-                outcomes[claim.uid] = None
-            except HerdError as error:
-                outcomes[claim.uid] = error
-        return outcomes
+        return unprepare_each(claims, self._forget)
 
     def recover(self) -> None:
         """Take back what the kubelet holds and a lost state file no longer says."""

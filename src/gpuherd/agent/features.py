@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import math
-import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -14,13 +13,14 @@ from gpuherd.host.files import HostFiles
 from gpuherd.labels.reports import carried_over, filtered, gpu_sources
 from gpuherd.model.api import HerdNode
 from gpuherd.model.codec import decode, encode
-from gpuherd.model.features import FeatureReport, Request, SourceReport, digest
+from gpuherd.model.digest import digest
+from gpuherd.model.features import FeatureReport, Request, SourceReport
 from gpuherd.model.gpu import Inventory
 from gpuherd.model.nfd import FOLDER
 from gpuherd.model.readings import Readings
 from gpuherd.support.backoff import Backoff
-from gpuherd.support.child import ChildError, output_of
-from gpuherd.support.tasks import in_background, wait_for_event
+from gpuherd.support.child import ChildError, output_of, python
+from gpuherd.support.tasks import on_thread, wait_for_event
 
 log = logging.getLogger(__name__)
 
@@ -35,15 +35,7 @@ class NodeFeatures:
         self, root: Path, node_name: str, settings: str, poll_seconds: float, on_change: Callable[[], None]
     ) -> None:
         self._root = root
-        self._command = [
-            sys.executable,
-            "-P",
-            "-m",
-            "gpuherd.host.features.child",
-            str(root),
-            node_name,
-            settings,
-        ]
+        self._command = python("gpuherd.host.features.child", str(root), node_name, settings)
         self._poll_seconds = poll_seconds
         self._on_change = on_change
         self._asked = asyncio.Event()
@@ -52,13 +44,17 @@ class NodeFeatures:
         self._failure = ""
         self._last: FeatureReport | None = None
 
+    @property
+    def machine(self) -> str:
+        return self._readings[1].machine if self._readings else ""
+
     async def run(self) -> None:
         backoff, due, seen = Backoff(first=5.0, limit=60.0), 0.0, None
         while True:
             await wait_for_event(self._asked, self._poll_seconds)
             if (request := self._request) is None:
                 continue
-            signs = request, await asyncio.wrap_future(in_background(self._file_signs))
+            signs = request, await on_thread(self._file_signs)
             if signs == seen and time.time() < due:
                 continue
             seen, read = (
@@ -66,7 +62,7 @@ class NodeFeatures:
                 partial(output_of, "reading the features", self._command, _PATIENCE, given=encode(request)),
             )
             try:
-                readings = decode(await asyncio.wrap_future(in_background(read)), Readings)
+                readings = decode(await on_thread(read), Readings)
             except ChildError as error:
                 if str(error) != self._failure:
                     log.warning("%s", error)

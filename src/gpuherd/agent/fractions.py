@@ -12,12 +12,11 @@ from msgspec.structs import replace
 from gpuherd.agent.hardware import Hardware
 from gpuherd.agent.pods import PodSource
 from gpuherd.agent.state import Serving, StateFile
-from gpuherd.kubelet.cdi import CdiFiles
-from gpuherd.kubelet.device_checkpoint import Entry
+from gpuherd.kubelet.cdi import RUNTIME_LAG, CdiFiles
+from gpuherd.kubelet.device_checkpoint import SHARE_KIND, Entry
 from gpuherd.kubelet.device_plugin import Allocation
 from gpuherd.model.cdi import Edits, merged
 from gpuherd.model.core import Pod
-from gpuherd.model.dra import DRIVER
 from gpuherd.model.errors import HerdError
 from gpuherd.model.placement import AdmittedPod, Holds, PodPlacement
 from gpuherd.sharing.admission import Verdict, admit
@@ -28,11 +27,8 @@ from gpuherd.support.backoff import Backoff
 
 log = logging.getLogger(__name__)
 
-_KIND = f"{DRIVER}/share"
 _OWNER = "pod-"
 _WAIT_FOR_LEAVING = 15.0  # within the 30 s that the kubelet gives a call
-# A runtime notices a new file by itself, and cannot be asked if it has. Too early costs the pod a retry.
-_RUNTIME_LAG = 0.2
 _LONGEST_EXIT = 120.0  # for the containers of a pod that was deleted by force
 
 
@@ -54,12 +50,16 @@ class Fractions:
         self._pods = pods
         self._pods_dir = kubelet_dir / "pods"
         self._on_change = on_change
-        self._refused: dict[str, str] = {}  # by UID
         self._missing_since: dict[str, float] = {}
 
     @property
     def _admitted(self) -> dict[str, AdmittedPod]:
         return self._state.current.pods
+
+    @property
+    def _refused(self) -> dict[str, str]:
+        """A refusal is never taken back, since the controller may be about to evict the pod for it."""
+        return self._state.current.refused
 
     @property
     def _serving(self) -> Serving:
@@ -70,7 +70,7 @@ class Fractions:
     @property
     def placements(self) -> list[PodPlacement]:
         return [
-            *(PodPlacement(uid, pod.placement) for uid, pod in self._admitted.items()),
+            *(PodPlacement(uid, pod.placement, adopted=pod.adopted) for uid, pod in self._admitted.items()),
             *(PodPlacement(uid, refusal=refusal) for uid, refusal in self._refused.items()),
         ]
 
@@ -79,7 +79,7 @@ class Fractions:
         # An image may ask the vendor's runtime for all GPUs.
         variables = {gpu.plugin.variable for gpu in self._hardware.inventory.gpus} - {""}
         return Allocation(
-            Edits(env=tuple(f"{name}=void" for name in variables)), (f"{_KIND}={secrets.token_hex(16)}",)
+            Edits(env=tuple(f"{name}=void" for name in variables)), (f"{SHARE_KIND}={secrets.token_hex(16)}",)
         )
 
     async def pre_start(self, matches: Sequence[Entry], checkpoint: Sequence[Entry]) -> None:
@@ -90,10 +90,9 @@ class Fractions:
         names = {one.rpartition("=")[2]: entry.container for entry in own for one in entry.cdi_ids}
         record = replace(record, cdi_names=record.cdi_names | names)
         self._state.update(pods={**self._admitted, uid: record})
-        self._refused.pop(uid, None)
         self._on_change()
         if self._write_files(uid, record):
-            await asyncio.sleep(_RUNTIME_LAG)
+            await asyncio.sleep(RUNTIME_LAG)
         for seat in (seat for entry in matches for seat in record.placement.get(entry.container, ())):
             if seat.gpu not in self._hardware.usable:
                 raise HerdError(f"its GPU {seat.gpu} cannot be used just now; see `gpuherd get gpus -o wide`")
@@ -146,17 +145,23 @@ class Fractions:
                 other = self._admitted[min(awaited)]
                 raise HerdError(f"waiting for pod {other.namespace}/{other.name} to let go of its GPU")
             await asyncio.sleep(backoff.next())
-            await self._forget_stopped(awaited)
+            listed = await self._pods.listing(self._serving.settings.kubelet)
+            pods = pods | (listed or {})  # the extender has gone on placing others
+            await self._forget_stopped(awaited, listed)
         if record := self._admitted.get(uid):
             return record
+        if pods[uid].ending and not verdict.as_promised:  # the extender would not count on it
+            raise HerdError("the pod is being deleted")
+        if uid in self._refused:
+            verdict = Verdict(None, reason=self._refused[uid])
         if not verdict.placement:
             if verdict.final:
-                self._refused[uid] = verdict.reason
+                self._state.update(refused={**self._refused, uid: verdict.reason})
                 self._on_change()
             raise HerdError(f"the pod fits on none of the node's GPUs: {verdict.reason}")
         gpus = sorted({seat.gpu for seats in verdict.placement.values() for seat in seats})
         log.info("pod %s %s %s", pod.key, "has" if verdict.as_promised else "is fitted on", ", ".join(gpus))
-        containers = (*pod.spec.init_containers, *pod.spec.containers)
+        containers = pod.spec.all_containers
         return AdmittedPod(
             pod.metadata.namespace,
             pod.name,
@@ -166,13 +171,8 @@ class Fractions:
         )
 
     async def _fetch(self, uids: set[str], checkpoint: Sequence[Entry]) -> dict[str, Pod]:
-        """Those of the pods that have no record, from the API server."""
-        pods = {}
-        for uid in uids - self._admitted.keys():
-            name = await self._pods.name_of(uid, checkpoint)
-            if name and (pod := await self._pods.fetch(uid, *name)):
-                pods[uid] = pod
-        return pods
+        """Those of the pods that have no record."""
+        return await self._pods.fetch_each(uids - self._admitted.keys(), checkpoint)
 
     def _judge(self, uid: str, pods: Mapping[str, Pod], leaving: set[str]) -> Verdict:
         serving, started = self._serving, self._with_files()
@@ -185,9 +185,8 @@ class Fractions:
                 (held if other in started else expected).append(holder.holds)
         return admit(pods[uid], serving.settings, serving.gpus, held, expected)
 
-    async def _forget_stopped(self, leaving: set[str]) -> None:
+    async def _forget_stopped(self, leaving: set[str], listed: Mapping[str, Pod] | None) -> None:
         """An ended pod keeps its folder until it is deleted, and a stuck volume can keep it for good."""
-        listed = await self._pods.listing(self._serving.settings.kubelet)
         for uid in leaving:
             if record := self._admitted.get(uid):
                 pod = (
@@ -211,7 +210,7 @@ class Fractions:
                 links = self._files.by_path(_OWNER + uid, container, gpus, self._serving.settings.by_path)
                 mask = tile_mask(seats, usable, container in record.composite)
                 devices[name] = merged([*(gpu.edits for gpu in gpus), links, mask])
-        return self._files.write_spec(_OWNER + uid, _KIND, devices)
+        return self._files.write_spec(_OWNER + uid, SHARE_KIND, devices)
 
     def _forget(self, uids: Iterable[str]) -> None:
         gone = set(uids)
@@ -219,6 +218,8 @@ class Fractions:
             self._files.remove(_OWNER + uid)
             self._missing_since.pop(uid, None)
         if not gone.isdisjoint({*self._admitted, *self._refused}):
-            self._state.update(pods={uid: pod for uid, pod in self._admitted.items() if uid not in gone})
-            self._refused = {uid: refusal for uid, refusal in self._refused.items() if uid not in gone}
+            self._state.update(
+                pods={uid: pod for uid, pod in self._admitted.items() if uid not in gone},
+                refused={uid: reason for uid, reason in self._refused.items() if uid not in gone},
+            )
             self._on_change()

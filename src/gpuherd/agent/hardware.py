@@ -8,7 +8,8 @@ from gpuherd.agent.state import StateFile
 from gpuherd.host.discovery import Discovery
 from gpuherd.model.api import HerdNodeSpec
 from gpuherd.model.gpu import Gpu, Inventory
-from gpuherd.support.tasks import in_background
+from gpuherd.pools.gpu_status import adjusted
+from gpuherd.support.tasks import on_thread
 
 log = logging.getLogger(__name__)
 
@@ -19,8 +20,8 @@ class Hardware:
         self._discovery = discovery
         self._state = state
         self._on_change = on_change
-        self._found = Inventory()
-        self._adjusted = self._found, HerdNodeSpec(), self._found
+        self.found = Inventory()
+        self._adjusted = self.found, HerdNodeSpec(), self.found
         self._scan: asyncio.Task[None] | None = None
 
     @property
@@ -31,10 +32,8 @@ class Hardware:
         )
 
     def inventory_for(self, settings: HerdNodeSpec) -> Inventory:
-        if self._adjusted[:2] != (self._found, settings):
-            found = self._found.with_memory(settings.memory_overrides, settings.memory_reserved)
-            plain = settings.mode == "DevicePlugin" and not settings.fractional
-            self._adjusted = self._found, settings, found.needing_no_cdi() if plain else found
+        if self._adjusted[:2] != (self.found, settings):
+            self._adjusted = self.found, settings, adjusted(self.found, settings)
         return self._adjusted[2]
 
     @property
@@ -50,15 +49,15 @@ class Hardware:
     async def _run_scan(self) -> None:
         settings = self._state.current.settings
         self._discovery.nvidia.pause = settings.nvidia_pause if settings else ""
-        before, self._found = self._found, await asyncio.wrap_future(in_background(self._discovery.scan))
+        before, self.found = self.found, await on_thread(self._discovery.scan)
         self.scanned.set()
-        if self._found == before:
+        if self.found == before:
             return
-        old, new = ({gpu.name for gpu in inventory.gpus} for inventory in (before, self._found))
+        old, new = ({gpu.name for gpu in inventory.gpus} for inventory in (before, self.found))
         for verb, names in (("found", new - old), ("no longer finding", old - new)):
             if names:
                 log.info("%s %s", verb, ", ".join(sorted(names)))
-        for problem in self._found.problems:
+        for problem in self.found.problems:
             if problem not in before.problems:
                 log.warning("%s", problem)
         self._on_change()

@@ -1,6 +1,7 @@
 """The agent's record of its cards' health: readings in, faults out."""
 
 import logging
+import math
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -8,10 +9,10 @@ from datetime import UTC, datetime
 
 from gpuherd.agent.state import StateFile
 from gpuherd.health.cards import Cards
-from gpuherd.health.machine import Moment
 from gpuherd.model.api import GpuStatus, HerdNode, HerdNodeSpec
 from gpuherd.model.faults import Fault, Reading
 from gpuherd.model.gpu import Inventory, gpu_name
+from gpuherd.model.meta import Moment
 from gpuherd.model.taints import CLEAR_PREFIX
 
 log = logging.getLogger(__name__)
@@ -25,14 +26,17 @@ def _now() -> Moment:
 
 
 class Health:
-    """It may run ahead of the disk, since a full one must not hide a fault."""
+    """A fault may begin ahead of the disk, since a full one must not hide it. None ends ahead of it:
+    a restart would bring the fault back, and evict the pods that had come meanwhile.
+    """
 
     def __init__(self, state: StateFile, on_change: Callable[[], None]) -> None:
+        self._state = state
         self.cards = Cards(state.current.cards)
         self.faults = self._faults()  # by card
         self.signals: Counter[tuple[str, str]] = Counter()  # samples, by card and signal
+        self.last_xids: dict[str, int] = {}  # by card
         self.troubles: dict[str, str] = {}  # what cannot be watched, by who says so
-        self._state = state
         self._on_change = on_change
         self._logged_at: dict[tuple[str, str], float] = {}
 
@@ -46,10 +50,9 @@ class Health:
         before, now = card.record, _now()
         for signal in card.observe(source, reading, self.settings, now):
             self.signals[address, signal] += 1
-            if (
-                now.ticks
-                >= self._logged_at.get((address, signal), now.ticks - _REPEAT_IN_LOG) + _REPEAT_IN_LOG
-            ):
+            if signal.startswith("xid-"):
+                self.last_xids[address] = int(signal.removeprefix("xid-"))
+            if now.ticks - self._logged_at.get((address, signal), -math.inf) >= _REPEAT_IN_LOG:
                 self._logged_at[address, signal] = now.ticks
                 log.info("%s signals %s", gpu_name(address), signal)
         sources = [SYSFS] * card.record.on_bus + [NVML] * (card.record.vendor == "nvidia")
@@ -85,13 +88,13 @@ class Health:
         return tuple(filter(self.cards.knows, gpus))
 
     def _faults(self) -> dict[str, Fault]:
-        records = self.cards.records.present
-        return {address: record.fault for address, record in records.items() if record.fault}
+        records = (*self._state.stored.cards.present.items(), *self.cards.records.present.items())
+        return {address: record.fault for address, record in records if record.fault}
 
     def _settle(self) -> None:
-        before, self.faults = self.faults, self._faults()
         lag = self._state.keep(cards=self.cards.records)
-        self.note_trouble("disk", lag and f"a restart would forget the latest settings and faults: {lag}")
+        before, self.faults = self.faults, self._faults()
+        self.note_trouble("disk", lag and f"no fault can end until the state is saved: {lag}")
         for address in before.keys() - self.faults.keys():
             log.info("%s no longer has the fault %s", gpu_name(address), before[address].kind)
         for address, fault in self.faults.items():

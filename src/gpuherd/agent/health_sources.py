@@ -3,9 +3,8 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import aclosing
-from functools import partial
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -21,9 +20,10 @@ from gpuherd.host.uevents import wedges
 from gpuherd.model.faults import DRIVER_LOST, LOST, Reading
 from gpuherd.model.gpu import gpu_name
 from gpuherd.model.taints import CORDON, DRAIN
+from gpuherd.model.usage import Sample
 from gpuherd.support.backoff import Backoff
 from gpuherd.support.child import ChildError
-from gpuherd.support.tasks import in_background, wait_for_event
+from gpuherd.support.tasks import on_thread, wait_for_event
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +34,14 @@ _FIRST_READING = 3.0
 
 class HealthSources:
     def __init__(
-        self, root: Path, discovery: Discovery, hardware: Hardware, health: Health, rescan: Callable[[], None]
+        self,
+        root: Path,
+        discovery: Discovery,
+        hardware: Hardware,
+        health: Health,
+        rescan: Callable[[], None],
+        on_usage: Callable[[Mapping[str, Sample]], None] = lambda _: None,
+        usage_interval: float = 0.0,
     ) -> None:
         self.changed = asyncio.Event()  # the settings or the hardware
         self._root = root
@@ -42,6 +49,8 @@ class HealthSources:
         self._hardware = hardware
         self._health = health
         self._rescan = rescan
+        self._on_usage = on_usage  # NVML's one session serves both
+        self._usage_interval = usage_interval
         self._bindings = Bindings()
         self._heard: set[tuple[str, str]] = set()  # cards and their sources
 
@@ -93,7 +102,7 @@ class HealthSources:
         was: object = None
         while card := self._health.cards.by_address.get(address):
             vendor = self._discovery.vendors.get(card.record.vendor)
-            read = asyncio.wrap_future(in_background(partial(look_at, self._root, address, vendor)))
+            read = on_thread(look_at, self._root, address, vendor)
             if not (await asyncio.wait([read], timeout=_STUCK))[0]:
                 self._health.note_trouble(
                     address, f"{gpu_name(address)}: a read of its health does not return"
@@ -126,8 +135,11 @@ class HealthSources:
         while True:
             heard_at = dict.fromkeys(addresses, time.monotonic())
             try:
-                async with aclosing(driver.watch(addresses)) as readings:
+                async with aclosing(driver.watch(addresses, self._usage_interval)) as readings:
                     async for address, reading in readings:
+                        if reading.usage:
+                            self._on_usage(reading.usage)
+                            continue
                         if reading.events:
                             self._health.observe(address, EVENTS, reading)
                             continue

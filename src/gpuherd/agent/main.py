@@ -5,6 +5,7 @@ import logging
 import math
 import shutil
 import time
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from datetime import UTC, datetime
@@ -13,14 +14,13 @@ from pathlib import Path
 from msgspec import structs
 
 from gpuherd.agent.claims import Claims
+from gpuherd.agent.dcgm import dcgm_metrics
 from gpuherd.agent.features import NodeFeatures
-from gpuherd.agent.fractions import Fractions
 from gpuherd.agent.hardware import Hardware
 from gpuherd.agent.health import Health
 from gpuherd.agent.health_sources import HealthSources
-from gpuherd.agent.metrics import health_metrics
+from gpuherd.agent.metrics import health_metrics, usage_metrics
 from gpuherd.agent.options import Options
-from gpuherd.agent.plain_slots import PlainSlots
 from gpuherd.agent.plugin_mode import PluginMode
 from gpuherd.agent.pods import PodSource
 from gpuherd.agent.profile import NodeProfile
@@ -29,6 +29,7 @@ from gpuherd.agent.runtime import RuntimeCheck
 from gpuherd.agent.slices import Slices
 from gpuherd.agent.slot_calls import SlotCalls
 from gpuherd.agent.state import StateFile, exclusive_use
+from gpuherd.agent.usage import Usage
 from gpuherd.health.taints import with_health
 from gpuherd.host.discovery import Discovery
 from gpuherd.host.files import HostFiles
@@ -40,17 +41,21 @@ from gpuherd.kube.informer import Informer
 from gpuherd.kubelet.api import KubeletApi
 from gpuherd.kubelet.claim_files import ClaimFiles
 from gpuherd.kubelet.dra_plugin import DraPlugin, plugin_dir
-from gpuherd.model import permissions
+from gpuherd.model import permissions, usage
 from gpuherd.model.api import NOT_REGISTERED, READY, HerdNode, HerdNodeSpec
+from gpuherd.model.codec import encode
 from gpuherd.model.errors import HerdError
 from gpuherd.model.install import UNINSTALL_ANNOTATION
 from gpuherd.model.meta import find_condition
+from gpuherd.model.migration import Discovered
 from gpuherd.model.versions import KubeVersion
-from gpuherd.pools.gpu_status import gpu_statuses
+from gpuherd.pools.gpu_status import gpu_statuses, outline
 from gpuherd.pools.membership import observing
 from gpuherd.pools.node_status import Findings, node_status, offered, reported_gpus, shares_were_dropped
 from gpuherd.profiles.devices import cpu_layout
+from gpuherd.sharing.vendor_cdi import lost_kinds
 from gpuherd.support.backoff import Backoff
+from gpuherd.support.metrics import Family
 from gpuherd.support.probes import serve_probes
 from gpuherd.support.tasks import wait_for_event
 
@@ -63,9 +68,8 @@ async def run_agent(options: Options, credentials: Credentials) -> None:
     with exclusive_use(plugin_dir(options.kubelet_dir)):
         async with Client(credentials, f"agent {options.node_name}") as client:
             agent = Agent(options, client, credentials)
-            async with serve_probes(
-                options.health_address, agent.why_unready, lambda: health_metrics(agent.health)
-            ):
+            documents = {usage.ROUTE: agent.usage_report} if options.usage_interval else {}
+            async with serve_probes(options.health_address, agent.why_unready, agent.metrics, documents):
                 await agent.run()
 
 
@@ -86,9 +90,6 @@ class Agent:
         discovery = Discovery(options.root, options.nvidia_driver_root, options.cdi_dir)
         self._hardware = Hardware(discovery, self._state, self._hardware_changed)
         self.health = Health(self._state, self._health_changed)
-        self._sources = HealthSources(
-            options.root, discovery, self._hardware, self.health, self._scan_now.set
-        )
         self._runtime = RuntimeCheck(options.root, options.runtime_socket, options.cdi_dir, wake)
         files = ClaimFiles(options.cdi_dir, home / "by-path")
         self._claims = Claims(name, client, self._state, self._hardware, files, options.kubelet_dir)
@@ -103,12 +104,22 @@ class Agent:
             self._hardware,
             self.health,
             self._runtime,
-            PlainSlots(self._hardware, self._runtime, files),
-            Fractions(self._state, self._hardware, files, self._pods, options.kubelet_dir, wake),
+            files,
+            self._pods,
             self._claims.any_held,
             options.device_plugin_dir,
             options.kubelet_dir,
             wake,
+        )
+        self._usage = Usage(options, self._hardware, self._state, self._plugin_mode, wake)
+        self._sources = HealthSources(
+            options.root,
+            discovery,
+            self._hardware,
+            self.health,
+            self._scan_now.set,
+            self._usage.hear_nvml,
+            options.usage_interval,
         )
         self._herd_nodes = Informer(
             client, Selection(HerdNode, fields=f"metadata.name={name}"), lambda _: wake()
@@ -128,6 +139,16 @@ class Agent:
         """Only the agent's own troubles. A pool's or the cluster's must not hold up a rolling upgrade."""
         return self._permissions.why_unready or self._trouble
 
+    def metrics(self) -> Iterator[Family]:
+        yield from self._client.metrics()
+        yield from health_metrics(self.health)
+        yield from usage_metrics(self._usage)
+        if self._options.dcgm_names:
+            yield from dcgm_metrics(self._usage, self._options.node_name, self.health.last_xids)
+
+    def usage_report(self) -> bytes:
+        return encode(self._usage.ledger.report)
+
     async def run(self) -> None:
         try:
             await self._plugin.listen()  # first of all: the kubelet must not wait for the API server
@@ -137,12 +158,14 @@ class Agent:
                 calls = SlotCalls(self._plugin_mode, self._hardware, self._runtime, self._changed.set)
                 tasks.create_task(self._plugin_mode.plugins.run(calls))
                 tasks.create_task(self._plugin_mode.clean_up())
+                tasks.create_task(self._plugin_mode.succession.run())
                 tasks.create_task(self._permissions.run())
                 tasks.create_task(self._herd_nodes.run())
                 tasks.create_task(self._slices.informer.run())
                 tasks.create_task(self._follow_node())
                 tasks.create_task(self._sources.run())
                 tasks.create_task(self._features.run())
+                tasks.create_task(self._usage.run())
                 tasks.create_task(self._follow_cluster())
                 if self._profile:
                     tasks.create_task(self._profile.run())
@@ -259,10 +282,23 @@ class Agent:
             status = structs.replace(status, features=self._features.report(node, inventory))
         if self._profile:
             status = structs.replace(status, profile=self._profile.report)
+        if not node.spec.serves and inventory.gpus:
+            status = structs.replace(status, discovered=self._discovered(stored))
         await self._reporter.report(stored, status)
         if refusal:
             raise refusal
         self._trouble, _ = self._registration_error(node)
+
+    def _discovered(self, node: HerdNode) -> Discovered:
+        earlier = node.status.discovered.machine if node.status.discovered else ""  # after a restart
+        holders = self._plugin_mode.holders
+        return Discovered(
+            outline(self._hardware.found),
+            self._features.machine or earlier,
+            self._runtime.problem,
+            holders.error,
+            lost_kinds([one for entry in holders.entries for one in entry.cdi_ids], self._hardware.usable),
+        )
 
     async def _server_version(self) -> KubeVersion:
         """After an outage, the server may be back with another version or other gates."""
@@ -292,6 +328,7 @@ class Agent:
             blocker=self._plugin_mode.blocker,
             kubelet_problem=self._pods.problem,
             faults=self.health.faults,
+            overuse=self._usage.ledger.overuse,
             health_problems=tuple(sorted(self.health.troubles.values())),
         )
 

@@ -17,6 +17,8 @@ class Options:
     runtime_socket: str | None
     nvidia_driver_root: str | None
     scan_interval: float
+    usage_interval: float
+    dcgm_names: bool
     labels: bool
     worker_settings: str | None
     performance_profiles: bool

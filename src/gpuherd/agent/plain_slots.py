@@ -16,7 +16,7 @@ from gpuherd.model.errors import HerdError
 from gpuherd.model.gpu import Gpu
 from gpuherd.model.placement import PodPlacement, Seat
 from gpuherd.sharing.edits import edits_without_cdi
-from gpuherd.sharing.slots import device_of
+from gpuherd.sharing.slots import by_device_id, device_of
 
 log = logging.getLogger(__name__)
 
@@ -41,6 +41,11 @@ class PlainSlots:
         return Allocation(edits, tuple(f"{_KIND}={gpu.name}" for gpu in with_cdi), _names(ids, gpus))
 
     def pre_start(self, ids: Sequence[str], entries: Sequence[Entry], by_path: ByPath) -> None:
+        self.check(ids, entries)
+        self._links(self._gpus(ids), by_path)
+        self.restore()
+
+    def check(self, ids: Sequence[str], entries: Sequence[Entry]) -> None:
         """The kubelet repeats our answer for a pod's whole life, even once its nodes are another GPU's."""
         gpus = self._gpus(ids)
         if any(entry.gpus not in ((), _names(ids, gpus)) for entry in entries):
@@ -51,8 +56,6 @@ class PlainSlots:
             raise HerdError(
                 f"the GPUs have been renumbered, and {wrong[0]} is now another one; delete the pod"
             )
-        self._links(gpus, by_path)
-        self.restore()
 
     def restore(self) -> None:
         usable = {} if self._runtime.problem else self._hardware.usable
@@ -77,10 +80,12 @@ class PlainSlots:
 
 def placements(entries: Iterable[Entry], gpus: Iterable[GpuStatus]) -> list[PodPlacement]:
     """A slot that another plugin handed out is taken to mean what its ID says now."""
-    names = {gpu.device_id: gpu.name for gpu in sorted(gpus, key=lambda gpu: gpu.present)}
+    names = {device: gpu.name for device, gpu in by_device_id(gpus).items()}
     pods: dict[str, PodPlacement] = {}
     for entry in entries:
-        containers = pods.setdefault(entry.pod_uid, PodPlacement(entry.pod_uid)).containers
+        containers = pods.setdefault(
+            entry.pod_uid, PodPlacement(entry.pod_uid, adopted=entry.adopted)
+        ).containers
         held = entry.gpus or [names[device] for device in map(device_of, entry.ids) if device in names]
         earlier = (seat.gpu for seat in containers.get(entry.container, ()))
         containers[entry.container] = tuple(map(Seat, sorted((*earlier, *held))))

@@ -10,21 +10,25 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from gpuherd.agent.adoption import Adoption
 from gpuherd.agent.fractions import Fractions
 from gpuherd.agent.hardware import Hardware
 from gpuherd.agent.health import Health
 from gpuherd.agent.plain_slots import PlainSlots, placements
+from gpuherd.agent.pods import PodSource
 from gpuherd.agent.runtime import RuntimeCheck
 from gpuherd.agent.slot_holders import SlotHolders
 from gpuherd.agent.state import Serving, StateFile
 from gpuherd.health.taints import with_health
+from gpuherd.kubelet.cdi import CdiFiles
 from gpuherd.kubelet.device_checkpoint import Entry
-from gpuherd.kubelet.device_plugin import DevicePlugins, rival_resources
+from gpuherd.kubelet.device_plugin import DevicePlugins
+from gpuherd.kubelet.succession import Rival, Succession, rivals_in
 from gpuherd.model.api import HerdNodeSpec, HerdNodeStatus, PluginStatus
 from gpuherd.model.errors import HerdError
 from gpuherd.model.taints import DRAIN
 from gpuherd.pools.gpu_status import gpu_statuses
-from gpuherd.sharing.slots import Slots, device_of, is_fractional, slots, tainted_devices
+from gpuherd.sharing.slots import Slots, device_of, slots, tainted_devices
 from gpuherd.support.folders import watch_folders
 from gpuherd.support.tasks import wait_for_event
 
@@ -45,8 +49,8 @@ class PluginMode:
         hardware: Hardware,
         health: Health,
         runtime: RuntimeCheck,
-        plain: PlainSlots,
-        fractions: Fractions,
+        files: CdiFiles,
+        pods: PodSource,
         claims_held: Callable[[], bool],
         folder: Path,
         kubelet_dir: Path,
@@ -55,10 +59,12 @@ class PluginMode:
         self.uninstalling = False
         self.blocker = ""  # what keeps the pool's settings from taking effect
         self.serving = state.current.serving  # only its GPUs can run ahead of the disk
-        self.plain = plain
-        self.fractions = fractions
+        self.plain = PlainSlots(hardware, runtime, files)
+        self.fractions = Fractions(state, hardware, files, pods, kubelet_dir, on_change)
         self.plugins = DevicePlugins(folder, on_change)
         self.holders = SlotHolders(folder, kubelet_dir, self.plugins.list_again)
+        self.adoption = Adoption(state, hardware, files, pods, self.holders, on_change)
+        self.succession = Succession(folder, self.plugins, on_change)
         self._state = state
         self._hardware = hardware
         self._health = health
@@ -66,7 +72,8 @@ class PluginMode:
         self._claims_held = claims_held
         self._folder = folder
         self._on_change = on_change
-        self._rivals: set[str] = set()
+        self._rivals: dict[str, Rival] = {}
+        self._yields_to: set[str] = set()
         self._holds_outdated_slots = False
         self._healthy_slots: dict[str, int] = {}
         self._began = asyncio.Event()
@@ -75,7 +82,7 @@ class PluginMode:
     def status(self) -> PluginStatus:
         own, rivals = self._state.current.resources, tuple(sorted(self._rivals))
         if not self.serving:
-            return PluginStatus(resources=own, rivals=rivals)
+            return PluginStatus(resources=own, rivals=rivals, settled=self.succession.settled)
         fractional = self.serving.settings.fractional
         started = (entry for entry in self.holders.entries if self.holders.has_folder(entry.pod_uid))
         records = self.fractions.placements if fractional else placements(started, self.serving.gpus)
@@ -83,6 +90,7 @@ class PluginMode:
             slots="Fractional" if fractional else "Plain",
             resources=own,
             rivals=rivals,
+            settled=self.succession.settled,
             vendors=self._hardware.inventory.vendors,
             placements=tuple(sorted(records, key=lambda record: record.uid)),
             healthy_slots=self._healthy_slots,
@@ -90,7 +98,7 @@ class PluginMode:
 
     def served_by(self, spec: HerdNodeSpec) -> tuple[str, ...]:
         """The controller cannot tell our own resources from a rival's until we have reported them."""
-        return tuple(sorted(set(spec.served_by).difference(self._state.current.resources) | self._rivals))
+        return tuple(sorted(set(spec.served_by).difference(self._state.current.resources) | self._yields_to))
 
     async def clean_up(self) -> None:
         """Do so when the kubelet lets go of a pod, and now and then in case an event was missed."""
@@ -104,6 +112,7 @@ class PluginMode:
                     self._on_change()
                     if self.holders.error:
                         raise HerdError(self.holders.error)
+                    await self.adoption.count()
                     if self._holds_outdated_slots:
                         await self.holders.refresh()
                     doubtful = self.fractions.clean_up({entry.pod_uid for entry in self.holders.entries})
@@ -119,6 +128,8 @@ class PluginMode:
             self.update()
             if self.serving:
                 (self.fractions if self.serving.settings.fractional else self.plain).restore()
+                self.adoption.restore()
+                await self.adoption.count()
         except (HerdError, OSError) as error:
             log.warning("%s", error)
         if self.serving and (self.blocker or self._holds_outdated_slots):
@@ -132,21 +143,42 @@ class PluginMode:
     def update(self, reported: Sequence[str] = ()) -> None:
         spec, own = self._state.current.settings, {*self._state.current.resources, *reported}
         if spec is None or not (spec.mode == "DevicePlugin" or own or self.serving):
-            self._rivals, self.blocker = set(), ""
+            self._rivals, self._yields_to, self.blocker = {}, set(), ""
+            self.succession.follow("", {})
+            if spec and spec.served_by:
+                self.holders.read(())
             return
         self.holders.read(self._state.current.pods)
-        self._rivals = rival_resources(self._folder)
-        own -= self._rivals
-        served_elsewhere = self._rivals or set(spec.served_by) - own
+        self._rivals = rivals_in(self._folder)
+        order = spec.migration if spec.migration != "TakeOver" or self._can_take_over(spec) else ""
+        ceded = set() if order == "TakeOver" else set(self._rivals)
+        own -= ceded
+        # A resource that a rival has served stays its own while it restarts.
+        theirs = ceded | (set(spec.served_by) - own)
+        # In a hand-back each resource is served until its own plugin is there.
+        self._yields_to = set() if order else ceded
+        served_elsewhere = self._yields_to or set(spec.served_by) - own
         wanted = spec if spec.mode == "DevicePlugin" and not (self.uninstalling or served_elsewhere) else None
-        entries = [entry for entry in self.holders.entries if wanted or _is_ours(entry)]
+        entries = [one for one in self.holders.entries if wanted or not one.adopted or one.resource in own]
         settings, self.blocker = self._settings(wanted, entries)
         serving = self._serving(settings) if settings else None
-        # A resource that a rival has served stays its own while it restarts.
-        theirs = self._rivals | (set(spec.served_by) - own)
-        listed = {name: same for name, same in self._slots(serving, entries).items() if name not in theirs}
+        # A displaced plugin must not go on selling the GPUs under a name that the pool does not use.
+        listed: Slots = dict.fromkeys(self._rivals if serving else (), ())
+        listed = {
+            name: same
+            for name, same in (listed | self._slots(serving, entries)).items()
+            if name not in theirs
+        }
         self._record(serving, {*own.intersection(self.holders.registered), *listed})
         self.plugins.offer(listed, theirs)
+        self.succession.follow(order if serving or order == "GiveBack" else "", self._rivals)
+
+    def _can_take_over(self, spec: HerdNodeSpec) -> bool:
+        """A plugin that works is not displaced by one that would offer nothing."""
+        if self.serving or not self._rivals:
+            return True
+        unfit = self.holders.error or (spec.fractional and self._runtime.problem) or self._claims_held()
+        return bool(self._hardware.inventory.gpus) and not unfit
 
     def _record(self, serving: Serving | None, own: set[str]) -> None:
         before, resources = self.serving, tuple(sorted(own))
@@ -173,7 +205,9 @@ class PluginMode:
         present = self.serving.settings if self.serving else None
         if not present and wanted and self._claims_held():
             return None, "claims from mode DRA still hold GPUs"
-        kinds = {is_fractional(one) for entry in entries for one in entry.ids}
+        # Adopted pods are served as the pool was when it took them over.
+        adoptive = (present or wanted or HerdNodeSpec()).fractional
+        kinds = {adoptive if entry.adopted else entry.fractional for entry in entries}
         if present and self.holders.unsure:
             kinds.add(present.fractional)
         if not (others := kinds - ({wanted.fractional} if wanted else set())):
@@ -213,7 +247,3 @@ class PluginMode:
             if not serving.settings.fractional
         }
         return listed
-
-
-def _is_ours(entry: Entry) -> bool:
-    return bool(entry.gpus) or any(map(is_fractional, entry.ids))

@@ -2,13 +2,12 @@
 
 import logging
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from gpuherd.host.files import HostFiles
+from gpuherd.host.processes import pod_names
 from gpuherd.kube.client import Client
-from gpuherd.kube.errors import ApiError
 from gpuherd.kubelet.api import KubeletApi, KubeletDownError
 from gpuherd.kubelet.device_checkpoint import Entry
 from gpuherd.kubelet.pod_resources import slot_holders
@@ -57,20 +56,23 @@ class PodSource:
         return {pod.metadata.uid: pod for pod in pods}
 
     async def fetch(self, uid: str, namespace: str, name: str) -> Pod | None:
-        try:
-            pod = await self._client.get(Pod, name, namespace)
-        except ApiError as error:
-            if error.not_found:
-                return None
-            raise
+        if not (pod := await self._client.find(Pod, name, namespace)):
+            return None
         return pod if uid in (pod.metadata.uid, pod.metadata.annotations.get(_MIRROR_OF)) else None
 
-    async def name_of(self, uid: str, entries: Iterable[Entry]) -> tuple[str, str] | None:
+    async def fetch_each(self, uids: Iterable[str], entries: Sequence[Entry]) -> dict[str, Pod]:
+        """Those that the API server has, by UID."""
+        pods = {}
+        for uid in uids:
+            name = await self._name_of(uid, entries)
+            if name and (pod := await self.fetch(uid, *name)):
+                pods[uid] = pod
+        return pods
+
+    async def _name_of(self, uid: str, entries: Iterable[Entry]) -> tuple[str, str] | None:
         """The checkpoint has only a pod's UID, by which the API server finds nothing."""
-        for folder in HostFiles(self._root).names("/var/log/pods", "[^_]+_[^_]+_[^_]+"):
-            namespace, name, found = folder.split("_")
-            if found == uid:
-                return namespace, name
+        if name := pod_names(self._root).get(uid):
+            return name
         with suppress(HerdError):
             holders = await slot_holders(self._kubelet_dir)
             for slot in ((entry.resource, entry.ids[0]) for entry in entries if entry.pod_uid == uid):

@@ -18,9 +18,10 @@ from gpuherd.kubelet.dra_plugin import plugin_dir
 from gpuherd.kubelet.process import KubeletProcess
 from gpuherd.model.api import HerdNode
 from gpuherd.model.cpus import format_cpus, parse_cpus
+from gpuherd.model.digest import digest
 from gpuherd.model.errors import HerdError, InputError
 from gpuherd.model.machine import Machine
-from gpuherd.model.rollout import ProfileOrder, ProfileReport, State, digest, gist
+from gpuherd.model.rollout import ProfileOrder, ProfileReport, State, gist
 from gpuherd.model.words import counted, some
 from gpuherd.profiles.change import differences, merged, mistakes, outdated_checkpoints, overrides
 from gpuherd.profiles.kernel import check_processor, lacks

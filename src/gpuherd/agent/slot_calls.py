@@ -33,6 +33,9 @@ class SlotCalls:
     def prefer(self, available: Sequence[str], required: Sequence[str], size: int) -> list[str]:
         if not (serving := self._mode.serving):
             return []
+        if serving.settings.fractional:  # another plugin's slots go once they are free
+            spare = sorted(set(available) - set(required), key=lambda one: (not is_fractional(one), one))
+            return [*required, *spare][:size]
         held, tainted = self._held() - set(available), tainted_devices(serving.gpus)
         roomy = [
             one
@@ -52,7 +55,10 @@ class SlotCalls:
             return Allocation(
                 monitoring_edits(gpu for name, gpu in self._hardware.usable.items() if name in names)
             )
-        if any(is_fractional(one) != settings.fractional for one in ids):
+        if settings.fractional:  # any slot will do, even one whose adopted pod has just ended
+            self._holders.note_allocation()
+            return self._mode.fractions.allocate()
+        if any(map(is_fractional, ids)):
             raise HerdError("the node's pool has just changed; create the pod again")
         if full := overfull(ids, self._held(), settings.max_shares):
             raise HerdError(f"pods from before the pool was changed still fill GPU {device_of(full)}")
@@ -60,8 +66,6 @@ class SlotCalls:
             self._mode.plugins.list_again()  # the kubelet then shows that the slot's last pod has gone
             raise HerdError(f"GPU {min(tainted)} is out of service; see `gpuherd get gpus -o wide`")
         self._holders.note_allocation()
-        if settings.fractional:
-            return self._mode.fractions.allocate()
         return self._mode.plain.allocate(ids, settings.by_path)
 
     async def pre_start(self, resource: str, ids: Sequence[str]) -> None:
@@ -70,13 +74,17 @@ class SlotCalls:
         self._mode.update()
         self._on_change()
         matches = self._holders.matching(resource, ids)
-        if not any(map(is_fractional, ids)):
+        if matches and all(entry.adopted for entry in matches):
+            self._mode.plain.check(ids, matches)
+            return await self._mode.adoption.pre_start(matches)
+        if not (serving.settings.fractional or any(map(is_fractional, ids))):
             return self._mode.plain.pre_start(ids, matches, serving.settings.by_path)
         if problem := self._holders.error or self._runtime.problem:
             raise HerdError(problem)
         if len({entry.pod_uid for entry in matches}) != 1:
             self._mode.plugins.list_again()
             raise HerdError(f"the kubelet's checkpoint does not name one pod for {resource} {', '.join(ids)}")
+        await self._mode.adoption.count()
         return await self._mode.fractions.pre_start(matches, self._holders.entries)
 
     def _held(self) -> set[str]:

@@ -41,11 +41,10 @@ class State(_Versioned, frozen=True):
     serving: Serving | None = None
     resources: tuple[str, ...] = ()  # those of the kubelet's that we have registered
     pods: dict[str, AdmittedPod] = msgspec.field(default_factory=dict)  # by UID
+    refused: dict[str, str] = msgspec.field(default_factory=dict)  # why each such pod was, by UID
     cards: CardRecords = CardRecords()
     cpu_claims: dict[str, CpuClaim] = msgspec.field(default_factory=dict)  # by UID
-    isolated: str = (
-        ""  # the CPUs of the last profile that handed them over; they are offered until the hand-back
-    )
+    isolated: str = ""  # the CPUs that the last profile handed over; they are offered until the hand-back
 
 
 class StateFile:
@@ -56,19 +55,19 @@ class StateFile:
 
     def __init__(self, folder: Path) -> None:
         self._path = folder / "state.json"
-        self.current = self._stored = self._load()
+        self.current = self.stored = self._load()
         self._retry_at = 0.0
         self._complaint = ""
 
     def keep(self, **changes: object) -> str:
         """For what holds whether or not it can be written. Returns why the disk lags behind, if it does."""
         self.current = replace(self.current, **changes)
-        if self.current != self._stored and time.monotonic() >= self._retry_at:
+        if self.current != self.stored and time.monotonic() >= self._retry_at:
             try:
                 self._write(self.current)
             except HerdError as error:
                 self._complaint, self._retry_at = str(error), time.monotonic() + _RETRY
-        return self._complaint if self.current != self._stored else ""
+        return self._complaint if self.current != self.stored else ""
 
     def update(self, **changes: object) -> None:
         state = replace(self.current, **changes)
@@ -80,7 +79,7 @@ class StateFile:
             write_atomically(self._path, encode(state), mode=0o600)
         except OSError as error:
             raise HerdError(f"cannot write {self._path}: {error.strerror}") from error
-        self.current = self._stored = state
+        self.current = self.stored = state
 
     def _load(self) -> State:
         try:
@@ -90,7 +89,7 @@ class StateFile:
             return decode(content, State)
         except FileNotFoundError:
             pass
-        except (OSError, ValueError, RecursionError) as error:
+        except (OSError, ValueError) as error:
             kept = self._path.replace(self._path.with_suffix(".damaged"))
             log.error(
                 "%s is damaged (%s); it is kept as %s, and will be rebuilt", self._path, error, kept.name

@@ -219,7 +219,7 @@ def _extended(pod: Pod, cluster: Cluster, scheduler: Scheduler) -> Iterator[Choi
     if scheduler.version.reuses_init_devices:
         asked = [("", amounts_of(pod.spec))]
     else:
-        containers = (*pod.spec.init_containers, *pod.spec.containers)
+        containers = pod.spec.all_containers
         asked = [(one.name, amounts_of(type(pod.spec)(containers=(one,)))) for one in containers]
     for container, amounts in asked:
         for name in sorted(name for name in amounts.keys() & classes.keys() if is_extended(name)):

@@ -3,9 +3,7 @@
 from collections.abc import Mapping
 
 from gpuherd.model.dra import Capacity
-from gpuherd.model.quantity import Quantity
-
-_UNIT = Quantity(1).nanos
+from gpuherd.model.quantity import ONE, Quantity
 
 
 def charges(capacities: Mapping[str, Capacity], asked: Mapping[str, Quantity]) -> dict[str, int] | str:
@@ -52,4 +50,4 @@ def _is_default(capacity: Capacity, amount: int) -> bool:
 
 def _step(step: Quantity) -> int:
     """The scheduler counts steps in whole units."""
-    return max(int(step), 1) * _UNIT
+    return max(int(step), 1) * ONE

@@ -2,18 +2,19 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from gpuherd.model.api import HerdNode
-from gpuherd.model.core import Event
+from gpuherd.model.core import DEFAULT_SCHEDULER, Event
 from gpuherd.model.dra import DeviceClass, Requests, ResourceClaim, ResourceClaimTemplate, ResourceSlice
 from gpuherd.model.install import SCHEDULER_ACCOUNT, SCHEDULER_NAME
 from gpuherd.model.meta import ApiObject, ObjectMeta
 from gpuherd.model.scheduling import Namespace, Node, Pod
 from gpuherd.model.taints import DeviceTaintRule
 from gpuherd.model.versions import NEWEST, Defect, KubeVersion
+from gpuherd.sharing.gas import as_scheduled
 
-DEFAULT_SCHEDULER = "default-scheduler"
 GATES = ("DRAConsumableCapacity", "DRADeviceTaints", "DRADeviceTaintRules", "DRAExtendedResource")
 ANY_NODE = "(any node)"
 
@@ -31,6 +32,8 @@ KINDS: dict[type[ApiObject], str] = {
     Event: "events",
 }
 _FIELDS = {kind.kind: name for kind, name in KINDS.items()}
+ESSENTIAL = (ResourceSlice, ResourceClaim, DeviceClass)  # no answer is sound without these
+CLUSTER_WIDE = (*ESSENTIAL, Node, DeviceTaintRule, HerdNode)  # read whole, for a question about any pod
 
 
 @dataclass(frozen=True)
@@ -49,6 +52,20 @@ class Cluster:
     herd_nodes: Mapping[str, HerdNode] = field(default_factory=dict)
     namespaces: Mapping[str, Namespace] = field(default_factory=dict)
     events: Mapping[str, Event] = field(default_factory=dict)
+
+    @cached_property
+    def reports(self) -> dict[str, HerdNode]:
+        """The HerdNodes as the extender goes by them."""
+        return {name: as_scheduled(one, self.nodes.get(name)) for name, one in self.herd_nodes.items()}
+
+    def get(self, kind: str, key: str) -> ApiObject | None:
+        found: ApiObject | None = getattr(self, _FIELDS[kind]).get(key)
+        return found
+
+    def claims_of(self, pod: Pod) -> list[ResourceClaim]:
+        entries = (*pod.spec.resource_claims, *pod.status.resource_claim_statuses)
+        keys = dict.fromkeys(f"{pod.metadata.namespace}/{entry.resource_claim_name}" for entry in entries)
+        return [self.claims[key] for key in keys if key in self.claims]
 
     def having(self, objects: Iterable[ApiObject], without: Iterable[ApiObject] = ()) -> "Cluster":
         """An object replaces one of the same name. A field that is not touched stays the same object."""

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable
 from gpuherd.allocation.cluster import Cluster
 from gpuherd.allocation.codes import Code, Problem
 from gpuherd.allocation.requests import amounts_of
-from gpuherd.model.quantity import Quantity
+from gpuherd.model.quantity import ONE, Quantity
 from gpuherd.model.scheduling import Node, Pod
 from gpuherd.model.taints import NO_EXECUTE, NO_SCHEDULE, Taint
 
@@ -14,7 +14,6 @@ NOT_CHECKED = "pod affinity, topology spread, volumes, host ports, quotas and pr
 
 _CORDON = Taint("node.kubernetes.io/unschedulable", NO_SCHEDULE)
 _CODES = {"cpu": Code.INSUFFICIENT_CPU, "memory": Code.INSUFFICIENT_MEMORY}
-ONE = Quantity(1).nanos
 
 
 def barrier(pod: Pod, node: Node) -> Problem | None:

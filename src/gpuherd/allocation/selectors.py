@@ -109,6 +109,10 @@ class Selectors:
             self._facts[read] = [one for spec in specs for one in _facts(read, spec.driver, spec.devices)]
         return self._facts[read]
 
+    def facts_of(self, read: Read, device: int) -> tuple[Fact, ...]:
+        """Of one device, with no pass over the others."""
+        return next(_facts(read, self._inventory.driver_of(device), [self._inventory.devices[device]]))
+
     def _narrowed(self, before: list[Miss | None], position: int, expression: str) -> list[Miss | None]:
         """As `&&` does: a false clause outweighs an error in any other."""
         misses = before.copy()

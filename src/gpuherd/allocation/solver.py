@@ -38,6 +38,10 @@ class Solver:
         self.scheduler = scheduler
         self.memory = memory
 
+    @classmethod
+    def of(cls, cluster: Cluster, memory: Memory) -> "Solver":
+        return cls(cluster.with_assumed_nodes(), Scheduler.of(cluster), memory)
+
     @cached_property
     def inventory(self) -> Inventory:
         return Inventory(self.cluster.slices.values(), self.cluster.nodes, self.scheduler.version)
@@ -92,11 +96,7 @@ class Solver:
         claims = [
             one for index in slices for device in inventory.spans[index] for one in self.stock.holders(device)
         ]
-        names = (
-            one.resource_claim_name
-            for one in (*pod.spec.resource_claims, *pod.status.resource_claim_statuses)
-        )
-        claims += filter(None, (cluster.claims.get(f"{pod.metadata.namespace}/{name}") for name in names))
+        claims += cluster.claims_of(pod)
         users = (
             cluster.pods.get(f"{one.metadata.namespace}/{user.name}") for one in claims for user in one.pods
         )
@@ -111,7 +111,7 @@ class Solver:
 
     def ledger(self, node: str) -> Ledger:
         """The books that the extender keeps of a node's slots."""
-        report = self.cluster.herd_nodes[node]
+        report = self.cluster.reports[node]
         steering = read_steering(self.cluster.nodes[node].metadata.labels, report.status.gpus)
         return ledger_of(report, steering, *recorded_holders(report, self.load.pods_on(node)))
 
@@ -178,7 +178,7 @@ class Solution:
         """What a device plugin has left, as the extender and then as the scheduler counts it."""
         if not (resources := self.plugin_resources(node)):
             return None
-        solver, report = self.solver, self.solver.cluster.herd_nodes.get(node)
+        solver, report = self.solver, self.solver.cluster.reports.get(node)
         if (
             report
             and solver.scheduler.extender

@@ -14,6 +14,12 @@ from gpuherd.support.tasks import run_until_stopped
 _FOLDER = click.Path(file_okay=False, path_type=Path)
 
 
+def _none_or_a_second(_: click.Context, __: click.Parameter, seconds: float) -> float:
+    if not (seconds == 0 or seconds >= 1):
+        raise click.BadParameter("it must be 0, or at least 1")
+    return seconds
+
+
 @click.command()
 @click.option(
     "--node-name",
@@ -48,6 +54,14 @@ _FOLDER = click.Path(file_okay=False, path_type=Path)
 )
 @options.nvidia_driver_root
 @click.option("--scan-interval", type=click.FloatRange(0.1, 3600), default=5.0, help="Seconds between scans.")
+@click.option(
+    "--usage-interval",
+    type=click.FloatRange(0, 3600),
+    default=10.0,
+    callback=_none_or_a_second,
+    help="Seconds between samples of the GPUs' use; 0 takes none.",
+)
+@click.option("--dcgm-names", is_flag=True, help="Export NVIDIA's GPUs under DCGM's metric names too.")
 @options.labelling
 @options.worker_settings
 @options.performance_profiles

@@ -22,7 +22,10 @@ _PATIENCE = 30.0
 
 @click.group()
 def breaker() -> None:
-    """The circuit breaker of automatic evictions."""
+    """The circuit breaker of automatic evictions.
+
+    Example: gpuherd breaker status
+    """
 
 
 @breaker.command()
@@ -45,7 +48,7 @@ def status(output: str | None, kubeconfig: str | None, context: str | None) -> N
 @options.output
 @options.cluster
 def reset(output: str | None, kubeconfig: str | None, context: str | None) -> None:
-    """Close it. It then judges the faults that there are now, and may open again.
+    """Close it, and have it judge the present faults anew.
 
     Example: gpuherd breaker reset
     """

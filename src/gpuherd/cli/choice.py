@@ -8,13 +8,14 @@ from typing import Any
 import click
 
 from gpuherd.cli import options
-from gpuherd.cli.output import complain, plain, print_data
+from gpuherd.cli.output import complain, print_data, print_wrapped
 from gpuherd.health.selection import Choice, Target
 from gpuherd.kube.client import Client
 from gpuherd.kube.credentials import Credentials
 from gpuherd.model.api import HerdNode
 from gpuherd.model.controls import MAX_REASON
 from gpuherd.model.errors import InputError
+from gpuherd.model.gpu import VENDORS
 from gpuherd.model.words import some_of
 
 _OPTIONS = (
@@ -22,7 +23,7 @@ _OPTIONS = (
     click.option(
         "-l", "--selector", default="", metavar="LABELS", help="The GPUs of nodes with these labels."
     ),
-    click.option("--vendor", type=click.Choice(["intel", "nvidia", "amd"]), help="Only this vendor's."),
+    click.option("--vendor", type=click.Choice(VENDORS), help="Only this vendor's."),
     click.option(
         "--product", default="", metavar="TEXT", help="Only those with this in their product's name."
     ),
@@ -83,4 +84,4 @@ def print_done(
         print_data({"items": items, "dryRun": dry_run, **more}, output)
     else:
         for target in targets:
-            click.echo(plain(f"{target} {verb}") + " (dry run)" * dry_run)
+            print_wrapped(f"{target} {verb}" + " (dry run)" * dry_run)

@@ -19,7 +19,7 @@ from gpuherd.support.tasks import run_until_stopped
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 
 
-@click.command()
+@click.command(short_help="Apply the pools, and place fractional pods.")
 @click.option(
     "-n",
     "--namespace",

@@ -5,8 +5,9 @@ import os
 
 import click
 
+from gpuherd.admin.fleet import read_gpus
 from gpuherd.admin.question import Question, answer
-from gpuherd.cli.get import print_gpus, read_gpus
+from gpuherd.cli.get import print_gpus
 from gpuherd.cli.lab import warn_if_no_kubelets
 from gpuherd.cli.output import print_table
 from gpuherd.cli.progress import steps
@@ -18,7 +19,7 @@ from gpuherd.lab.demo_fault import POOL, fail_and_recover
 from gpuherd.lab.lab import Lab, Plan, state_dir
 
 
-@click.command()
+@click.command(short_help="See it work, on a real cluster with simulated GPUs.")
 def demo() -> None:
     """Run pods on whole GPUs and on halves, say why one waits, and move one off a sick GPU.
 

@@ -8,7 +8,7 @@ import click
 
 from gpuherd.admin.survey import read_for_doctor
 from gpuherd.cli import options
-from gpuherd.cli.output import plain, print_data, print_wrapped
+from gpuherd.cli.output import on_screen, plain, print_data, print_wrapped
 from gpuherd.diagnosis.doctor import diagnose
 from gpuherd.diagnosis.findings import Finding
 from gpuherd.diagnosis.survey import Survey
@@ -37,7 +37,7 @@ def doctor(ignore: tuple[str, ...], output: str | None, kubeconfig: str | None, 
         listed = [found._asdict() | {"nodes": list(found.nodes)} for found in findings]
         print_data({"healthy": not errors, "findings": listed}, output)
     else:
-        _print(findings, len(findings) if output == "wide" else _OF_ONE_KIND)
+        _print(findings, None if output == "wide" else on_screen(_OF_ONE_KIND))
         click.echo(f"{errors or 'No'} problem{'s' * (errors != 1)} found.")
     return 1 if errors else 0
 
@@ -47,11 +47,11 @@ async def _read(credentials: Credentials) -> Survey:
         return await read_for_doctor(client)
 
 
-def _print(findings: list[Finding], limit: int) -> None:
+def _print(findings: list[Finding], limit: int | None) -> None:
     seen = Counter[str]()
     for found in findings:
         seen[found.code] += 1
-        if seen[found.code] > limit:
+        if limit and seen[found.code] > limit:
             continue
         print_wrapped(
             f"{found.severity}: {found.code}" + f" on {some_of('node', found.nodes)}" * bool(found.nodes)
@@ -63,5 +63,5 @@ def _print(findings: list[Finding], limit: int) -> None:
             print_wrapped(f"fix: {found.fix}", indent="  ")
         click.echo()
     for code, count in seen.items():
-        if count > limit:
+        if limit and count > limit:
             click.echo(plain(f"{count - limit} more of {code}; -o wide shows all"))

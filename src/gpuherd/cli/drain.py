@@ -4,7 +4,8 @@ import asyncio
 
 import click
 
-from gpuherd.admin.cordons import follow, outlook, place, preview
+from gpuherd.admin.cordons import follow, outlook, place
+from gpuherd.admin.drain_preview import preview
 from gpuherd.admin.fleet import select
 from gpuherd.cli.choice import on_chosen_gpus, print_done, served, timeout
 from gpuherd.cli.output import complain, plain, print_table

@@ -4,24 +4,24 @@ import asyncio
 
 import click
 
-from gpuherd.admin.fleet import labelled, list_own
-from gpuherd.admin.survey import slot_pods
+from gpuherd.admin.fleet import read_gpus
+from gpuherd.admin.saved import Saved
 from gpuherd.cli import options
-from gpuherd.cli.output import complain, print_data, print_table, size
-from gpuherd.kube.client import Client, Selection
+from gpuherd.cli.output import complain, on_screen, print_data, print_table, size
 from gpuherd.kube.credentials import Credentials
-from gpuherd.model.api import HerdNode
 from gpuherd.model.codec import to_plain
-from gpuherd.model.dra import ResourceClaim
 from gpuherd.model.taints import CORDON, DRAIN, FAULT
-from gpuherd.sharing.usage import GpuUsage, usage
+from gpuherd.sharing.usage import GpuUsage
 
 _PODS_SHOWN = 2
 
 
 @click.group()
 def get() -> None:
-    """List what the cluster has."""
+    """List what the cluster has.
+
+    Example: gpuherd get gpus
+    """
 
 
 @get.command()
@@ -31,6 +31,7 @@ def get() -> None:
 @click.option("-n", "--namespace", callback=options.namespace_name, help="Count only this namespace's pods.")
 @click.option("-A", "--all-namespaces", is_flag=True, help="Count the pods of all namespaces, as by default.")
 @click.option("--no-headers", is_flag=True, help="Leave out the first line.")
+@options.saved
 @options.output
 @options.cluster
 def gpus(
@@ -38,32 +39,29 @@ def gpus(
     namespace: str | None,
     all_namespaces: bool,
     no_headers: bool,
+    files: tuple[str, ...],
     output: str | None,
     kubeconfig: str | None,
     context: str | None,
 ) -> None:
     """List GPUs with their shares and pods.
 
-    Example: gpuherd get gpus -l kubernetes.io/hostname=gpu-17 -o wide
+    \b
+    Examples:
+      gpuherd get gpus -l kubernetes.io/hostname=gpu-17 -o wide
+      gpuherd get gpus -f cluster.tar.gz
     """
-    credentials = Credentials.find(kubeconfig, context)
-    found = asyncio.run(read_gpus(credentials, selector, "" if all_namespaces else namespace or ""))
+    namespace = "" if all_namespaces else namespace or ""
+    if files:
+        found = Saved(files).gpus(selector, namespace)
+    else:
+        found = asyncio.run(read_gpus(Credentials.find(kubeconfig, context), selector, namespace))
     if output in ("json", "yaml"):
         print_data({"items": to_plain(found)}, output)
     elif found:
         print_gpus(found, wide=output == "wide", headers=not no_headers)
     else:
         complain("No GPUs found.")
-
-
-async def read_gpus(credentials: Credentials, selector: str = "", namespace: str = "") -> list[GpuUsage]:
-    async with Client(credentials, "cli") as client:
-        nodes = list((await list_own(client, HerdNode)).values())
-        if selector:
-            chosen = await labelled(client, selector)
-            nodes = [node for node in nodes if node.name in chosen]
-        claims = await client.list_if_served(Selection(ResourceClaim, namespace))
-        return usage(nodes, claims, await slot_pods(client, nodes, namespace))
 
 
 def print_gpus(found: list[GpuUsage], *, wide: bool = False, headers: bool = True) -> None:
@@ -84,7 +82,7 @@ def print_gpus(found: list[GpuUsage], *, wide: bool = False, headers: bool = Tru
     print_table(row if wide else row[:6] for row in rows)
 
 
-def _health(gpu: GpuUsage) -> str:
+def health_of(gpu: GpuUsage) -> str:
     """As `kubectl get nodes` has it: Healthy,Cordoned."""
     words = {FAULT: "", CORDON: "Cordoned", DRAIN: "Drained" if not gpu.pods else "Draining"}
     return ",".join(
@@ -93,14 +91,14 @@ def _health(gpu: GpuUsage) -> str:
 
 
 def _row(gpu: GpuUsage, wide: bool) -> tuple[object, ...]:
-    shares = f"{gpu.allocated_shares}/{gpu.max_shares}"
+    shares = f"{gpu.allocated_shares}/{gpu.max_shares or '-'}"  # one that is not offered can still be held
     memory = gpu.memory_bytes and f"{size(gpu.allocated_memory_bytes)}/{size(gpu.memory_bytes)}"
-    shown = gpu.pods if wide else gpu.pods[:_PODS_SHOWN]
+    shown = gpu.pods if wide else gpu.pods[: on_screen(_PODS_SHOWN)]
     pods = ",".join(shown) + (f",+{len(gpu.pods) - len(shown)}" if shown != gpu.pods else "")
     return (
         gpu.node,
         gpu.name,
-        _health(gpu),
+        health_of(gpu),
         shares,
         memory,
         pods,

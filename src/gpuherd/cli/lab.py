@@ -1,19 +1,24 @@
 """`gpuherd lab`."""
 
+import asyncio
 import shlex
+from contextlib import suppress
 from pathlib import Path
 
 import click
 
+from gpuherd.admin.fleet import read_gpus
 from gpuherd.cli import options
 from gpuherd.cli.output import complain, print_data, print_table
 from gpuherd.cli.progress import steps
+from gpuherd.kube.credentials import Credentials
 from gpuherd.lab.faults import KINDS
 from gpuherd.lab.lab import KUBERNETES, Lab, Plan, state_dir, why_no_kubelets
 from gpuherd.lab.node import LabNode
 from gpuherd.lab.process import Process
 from gpuherd.lab.teardown import MARKER, take_down
 from gpuherd.model.errors import HerdError, InputError
+from gpuherd.model.quantity import Quantity
 
 _POOLS: dict[str, dict[str, object]] = {
     "DRA": {},
@@ -53,7 +58,10 @@ def _gpu(folder: Path, target: str) -> tuple[LabNode, str]:
 
 @click.group()
 def lab() -> None:
-    """Run a real local cluster with simulated GPUs."""
+    """Run a real local cluster with simulated GPUs.
+
+    Example: gpuherd lab up
+    """
 
 
 @lab.command()
@@ -100,6 +108,7 @@ def up(
     plan = Plan(
         pool=_POOLS[mode] | {"onFault": on_fault},
         extender=not image,
+        usage_interval=2.0,
         kubernetes=kubernetes,
         dra_gates=not default_gates,
         profiles=profiles,
@@ -150,6 +159,38 @@ def mend(target: str, replace: bool, folder: Path) -> None:
     node, gpu = _gpu(folder, target)
     node.mend(gpu, swap=replace)
     complain("The simulated GPU is well again.")
+
+
+def _bytes(_: click.Context, __: click.Parameter, value: str) -> int:
+    with suppress(ValueError):
+        if 0 <= (amount := int(Quantity(value))) < 2**60:
+            return amount
+    raise click.BadParameter(f"{value!r} is not an amount such as 512Mi or 6Gi")
+
+
+@lab.command()
+@click.argument("pod")
+@click.option("-n", "--namespace", default="default", callback=options.namespace_name, help="The pod's.")
+@click.option("--memory", default="1Gi", callback=_bytes, metavar="AMOUNT", help="What it uses of each GPU.")
+@click.option("--busy", type=click.IntRange(0, 100), default=50, help="How busy it keeps each, in percent.")
+@_folder
+def use(pod: str, namespace: str, memory: int, busy: int, folder: Path) -> None:
+    """Simulate a running pod's use of its GPUs.
+
+    Example: gpuherd lab use trainer --memory 6Gi --busy 80
+    """
+    found, name = _running(folder), pod.removeprefix("pod/")
+    gpus = asyncio.run(read_gpus(Credentials.find(str(found.kubeconfig)), namespace=namespace))
+    if not (held := [gpu for gpu in gpus if f"{namespace}/{name}" in gpu.pods]):
+        raise InputError(f"no pod {name!r} holds a GPU in namespace {namespace}; see `gpuherd get gpus`")
+    stored = found.get("pod", name, f"--namespace={namespace}")
+    if stored["status"]["phase"] != "Running":
+        raise InputError(
+            f"pod {name} is not running{'' if found.config.kubelets else ': the lab has no kubelets'}"
+        )
+    for gpu in held:
+        found.node(gpu.node).use(stored["metadata"]["uid"], gpu.name, memory, busy / 100)
+    complain("The pod has a simulated process on each of its GPUs. `gpuherd top pods` shows it.")
 
 
 @lab.command()

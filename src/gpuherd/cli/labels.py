@@ -8,13 +8,13 @@ from msgspec.structs import replace
 
 from gpuherd.admin.preview import Preview, preview
 from gpuherd.cli import options
-from gpuherd.cli.output import complain, print_data, print_table
+from gpuherd.cli.output import complain, print_data, print_table, print_wrapped, terminal_width
 from gpuherd.model.codec import to_plain
 from gpuherd.model.label_settings import MasterSettings
 from gpuherd.support.settings import read_settings
 
 
-@click.command()
+@click.command(short_help="Show the labels that this machine would get.")
 @options.root
 @click.option(
     "--features", multiple=True, metavar="FILE", help="A saved NodeFeature, in place of the machine."
@@ -51,10 +51,7 @@ def labels(
         print_data(_data(found), output)
         return
     marks, origins = found.evaluation.marks, found.evaluation.origins
-    _print(
-        ("LABEL", "VALUE", "FROM"),
-        [(key, value, origins[key]) for key, value in sorted(marks.labels.items())],
-    )
+    _print_labels([(key, value, str(origins[key])) for key, value in sorted(marks.labels.items())])
     _print(("ANNOTATION", "VALUE"), sorted(marks.annotations.items()))
     _print(("EXTENDED RESOURCE", "AMOUNT"), sorted(marks.resources.items()))
     _print(("TAINT, WITH enableTaints", "EFFECT"), [(taint, taint.effect) for taint in marks.taints])
@@ -67,6 +64,23 @@ def labels(
         complain("No labels.")
     for problem in found.problems:
         complain(f"problem: {problem}")
+
+
+def _print_labels(rows: Sequence[tuple[str, str, str]]) -> None:
+    """A table, or if the terminal is too narrow for one, a list for each origin."""
+    width = terminal_width()
+    if not width or sum(max(map(len, column)) + 2 for column in zip(*rows, strict=True)) <= width:
+        _print(("LABEL", "VALUE", "FROM"), rows)
+        return
+    for origin in dict.fromkeys(row[2] for row in rows):
+        print_wrapped(f"From {origin}:")
+        for key, value, _ in (row for row in rows if row[2] == origin):
+            if len(line := f"{key}={value}") + 2 <= width:
+                print_wrapped(line, "  ")
+            else:
+                print_wrapped(f"{key}=", "  ")
+                print_wrapped(value, "    ")
+        click.echo()
 
 
 def _print(header: tuple[str, ...], rows: Sequence[tuple[object, ...]]) -> None:

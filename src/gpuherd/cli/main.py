@@ -16,14 +16,19 @@ _COMMANDS = (
     "controller",
     "cordon",
     "demo",
+    "describe",
     "discover",
     "doctor",
     "drain",
+    "dump",
     "get",
     "lab",
     "labels",
+    "map",
+    "migrate",
     "profile",
     "status",
+    "top",
     "uncordon",
     "uninstall",
     "why",
@@ -64,6 +69,9 @@ def main() -> None:
     except (click.Abort, KeyboardInterrupt):
         complain("interrupted")
         sys.exit(130)
+    except MemoryError:
+        complain("error: out of memory")
+        sys.exit(1)
     except (HerdError, OSError) as error:
         complain(f"error: {error}")
         sys.exit(2 if isinstance(error, InputError) else 1)

@@ -13,6 +13,14 @@ from gpuherd.cli.output import plain
 F = TypeVar("F", bound=Callable[..., Any])
 
 output = click.option("-o", "--output", type=click.Choice(["json", "yaml", "wide"]), help="Output format.")
+saved = click.option(
+    "-f",
+    "--filename",
+    "files",
+    multiple=True,
+    metavar="FILE",
+    help="Read a dump or saved objects, and no cluster. Repeatable.",
+)
 root = click.option(
     "--root",
     type=click.Path(exists=True, file_okay=False, path_type=Path),
@@ -46,7 +54,7 @@ def address(_: click.Context, __: click.Parameter, value: str | None) -> tuple[s
         return None
     found = re.fullmatch(r"(?:\[([0-9a-fA-F:.]+)\]|([\w.-]*)):([0-9]{1,5})", value)
     if not found or not 0 < int(found[3]) < 2**16:
-        raise click.BadParameter(f"{value!r} is not HOST:PORT, as in :8081 or [::1]:8081")
+        raise click.BadParameter(f"{value[:64]!r} is not HOST:PORT, as in :8081 or [::1]:8081")
     return found[1] or found[2], int(found[3])
 
 
@@ -77,7 +85,7 @@ def seconds(_: click.Context, __: click.Parameter, value: str) -> float:
     """A number of them, or a duration as kubectl takes it."""
     number = r"[0-9]{1,9}(?:\.[0-9]{1,9})?"
     if not (found := re.fullmatch(f"(?=.)(?:({number})h)?(?:({number})m)?(?:({number})s?)?", value)):
-        raise click.BadParameter(f"{value!r} is not a time such as 90, 90s or 1h30m")
+        raise click.BadParameter(f"{value[:64]!r} is not a time such as 90, 90s or 1h30m")
     return sum(float(part) * unit for part, unit in zip(found.groups("0"), (3600, 60, 1), strict=True))
 
 

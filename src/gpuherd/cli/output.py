@@ -1,13 +1,19 @@
 """Printing results and complaints. Text from a machine or a cluster never reaches the terminal raw."""
 
 import json
-import shutil
+import os
+import re
 import sys
-import textwrap
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 
 import click
 import yaml
+
+_GAP = "  "
+_NARROWEST = 24  # prose is not wrapped to less
+# A line may break after a space or a comma, but not in a number, in a quoted command or before a flag.
+_PIECE = re.compile(r"(?:`(?:gpuherd|kubectl|helm) [^`]*`| (?=--\w)|(?<=\d),(?=\d)|[^ ,])*,? *")
 
 
 def plain(text: object) -> str:
@@ -15,8 +21,37 @@ def plain(text: object) -> str:
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in str(text))
 
 
+def terminal_width(*, err: bool = False) -> int | None:
+    """Of standard output, or of standard error. None in a pipe."""
+    stream = sys.stderr if err else sys.stdout
+    if not (stream and stream.isatty()):
+        return None
+    with suppress(KeyError, ValueError):
+        if (columns := int(os.environ["COLUMNS"])) > 0:
+            return columns
+    with suppress(OSError, ValueError):
+        return os.get_terminal_size(stream.fileno()).columns or 80
+    return 80
+
+
+def on_screen(limit: int) -> int | None:
+    """A limit on how many are listed. A pipe has none, so that grep finds them all."""
+    return limit if terminal_width() else None
+
+
+def wrapped(text: str, width: int | None, first: str = "", indent: str = "") -> list[str]:
+    """The lines, each after its prefix. A word that is too long stays whole."""
+    lines = [""]
+    for piece in _PIECE.findall(text) if width else [text]:
+        room = max((width or 0) - len(indent if lines[1:] else first), _NARROWEST)
+        if piece and lines[-1].strip() and len(lines[-1] + piece.rstrip()) > room:
+            lines.append("")
+        lines[-1] += piece
+    return [((indent if number else first) + line).rstrip() for number, line in enumerate(lines)]
+
+
 def complain(message: str) -> None:
-    click.echo(plain(message), err=True)
+    click.echo("\n".join(wrapped(plain(message), terminal_width(err=True), indent="  ")), err=True)
 
 
 def print_data(data: object, form: str) -> None:
@@ -26,22 +61,59 @@ def print_data(data: object, form: str) -> None:
 
 
 def print_table(rows: Iterable[Sequence[object]]) -> None:
-    """Columns as kubectl prints them, with `-` for what is empty or unknown."""
+    """Columns as kubectl prints them, with `-` for what is empty or unknown. Nothing is ever cut.
+
+    In a pipe a row is one line. In a terminal that is too narrow, the last column is wrapped if it has room,
+    and otherwise the columns that do not fit go under their row.
+    """
+    for line in table_lines(rows, terminal_width()):
+        click.echo(line)
+
+
+def table_lines(rows: Iterable[Sequence[object]], width: int | None) -> list[str]:
     cells = [["-" if cell in (None, "") else plain(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    if width and _span(widths) > width and widths[1:]:
+        return list(_with_last_wrapped(cells, widths, width) or _folded(cells, widths, width))
+    return [_aligned(row, widths).rstrip() for row in cells]
+
+
+def _span(widths: list[int]) -> int:
+    return sum(widths) + len(_GAP) * (len(widths) - 1)
+
+
+def _aligned(row: list[str], widths: list[int]) -> str:
+    return _GAP.join(cell.ljust(width) for cell, width in zip(row, widths, strict=False))
+
+
+def _with_last_wrapped(cells: list[list[str]], widths: list[int], width: int) -> Iterable[str] | None:
+    indent = " " * _span([*widths[:-1], 0])
+    if width - len(indent) < _NARROWEST:
+        return None
+    lines = [
+        line for row in cells for line in wrapped(row[-1], width, _aligned(row, widths[:-1]) + _GAP, indent)
+    ]
+    return lines if max(map(len, lines)) <= width else None
+
+
+def _folded(cells: list[list[str]], widths: list[int], width: int) -> Iterator[str]:
+    kept = max(1, sum(_span(widths[:end]) <= width for end in range(1, len(widths))))
+    labels = [""] * len(widths)
+    if all(cell.partition(" ")[0].isupper() for cell in cells[0]):  # a header
+        header, *cells = cells
+        labels = [f"{name.lower()}: " for name in header]
+        yield _aligned(header, widths[:kept]).rstrip()
     for row in cells:
-        click.echo("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+        yield _aligned(row, widths[:kept]).rstrip()
+        for label, cell in zip(labels[kept:], row[kept:], strict=True):
+            if cell != "-":
+                yield from wrapped(cell, width, _GAP + label, _GAP + " " * len(label))
 
 
 def print_wrapped(text: str, indent: str = "", *, first: str = "") -> None:
     """Wrapped in a terminal. In a pipe it stays one line, for grep. Later lines hang under the `first`."""
-    indent = indent or " " * len(first)
-    width = shutil.get_terminal_size().columns if sys.stdout.isatty() else sys.maxsize
-    lines = textwrap.wrap(
-        plain(text), max(width - len(indent), 20), break_long_words=False, break_on_hyphens=False
-    )
-    for number, line in enumerate(lines):
-        click.echo((indent if number else first or indent) + line)
+    if (text := plain(text)).strip():
+        click.echo("\n".join(wrapped(text, terminal_width(), first or indent, indent or " " * len(first))))
 
 
 def size(amount: int | None) -> str | None:

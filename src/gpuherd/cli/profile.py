@@ -18,10 +18,13 @@ from gpuherd.support.objects import read_objects
 
 @click.group()
 def profile() -> None:
-    """Work with OpenShift's PerformanceProfiles."""
+    """Work with OpenShift's PerformanceProfiles.
+
+    Example: gpuherd profile render -f profile.yaml
+    """
 
 
-@profile.command()
+@profile.command(short_help="Print a profile's kubelet settings and kernel arguments.")
 @click.option("-f", "--filename", required=True, metavar="FILE", help="The profile: a file, a folder or -.")
 @click.option("--name", help="Which profile, if there are several.")
 @click.option("--openshift", is_flag=True, help="Print OpenShift's KubeletConfig object instead.")

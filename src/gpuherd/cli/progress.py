@@ -7,15 +7,21 @@ from contextlib import contextmanager
 from rich.console import Console
 from rich.text import Text
 
+from gpuherd.cli.output import terminal_width, wrapped
+
 
 @contextmanager
 def steps() -> Iterator[Callable[[str], None]]:
     """A line on standard error for each step, and in a terminal a spinner under it."""
     console = Console(stderr=True, highlight=False, soft_wrap=True)
+    width = terminal_width(err=True)  # before the spinner takes standard error over
     started = time.monotonic()
 
     def begin(step: str) -> None:
-        console.print(Text.assemble((f"[{time.monotonic() - started:3.0f}s] ", "dim"), step))
+        stamp = f"[{time.monotonic() - started:3.0f}s] "
+        text = Text("\n".join(wrapped(step, width, stamp, " " * len(stamp))))
+        text.stylize("dim", 0, len(stamp))
+        console.print(text)
 
     with console.status(""):
         yield begin

@@ -8,7 +8,7 @@ import click
 
 from gpuherd.admin.survey import read_for_status
 from gpuherd.cli import options
-from gpuherd.cli.output import complain, plain, print_data, print_table, print_wrapped
+from gpuherd.cli.output import complain, on_screen, plain, print_data, print_table, print_wrapped
 from gpuherd.diagnosis.summary import ComponentRow, Summary, summarise
 from gpuherd.diagnosis.survey import Survey
 from gpuherd.kube.client import Client
@@ -32,7 +32,7 @@ def status(output: str | None, kubeconfig: str | None, context: str | None) -> N
     if output in ("json", "yaml"):
         print_data(to_plain(summary), output)
     else:
-        _print(summary, None if output == "wide" else _ROWS)
+        _print(summary, None if output == "wide" else on_screen(_ROWS))
     if unread := [kind.plural for kind, found in survey.objects.items() if isinstance(found, str)]:
         complain(f"This is not the whole picture: you may not list {', '.join(unread)}.")
 

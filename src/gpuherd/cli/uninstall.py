@@ -9,7 +9,7 @@ import click
 
 from gpuherd.admin.uninstall import Uninstall, plan_uninstall
 from gpuherd.cli import options
-from gpuherd.cli.output import complain, plain, print_table
+from gpuherd.cli.output import complain, on_screen, plain, print_table
 from gpuherd.cli.progress import steps
 from gpuherd.diagnosis.removal import Removal
 from gpuherd.kube.client import Client
@@ -68,7 +68,8 @@ def uninstall(
     for namespace in removal.namespaces:
         complain(f"Namespace {namespace} stays. If it is labelled to admit privileged pods, it still does.")
     for namespace, name in removal.helm_releases:
-        complain(f"To clear Helm's record of it: {shlex.join(['helm', 'uninstall', name, '-n', namespace])}")
+        command = shlex.join(["helm", "uninstall", name, "-n", namespace])
+        click.echo(plain(f"To clear Helm's record of it: {command}"), err=True)  # in one piece, to be copied
 
 
 def _print(removal: Removal) -> None:
@@ -76,6 +77,6 @@ def _print(removal: Removal) -> None:
     for action, objects in (("remove", removal.removed), ("keep", removal.adopted)):
         for kind, group in groupby(objects, lambda found: found.kind):
             names = [found.key for found in group]
-            shown = names if len(names) <= _NAMES_SHOWN else [f"({len(names)} of them)"]
+            shown = names if names == names[: on_screen(_NAMES_SHOWN)] else [f"({len(names)} of them)"]
             rows += [(action, kind, name) for name in shown]
     print_table([*rows, *(("keep", "Namespace", name) for name in removal.namespaces)])

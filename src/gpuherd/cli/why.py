@@ -51,14 +51,14 @@ def _gates(_: click.Context, __: click.Parameter, value: str) -> dict[str, bool]
     "files",
     multiple=True,
     metavar="FILE",
-    help="Saved objects or manifests: a file, a folder, or - for standard input. Repeatable.",
+    help="A dump, saved objects or manifests: a file, a folder, or - for standard input. Repeatable.",
 )
 @click.option("-n", "--namespace", callback=options.namespace_name, help="The subject's namespace.")
 @click.option("--devices", "every_device", is_flag=True, help="List every device, and what becomes of it.")
 @click.option(
     "--live/--offline",
     default=None,
-    help="Whether to read the cluster.  [default: unless the files have Nodes or ResourceSlices]",
+    help="Whether to read the cluster.  [default: unless the files have a dump, Nodes or ResourceSlices]",
 )
 @click.option(
     "--kubernetes-version",
@@ -87,7 +87,7 @@ def why(target: tuple[str, ...], output: str | None, **given: Any) -> None:
     Examples:
       gpuherd why pod/trainer -n ml
       gpuherd why -f new-job.yaml
-      gpuherd why pod/trainer -f saved-cluster.json
+      gpuherd why pod/trainer -f cluster.tar.gz
     """
     if given["live"] is False and not given["files"]:
         raise click.UsageError("--offline needs -f")

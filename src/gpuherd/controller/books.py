@@ -14,6 +14,7 @@ from gpuherd.model.core import Node, Pod
 from gpuherd.sharing.books import Holder, Ledger, closed_to, ledger_of, recorded_holders
 from gpuherd.sharing.demand import Demand
 from gpuherd.sharing.fit import Verdict, rate, rate_all
+from gpuherd.sharing.gas import as_scheduled
 from gpuherd.sharing.room import Room
 from gpuherd.sharing.steering import read_steering
 
@@ -23,7 +24,7 @@ V = TypeVar("V")
 _RECENT = 32
 # Seconds of searching in one call, in which nothing else runs: with some node found, and with none.
 _ENOUGH, _LONGEST = 0.1, 1.0
-_OUT_OF_TIME = "the search for this pod's GPUs ran out of time before this node"
+OUT_OF_TIME = "the search for this pod's GPUs ran out of time before this node"
 _UNKNOWN = "gpuherd has not heard of the node yet"
 
 
@@ -68,6 +69,7 @@ class Books:
         self.nominated = Promises(self.node_changed)  # these yield to a pod of higher priority
         self.listeners: list[Callable[[str], None]] = []  # told of each node whose books have changed
         self.on_nomination: Callable[[Pod], None] = lambda _: None  # by the scheduler
+        self.warm = asyncio.Event()  # until then, one call for a whole fleet could cost the Lease
         self._nodes = nodes
         self._herd_nodes = herd_nodes
         self._bound: dict[str, dict[str, Pod]] = defaultdict(dict)  # by node and UID
@@ -99,21 +101,27 @@ class Books:
         for listener in self.listeners:
             listener(node)
 
+    def _report(self, node: str) -> HerdNode:
+        report = self._herd_nodes.items[node]
+        return as_scheduled(report, self._nodes.items.get(node)) if report.spec.served_by else report
+
     def refusal(self, node: str, demand: Demand) -> str | None:
         """None if the node's GPUs are ours to give out. Else why the pod cannot go there, if it cannot."""
-        report = self._herd_nodes.items.get(node)
-        return closed_to(demand, report) if report else _UNKNOWN * bool(demand.parts)
+        known = node in self._herd_nodes.items
+        return closed_to(demand, self._report(node)) if known else _UNKNOWN * bool(demand.parts)
 
     def ledger(self, node: str, asking: Pod | None = None) -> Ledger:
         """As the `asking` pod has to see it. With none, nominations do not count."""
-        report, found = self._herd_nodes.items[node], self._nodes.items.get(node)
+        report, found = self._report(node), self._nodes.items.get(node)
         expected = dict(self.binding.on(node))
         if asking:
             nominees = self.nominated.on(node).items()
             expected |= {uid: one for uid, one in nominees if one.pod.spec.priority >= asking.spec.priority}
             expected.pop(asking.metadata.uid, None)
         steering = read_steering(found.metadata.labels if found else {}, report.status.gpus)
-        holders, unplaced = recorded_holders(report, self.pods_on(node), self._holders.get(node, ()))
+        names = {gpu.name for gpu in report.status.gpus}  # they change when the node changes hands
+        earlier = (one for one in self._holders.get(node, ()) if names.issuperset(one.holds))
+        holders, unplaced = recorded_holders(report, self.pods_on(node), earlier)
         _keep_recent(self._holders, node, holders)
         return ledger_of(report, steering, [*holders, *expected.values()], unplaced)
 
@@ -133,10 +141,12 @@ class Books:
             rooms = list(map(self._rooms.__getitem__, new))
         except KeyError:
             for node in filterfalse(self._rooms.__contains__, new):
-                if (refusal := self.refusal(node, demand)) is None:
-                    self._rooms[node] = self.ledger(node).room()
-                else:
+                if (refusal := self.refusal(node, demand)) is not None:
                     (known if node in self._herd_nodes.items else passing)[node] = refusal or 0
+                elif _is_ours_alone(self._report(node)):
+                    self._rooms[node] = self.ledger(node).room()
+                else:  # a room that is kept answers for every resource
+                    passing[node] = rate(demand, self.room(node, pod))
             new = list(filter(self._rooms.__contains__, new))
             rooms = list(map(self._rooms.__getitem__, new))
         rated = rate_all(demand, rooms, _deadline())
@@ -147,16 +157,18 @@ class Books:
                 passing[node] = rate(demand, self.room(node, pod))
         if len(rated) == len(nodes) and not passing:
             return rated
-        return list(map((known | passing if passing else known).get, nodes, repeat(_OUT_OF_TIME)))
+        return list(map((known | passing if passing else known).get, nodes, repeat(OUT_OF_TIME)))
 
     async def keep_warm(self) -> None:
         """Work the rooms out between calls, so that none has to do it for a whole cluster."""
         while True:
-            while self._outdated:
-                report = self._herd_nodes.items.get(node := self._outdated.pop())
-                if report and report.status.device_plugin.slots == "Fractional" and node not in self._rooms:
+            outdated, self._outdated = self._outdated, set()
+            for node in outdated:
+                report = self._report(node) if node in self._herd_nodes.items else None
+                if report and _is_ours_alone(report) and node not in self._rooms:
                     self._rooms[node] = self.ledger(node).room()
                     await asyncio.sleep(0)
+            self.warm.set()
             await asyncio.sleep(1.0)
 
     def _pod_changed(self, changed: Pod) -> None:
@@ -178,6 +190,10 @@ class Books:
             elif not there:
                 del self._bound[node]
             self.node_changed(node)
+
+
+def _is_ours_alone(report: HerdNode) -> bool:
+    return report.status.device_plugin.slots == "Fractional" and not report.spec.served_by
 
 
 def _keep_recent(cache: dict[K, V], key: K, value: V) -> None:

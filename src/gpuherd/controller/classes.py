@@ -5,12 +5,10 @@ from collections.abc import Callable
 
 from gpuherd.controller.queue import WorkQueue
 from gpuherd.kube.client import Client, Selection
-from gpuherd.kube.informer import Informer
+from gpuherd.kube.informer import RECHECK_ABSENT, Informer
 from gpuherd.model.dra import DeviceClass
 
 log = logging.getLogger(__name__)
-
-RECHECK_DRA = 300.0
 
 
 class KeptClass:
@@ -18,7 +16,7 @@ class KeptClass:
 
     def __init__(self, client: Client, writer: Callable[[], Client], wanted: DeviceClass) -> None:
         named = Selection(DeviceClass, fields=f"metadata.name={wanted.name}")
-        self.informer = Informer(client, named, lambda _: self.look_soon(), recheck_absent=RECHECK_DRA)
+        self.informer = Informer(client, named, lambda _: self.look_soon(), recheck_absent=RECHECK_ABSENT)
         self.queue = WorkQueue("DeviceClass", self._ensure)
         self._writer = writer
         self._wanted = wanted

@@ -2,15 +2,16 @@
 
 import asyncio
 import logging
-import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import aclosing
+from datetime import UTC, datetime
 from typing import NamedTuple
 
 import msgspec
 from msgspec.structs import replace
 
+from gpuherd.controller.metrics import waiting_metrics
 from gpuherd.kube.client import Client, Selection
 from gpuherd.kube.errors import KubeError
 from gpuherd.kube.events import tell
@@ -20,7 +21,8 @@ from gpuherd.model.core import Pod, PodSpec
 from gpuherd.model.dra import ResourceClaim
 from gpuherd.model.verdicts import Verdict, waits_for_gpus
 from gpuherd.support.backoff import Backoff
-from gpuherd.support.child import ChildError, lines_from
+from gpuherd.support.child import ChildError, lines_from, python
+from gpuherd.support.metrics import Family
 from gpuherd.support.tasks import wait_for_event
 
 log = logging.getLogger(__name__)
@@ -42,10 +44,11 @@ class _Told(NamedTuple):
 class Explanations:
     def __init__(self, client: Client, writer: Callable[[], Client], login: tuple[str, str]) -> None:
         self._writer = writer
-        self._command = [sys.executable, "-P", "-m", "gpuherd.explainer", *login]
+        self._command = python("gpuherd.explainer", *login)
         unplaced = Selection(Pod, fields="spec.nodeName=,status.phase=Pending")
         self._pods = Informer(client, unplaced, self._pod_changed, trim=_trimmed)
         self._told: dict[str, _Told] = {}  # by the UID of each pod that waits, the oldest first
+        self._causes: dict[str, str] = {}  # the latest, told or not
         self._untold: dict[str, Verdict] = {}
         self._claim_causes: dict[str, dict[str, str]] = {}  # by pod, and then by claim
         self._last_waited = 0.0
@@ -57,13 +60,17 @@ class Explanations:
             for work in (self._pods.run(), self._supervise(), self._tell_all()):
                 tasks.create_task(work)
 
+    def metrics(self) -> Iterator[Family]:
+        if self._pods.synced.is_set():
+            yield from waiting_metrics(self._pods.items.values(), self._causes, datetime.now(UTC))
+
     def _pod_changed(self, pod: Pod) -> None:
         uid, present = pod.metadata.uid, self._pods.items.get(pod.key)
         if present and present.metadata.uid == uid:
             self._told.setdefault(uid, _Told("", 0, time.monotonic() + SETTLE_SECONDS))
             self._someone_waits.set()
         else:
-            for known in (self._told, self._untold, self._claim_causes):
+            for known in (self._told, self._causes, self._untold, self._claim_causes):
                 known.pop(uid, None)
 
     def _is_needed(self) -> bool:
@@ -96,6 +103,8 @@ class Explanations:
                         log.warning("the explainer: %s", words)
                     continue
                 told = self._told.get(uid := verdict.pod.uid)
+                if told:
+                    self._causes[uid] = verdict.cause
                 if told and verdict.cause not in ("", told.cause):
                     self._untold[uid] = verdict
                     self._news.set()

@@ -1,56 +1,48 @@
-"""The controller's wiring. It makes a HerdNode for each Node, pools' statuses, and the DeviceClass."""
+"""The controller's wiring."""
 
 import asyncio
 import logging
 import secrets
 import socket
-from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
-from datetime import UTC, datetime
-from typing import Any, get_args
+from typing import Any
 
 from msgspec.structs import replace
 
-from gpuherd.controller.classes import RECHECK_DRA, KeptClass
+from gpuherd.controller.classes import KeptClass
 from gpuherd.controller.explanations import Explanations
 from gpuherd.controller.extender.server import Ports
 from gpuherd.controller.faults.main import Faults
+from gpuherd.controller.herd_nodes import HerdNodes
 from gpuherd.controller.intel_plugins import IntelPlugins
-from gpuherd.controller.interning import Sharing, shared_labels
 from gpuherd.controller.labels.main import Labels
-from gpuherd.controller.node_writer import PATCHES_PER_SECOND, NodeWriter
+from gpuherd.controller.metrics import fleet_metrics, queue_metrics
+from gpuherd.controller.node_writer import NodeWriter
 from gpuherd.controller.pods import GpuPods
+from gpuherd.controller.pool_statuses import PoolStatuses
 from gpuherd.controller.profiles.main import Profiles
-from gpuherd.controller.queue import WorkQueue
 from gpuherd.controller.slot_pools import SlotPools
-from gpuherd.health.drivers import nvidia_pause
 from gpuherd.kube.access import PermissionCheck
 from gpuherd.kube.client import Client, Selection
 from gpuherd.kube.credentials import Credentials
 from gpuherd.kube.election import Election
 from gpuherd.kube.errors import KubeError
-from gpuherd.kube.informer import Informer
+from gpuherd.kube.informer import RECHECK_ABSENT, Informer
 from gpuherd.model import permissions
-from gpuherd.model.api import MISSING_PERMISSION, READY, GpuPool, GpuPoolSpec, Health, HerdNode, Mode
+from gpuherd.model.api import GpuPool, GpuPoolSpec, HerdNode, Mode
 from gpuherd.model.core import Node
-from gpuherd.model.dra import DRIVER, SliceSummary
 from gpuherd.model.install import LEASE_NAME
-from gpuherd.model.label_settings import MasterSettings
-from gpuherd.model.meta import Condition, ObjectMeta, condition
-from gpuherd.pools.membership import claimants, node_spec, observing, rivals
-from gpuherd.pools.pool_status import Member, pool_status, with_condition, without_agent
+from gpuherd.model.label_settings import SOURCES, MasterSettings
+from gpuherd.model.meta import ObjectMeta
 from gpuherd.profiles.devices import CPU_CLASS
 from gpuherd.sharing.devices import DEVICE_CLASS
-from gpuherd.sharing.steering import steering_labels
-from gpuherd.support.metrics import Family
-from gpuherd.support.pacing import Pace
+from gpuherd.support.metrics import Family, Metric
 from gpuherd.support.probes import Address, serve_probes
 
 log = logging.getLogger(__name__)
 
 _NODE_WORKERS = 8
-_STATUS_PAUSE = 1.0  # gathers a burst of node reports into one write
 
 
 @dataclass(frozen=True)
@@ -80,20 +72,19 @@ class Controller:
     def __init__(self, client: Client, options: Options, api_server: str) -> None:
         self._client = client
         self._observe_only = options.observe_only
-        self._node_queue = WorkQueue("node", self._reconcile_node)
-        self._status_queue = WorkQueue("pool", self._report_pools)
-        self._refusal_queue = WorkQueue("pool", self._report_refusal)
         self._pool_specs: dict[str, GpuPoolSpec] = {}
-        self._slice_drivers: dict[str, dict[str, str]] = {}  # node -> slice -> another project's driver
 
-        self._nodes = Informer(client, Selection(Node), self._node_changed, trim=shared_labels)
-        self._herd_nodes = Informer(client, Selection(HerdNode), self._node_changed, trim=Sharing().report)
+        self._nodes = Informer(client, Selection(Node), self._node_changed, compact=True)
+        self._herd_nodes = Informer(
+            client, Selection(HerdNode), self._node_changed, trim=_trimmed, compact=True
+        )
         self._pools = Informer(client, Selection(GpuPool), self._pool_changed)
-        others = Selection(SliceSummary, fields=f"spec.driver!={DRIVER}")
-        self._slices = Informer(client, others, self._slice_changed, recheck_absent=RECHECK_DRA)
+        caches = self._nodes, self._herd_nodes, self._pools
+        self._specs = HerdNodes(client, *caches, self._writer, observe_only=options.observe_only)
+        self._statuses = PoolStatuses(client, *caches, self._writer, observe_only=options.observe_only)
 
-        self._informers: list[Informer[Any]] = [self._nodes, self._herd_nodes, self._pools, self._slices]
-        self._queues = [self._status_queue, *[self._node_queue] * _NODE_WORKERS]
+        self._informers: list[Informer[Any]] = [*caches, self._specs.slices]
+        self._queues = [self._statuses.queue, *[self._specs.queue] * _NODE_WORKERS]
         self._classes = [] if options.observe_only else [KeptClass(client, self._writer, DEVICE_CLASS)]
         self._profiles: Profiles | None = None
         if options.performance_profiles and not options.observe_only:
@@ -104,7 +95,7 @@ class Controller:
                 self._writer,
                 options.namespace,
                 options.max_unavailable,
-                self._node_queue.add,
+                self._specs.queue.add,
             )
             self._classes.append(KeptClass(client, self._writer, CPU_CLASS))
         for part in filter(None, (*self._classes, self._profiles)):
@@ -112,7 +103,7 @@ class Controller:
             self._queues.append(part.queue)
         self._plugins: IntelPlugins | None = None
         if mode := options.gpu_device_plugins:
-            self._plugins = IntelPlugins(client, self._writer, self._pools, mode, self._report_soon)
+            self._plugins = IntelPlugins(client, self._writer, self._pools, mode, self._statuses.report_soon)
             self._informers.append(self._plugins.informer)
             self._queues.append(self._plugins.queue)
         self._slots: SlotPools | None = None
@@ -136,13 +127,13 @@ class Controller:
                 self._herd_nodes,
                 self._pods,
                 self._writer,
-                self._node_queue.add,
-                self._report_soon,
+                self._specs.queue.add,
+                self._statuses.report_soon,
             )
             self._informers += self._slots.informers + self._faults.informers
             identity += self._slots.peer_address and f"@{self._slots.peer_address}"  # where standbys find it
         self._labels: Labels | None = None
-        if options.labels and not options.observe_only:
+        if options.labels:
             self._labels = Labels(
                 client,
                 options.labels,
@@ -151,11 +142,20 @@ class Controller:
                 self._nodes,
                 self._label_soon,
                 self._rules_changed,
+                observe_only=options.observe_only,
             )
             self._informers += self._labels.informers
+        self._specs.labels, self._specs.profiles, self._specs.faults = (
+            self._labels,
+            self._profiles,
+            self._faults,
+        )
+        self._statuses.plugins, self._statuses.faults = self._plugins, self._faults
         self._node_writer = NodeWriter(self._nodes, self._herd_nodes, self._labels, self._writer)
         self._queues += [self._node_writer.queue] * _NODE_WORKERS * (not options.observe_only)
-        self._request_pace = Pace(PATCHES_PER_SECOND)
+        self._backlogs = {"nodes": self._specs.queue}  # the queues that grow with the fleet
+        if self._slots:
+            self._backlogs |= {"labels": self._node_writer.queue, **self._slots.backlogs}
         self._explanations: Explanations | None = None
         if options.explain and not options.observe_only:
             self._explanations = Explanations(client, self._writer, options.login)
@@ -179,16 +179,22 @@ class Controller:
         )
         return self._permissions.why_unready or cause
 
-    def metrics(self) -> Iterator[Family]:
-        gpus = Counter(gpu.health for node in self._herd_nodes.items.values() for gpu in node.status.gpus)
-        samples: dict[tuple[str, ...], float] = {(health,): gpus[health] for health in get_args(Health)}
-        yield Family("gpuherd_gpus", "The cluster's GPUs.", ("health",), samples)
-        yield from self._faults.metrics() if self._faults else ()
+    def metrics(self) -> Iterator[Metric]:
+        leading = self._election.leading
+        yield Family("gpuherd_leader", "Whether this replica holds the Lease.", (), {(): leading})
+        yield from self._client.metrics()
+        if self._herd_nodes.synced.is_set():  # half a list would look like GPUs that have gone
+            yield from fleet_metrics(self._herd_nodes.items.values())
+        yield from self._slots.meters.metrics() if self._slots else ()
+        yield from self._faults.metrics(leading) if self._faults else ()
+        if leading:  # a standby's queues only fill, and it watches no waiting pod
+            yield from queue_metrics(self._backlogs)
+            yield from self._explanations.metrics() if self._explanations else ()
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._permissions.run())
-            tasks.create_task(self._refusal_queue.work())
+            tasks.create_task(self._statuses.refusal_queue.work())
             for informer in self._informers:
                 tasks.create_task(informer.run())
             if self._slots and self._faults:
@@ -214,29 +220,25 @@ class Controller:
             if self._slots and self._faults:
                 tasks.create_task(self._slots.lead())
                 tasks.create_task(self._faults.lead())
-            if self._labels:
+            if self._labels and not self._observe_only:
                 tasks.create_task(self._labels.lead())
             if self._explanations:
                 tasks.create_task(self._explanations.lead())
             while True:
                 for kept in self._classes:
                     kept.look_soon()  # an upgrade can bring the API, and no event tells of that
-                await asyncio.sleep(RECHECK_DRA)
+                await asyncio.sleep(RECHECK_ABSENT)
 
     def _writer(self) -> Client:
         if not self._election.leading:
             raise KubeError("the Lease is no longer ours")
         return self._client
 
-    def _report_soon(self) -> None:
-        self._status_queue.add("statuses")
-
     def _permissions_checked(self) -> None:
-        self._report_soon()
-        self._refusal_queue.add("statuses")
+        self._statuses.note_refusal(self._permissions.refusal)
 
     def _node_changed(self, node: Node | HerdNode) -> None:
-        self._node_queue.add(node.name)
+        self._specs.queue.add(node.name)
         self._label_soon(node.name)
         if isinstance(node, Node) and not self._is_present(node):
             self._node_writer.forget(node)
@@ -246,7 +248,7 @@ class Controller:
             self._profiles.node_changed(node.name)
         if self._faults and isinstance(node, HerdNode):
             self._faults.report_changed(node)
-        self._report_soon()
+        self._statuses.report_soon()
 
     def _is_present(self, node: Node) -> bool:
         present = self._nodes.items.get(node.name)
@@ -257,92 +259,23 @@ class Controller:
 
     def _rules_changed(self) -> None:
         for name in self._nodes.items:
-            self._node_queue.add(name)
+            self._specs.queue.add(name)
             self._label_soon(name)
 
     def _pool_changed(self, pool: GpuPool) -> None:
-        self._report_soon()
+        self._statuses.report_soon()
         if self._plugins:
             self._plugins.pool_changed(pool)
         specs = {name: pool.spec for name, pool in self._pools.items.items()}
         if specs != self._pool_specs:
             self._pool_specs = specs
             for name in self._nodes.items:
-                self._node_queue.add(name)
+                self._specs.queue.add(name)
 
-    def _slice_changed(self, changed: SliceSummary) -> None:
-        node = changed.spec.node_name
-        drivers = self._slice_drivers.pop(node, {})
-        drivers.pop(changed.name, None)
-        if self._slices.items.get(changed.key) is changed:
-            drivers[changed.name] = changed.spec.driver
-        if drivers:
-            self._slice_drivers[node] = drivers
-        self._node_queue.add(node)
 
-    async def _reconcile_node(self, name: str) -> None:
-        request = await self._labels.request() if self._labels else {}
-        order = await self._profiles.order_for(name) if self._profiles else None
-        node, present = self._nodes.items.get(name), self._herd_nodes.items.get(name)
-        if node is None:
-            return  # the garbage collector removes its HerdNode
-        pools = claimants(node, self._pools.items.values(), present)
-        served_by = rivals(node, self._slice_drivers.get(name, {}).values(), present)
-        spec = replace(node_spec(pools, served_by, present), nvidia_pause=nvidia_pause(node.metadata.labels))
-        if self._faults:
-            spec = self._faults.with_orders(name, spec)
-        spec = replace(spec, features=request, profile=order, kubelet=node.kubelet_address if order else "")
-        if self._observe_only:
-            spec = observing(spec)
-        elif spec.fractional:
-            spec = replace(spec, kubelet=node.kubelet_address, steering=steering_labels(node.metadata.labels))
-        if present and spec != present.spec == replace(spec, features=present.spec.features):
-            await self._request_pace.wait()  # a new rule concerns the whole fleet, and is not urgent
-        owners = (node.as_owner(),)
-        if present is None:
-            written = await self._writer().create(
-                HerdNode(metadata=ObjectMeta(name, owner_references=owners), spec=spec)
-            )
-        elif (present.spec, present.metadata.owner_references) != (spec, owners):
-            written = await self._writer().update(
-                present, {"/spec": spec, "/metadata/ownerReferences": owners}
-            )
-        else:
-            return
-        self._herd_nodes.remember(written)
-        log.info("node %s: pool %s, mode %s", name, spec.pool or "(none)", spec.mode)
-
-    async def _report_pools(self, _: str) -> None:
-        pools = list(self._pools.items.values())
-        if self._observe_only:
-            pools = [replace(pool, spec=observing(pool.spec)) for pool in pools]
-        members: dict[str, list[Member]] = defaultdict(list)
-        for name, node in self._nodes.items.items():
-            report = self._herd_nodes.items.get(name)
-            wanting = tuple(sorted(pool.name for pool in claimants(node, pools, report)))
-            for pool_name in wanting:
-                members[pool_name].append(Member(name, report, wanting))
-        agentless = without_agent({name: self._herd_nodes.items.get(name) for name in self._nodes.items})
-        for pool in pools:
-            findings = self._plugins.conditions(pool, members[pool.name]) if self._plugins else []
-            findings += self._faults.conditions(pool) if self._faults else ()
-            status = pool_status(
-                pool, members[pool.name], datetime.now(UTC), findings + self._refusals, agentless
-            )
-            if status != pool.status:
-                self._pools.remember(await self._writer().update(pool, {"/status": status}))
-            if self._plugins and not self._observe_only:
-                await self._plugins.report(pool, status, members[pool.name])
-        await asyncio.sleep(_STATUS_PAUSE)
-
-    @property
-    def _refusals(self) -> list[Condition]:
-        text = self._permissions.refusal
-        return [condition(READY, False, MISSING_PERMISSION, f"the controller's {text}")] if text else []
-
-    async def _report_refusal(self, _: str) -> None:
-        """The one write that needs no Lease, since what is missing may be the right to take it."""
-        for refusal in self._refusals:
-            for pool in list(self._pools.items.values()):
-                if (status := with_condition(pool, refusal, datetime.now(UTC))) != pool.status:
-                    self._pools.remember(await self._client.update(pool, {"/status": status}))
+def _trimmed(node: HerdNode) -> HerdNode:
+    status = replace(node.status, discovered=None)  # it is for the CLI
+    if status.features:
+        sources = {name: one for name, one in status.features.sources.items() if name in SOURCES}
+        status = replace(status, features=replace(status.features, sources=sources))
+    return replace(node, status=status)

@@ -1,4 +1,4 @@
-"""The one writer of Nodes' labels, annotations, taints and extended resources."""
+"""Writing the labels, annotations, taints and extended resources that a Node records as gpuherd's."""
 
 import logging
 from collections.abc import Callable
@@ -20,6 +20,7 @@ from gpuherd.labels.marks import (
 from gpuherd.model.api import HerdNode
 from gpuherd.model.core import Node
 from gpuherd.model.label_settings import MasterSettings
+from gpuherd.model.migration import DONE, JOINING, MIGRATION, RETURNING
 from gpuherd.support.pacing import Pace
 
 log = logging.getLogger(__name__)
@@ -58,11 +59,13 @@ class NodeWriter:
     async def _wanted(self, node: Node) -> Marks | None:
         """While something is not known, what was last wanted is still restored, and nothing is removed."""
         report, uid = self._reports.items.get(node.name), node.metadata.uid
+        if (phase := node.metadata.labels.get(MIGRATION)) in (JOINING, RETURNING):
+            return None  # a report from half-way would take away what both stacks give
         has_agent = bool(report and report.status.conditions) or owned_keys(node).reported
         of_pool = (plugin_marks(report) if report else None) if has_agent else Marks()
         of_features: Marks | None = Marks(kept=EVERYTHING) if is_tracked_by_nfd(node) else Marks()
         if self._labels and not is_tracked_by_nfd(node):
-            of_features = await self._labels.marks(node.name, report, has_agent)
+            of_features = await self._labels.marks(node.name, report, has_agent, phase == DONE)
         if of_pool and of_features:
             self._last[uid] = of_features, of_pool
             return replace(of_features | of_pool, reported=has_agent)

@@ -11,7 +11,9 @@ from gpuherd.model.core import UNENDED_PODS, Pod
 
 class GpuPods:
     def __init__(self, client: Client) -> None:
-        self.informer = Informer(client, Selection(Pod, fields=UNENDED_PODS), self._changed, trim=trimmed_pod)
+        self.informer = Informer(
+            client, Selection(Pod, fields=UNENDED_PODS), self._changed, trim=trimmed_pod, compact=True
+        )
         self.listeners: list[Callable[[Pod], None]] = []
         self.needed = asyncio.Event()
 

@@ -26,6 +26,11 @@ class WorkQueue:
         self._backoffs: dict[str, Backoff] = {}
         self._timers: dict[str, asyncio.TimerHandle] = {}
 
+    @property
+    def depth(self) -> int:
+        """The keys that are due. One that waits for its timer is not."""
+        return len(self._due)
+
     def add(self, key: str) -> None:
         if key not in self._due:
             self._due.add(key)

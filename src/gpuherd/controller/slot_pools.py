@@ -46,12 +46,15 @@ class SlotPools:
         self._synced = asyncio.Event()
         self.peer_address = self._server.peer_address if self._server else ""
         self.informers: list[Informer[Any]] = self._certificates.informers if ports.use_secret else []
+        self.meters = self._extender.meters
+        self.backlogs = {"placements": self._placements.queue, "allocatable": self._allocatable.queue}
 
     @property
     def why_unready(self) -> str:
         if not self._server:
             return ""
-        return self._server.why_unready if self._synced.is_set() else "it is still reading the cluster's pods"
+        warm = self._books.warm.is_set()
+        return self._server.why_unready if warm else "it is still reading the cluster's pods"
 
     def node_changed(self, node: Node | HerdNode) -> None:
         self._books.node_changed(node.name)
@@ -65,7 +68,7 @@ class SlotPools:
     async def run(self, election: Election) -> None:
         async with asyncio.TaskGroup() as tasks:
             if self._server:
-                tasks.create_task(self._server.run(self._extender, election, self._synced))
+                tasks.create_task(self._server.run(self._extender, election, self._books.warm))
                 self._pods_needed.set()
             for informer in (self._books.pods, self._nodes, self._herd_nodes):
                 await informer.synced.wait()
@@ -82,6 +85,7 @@ class SlotPools:
             for _ in range(_WORKERS):
                 tasks.create_task(self._placements.queue.work())
             if self._server:
+                await self._books.warm.wait()
                 tasks.create_task(self._extender.lead())
 
     def _secret_changed(self) -> None:

@@ -1,5 +1,6 @@
 """What `doctor` reports."""
 
+import re
 from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
@@ -17,4 +18,10 @@ def merged(findings: Iterable[Finding]) -> list[Finding]:
     nodes: dict[Finding, set[str]] = {}
     for finding in findings:
         nodes.setdefault(finding._replace(nodes=()), set()).update(finding.nodes)
-    return [finding._replace(nodes=tuple(sorted(names))) for finding, names in nodes.items()]
+    return [_about(finding, sorted(names)) for finding, names in nodes.items()]
+
+
+def _about(finding: Finding, nodes: list[str]) -> Finding:
+    """A fix says NODE, so that findings merge. With one node, it is made ready to copy."""
+    fix = re.sub(r"(?<= )NODE\b", lambda _: nodes[0], finding.fix) if len(nodes) == 1 else finding.fix
+    return finding._replace(fix=fix, nodes=tuple(nodes))

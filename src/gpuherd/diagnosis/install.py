@@ -113,26 +113,26 @@ def missing_permissions(survey: Survey) -> Iterator[Finding]:
             yield Finding("MissingPermission", refusal(user, missing, component.namespace), fix)
 
 
-def _is_enforced(survey: Survey, part: str) -> bool:
+def is_enforced(survey: Survey, part: str) -> bool:
     policies = {policy.name for policy in survey.part(part, AdmissionPolicy)}
     bound = (binding.spec for binding in survey.part(part, PolicyBinding))
     return any(spec.policy_name in policies and "Deny" in spec.validation_actions for spec in bound)
 
 
 def unprotected_placements(survey: Survey) -> Iterator[Finding]:
-    if any(node.spec.fractional for node in survey.of(HerdNode)) and not _is_enforced(survey, "placement"):
+    if any(node.spec.fractional for node in survey.of(HerdNode)) and not is_enforced(survey, "placement"):
         message = "tenants can write placement annotations: their admission policy is missing or not enforced"
         yield Finding("PlacementsUnprotected", message, APPLY_AGAIN)
 
 
 def unguarded_claims(survey: Survey) -> Iterator[Finding]:
-    if any(node.spec.mode == "DRA" for node in survey.of(HerdNode)) and not _is_enforced(survey, "claims"):
+    if any(node.spec.mode == "DRA" for node in survey.of(HerdNode)) and not is_enforced(survey, "claims"):
         message = "a shared claim could stay on a sick GPU: its admission policy is missing or not enforced"
         yield Finding("ClaimsUnguarded", message, APPLY_AGAIN)
 
 
 def unconfined_agents(survey: Survey) -> Iterator[Finding]:
-    enforced = _is_enforced(survey, "agent")
+    enforced = is_enforced(survey, "agent")
     risk = "an agent could write other nodes' objects"
     for agent in (component for component in survey.components if component.program == "agent"):
         if not enforced:

@@ -16,7 +16,7 @@ _AMD_KEYS = {"amd.com/gpu.device-id", "beta.amd.com/gpu.device-id"}
 def rival_labellers(survey: Survey) -> Iterator[Finding]:
     """On a node that gpuherd only observes, another stack is as it should be."""
     served = {node.name for node in survey.of(HerdNode) if node.spec.mode != "Observe"}
-    fix = "remove it once nothing selects on its labels; to keep it, pass --ignore RivalLabeller"
+    fix = "take its labels over with `gpuherd migrate`; to keep it, pass --ignore RivalLabeller"
     for node in survey.of(Node):
         for labeller in _labellers(node):
             finding = Finding("RivalLabeller", f"{labeller} writes labels there", fix, (node.name,))

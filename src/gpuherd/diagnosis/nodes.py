@@ -16,6 +16,7 @@ from gpuherd.model.gpu import NO_NVIDIA_DRIVER, gpu_name, lacks_driver
 from gpuherd.model.install import LEASE_NAME, UNINSTALL_ANNOTATION
 from gpuherd.model.intel import GpuDevicePlugin
 from gpuherd.model.meta import find_condition
+from gpuherd.model.migration import DONE, MIGRATION
 from gpuherd.model.runtime import Runtime
 from gpuherd.model.taints import CORDON, DRAIN
 from gpuherd.pools.intel_plugin import INVALID_PLUGIN, POOL_PREFIX, source_of
@@ -50,7 +51,7 @@ def _reported(node: HerdNode, excused: bool) -> Iterator[Finding]:
     if UNINSTALL_ANNOTATION in node.metadata.annotations:
         fix = f"run it again, or take it back: kubectl annotate herdnodes --all {UNINSTALL_ANNOTATION}-"
         yield Finding(api.UNINSTALLING, "`gpuherd uninstall` has begun and not finished", fix)
-    elif not ready or status.observed_generation != node.metadata.generation:
+    elif not ready or not node.current:
         if node.spec.pool:
             message = f"no agent has reported on the settings of pool {node.spec.pool}"
             fix = "if it has GPUs, see that the agent's nodeSelector and tolerations let it run there"
@@ -70,7 +71,7 @@ def _reported(node: HerdNode, excused: bool) -> Iterator[Finding]:
                 lacks_driver(problem)
             )
             yield Finding("GpuWithoutDriver", problem, fix)
-        else:
+        elif not _repeats_a_fault(problem, node):
             yield Finding("GpuProblem", problem, "look it up under Problems in docs/discovery.md")
     for card, gpu in {gpu_name(gpu.card): gpu for gpu in status.gpus}.items():
         clear = f"`gpuherd clear NODE/{card}`"
@@ -91,6 +92,12 @@ def _reported(node: HerdNode, excused: bool) -> Iterator[Finding]:
         lift = "`gpuherd uncordon`" if order.taint.key in (CORDON, DRAIN) else "delete the rule"
         message = f"{order.gpu or 'every GPU'} is {order.reason}"
         yield Finding("OutOfService", message, f"when it may serve again, {lift}", severity="note")
+
+
+def _repeats_a_fault(problem: str, node: HerdNode) -> bool:
+    """Discovery misses an unreachable card twice: by NVML's index, and by its address."""
+    cards = {gpu.card for gpu in node.status.gpus if gpu.fault and gpu.fault.kind == "unreachable"}
+    return bool(cards) and (problem.endswith("GPU is lost") or problem.partition(": ")[0] in cards)
 
 
 def _split(code: str, text: str) -> Finding:
@@ -128,16 +135,29 @@ def rival_stacks(survey: Survey) -> Iterator[Finding]:
     for node in survey.of(Node):
         spec = reports[node.name].spec if node.name in reports else api.HerdNodeSpec()
         here = Finding("", "", "", (node.name,), "note" if spec.mode == "Observe" else "error")
-        take_over, effect = "`kubectl delete herdnode NODE`", "so gpuherd offers no GPU there"
-        if offering := rivals(node, drivers[node.name], reports.get(node.name)):
-            message = f"another plugin or driver offers {', '.join(offering)}, {effect}"
-            fix = f"remove it and its pods, then {take_over}; or put the node in a pool of mode Observe"
-            yield here._replace(code="RivalPlugin", message=message, fix=fix)
-        elif spec.served_by:
-            message = f"another plugin or driver has offered {', '.join(spec.served_by)}, {effect}"
-            yield here._replace(
-                code="RivalPlugin", message=message, fix=f"once its pods are gone too, {take_over}"
+        offering, effect = (
+            rivals(node, drivers[node.name], reports.get(node.name)),
+            "so gpuherd offers no GPU there",
+        )
+        if (phase := node.metadata.labels.get(MIGRATION, DONE)) != DONE:
+            fix = "run `gpuherd migrate apply NODE` or `gpuherd migrate rollback NODE`"
+            yield Finding(
+                "MoveUnfinished", f"it is {phase}, and its labels are not kept up", fix, (node.name,)
             )
+        elif offering and spec.migration and not spec.served_by:
+            message = f"the old plugin for {', '.join(offering)} still runs; a restarting kubelet may call it"
+            yield here._replace(
+                code="OldPluginRuns", message=message, fix="`gpuherd migrate plan` says how to stop it"
+            )
+        elif offering or spec.served_by:
+            verb = "offers" if offering else "has offered"
+            message = f"another plugin or driver {verb} {', '.join(offering or spec.served_by)}, {effect}"
+            fix = "take the node over with `gpuherd migrate`, or " + (
+                "leave it as it is" if spec.mode == "Observe" else "put it in a pool of mode Observe"
+            )
+            if not offering:
+                fix = "`gpuherd migrate plan`, or once its pods are gone, `kubectl delete herdnode NODE`"
+            yield here._replace(code="RivalPlugin", message=message, fix=fix)
 
 
 def pool_problems(survey: Survey) -> Iterator[Finding]:

@@ -7,7 +7,7 @@ from gpuherd.diagnosis.survey import Survey
 from gpuherd.model.api import READY, UNINSTALLING, GpuPool, HerdNode
 from gpuherd.model.core import Lease
 from gpuherd.model.dra import DeviceClass, ResourceClaim, ResourceSlice
-from gpuherd.model.install import MADE_BY_CONTROLLER
+from gpuherd.model.install import MADE_BY_CONTROLLER, release_of
 from gpuherd.model.manifests import SUPPORTING_KINDS, Crd, DaemonSet, Deployment
 from gpuherd.model.meta import ApiObject, find_condition
 from gpuherd.pools.intel_plugin import source_of
@@ -40,9 +40,7 @@ class Removal(NamedTuple):
     @property
     def helm_releases(self) -> list[tuple[str, str]]:
         """By namespace and name."""
-        notes = (found.metadata.annotations for found in self.supporting)
-        keys = ("meta.helm.sh/release-namespace", "meta.helm.sh/release-name")
-        return sorted({(note[keys[0]], note[keys[1]]) for note in notes if note.keys() >= set(keys)})
+        return sorted(set(filter(None, map(release_of, self.supporting))))
 
 
 def plan_removal(survey: Survey) -> Removal:

@@ -138,9 +138,7 @@ def _gpus(gpus: list[GpuUsage], use_known: bool) -> list[GpuRow]:
 
 
 def _conditions(node: HerdNode) -> tuple[Condition, ...]:
-    return (
-        node.status.conditions if node.status.observed_generation == node.metadata.generation else (WAITING,)
-    )
+    return node.status.conditions if node.current else (WAITING,)
 
 
 def _is_trouble(found: Condition) -> bool:

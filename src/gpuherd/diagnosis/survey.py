@@ -45,13 +45,15 @@ class Component:
     def has_flag(self, flag: str) -> bool:
         return any(arg.partition("=")[0] == flag for arg in (self.container.args if self.container else ()))
 
-    @property
-    def _labels(self) -> MasterSettings | None:
-        """Settings in a file cannot be seen from here."""
+    def flag(self, name: str) -> str:
         pairs = (arg.partition("=") for arg in (self.container.args if self.container else ()))
-        for text in (value for flag, _, value in pairs if flag == "--master-settings"):
-            with suppress(msgspec.DecodeError):
-                return decode(text, MasterSettings)
+        return next((value for flag, _, value in pairs if flag == name), "")
+
+    @property
+    def label_settings(self) -> MasterSettings | None:
+        """Settings in a file cannot be seen from here."""
+        with suppress(msgspec.DecodeError):
+            return decode(self.flag("--master-settings"), MasterSettings)
         return None if self.has_flag("--no-labels") else MasterSettings()
 
     @property
@@ -59,7 +61,7 @@ class Component:
         enabled = permissions.features(
             observe_only=self.has_flag("--observe-only"),
             explain=not self.has_flag("--no-explain"),
-            labels=self._labels,
+            labels=self.label_settings,
             profiles=self.has_flag("--performance-profiles"),
             gpu_device_plugins=self.has_flag("--gpu-device-plugins"),
             scheduler=self.has_flag("--scheduler-address"),

@@ -3,32 +3,32 @@
 import asyncio
 import logging
 import time
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
+from functools import partial
 from typing import Any
 
 from msgspec.structs import replace
 
-from gpuherd.allocation.asks import asks_of
-from gpuherd.allocation.cluster import Cluster, Scheduler
+from gpuherd.allocation.cluster import Cluster
 from gpuherd.allocation.expressions import Evaluator
 from gpuherd.allocation.selectors import Memory
 from gpuherd.allocation.solver import Solver
 from gpuherd.explanation.answer import Answer
 from gpuherd.explanation.explain import summary
-from gpuherd.explanation.placed import claims_of
+from gpuherd.explanation.likeness import likeness
 from gpuherd.explanation.wording import one_line
 from gpuherd.kube.client import Client, Selection
 from gpuherd.kube.informer import Informer
 from gpuherd.model.api import HerdNode
 from gpuherd.model.codec import encode
-from gpuherd.model.core import UNENDED_PODS, Container
+from gpuherd.model.core import UNENDED_PODS
 from gpuherd.model.dra import DeviceClass, ResourceClaim, ResourceClaimTemplate, ResourceSlice
 from gpuherd.model.meta import ApiObject, ObjectMeta
 from gpuherd.model.scheduling import Node, Pod, PodSpec, PodStatus
 from gpuherd.model.taints import RULE_VERSIONS
 from gpuherd.model.verdicts import HEARTBEAT_SECONDS, Verdict, waits_for_gpus
 from gpuherd.model.versions import KubeVersion
-from gpuherd.sharing.demand import WISHES, asks_for_gpus
+from gpuherd.sharing.demand import asks_for_gpus
 from gpuherd.support.tasks import wait_for_event
 
 log = logging.getLogger(__name__)
@@ -48,14 +48,12 @@ class Explainer:
         self._client = client
         self._evaluator = evaluator
         self._changed = asyncio.Event()
-        self._pods = Informer(client, Selection(Pod, fields=UNENDED_PODS), self._note, trim=_trimmed)
+        watch: Callable[..., Informer[Any]] = partial(Informer, client, on_change=self._note, compact=True)
+        self._pods: Informer[Pod] = watch(Selection(Pod, fields=UNENDED_PODS), trim=_trimmed)
         self._informers: list[Informer[Any]] = [
             self._pods,
-            *(Informer(client, Selection(kind), self._note) for kind in (Node, HerdNode)),
-            *(
-                Informer(client, Selection(kind), self._note, recheck_absent=_RECHECK_SECONDS)
-                for kind in _DRA
-            ),
+            *(watch(Selection(kind)) for kind in (Node, HerdNode)),
+            *(watch(Selection(kind), recheck_absent=_RECHECK_SECONDS) for kind in _DRA),
         ]
 
     async def run(self) -> None:
@@ -83,11 +81,11 @@ class Explainer:
         cluster = Cluster(version).having(
             one for informer in self._informers for one in informer.items.values()
         )
-        solver = Solver(cluster.with_assumed_nodes(), Scheduler.of(cluster), memory)
+        solver = Solver.of(cluster, memory)
         answers: dict[Hashable, Answer] = {}
         for pod in waiting:
             try:
-                if (key := _likeness(pod, solver)) not in answers:
+                if (key := likeness(pod, solver)) not in answers:
                     answers[key] = summary("", pod, solver)
             except MemoryError:
                 raise
@@ -95,7 +93,7 @@ class Explainer:
                 log.exception("pod %s", pod.key)
                 continue
             cause = ",".join(sorted(answers[key].cause))  # empty if it fits
-            claims = tuple(_named(one) for one in claims_of(pod, cluster) if not one.status.allocation)
+            claims = tuple(_named(one) for one in cluster.claims_of(pod) if not one.status.allocation)
             verdict = one_line(f"Pod {pod.key}{answers[key].verdict}", _LONGEST_VERDICT)
             message = f"{verdict} ({cause}; see `gpuherd why`)"
             print(encode(Verdict(_named(pod), claims[:_MOST_CLAIMS], cause, message)).decode(), flush=True)
@@ -108,31 +106,16 @@ async def _beat() -> None:
         await asyncio.sleep(HEARTBEAT_SECONDS)
 
 
-def _likeness(pod: Pod, solver: Solver) -> Hashable:
-    """The pods of one Job need one answer between them."""
-    asks = asks_of(pod, solver.cluster, solver.scheduler)
-    sources = tuple((want.source.kind, want.source.key) for want in asks.wants if not want.resource)
-    wishes = tuple(map(pod.metadata.annotations.get, WISHES))
-    own = pod.key if asks.allocated else ""
-    return encode(pod.spec), sources, wishes, tuple(asks.problems), own
-
-
 def _named(one: ApiObject) -> ObjectMeta:
     return ObjectMeta(one.name, one.metadata.namespace, one.metadata.uid)
 
 
 def _trimmed(pod: Pod) -> Pod:
     """Of a pod that is placed, only what it takes of its node counts."""
-
-    def small(containers: tuple[Container, ...]) -> tuple[Container, ...]:
-        return tuple(replace(one, env=()) for one in containers)
-
-    spec = replace(
-        pod.spec, containers=small(pod.spec.containers), init_containers=small(pod.spec.init_containers)
-    )
+    spec = pod.spec.without_variables()
     if not spec.node_name:
         return replace(pod, spec=spec)
-    has_slots = any(map(asks_for_gpus, (*spec.init_containers, *spec.containers)))
+    has_slots = any(map(asks_for_gpus, spec.all_containers))
     metadata = replace(_named(pod), resource_version=pod.metadata.resource_version)
     return Pod(
         metadata=replace(metadata, annotations=pod.metadata.annotations) if has_slots else metadata,

@@ -59,7 +59,7 @@ class DeviceSieve(Sieve):
         return selector, self._solver.memory.clauses(selector.expression)[miss.clause]
 
     def facts(self, read: Read, device: int) -> tuple[Fact, ...]:
-        return self._solver.selectors.facts(read)[device]
+        return self._solver.selectors.facts_of(read, device)
 
     def most(self, device: int, name: str, *, idle: bool = False) -> int:
         """The largest amount that can be asked of one of its capacities."""

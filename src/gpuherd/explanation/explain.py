@@ -76,7 +76,7 @@ def summary(title: str, pod: Pod, solver: Solver) -> Answer:
 
 def _of_pod(title: str, pod: Pod, solver: Solver, every_device: bool) -> Answer:
     cluster = solver.cluster
-    waits = not pod.ending and any(not claim.status.allocation for claim in placed.claims_of(pod, cluster))
+    waits = not pod.ending and any(not claim.status.allocation for claim in cluster.claims_of(pod))
     if pod.spec.node_name and pod.created and not (waits and pod.status.phase != "Running"):
         return placed.after_placing(title, pod, solver)
     try:

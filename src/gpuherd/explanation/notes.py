@@ -58,7 +58,7 @@ def _on_the_manifest(study: Study) -> Iterator[str]:
     cluster, scheduler, name = solution.solver.cluster, solution.solver.scheduler, pod.spec.scheduler_name
     if not asks_for_devices(pod):
         yield "It asks for no device: it has no resourceClaims and no extended resource."
-    containers = (*pod.spec.init_containers, *pod.spec.containers)
+    containers = pod.spec.all_containers
     if containers and pod.spec.resource_claims and not any(one.resources.claims for one in containers):
         yield "No container lists a claim in resources.claims, so none would see a device."
     if name not in scheduler.names and not pod.created:

@@ -31,6 +31,7 @@ _EVICTORS = {
 }
 _ADMISSION = re.compile(r"OutOf.+|.*(Admission|Affinity|Alignment).*|Node(Name|Ports|Shutdown)")
 _START_FAILURES = ("FailedPrepareDynamicResources", "Failed")
+QUOTED_REASONS = (*_EVICTORS, *_START_FAILURES)  # of the Events whose message can be part of an answer
 _START_ERRORS = ("PreStartHookError", "CreateContainerError", "CreateContainerConfigError")
 # By a piece of the kubelet's message.
 _HINTS = {
@@ -38,7 +39,7 @@ _HINTS = {
     "registered DRA drivers": "The driver's plugin has not registered with that node's kubelet.",
     "unresolvable CDI": "The driver's CDI file is missing, or the container runtime has CDI turned off.",
     "no healthy devices": "The device plugin had not registered, or its devices were sick. Try a new pod.",
-    "invalid volume specification": "Docker cannot mount a path with colons, as in /dev/dri/by-path.",
+    "invalid volume specification": "Docker cannot mount a path with colons. Set byPath: none in the pool.",
 }
 
 
@@ -72,7 +73,7 @@ def eviction(subject: str, events: Iterable[Event], pod: Pod | None = None) -> A
 def after_placing(subject: str, pod: Pod, solver: Solver) -> Answer:
     cluster, node, status = solver.cluster, pod.spec.node_name, pod.status
     events, mark = events_of(cluster, pod.key, pod.metadata.uid), pod.condition("DisruptionTarget")
-    results = [result for claim in claims_of(pod, cluster) for result in claim.results]
+    results = [result for claim in cluster.claims_of(pod) for result in claim.results]
     notes = tuple(_taints_on(results, solver))
     if (pod.ending or (mark and mark.status == "True")) and (answer := eviction(subject, events, pod)):
         return replace(answer, notes=notes)
@@ -109,12 +110,6 @@ def allocated(subject: str, claim: ResourceClaim, cluster: Cluster) -> Answer:
     users = some_of("pod", [pod.name for pod in claim.pods]) if claim.pods else "no pod"
     verdict = f"{subject} is allocated: it has {devices}, for {users}"
     return Answer(subject=subject, schedulable=True, verdict=verdict, nodes=tuple(sorted(nodes)))
-
-
-def claims_of(pod: Pod, cluster: Cluster) -> list[ResourceClaim]:
-    entries = (*pod.spec.resource_claims, *pod.status.resource_claim_statuses)
-    keys = dict.fromkeys(f"{pod.metadata.namespace}/{entry.resource_claim_name}" for entry in entries)
-    return [cluster.claims[key] for key in keys if key in cluster.claims]
 
 
 def _evictions(events: Iterable[Event], pod: Pod | None) -> Iterator[Reason]:

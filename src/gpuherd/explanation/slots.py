@@ -7,11 +7,10 @@ from typing import NamedTuple
 
 from gpuherd.allocation.cluster import Cluster
 from gpuherd.allocation.codes import Code
-from gpuherd.allocation.nodes import ONE
 from gpuherd.allocation.requests import amounts_of, is_extended
 from gpuherd.allocation.solver import Solution
 from gpuherd.explanation.sieve import AVAILABLE, Fate, Sieve, Stage
-from gpuherd.model.quantity import Quantity
+from gpuherd.model.quantity import ONE, Quantity
 from gpuherd.model.resources import AMOUNTS
 from gpuherd.model.scheduling import Node, Pod
 from gpuherd.model.words import counted, joined, tally
@@ -42,7 +41,7 @@ def is_countable(resource: str, solution: Solution) -> bool:
 
 def cards_of(solution: Solution) -> list[Shelved]:
     solver, found = solution.solver, list[Shelved]()
-    for name, report in solver.cluster.herd_nodes.items():
+    for name, report in solver.cluster.reports.items():
         if name in solver.cluster.nodes and any(gpu.resource for gpu in report.status.gpus):
             nodes, ledger = [name], solver.ledger(name)
             found += (Shelved(nodes, ledger, card) for card in ledger.room().cards)
@@ -54,7 +53,7 @@ class CardSieve(Sieve):
 
     def __init__(self, solution: Solution, part: Part, cards: list[Shelved]) -> None:
         self.part, self.count, self.cards = part, part.gpus, cards
-        self._demand, self._reports = solution.demand, solution.solver.cluster.herd_nodes
+        self._demand, self._reports = solution.demand, solution.solver.cluster.reports
         several = len({one.container for one in self._demand.parts}) > 1
         self.label = part.resource + f" of container {part.container}" * several
         self.asks = counted(part.gpus, "GPU") + f", with {describe(part.each)}" * any(part.each[1:])
@@ -156,7 +155,7 @@ def _units(node: Node, resource: str) -> int:
 
 
 def _is_ours(cluster: Cluster, node: str, resource: str) -> bool:
-    report = cluster.herd_nodes.get(node)
+    report = cluster.reports.get(node)
     return bool(report and any(gpu.resource == resource for gpu in report.status.gpus))
 
 

@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 from gpuherd.allocation.cluster import Cluster
 from gpuherd.allocation.requests import is_extended
-from gpuherd.explanation.placed import claims_of
 from gpuherd.model.codec import from_plain
 from gpuherd.model.core import PodClaim
 from gpuherd.model.dra import ResourceClaim, ResourceClaimTemplate
@@ -58,7 +57,7 @@ class Subject(NamedTuple):
 
 
 def asks_for_devices(pod: Pod) -> bool:
-    containers = (*pod.spec.init_containers, *pod.spec.containers)
+    containers = pod.spec.all_containers
     names = (name for one in containers for name in (*one.resources.limits, *one.resources.requests))
     return bool(pod.spec.resource_claims) or any(map(is_extended, names))
 
@@ -137,7 +136,7 @@ def pods_of(subject: ApiObject, cluster: Cluster) -> dict[str, Pod]:
             and any(one and one <= pod.metadata.labels.items() for one in labels)
         ]
         return {"": own[0]} if own else made
-    if users := [pod for pod in waiting if any(claim is subject for claim in claims_of(pod, cluster))]:
+    if users := [pod for pod in waiting if any(claim is subject for claim in cluster.claims_of(pod))]:
         return {"": users[0]}
     names = (subject.name, "") if isinstance(subject, ResourceClaim) else ("", subject.name)
     spec = PodSpec(

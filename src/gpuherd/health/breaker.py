@@ -1,4 +1,4 @@
-"""The circuit breaker. It counts physical cards, each as NODE/GPU."""
+"""The circuit breaker. For faults it counts physical cards, each as NODE/GPU."""
 
 from collections.abc import Collection, Sequence
 from datetime import datetime, timedelta
@@ -61,3 +61,16 @@ def decide(circuit: Circuit, limits: GpuBreakerSpec, situation: Situation, now: 
     if going := waiting[: max(0, limits.gpus_per_minute - len(recent))]:
         return replace(circuit, gpus=(*circuit.gpus, *going), recent=(*recent, *[now] * len(going)))
     return circuit
+
+
+def admit_overuse(circuit: Circuit, limits: GpuBreakerSpec, wanted: Sequence[str], now: datetime) -> Circuit:
+    """Tenants can cause over-use at will, so it never opens the breaker, and gets half the rate at most."""
+    now = now.replace(microsecond=0)
+    if circuit.state == "Open":
+        return replace(circuit, overused=())
+    through = tuple(pod for pod in circuit.overused if pod in wanted)
+    recent = tuple(moment for moment in circuit.recent if now - moment <= WINDOW)
+    room = max(0, max(1, limits.gpus_per_minute // 2) - len(recent))
+    if going := [pod for pod in wanted if pod not in through][:room]:
+        return replace(circuit, overused=(*through, *going), recent=(*recent, *[now] * len(going)))
+    return replace(circuit, overused=through)

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from gpuherd.health.machine import Card
 from gpuherd.model.api import GpuStatus
-from gpuherd.model.faults import LOST, CardRecord, CardRecords
+from gpuherd.model.faults import LOST, CardRecord, CardRecords, Fault
 from gpuherd.model.gpu import Inventory
 
 _MOST_REPLACED = 16
@@ -20,6 +20,8 @@ class Cards:
         self.by_address = {address: Card(record) for address, record in stored.present.items()}
         self._replaced = list(stored.replaced)
         self._adopted = stored.adopted
+        # Until the last report has been read: the cards from the disk, and what it said of each.
+        self._loaded: dict[Card, CardRecord] | None = {card: card.record for card in self.by_address.values()}
 
     @property
     def records(self) -> CardRecords:
@@ -63,17 +65,21 @@ class Cards:
         self._replaced = [record for record in self._replaced if record.serial not in present]
 
     def adopt(self, reported: Iterable[GpuStatus]) -> None:
-        """Once: the last report makes up for a state file that was lost."""
-        for gpu in () if self._adopted else reported:
-            card = self.by_address.setdefault(gpu.card, Card(CardRecord(vendor=gpu.vendor, on_bus=True)))
+        """Once after each start: the last report makes up for a state file that is lost, or behind."""
+        if self._loaded is None:
+            return
+        for gpu in reported:
+            if not self._adopted:
+                self.by_address.setdefault(gpu.card, Card(CardRecord(vendor=gpu.vendor, on_bus=True)))
+            card = self.by_address.get(gpu.card)
+            if not (card and gpu.fault) or (self._adopted and card not in self._loaded):
+                continue  # the disk knew another card there
             whole = gpu.type == "gpu" and not gpu.physical_function
-            if (
-                gpu.fault
-                and not card.record.fault
-                and not (whole and _differs(card.record, gpu.uuid, gpu.pci_id))
+            if _is_news(gpu.fault, self._loaded.get(card, CardRecord())) and not (
+                whole and _differs(card.record, gpu.uuid, gpu.pci_id)
             ):
-                card.record = replace(card.record, fault=gpu.fault, fatal=True, shown=not gpu.fault.latched)
-        self._adopted = True
+                card.adopt(gpu.fault)
+        self._adopted, self._loaded = True, None
 
     def forget(self, address: str) -> None:
         """If it was faulty before it went, it still is when it comes back."""
@@ -84,3 +90,10 @@ class Cards:
 
 def _differs(record: CardRecord, serial: str | None, pci_id: str | None) -> bool:
     return any(old and new and old != new for old, new in ((record.serial, serial), (record.pci_id, pci_id)))
+
+
+def _is_news(reported: Fault, stored: CardRecord) -> bool:
+    """Either may be behind: the disk may have been full, and the API server out of reach."""
+    if stored.fault:
+        return (reported.since, reported.latched) > (stored.fault.since, stored.fault.latched)
+    return not stored.recovered_at or reported.since >= stored.recovered_at.replace(microsecond=0)

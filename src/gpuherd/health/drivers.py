@@ -5,8 +5,8 @@ from collections.abc import Collection, Mapping
 # A module lets go of its cards, and takes them, one by one and within seconds of each other.
 _SETTLING = 15.0
 _RELOADING = 600.0  # a driver's container may compile it first
-_DEPLOY = "nvidia.com/gpu.deploy."
-_PAUSED = "paused-for-"
+OPERATOR_SWITCH = "nvidia.com/gpu.deploy."
+PAUSED = "paused-for-"
 
 
 class Bindings:
@@ -46,7 +46,9 @@ def nvidia_pause(labels: Mapping[str, str]) -> str:
     """The label by which NVIDIA's operator has paused the GPUs' clients, as KEY=VALUE."""
     # One of the others can be left paused for good, so they count only where these say nothing.
     keys = [
-        key for key in (f"{_DEPLOY}client", f"{_DEPLOY}device-plugin") if labels.get(key, "false") != "false"
+        key
+        for key in (f"{OPERATOR_SWITCH}client", f"{OPERATOR_SWITCH}device-plugin")
+        if labels.get(key, "false") != "false"
     ]
-    keys = keys or sorted(key for key in labels if key.startswith(_DEPLOY))
-    return next((f"{key}={labels[key]}" for key in keys if _PAUSED in labels[key]), "")
+    keys = keys or sorted(key for key in labels if key.startswith(OPERATOR_SWITCH))
+    return next((f"{key}={labels[key]}" for key in keys if PAUSED in labels[key]), "")

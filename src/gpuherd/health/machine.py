@@ -13,24 +13,19 @@ Time is quiet only while every source keeps giving complete readings, so a faile
 from collections import deque
 from collections.abc import Collection
 from datetime import datetime, timedelta
-from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from gpuherd.health import signals
 from gpuherd.model.api import Settings
 from gpuherd.model.faults import DRIVER_LOST, LOST, CardRecord, Fault, Reading
+from gpuherd.model.meta import Moment
 
 _SAMPLE_WINDOW = 300.0
 _SAMPLE_GAP = 0.5  # the burst of events from one incident is one sample
 _LONGEST_GAP = 10.0  # between readings that vouch for the time between them
 _FALLING_OFF = ("xid-79", "pcie-fatal")
 _RELAPSE_MEMORY = timedelta(hours=24)
-
-
-class Moment(NamedTuple):
-    wall: datetime
-    ticks: float  # durations go by this, since a node's clock jumps when it is first set
 
 
 def _explains(state: str, fault: str) -> bool:
@@ -90,6 +85,14 @@ class Card:
         for signal, message in (entry for states in self._states.values() for entry in states.items()):
             if (severity := signals.severity(signal, settings)) != "Ignore":
                 self._fail(Fault(signal, message, now.wall, False), severity == "Fatal", True, settings)
+
+    def adopt(self, fault: Fault) -> None:
+        """Take on a fault from before a restart. One that has been seen since then began with it."""
+        record = self.record
+        if fault.latched:
+            self.record = replace(record, fault=fault, fatal=True, shown=False)
+        else:
+            self.record = replace(record, fault=replace(record.fault or fault, since=fault.since))
 
     def ignore(self, source: str) -> None:
         """It is no longer read, so what it last showed says nothing."""

@@ -1,12 +1,12 @@
 """Which pods have to leave a node's GPUs, why, and when."""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import Literal, NamedTuple
 
 from gpuherd.health.holders import Holder
 from gpuherd.health.taints import applies, cordon_taint
-from gpuherd.health.tolerations import annotated, deadline
+from gpuherd.health.tolerations import AT_ONCE, annotated, deadline
 from gpuherd.model.api import MISSING_PERMISSION, PUBLISH_FAILED, READY, GpuStatus, HerdNode
 from gpuherd.model.controls import GpuCordon, Stage
 from gpuherd.model.errors import HerdError
@@ -14,7 +14,11 @@ from gpuherd.model.gpu import gpu_name
 from gpuherd.model.meta import find_condition
 from gpuherd.model.taints import DRAIN, FAULT, NO_EXECUTE, NO_SCHEDULE, DeviceTaintRule, Taint
 
-Origin = Literal["fault", "drain", "rule"]
+Origin = Literal["fault", "drain", "rule", "overuse"]
+
+_NOT_IN_FORCE = "the node's agent has yet to take the GPU out of service"
+_AGENT_BEHIND = "the node's agent has yet to confirm it"
+_CONFIRMED_FOR = timedelta(minutes=3)
 
 
 class NodeTaints(NamedTuple):
@@ -27,15 +31,16 @@ class NodeTaints(NamedTuple):
 
 
 class Cause(NamedTuple):
-    """A taint that evicts."""
+    """A taint that evicts, or over-use, which counts as one that no pod tolerates."""
 
     origin: Origin
     taint: Taint
-    source: str  # the name of the card, the GpuCordon or the rule
-    words: str  # what follows the GPU's name
+    source: str  # the name of the card, the GpuCordon or the rule; for over-use, the pod's UID
+    words: str  # what follows the GPU's name; for over-use, all of the reason
     in_force: bool  # it keeps new pods off, so an evicted pod's successor will not land there
     native: bool = False  # Kubernetes evicts for it too
     rehearsal: bool = False
+    until: datetime | None = None  # it lapses then, unless it is renewed
 
 
 class Move(NamedTuple):
@@ -46,6 +51,8 @@ class Move(NamedTuple):
 
     @property
     def why(self) -> str:
+        if self.cause.origin == "overuse":
+            return self.cause.words
         return f"its GPU {self.holder.gpu} {self.cause.words}"
 
     def stage(self, now: datetime) -> tuple[Stage, str]:
@@ -58,24 +65,24 @@ class Move(NamedTuple):
             return "Staying", f"it tolerates {self.cause.taint} for good"
         if self.due > now:
             return "Tolerating", f"it tolerates {self.cause.taint} until {self.due:%Y-%m-%dT%H:%M:%SZ}"
-        if not self.cause.in_force:
-            return "Waiting", "the node's agent has yet to take the GPU out of service"
+        if not self.cause.in_force or (self.cause.until and self.cause.until < now):
+            return "Waiting", _AGENT_BEHIND if self.cause.origin == "overuse" else _NOT_IN_FORCE
         return "Due", ""
 
 
 def reported_in_full(report: HerdNode) -> bool:
     """Whether the agent has acted on the node's present settings and taints."""
     ready = find_condition(report.status.conditions, READY)
-    current = report.status.observed_generation == report.metadata.generation
     # A missing permission is named in place of the write that has failed for it.
     failures = (PUBLISH_FAILED, MISSING_PERMISSION) if report.spec.mode == "DRA" else ()
-    return current and ready is not None and ready.reason not in failures
+    return report.current and ready is not None and ready.reason not in failures
 
 
 def may_evict(view: NodeTaints) -> bool:
     """A quick look, which spares most nodes the search for their pods."""
     return (
         any(cordon.spec.drain for cordon in view.cordons)
+        or (view.report.spec.on_overuse == "Evict" and bool(view.report.status.overuse))
         or any(
             rule.spec.taint.effect == NO_EXECUTE and applies(rule, view.report.name) for rule in view.rules
         )
@@ -97,7 +104,18 @@ def moves(view: NodeTaints, holders: Iterable[Holder]) -> list[Move]:
                 found.append(Move(holder, cause, None, str(error)))
             else:
                 found.append(Move(holder, cause, deadline(cause.taint, tolerations, holder.arrived)))
+        found += _for_overuse(view.report, holder)
     return found
+
+
+def _for_overuse(report: HerdNode, holder: Holder) -> Iterator[Move]:
+    """The pod goes alone: its claim, and the pods that share it, stay."""
+    for one in report.status.overuse if report.spec.on_overuse == "Evict" else ():
+        if (one.uid, one.gpu) == (holder.pod.metadata.uid, holder.gpu):
+            taint = Taint("", NO_EXECUTE, time_added=one.since)
+            until = (one.confirmed or one.since) + _CONFIRMED_FOR
+            cause = Cause("overuse", taint, one.uid, one.words, reported_in_full(report), until=until)
+            yield Move(Holder(holder.pod, holder.gpu), cause, AT_ONCE)
 
 
 def is_being_emptied(view: NodeTaints, name: str) -> bool:

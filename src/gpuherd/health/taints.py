@@ -5,7 +5,7 @@ from datetime import datetime
 
 from msgspec.structs import replace
 
-from gpuherd.model.api import GpuStatus, HerdNodeSpec, OrderedTaint
+from gpuherd.model.api import GpuStatus, HerdNode, HerdNodeSpec, OrderedTaint
 from gpuherd.model.controls import GpuCordon
 from gpuherd.model.dra import DRIVER
 from gpuherd.model.faults import Fault
@@ -62,6 +62,19 @@ def concerns_us(rule: DeviceTaintRule) -> bool:
 def applies(rule: DeviceTaintRule, node: str) -> bool:
     """Whether gpuherd acts on the rule for the node's GPUs, or for the one that it names."""
     return rule.spec.device_selector.pool in ("", node) and concerns_us(rule)
+
+
+def unreported_rules(
+    gpu: GpuStatus, report: HerdNode, rules: Iterable[DeviceTaintRule]
+) -> list[DeviceTaintRule]:
+    """Those on the GPU that its agent does not know: in mode DRA the scheduler reads them for itself."""
+    return [
+        rule
+        for rule in rules
+        if report.spec.mode == "DRA"
+        and applies(rule, report.name)
+        and rule.spec.device_selector.device in ("", gpu.name)
+    ]
 
 
 def orders(

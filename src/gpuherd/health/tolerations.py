@@ -33,7 +33,7 @@ def annotated(pod: Pod) -> Sequence[Toleration]:
         if any(not one.key and one.operator != "Exists" for one in listed):
             raise HerdError("one with no key needs the operator Exists")
     except (msgspec.DecodeError, HerdError) as error:
-        raise HerdError(f"{TOLERATIONS_ANNOTATION} is no JSON list of tolerations: {error}") from error
+        raise HerdError(f"{TOLERATIONS_ANNOTATION} is no JSON list of tolerations: {error!s:.300}") from error
     return listed
 
 

@@ -1,5 +1,6 @@
 """AMD GPUs: amdgpu for the cards, kfd for partitions and XGMI links."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from msgspec.structs import replace
@@ -12,8 +13,9 @@ from gpuherd.model.gpu import Gpu, PluginNames, gpu_name
 from gpuherd.model.resources import GPU_RESOURCE
 
 _DRIVER = "amdgpu"
-_KFD = "/dev/kfd"
+KFD = "/dev/kfd"
 _TOPOLOGY = "/sys/class/kfd/kfd/topology/nodes"
+_PROCESSES = "/sys/class/kfd/kfd/proc"
 _PLATFORM = "/sys/devices/platform"
 _DIVIDED = ("DPX", "TPX", "QPX", "CPX")
 # gfx_target_version of the processors with a GPU inside: gfx902, gfx909, gfx90c and so on.
@@ -58,7 +60,7 @@ class Amd:
         }
         cards = {device: drm.drm_nodes(files, device.path) for device in devices}
         card_nodes = {node for nodes in cards.values() for node in nodes}
-        compute = (_KFD,) if files.exists(_KFD) else ()
+        compute = (KFD,) if files.exists(KFD) else ()
 
         gpus: list[Gpu] = []
         for device, nodes in cards.items():
@@ -89,7 +91,7 @@ class Amd:
                     continue
                 gpus.append(card)
                 if not (first and compute):
-                    lack = "kfd does not list it" if compute else f"{_KFD} is missing"
+                    lack = "kfd does not list it" if compute else f"{KFD} is missing"
                     files.problems.append(f"{device.address}: {lack}, so it serves graphics and video only")
         for slot in sorted({node.slot for node in kfd} - {device.address[:-2] for device in devices}):
             files.problems.append(f"{slot}.0: kfd lists a GPU that is not on the PCI bus")
@@ -138,6 +140,18 @@ class Amd:
             integrated=kfd.gfx_target in _APUS,
             link_group=f"xgmi-{kfd.hive_id:016x}" if kfd.hive_id else None,
         )
+
+
+def kfd_memory(files: HostFiles, gpu: Gpu, pids: Iterable[str]) -> int | None:
+    """What these processes have allocated on the GPU through ROCm."""
+    for number in files.names(_TOPOLOGY, r"\d+"):
+        minor = _properties(files, f"{_TOPOLOGY}/{number}").get("drm_render_minor")
+        if f"{drm.DRI}/renderD{minor}" in gpu.device_nodes:
+            name = f"vram_{files.number(f'{_TOPOLOGY}/{number}/gpu_id')}"
+            amounts = (files.number(f"{_PROCESSES}/{pid}/{name}") for pid in pids)
+            known = [amount for amount in amounts if amount is not None]  # a forked child has none
+            return sum(known) if known else None
+    return None
 
 
 def _traits(files: HostFiles, device: PciDevice, card: Gpu, kfd: _KfdNode | None) -> dict[str, str]:

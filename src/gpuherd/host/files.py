@@ -62,7 +62,7 @@ class HostFiles:
         except OSError as error:
             self._note(folder, error)
             return []
-        return sorted(name for name in entries if re.fullmatch(pattern, name))
+        return sorted(name for name in entries if re.fullmatch(pattern, name, re.DOTALL))
 
     def link_name(self, path: str) -> str | None:
         """The last part of a link's target, whether or not that target exists."""

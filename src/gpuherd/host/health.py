@@ -33,7 +33,7 @@ def look_at(root: Path, address: str, vendor: Vendor | None) -> Look:
         return Look(False if mounted and not files.problems else None)
     card = HostFiles(files.local(folder))
     own = vendor.health(card) if vendor else Reading(complete=True)
-    reading = replace(own, counts=own.counts | _pcie_errors(card), sensors=_sensors(card))
+    reading = replace(own, counts=own.counts | _pcie_errors(card), sensors=sensors(card))
     driver = card.link_name("/driver")
     loaded = () if driver else tuple(files.names("/sys/bus/pci/drivers"))
     return Look(True, replace(reading, complete=own.complete and not card.problems), driver, loaded)
@@ -56,11 +56,15 @@ def _is_count(text: str) -> bool:
     return text.isdecimal() and len(text) < 19
 
 
-def _sensors(card: HostFiles) -> tuple[Sensor, ...]:
+def is_asleep(card: HostFiles) -> bool:
+    return HostFiles(card.root).text("/power/runtime_status") == "suspended"
+
+
+def sensors(card: HostFiles) -> tuple[Sensor, ...]:
     extras = HostFiles(card.root)  # drivers list some of these and fail every read, which is no problem
-    if extras.text("/power/runtime_status") == "suspended":
+    if is_asleep(card):
         return ()  # a read would wake it, and asleep it is not hot
-    sensors = []
+    found = []
     for chip in card.names("/hwmon", r"hwmon\d+"):
         for name in card.names(f"/hwmon/{chip}", r"temp\d+_input"):
             stem = f"/hwmon/{chip}/{name.removesuffix('_input')}"
@@ -71,5 +75,5 @@ def _sensors(card: HostFiles) -> tuple[Sensor, ...]:
                 extras.text(f"{stem}_label") or stem.rpartition("/")[2],
                 extras.number(f"{stem}_crit"),
             )
-            sensors.append(Sensor(f"its sensor {label[:40]}", millidegrees / 1000, limit and limit / 1000))
-    return tuple(sensors)
+            found.append(Sensor(f"its sensor {label[:40]}", millidegrees / 1000, limit and limit / 1000))
+    return tuple(found)

@@ -63,8 +63,8 @@ class Nvidia:
             except ChildError as error:
                 cause = error if driver else f"no {LIBRARY} under {' or '.join(self._roots)}"
                 # With no other sign of a change, one failed read is no reason to take GPUs away.
-                kept = self._answer.gpus if signs == self.signs else ()
-                self._answer = Inventory(kept, (f"{which}: {NO_NVIDIA_DRIVER}: {cause}",))
+                kept = self._answer if signs == self.signs else Inventory()
+                self._answer = replace(kept, problems=(f"{which}: {NO_NVIDIA_DRIVER}: {cause}",))
             if signs != self.signs or not self._answer.problems:
                 self._retry.reset()
             self.driver, self.signs = driver or _ON_LOADER_PATH, signs

@@ -1,7 +1,6 @@
 """Where NVIDIA's driver is installed, and what it says through NVML."""
 
 import platform
-import sys
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass
@@ -12,7 +11,7 @@ from gpuherd.host.files import HostFiles
 from gpuherd.host.nvml_report import NvmlReport
 from gpuherd.model.codec import decode
 from gpuherd.model.faults import Reading
-from gpuherd.support.child import ChildError, lines_from, output_of
+from gpuherd.support.child import ChildError, lines_from, output_of, python
 
 # gpu-operator's first: where it runs the driver, a library left on the node is not the loaded one's.
 DEFAULT_ROOTS = ("/run/nvidia/driver", "/")
@@ -45,15 +44,17 @@ class Driver:
         return None
 
     def read_nvml(self) -> NvmlReport:
-        command = [sys.executable, "-P", "-m", "gpuherd.host.nvml_child", self.library]
+        command = python("gpuherd.host.nvml_child", self.library)
         try:
             return decode(output_of("NVML", command, NVML_TIMEOUT), NvmlReport)
         except msgspec.DecodeError as error:
             raise ChildError(f"NVML's answer cannot be read: {error}") from error
 
-    async def watch(self, addresses: Sequence[str]) -> AsyncGenerator[tuple[str, Reading]]:
+    async def watch(
+        self, addresses: Sequence[str], usage_interval: float
+    ) -> AsyncGenerator[tuple[str, Reading]]:
         """Readings until it is closed, or until NVML fails or hangs and it raises ChildError."""
-        command = [sys.executable, "-P", "-m", "gpuherd.host.nvml_watch_child", self.library, *addresses]
+        command = python("gpuherd.host.nvml_watch_child", self.library, str(usage_interval), *addresses)
         complaint = "it has ended"
         async with aclosing(lines_from("NVML's watch", command, NVML_TIMEOUT)) as lines:
             async for line in lines:

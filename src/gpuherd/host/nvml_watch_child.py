@@ -1,7 +1,8 @@
-"""Watches GPUs through NVML: `python -m gpuherd.host.nvml_watch_child LIBRARY ADDRESS...`.
+"""Watches GPUs through NVML: `python -m gpuherd.host.nvml_watch_child LIBRARY SECONDS ADDRESS...`.
 
-It prints a line for each GPU each second, and one for each XID. Each GPU has a thread for either, so that a
-call which hangs holds up nothing else. It asks for no other GPU, and ends when nobody reads any more.
+For each GPU it prints a line of health each second, one for each XID, and one of usage every SECONDS, unless
+that is 0. Each of these has a thread, so that a call which hangs holds up nothing else. It asks for no other
+GPU, and ends when nobody reads any more.
 """
 
 import os
@@ -10,13 +11,16 @@ import sys
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import pynvml as nvml
 
 from gpuherd.host.nvml_child import ABSENT, start_nvml
+from gpuherd.host.nvml_usage import CardMeter, field_value
 from gpuherd.model.codec import encode
 from gpuherd.model.faults import Count, Reading, Sensor
+from gpuherd.model.usage import Sample
 
 _INTERVAL = 1.0
 _WAIT_MILLISECONDS = 5000
@@ -25,6 +29,7 @@ _RECOVERY_ACTION_FIELD = 230
 _RECOVERY_ACTIONS = {1: "a reset", 2: "a reboot", 4: "a drain and a reset", 6: "a bus reset", 7: "a reboot"}
 
 _failures: queue.SimpleQueue[Exception] = queue.SimpleQueue()
+_printing = threading.Lock()
 
 
 class _Poll:
@@ -46,7 +51,7 @@ class _Poll:
             return None
 
     def read(self, handle: Any) -> Reading:
-        if action := _RECOVERY_ACTIONS.get(self.ask(_recovery_action, handle)):
+        if action := _RECOVERY_ACTIONS.get(self.ask(field_value, handle, _RECOVERY_ACTION_FIELD)):
             self.states["recovery-action"] = f"its driver asks for {action}"
         if rows := self.ask(nvml.nvmlDeviceGetRemappedRows, handle):
             corrected, uncorrected, pending, failed = rows
@@ -71,13 +76,6 @@ class _Poll:
         )
 
 
-def _recovery_action(handle: Any) -> int:
-    (answer,) = nvml.nvmlDeviceGetFieldValues(handle, [_RECOVERY_ACTION_FIELD])
-    if answer.nvmlReturn:
-        raise nvml.NVMLError(answer.nvmlReturn)
-    return int(answer.value.uiVal)
-
-
 def _poll(address: str) -> None:
     handle, listening = None, False
     while True:
@@ -89,6 +87,18 @@ def _poll(address: str) -> None:
             listening = poll.complete
         _say(address, poll.read(handle) if handle else Reading(states=poll.states))
         time.sleep(max(_INTERVAL / 2, began + _INTERVAL - time.monotonic()))
+
+
+def _meter(address: str, seconds: float) -> None:
+    meter, samples = None, dict[str, Sample]()
+    while True:
+        samples = dict.fromkeys(samples, Sample())  # what a failure leaves
+        with suppress(Exception):  # the watch for faults must go on
+            meter = meter or CardMeter(nvml.nvmlDeviceGetHandleByPciBusId(address))
+            samples |= meter.read()
+        if samples:
+            _say(address, Reading(usage=samples))
+        time.sleep(seconds)
 
 
 def _xid_events(handle: Any) -> Any:
@@ -113,7 +123,10 @@ def _listen(address: str, events: Any) -> None:
 
 
 def _say(address: str, reading: Reading) -> None:
-    os.write(sys.stdout.fileno(), encode({address: reading}) + b"\n")  # short enough for a pipe to keep whole
+    line = encode({address: reading}) + b"\n"
+    with _printing:
+        while line:
+            line = line[os.write(sys.stdout.fileno(), line) :]
 
 
 def _start(work: Callable[..., None], *arguments: object) -> None:
@@ -126,11 +139,13 @@ def _start(work: Callable[..., None], *arguments: object) -> None:
     threading.Thread(target=run, daemon=True).start()
 
 
-def main(library: str, *addresses: str) -> None:
+def main(library: str, seconds: str, *addresses: str) -> None:
     try:
         start_nvml(library)
         for address in addresses:
             _start(_poll, address)
+            if float(seconds):
+                _start(_meter, address, float(seconds))
         raise _failures.get()
     except (OSError, nvml.NVMLError) as error:
         sys.exit(str(error))

@@ -72,6 +72,7 @@ class Client:
     def __init__(self, credentials: Credentials, program: str) -> None:
         self._transport = Transport(credentials, program)
         self.forbidden = self._transport.forbidden
+        self.metrics = self._transport.metrics
 
     async def __aenter__(self) -> Self:
         return self
@@ -98,6 +99,27 @@ class Client:
 
     async def get(self, kind: type[K], name: str, namespace: str = "") -> K:
         return await self._call("GET", _path(kind, namespace, name), kind)
+
+    async def find(self, kind: type[K], name: str, namespace: str = "") -> K | None:
+        try:
+            return await self.get(kind, name, namespace)
+        except ApiError as error:
+            if error.not_found:
+                return None
+            raise
+
+    async def log(self, pod: Pod, container: str, *, lines: int, size: int, previous: bool = False) -> bytes:
+        """Its last lines, cut off at `size` bytes. The `previous` one is from before its last restart."""
+        query = {"container": container, "tailLines": str(lines), "limitBytes": str(size)}
+        query["previous"] = str(previous).lower()
+        async with self._transport.open("GET", _path_of(pod) + "/log", query=query, seconds=10) as response:
+            return await response.read()
+
+    async def proxied(self, pod: ApiObject, port: int, route: str, shape: type[T], seconds: float) -> T:
+        """Ask a pod, by way of the API server."""
+        path = f"{_path_of(pod)}:{port}/proxy{route}"
+        async with self._transport.open("GET", path, seconds=seconds) as response:
+            return _parse(await response.read(), shape)
 
     async def create(self, new: K, *, dry_run: bool = False) -> K:
         body = {"apiVersion": new.api_version, "kind": new.kind, **to_plain(new)}

@@ -4,7 +4,6 @@ import asyncio
 import os
 import ssl
 import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -17,7 +16,8 @@ from msgspec.structs import replace
 from gpuherd.kube.errors import KubeError
 from gpuherd.model.codec import Record, decode
 from gpuherd.model.errors import InputError
-from gpuherd.support.tasks import in_background
+from gpuherd.support.child import python
+from gpuherd.support.tasks import on_thread
 
 SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 _LOGIN_TIMEOUT = 300.0  # an exec plugin may wait for a person and a browser
@@ -82,7 +82,7 @@ class Credentials:
         async with self._lock:
             if self.access is used:  # otherwise another request has renewed it meanwhile
                 try:
-                    self._adopt(await asyncio.wrap_future(in_background(self._load)))
+                    self._adopt(await on_thread(self._load))
                 except InputError as error:
                     raise KubeError(f"cannot renew the credentials: {error}") from error
 
@@ -117,7 +117,7 @@ def _from_kubeconfig(paths: list[str], context: str | None) -> Access:
     The answer comes through a file, which leaves the terminal to an exec plugin that needs it.
     """
     with tempfile.TemporaryFile() as answer:
-        command = [sys.executable, "-P", "-m", "gpuherd.kube.kubeconfig", str(answer.fileno()), context or ""]
+        command = python("gpuherd.kube.kubeconfig", str(answer.fileno()), context or "")
         try:
             subprocess.run([*command, *paths], pass_fds=[answer.fileno()], timeout=_LOGIN_TIMEOUT, check=True)
         except subprocess.SubprocessError as error:

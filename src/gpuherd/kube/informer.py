@@ -16,9 +16,12 @@ from gpuherd.kube.errors import ApiError, KubeError, UnreachableError
 from gpuherd.model.codec import Record, decode_stored, shallow
 from gpuherd.model.meta import ApiObject
 from gpuherd.support.backoff import Backoff
+from gpuherd.support.interning import interned
 from gpuherd.support.tasks import wait_for_event
 
 log = logging.getLogger(__name__)
+
+RECHECK_ABSENT = 300.0  # for the controller: seconds between looks for a kind that is not served
 
 # Long, so that an idle agent's two watches cost at most four requests in any hour.
 WATCH_SECONDS = (2400, 3600)
@@ -43,7 +46,8 @@ class Informer(Generic[K]):
 
     `on_change` gets each object that was added, changed or removed; for a change, the old one too.
     With `recheck_absent`, a kind that the cluster does not serve counts as empty, and is asked for
-    again after about that many seconds. `trim` says what to keep of an object, if anything.
+    again after about that many seconds. `trim` says what to keep of an object, if anything. A `compact`
+    cache spends a little time on each object, to hold what they have in common only once.
     """
 
     def __init__(
@@ -54,6 +58,7 @@ class Informer(Generic[K]):
         *,
         recheck_absent: float | None = None,
         trim: Callable[[K], K | None] = lambda whole: whole,
+        compact: bool = False,
         streamed: bool = True,
         page_size: int = PAGE_SIZE,
     ) -> None:
@@ -66,6 +71,7 @@ class Informer(Generic[K]):
         self._on_change = on_change
         self._recheck_absent = recheck_absent
         self._trim = trim
+        self._compact = compact
         self._streamed = streamed
         self._page_size = page_size
         self._version = ""  # where the next watch starts; empty while a list is due
@@ -113,7 +119,7 @@ class Informer(Generic[K]):
     def remember(self, written: K) -> K:
         """Cache the answer to our own write, so that it is not made again before its event arrives."""
         if self._version and int(written.metadata.resource_version) > int(self._version):
-            self._store(self._trim(written) or written)
+            self._store(self._kept(written) or written)
         return written
 
     def forget(self, deleted: K) -> None:
@@ -228,8 +234,16 @@ class Informer(Generic[K]):
         """An object that we cannot understand keeps its last readable form; it must not look deleted."""
         try:
             kind = self._selection.kind
-            return self._trim(decode_stored(shallow(raw) if kind.free_form else raw, kind))
+            return self._kept(decode_stored(shallow(raw) if kind.free_form else raw, kind))
         except msgspec.ValidationError as error:
             key = decode_stored(raw, ApiObject).key
             log.error("%s %s cannot be read: %s", self._selection.kind.kind, key, error)
             return self.items.get(key)
+
+    def _kept(self, whole: K) -> K | None:
+        """What has not changed stays the same object, or a second list would take as much memory again."""
+        if (kept := self._trim(whole)) is None:
+            return None
+        if (cached := self.items.get(kept.key)) == kept:
+            return cached
+        return interned(kept) if self._compact else kept

@@ -18,7 +18,7 @@ from kubernetes.config.kube_config import KubeConfigLoader
 from gpuherd.kube.credentials import Access, LoadResult
 from gpuherd.model.codec import encode
 from gpuherd.model.errors import InputError
-from gpuherd.support.documents import MAX_BYTES, parse_documents
+from gpuherd.support.documents import MAX_BYTES, parse_documents, tidied
 
 _PATH_FIELDS = ("certificate-authority", "client-certificate", "client-key", "tokenFile")
 
@@ -70,7 +70,7 @@ def _read(path: str) -> _File:
     try:
         with Path(path).open("rb") as file:
             documents = parse_documents(file.read(MAX_BYTES + 1))
-        return msgspec.convert(documents[0] if documents else {}, _File)
+        return msgspec.convert(tidied(documents[0]) if documents else {}, _File)
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}") from error
     except ValueError as error:

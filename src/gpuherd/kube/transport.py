@@ -2,7 +2,8 @@
 
 import asyncio
 import socket
-from collections.abc import AsyncIterator, Mapping
+from collections import Counter
+from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import asynccontextmanager
 from http import HTTPStatus
 
@@ -15,18 +16,22 @@ from gpuherd.kube.credentials import Credentials
 from gpuherd.kube.errors import ApiError, Status, UnreachableError
 from gpuherd.model.codec import decode
 from gpuherd.support.backoff import Backoff
+from gpuherd.support.metrics import Family
 
 _CONNECT_TIMEOUT = 10.0
 _ATTEMPTS = 5
 _LONGEST_WAIT = 30.0  # a longer Retry-After is left to the caller
 # A peer that vanished is noticed within 45 s. The probes also keep load balancers from cutting idle watches.
 _KEEPALIVE = {"TCP_KEEPIDLE": 30, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 3, "TCP_USER_TIMEOUT": 45_000}
+_NO_ANSWER = "none"
+_VERBS = {"POST": "create", "PUT": "update"}  # the rest are called as in HTTP
 
 
 class Transport:
     def __init__(self, credentials: Credentials, program: str) -> None:
         self.forbidden = asyncio.Event()  # set at each 403
         self._credentials = credentials
+        self._requests = Counter[tuple[str, ...]]()
         self._session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(socket_factory=_probing_socket),
             headers={"User-Agent": f"gpuherd/{__version__} ({program})", "Accept": "application/json"},
@@ -35,6 +40,14 @@ class Transport:
 
     async def close(self) -> None:
         await self._session.close()
+
+    def metrics(self) -> Iterator[Family]:
+        yield Family(
+            "gpuherd_api_requests_total",
+            f"Requests to the API server, by the status of the answer, or {_NO_ANSWER} if none came.",
+            ("verb", "resource", "code"),
+            self._requests,
+        )
 
     @asynccontextmanager
     async def open(
@@ -49,6 +62,7 @@ class Transport:
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         """A successful response. Only what the server declined to process is sent again."""
         credentials = self._credentials
+        action = _action(method, path, query or {})
         backoff = Backoff()
         for attempt in range(1, _ATTEMPTS + 1):
             authorization = await credentials.authorization()
@@ -57,6 +71,7 @@ class Transport:
                 "Content-Type": content_type,
                 **({"Authorization": authorization} if authorization else {}),
             }
+            answered = False
             try:
                 async with self._session.request(
                     method,
@@ -70,6 +85,8 @@ class Transport:
                     allow_redirects=False,
                     timeout=aiohttp.ClientTimeout(total=seconds, sock_connect=_CONNECT_TIMEOUT),
                 ) as response:
+                    answered = True
+                    self._requests[*action, str(response.status)] += 1  # now, since a watch lasts
                     if response.status < HTTPStatus.MULTIPLE_CHOICES:
                         try:
                             yield response
@@ -81,6 +98,9 @@ class Transport:
             except (aiohttp.ClientError, OSError) as error:
                 cause = str(getattr(error, "os_error", error)) or "no answer in time"
                 raise UnreachableError(f"cannot reach the API server at {access.server}: {cause}") from error
+            finally:
+                if not answered:  # also where the caller has lost patience
+                    self._requests[*action, _NO_ANSWER] += 1
             if refusal.code == HTTPStatus.UNAUTHORIZED and attempt == 1:
                 await credentials.renew(access)
             elif 0 < refusal.retry_after <= _LONGEST_WAIT and not refusal.expired and attempt < _ATTEMPTS:
@@ -89,6 +109,19 @@ class Transport:
                 if refusal.forbidden:
                     self.forbidden.set()
                 raise refusal
+
+
+def _action(method: str, path: str, query: Mapping[str, str]) -> tuple[str, str]:
+    """The verb and the resource, as RBAC has them. Neither holds the name of an object or a namespace."""
+    root, *parts = path.strip("/").split("/")
+    parts = parts[1:] if root == "api" else parts[2:]  # past the group and the version
+    if not parts:
+        return method.lower(), f"/{root}"
+    if parts[0] == "namespaces" and parts[2:]:
+        parts = parts[2:]
+    if method == "GET" and not parts[1:]:
+        return "watch" if "watch" in query else "list", parts[0]
+    return _VERBS.get(method, method.lower()), "/".join(parts[:1] + parts[2:3])
 
 
 def _refusal(response: aiohttp.ClientResponse, body: bytes) -> ApiError:

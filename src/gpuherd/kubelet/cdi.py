@@ -7,13 +7,15 @@ from contextlib import suppress
 from pathlib import Path
 
 from gpuherd.model.api import ByPath
-from gpuherd.model.cdi import Edits, Mount, spec_of
+from gpuherd.model.cdi import CdiSpec, Edits, Mount, spec_of
 from gpuherd.model.codec import encode
 from gpuherd.model.dra import DRIVER
 from gpuherd.model.errors import HerdError
 from gpuherd.model.gpu import Gpu
 from gpuherd.support.files import write_atomically
 
+# A runtime notices a new file by itself, and cannot be asked if it has. Too early costs the pod a retry.
+RUNTIME_LAG = 0.2
 _BY_PATH = "/dev/dri/by-path"
 
 
@@ -48,6 +50,16 @@ class CdiFiles:
             write_atomically(path, content)
         else:
             path.unlink()
+        return True
+
+    def supply(self, file: str, names: Iterable[str], spec: CdiSpec) -> bool:
+        """Write another project's file, unless it is there and has these names. It is never removed."""
+        path = self._cdi_dir / file
+        content = path.read_text(errors="replace") if path.exists() else ""
+        if all(name in content for name in names):
+            return False
+        self._cdi_dir.mkdir(parents=True, exist_ok=True)
+        write_atomically(path, encode(spec))
         return True
 
     def remove(self, owner: str) -> None:

@@ -8,11 +8,14 @@ import msgspec
 from google.protobuf.message import DecodeError
 
 from gpuherd.kubelet.proto.device_plugin_pb2 import Allocation
+from gpuherd.model.codec import decode
+from gpuherd.model.dra import DRIVER
 from gpuherd.model.errors import HerdError
 from gpuherd.model.resources import GPU_RESOURCE
 
 FILE_NAME = "kubelet_internal_checkpoint"
 GPUS_ANNOTATION = "gpuherd.io/gpus"
+SHARE_KIND = f"{DRIVER}/share"  # of the CDI names in a fractional pool
 
 
 class Entry(NamedTuple):
@@ -23,6 +26,16 @@ class Entry(NamedTuple):
     cdi_ids: tuple[str, ...]
     device_nodes: frozenset[str]
     gpus: tuple[str, ...]  # for a plain slot of ours, the name of each one's GPU
+    tile_mask: str = ""
+
+    @property
+    def fractional(self) -> bool:
+        return any(one.startswith(f"{SHARE_KIND}=") for one in self.cdi_ids)
+
+    @property
+    def adopted(self) -> bool:
+        """Whether the answer was another plugin's."""
+        return not (self.gpus or self.fractional)
 
 
 class Checkpoint(NamedTuple):
@@ -53,7 +66,7 @@ def read_checkpoint(folder: Path) -> Checkpoint | None:
     """None if no plugin has ever registered."""
     path = folder / FILE_NAME
     try:
-        data = msgspec.json.decode(path.read_bytes(), type=_File).data
+        data = decode(path.read_bytes(), _File).data
         of_gpus = (
             entry for entry in data.pod_device_entries or () if GPU_RESOURCE.fullmatch(entry.resource_name)
         )
@@ -66,12 +79,15 @@ def read_checkpoint(folder: Path) -> Checkpoint | None:
 
 def _entry(entry: _Entry) -> Entry:
     answer = Allocation.FromString(entry.alloc_resp or b"")
+    noted = (names for key, names in answer.annotations.items() if key.startswith("cdi.k8s.io/"))
+    cdi_ids = [*(device.name for device in answer.cdi_devices), *filter(None, ",".join(noted).split(","))]
     return Entry(
         entry.pod_uid,
         entry.container_name,
         entry.resource_name,
         ids=tuple(sorted({one for ids in entry.by_numa_node.values() for one in ids})),
-        cdi_ids=tuple(device.name for device in answer.cdi_devices),
+        cdi_ids=tuple(dict.fromkeys(cdi_ids)),
         device_nodes=frozenset(node.container_path for node in answer.devices),
         gpus=tuple(filter(None, answer.annotations.get(GPUS_ANNOTATION, "").split(","))),
+        tile_mask=answer.envs.get("ZE_AFFINITY_MASK", ""),
     )

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import re
 import time
 from collections.abc import AsyncIterator, Callable, Collection, Sequence
 from contextlib import asynccontextmanager, suppress
@@ -18,7 +17,7 @@ from gpuherd.kubelet.proto.device_plugin_grpc import DevicePluginBase, Registrat
 from gpuherd.kubelet.sockets import CALL_ERRORS, ServedSocket, cause_of, channel_to, knock
 from gpuherd.model.cdi import Edits
 from gpuherd.model.errors import HerdError
-from gpuherd.model.resources import GPU_RESOURCE, MONITORING_RESOURCE
+from gpuherd.model.resources import GPU_RESOURCE
 from gpuherd.sharing.slots import Slot, Slots
 from gpuherd.support.tasks import wait_for_event
 
@@ -27,11 +26,7 @@ log = logging.getLogger(__name__)
 # A restarted kubelet admits its pods again after about a second, and rejects those whose plugin is not back.
 _KNOCK_INTERVAL = 0.1
 _PATIENCE = 5.0
-_RIVAL_SOCKETS = {
-    r"gpu\.intel\.com-(.+)\.sock": "gpu.intel.com/",
-    r"nvidia-(.+)\.sock": "nvidia.com/",
-    r"amd\.com_(.+)": "amd.com/",
-}
+KUBELET_SOCKET = "kubelet.sock"
 
 
 class Allocation(NamedTuple):
@@ -50,17 +45,13 @@ class SlotHandler(Protocol):
     async def pre_start(self, resource: str, ids: Sequence[str]) -> None: ...
 
 
-def rival_resources(folder: Path) -> set[str]:
-    """What the vendors' own plugins serve just now, known by the names of their sockets."""
-    served = set()
-    for path in folder.glob("*"):
-        for pattern, domain in _RIVAL_SOCKETS.items():
-            name = re.fullmatch(pattern, path.name)
-            if name and any(kind.fullmatch(domain + name[1]) for kind in (GPU_RESOURCE, MONITORING_RESOURCE)):
-                with suppress(OSError):
-                    knock(path)
-                    served.add(domain + name[1])
-    return served
+async def register(folder: Path, resource: str, socket: str, options: wire.Options | None = None) -> None:
+    """The kubelet answers once it has connected to `socket`."""
+    request = wire.RegisterRequest(
+        version="v1beta1", endpoint=socket, resource_name=resource, options=options
+    )
+    async with asyncio.timeout(_PATIENCE), channel_to(folder / KUBELET_SOCKET) as channel:
+        await RegistrationStub(channel).Register(request)
 
 
 class DevicePlugins:
@@ -70,6 +61,7 @@ class DevicePlugins:
         self._wanted: Slots = {}
         self._ceded: Collection[str] = ()
         self._endpoints: dict[str, _Endpoint] = {}
+        self._running: dict[str, asyncio.Task[None]] = {}
         self._changed = asyncio.Event()
 
     @property
@@ -90,15 +82,33 @@ class DevicePlugins:
         for endpoint in self._endpoints.values():
             endpoint.send()
 
+    def is_connected(self, resource: str) -> bool:
+        return resource in self._endpoints
+
+    async def register_again(self, resource: str) -> bool:
+        """False if it is not on offer."""
+        if endpoint := self._endpoints.get(resource) if resource in self._wanted else None:
+            await endpoint.register()
+        return bool(endpoint)
+
+    def end_older_streams(self, resource: str) -> None:
+        if endpoint := self._endpoints.get(resource):
+            endpoint.end_older_streams()
+
+    async def release(self, resource: str) -> None:
+        """Hang up, even if the resource has been ceded."""
+        self._endpoints.pop(resource, None)
+        if task := self._running.pop(resource, None):
+            task.cancel()
+            await asyncio.wait([task])
+
     async def run(self, handler: SlotHandler) -> None:
-        running: dict[str, asyncio.Task[None]] = {}
+        running = self._running
         async with asyncio.TaskGroup() as tasks:
             while True:
                 await wait_for_event(self._changed, None)
                 for resource in running.keys() - self._wanted.keys() - set(self._ceded):
-                    del self._endpoints[resource]
-                    running[resource].cancel()
-                    await asyncio.wait([running.pop(resource)])
+                    await self.release(resource)
                 for resource in self._wanted.keys() - running.keys():
                     self._endpoints[resource] = _Endpoint(self._folder, resource, handler, self._on_change)
                     running[resource] = tasks.create_task(self._endpoints[resource].run())
@@ -113,12 +123,14 @@ class _Endpoint(DevicePluginBase):
         self.resource = resource
         self.problem = ""
         self.failing_since = 0.0
-        self._kubelet = folder / "kubelet.sock"
+        self._kubelet = folder / KUBELET_SOCKET
         self._socket = ServedSocket(folder / f"gpuherd-{resource.replace('/', '-')}.sock", self)
         self._handler = handler
         self._on_change = on_change
         self._slots: tuple[Slot, ...] | None = None  # None: silent
-        self._watchers: set[asyncio.Event] = set()
+        self._watchers: list[asyncio.Event] = []  # one for each of the kubelet's streams, the newest last
+        self._listed = asyncio.Event()
+        self._registering = asyncio.Lock()
         self._ended = False
         self._look = asyncio.Event()
         monitoring = not GPU_RESOURCE.fullmatch(resource)
@@ -136,6 +148,10 @@ class _Endpoint(DevicePluginBase):
         for watcher in self._watchers:
             watcher.set()
 
+    def end_older_streams(self) -> None:
+        self.send()
+        del self._watchers[:-1]
+
     async def run(self) -> None:
         try:
             while True:
@@ -143,15 +159,14 @@ class _Endpoint(DevicePluginBase):
                     await wait_for_event(self._look, None)
                     continue
                 try:
-                    knock(
-                        self._kubelet
-                    )  # first, since a starting kubelet deletes all sockets before it listens
+                    # First, since a starting kubelet deletes all sockets before it listens.
+                    knock(self._kubelet)
                 except OSError as error:
                     self._note(f"no kubelet answers at {self._kubelet}: {cause_of(error)}")
                     await asyncio.sleep(_KNOCK_INTERVAL)
                     continue
                 try:
-                    await self._register()
+                    await self.register()
                 except (HerdError, *CALL_ERRORS) as error:
                     self._note(f"cannot register {self.resource} with the kubelet: {cause_of(error)}")
                     await asyncio.sleep(
@@ -172,19 +187,13 @@ class _Endpoint(DevicePluginBase):
                 while self._watchers:
                     await wait_for_event(self._look, None)
 
-    async def _register(self) -> None:
-        if not self._socket.intact:
-            await self._socket.open()
-        request = wire.RegisterRequest(
-            version="v1beta1",
-            endpoint=self._socket.path.name,
-            resource_name=self.resource,
-            options=self._options,
-        )
-        async with asyncio.timeout(_PATIENCE), channel_to(self._kubelet) as channel:
-            await RegistrationStub(channel).Register(request)
-            while not self._watchers:
-                await wait_for_event(self._look, None)
+    async def register(self) -> None:
+        async with self._registering, asyncio.timeout(_PATIENCE):
+            if not self._socket.intact:
+                await self._socket.open()
+            self._listed.clear()
+            await register(self._kubelet.parent, self.resource, self._socket.path.name, self._options)
+            await self._listed.wait()
         log.info("registered %s with the kubelet", self.resource)
         self._note("")
 
@@ -202,15 +211,16 @@ class _Endpoint(DevicePluginBase):
 
     async def ListAndWatch(self, stream: Stream[wire.Empty, wire.SlotList]) -> None:
         await stream.recv_message()
-        self._watchers.add(changed := asyncio.Event())
+        self._watchers.append(changed := asyncio.Event())
+        self._listed.set()
         self._look.set()
         try:
-            while not self._ended:
+            while not self._ended and changed in self._watchers:
                 if self._slots is not None:
                     await stream.send_message(wire.SlotList(slots=map(_slot, self._slots)))
                 await wait_for_event(changed, None)
         finally:
-            self._watchers.discard(changed)
+            self._watchers = [other for other in self._watchers if other is not changed]
             self._look.set()
 
     async def GetPreferredAllocation(self, stream: Stream[wire.Offers, wire.Choices]) -> None:

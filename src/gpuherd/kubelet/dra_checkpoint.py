@@ -6,6 +6,7 @@ from pathlib import Path
 import msgspec
 
 from gpuherd.model.claims import ClaimId
+from gpuherd.model.codec import decode
 from gpuherd.model.dra import DRIVER
 
 log = logging.getLogger(__name__)
@@ -24,6 +25,7 @@ class _Claim(msgspec.Struct, rename="pascal"):
     namespace: str
     driver_state: dict[str, _DriverState]
     uid: str = msgspec.field(name="ClaimUID")
+    pods: dict[str, msgspec.Raw] | None = msgspec.field(default=None, name="PodUIDs")
 
 
 class _Data(msgspec.Struct, rename="pascal"):
@@ -37,20 +39,31 @@ class _Checkpoint(msgspec.Struct, rename="pascal"):
 
 def prepared_claims(kubelet_dir: Path, driver: str = DRIVER) -> dict[ClaimId, list[str]] | None:
     """A driver's CDI IDs that the kubelet holds, by claim, or None if that cannot be known."""
-    path = kubelet_dir / "dra_manager_state"
-    try:
-        data = msgspec.json.decode(msgspec.json.decode(path.read_bytes(), type=_Checkpoint).data, type=_Data)
-        if data.api_version != "checkpoint.dra.kubelet.k8s.io/v1":
-            raise ValueError(f"unknown format {data.api_version}")
-    except FileNotFoundError:
-        return None
-    except (OSError, ValueError) as error:
-        log.warning("%s cannot be read: %s", path, error)
+    if (claims := _read(kubelet_dir, logging.WARNING)) is None:
         return None
     return {
         ClaimId(claim.uid, claim.namespace, claim.claim_name): [
             one for each in devices for one in each.ids or ()
         ]
-        for claim in data.claim_info_state_list or ()
+        for claim in claims
         if driver in claim.driver_state and (devices := claim.driver_state[driver].devices)
     }
+
+
+def claim_users(kubelet_dir: Path) -> dict[str, list[str]]:
+    """The UIDs of each claim's pods, by its own UID. A plugin hears only of a claim's first pod."""
+    return {claim.uid: list(claim.pods or ()) for claim in _read(kubelet_dir, logging.DEBUG) or ()}
+
+
+def _read(kubelet_dir: Path, log_level: int) -> list[_Claim] | None:
+    path = kubelet_dir / "dra_manager_state"
+    try:
+        data = decode(decode(path.read_bytes(), _Checkpoint).data, _Data)
+        if data.api_version != "checkpoint.dra.kubelet.k8s.io/v1":
+            raise ValueError(f"unknown format {data.api_version}")
+    except FileNotFoundError:
+        return None
+    except (OSError, ValueError) as error:
+        log.log(log_level, "%s cannot be read: %s", path, error)
+        return None
+    return data.claim_info_state_list or []

@@ -134,3 +134,16 @@ class _ClaimService(DRAPluginBase):
 def _claim_ids(request: dra_pb2.ClaimList | None) -> list[ClaimId]:
     claims = request.claims if request else ()
     return [ClaimId(uid=claim.uid, namespace=claim.namespace, name=claim.name) for claim in claims]
+
+
+def unprepare_each(
+    claims: Sequence[ClaimId], forget: Callable[[ClaimId], None]
+) -> dict[str, HerdError | None]:
+    outcomes: dict[str, HerdError | None] = dict.fromkeys(claim.uid for claim in claims)
+    for claim in claims:
+        try:
+            forget(claim)
+        except HerdError as error:
+            log.warning("cannot unprepare %s: %s", claim, error)
+            outcomes[claim.uid] = error
+    return outcomes

@@ -19,6 +19,7 @@ from gpuherd.profiles.pinning import Container, Pinning
 _CREATE, _POST_START, _STOP, _REMOVE = 4, 7, 10, 11
 _CREATED, _STOPPED = 1, 4  # a container's states
 _HANDSHAKE_SECONDS = 15.0
+_MAX_LISTING_BYTES = 64 * 2**20  # of all its parts
 
 
 class NriPlugin:
@@ -34,11 +35,11 @@ class NriPlugin:
         self._pinning = pinning
         self._claimed = claimed
         self._memory_nodes = memory_nodes
-        self._listing = wire.Listing()
+        self._listing = bytearray()  # protobuf reads messages that are joined as one
 
     async def serve(self, path: Path, on_connected: Callable[[], None]) -> None:
         """Until the connection ends, which raises HerdError."""
-        self._listing.Clear()
+        self._listing.clear()
         try:
             async with asyncio.timeout(_HANDSHAKE_SECONDS) as handshake:
                 with short_path(path) as address:
@@ -50,8 +51,10 @@ class NriPlugin:
                         if self.connected and handshake.when():
                             handshake.reschedule(None)
                             on_connected()
-        except (EOFError, DecodeError) as error:
+        except EOFError as error:
             raise HerdError("it has hung up") from error
+        except DecodeError as error:
+            raise HerdError(f"it sends a message that cannot be read: {error}") from error
         except OSError as error:
             raise HerdError(cause_of(error)) from error
         finally:
@@ -63,6 +66,8 @@ class NriPlugin:
                 raise HerdError(f"it refuses the plugin: {status.message}")
             return ()
         call = wire.Call.FromString(message.payload)
+        if len(self._listing) + len(call.payload) > _MAX_LISTING_BYTES:
+            raise HerdError(f"it sends a list of more than {_MAX_LISTING_BYTES // 2**20} MiB")
         try:
             payload = self._answer(call.method, call.payload)
             answer = wire.Answer(
@@ -79,7 +84,7 @@ class NriPlugin:
                 events = sum(1 << event - 1 for event in (_CREATE, _POST_START, _STOP, _REMOVE))
                 return wire.Subscription(events=events).SerializeToString()
             case "Synchronize":
-                return self._synchronize(wire.Listing.FromString(payload)).SerializeToString()
+                return self._synchronize(payload).SerializeToString()
             case "CreateContainer":
                 return self._create(wire.ContainerEvent.FromString(payload)).SerializeToString()
             case "StopContainer":
@@ -101,11 +106,12 @@ class NriPlugin:
         elif event == _REMOVE:
             self._pinning.forget(container)
 
-    def _synchronize(self, part: wire.Listing) -> wire.Updates:
-        self._listing.MergeFrom(part)
-        if part.more:
+    def _synchronize(self, part: bytes) -> wire.Updates:
+        self._listing += part
+        if wire.Listing.FromString(part).more:
             return wire.Updates(more=True)
-        namespaces = {pod.id: pod.namespace for pod in self._listing.pods}
+        listing = wire.Listing.FromString(bytes(self._listing))
+        namespaces = {pod.id: pod.namespace for pod in listing.pods}
         moves = self._pinning.synchronize(
             Container(
                 one.id,
@@ -113,10 +119,10 @@ class NriPlugin:
                 _present(one),
                 time.monotonic() if one.state == _CREATED else None,
             )
-            for one in self._listing.containers
+            for one in listing.containers
             if one.state != _STOPPED
         )
-        self._listing, self.connected = wire.Listing(), True
+        self._listing, self.connected = bytearray(), True
         return wire.Updates(updates=self._updates(moves))
 
     def _create(self, event: wire.ContainerEvent) -> wire.Creation:

@@ -6,6 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from gpuherd.kubelet.device_plugin import KUBELET_SOCKET
 from gpuherd.model.errors import HerdError
 
 _CREDENTIALS = struct.Struct("3i")
@@ -30,7 +31,7 @@ def find_kubelet(device_plugin_dir: Path) -> KubeletProcess | None:
 
     It opens that socket only once its CPU and memory managers have started.
     """
-    path = device_plugin_dir / "kubelet.sock"
+    path = device_plugin_dir / KUBELET_SOCKET
     with socket.socket(socket.AF_UNIX) as probe, suppress(OSError):
         probe.setblocking(False)
         probe.connect(str(path))

@@ -7,8 +7,10 @@ from typing import Any
 
 import yaml
 
+from gpuherd.lab.image import IMAGE
 from gpuherd.lab.site import KUBELET_TIMEOUT, NAMESPACE, RESTART_KUBELET, SIMULATED_ROOT, Site
 from gpuherd.model.errors import InputError
+from gpuherd.model.install import CHART_OBJECTS, COMPONENT_LABEL
 
 _IN_WHEEL = Path(__file__).with_name("helm")
 CHART = _IN_WHEEL if _IN_WHEEL.exists() else Path(__file__).parents[3] / "deploy/chart"
@@ -60,6 +62,31 @@ def install_without_pods(site: Site, values: dict[str, Any]) -> None:
         ["kube-apiserver"],
     )
     site.apply(*(found for found in objects if found["kind"] == "GpuPool"))
+
+
+def stand_in_for_agents(site: Site, nodes: list[str]) -> None:
+    """The agents run as processes at their nodes' addresses. These pods lead the API server's proxy there."""
+    site.wait(
+        "a service account",
+        lambda: site.succeeds(site.kubectl_command("get", "sa", "default", "-n", NAMESPACE)),
+        [],
+    )
+    labels = dict([CHART_OBJECTS.split("=")]) | {COMPONENT_LABEL: "agent"}
+    container = {"name": "agent", "image": IMAGE, "command": ["sleep", "3650d"]}
+    for node in nodes:
+        metadata = {"name": f"gpuherd-agent-stand-in-{node}", "namespace": NAMESPACE, "labels": labels}
+        spec = {
+            "nodeName": node,
+            "hostNetwork": True,
+            "terminationGracePeriodSeconds": 0,
+            "containers": [container],
+        }
+        site.apply({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec})
+    site.wait(
+        "the agents' stand-ins",
+        lambda: all(holds(pod, "Ready") for pod in site.get("pods", f"--namespace={NAMESPACE}")["items"]),
+        [],
+    )
 
 
 def holds(found: dict[str, Any], condition: str) -> bool:

@@ -5,7 +5,8 @@ import socket
 from contextlib import ExitStack
 from typing import Any
 
-from gpuherd.lab.site import SERVICE_ADDRESS, Site, python
+from gpuherd.lab.site import SERVICE_ADDRESS, Site
+from gpuherd.support.child import python
 
 SCHEDULER_CLIENT = "system:kube-scheduler"  # the name in its certificate
 
@@ -48,25 +49,27 @@ def start_control_plane(site: Site) -> None:
     _start_api_server(site, _start_etcd(site))
     wait_for_api_server(site)
 
-    common = [
-        f"--kubeconfig={authority.write_kubeconfig(site.dir / 'pki/kubeconfig', site.inner_server, admin)}",
+    start_scheduler(
+        site, [extender_entry(site, site.config.extender_port)] if site.config.extender_port else []
+    )
+    authority.write_kubeconfig(site.dir / "pki/kubeconfig", site.inner_server, admin)
+    start_controller_manager(site, "*,-node-lifecycle-controller")  # so a Node with no kubelet stays Ready
+
+
+def start_controller_manager(site: Site, controllers: str) -> None:
+    site.start(
+        "kube-controller-manager",
+        "kube-controller-manager",
+        f"--kubeconfig={site.dir / 'pki/kubeconfig'}",
         "--leader-elect=false",
         "--secure-port=0",
         "--kube-api-qps=5000",
         "--kube-api-burst=5000",
         site.gates_flag,
-    ]
-    start_scheduler(
-        site, [extender_entry(site, site.config.extender_port)] if site.config.extender_port else []
-    )
-    site.start(
-        "kube-controller-manager",
-        "kube-controller-manager",
-        *common,
-        f"--root-ca-file={authority.certificate}",
+        f"--root-ca-file={site.authority.certificate}",
         "--service-account-private-key-file=pki/tokens.pem",
         "--flex-volume-plugin-dir=volume-plugins",  # it would create the default one on the machine
-        "--controllers=*,-node-lifecycle-controller",  # so that a Node with no kubelet stays Ready
+        f"--controllers={controllers}",
     )
 
 

@@ -152,6 +152,8 @@ class Machine:
             product_name=card.product,
             unique_id=f"{unique_id:016x}",
             mem_info_vram_total=card.memory,
+            mem_info_vram_used=0,
+            gpu_busy_percent=0,
             current_compute_partition="SPX" if card.partitions == 1 else "CPX",
             current_memory_partition="NPS1",
         )

@@ -15,11 +15,12 @@ from gpuherd.lab.cards import DEFAULT_NODES, Card
 from gpuherd.lab.control_plane import SCHEDULER_CLIENT, free_ports, start_control_plane
 from gpuherd.lab.node import LabNode
 from gpuherd.lab.process import Process
-from gpuherd.lab.site import DRA_GATES, FORMAT_VERSION, NAMESPACE, Config, Site, python
+from gpuherd.lab.site import DRA_GATES, FORMAT_VERSION, NAMESPACE, SERVICE_ADDRESS, Config, Site
 from gpuherd.lab.teardown import MARKER, take_down, taken_down_on_exit
 from gpuherd.lab.tools import Progress, Tools
 from gpuherd.model.codec import encode
 from gpuherd.model.errors import InputError
+from gpuherd.model.install import HEALTH_PORT
 from gpuherd.model.versions import KubeVersion
 
 KUBERNETES = "1.34.3"
@@ -56,6 +57,7 @@ class Plan:
     extender: bool = False  # without an image: the scheduler asks the controller
     profiles: bool = False  # apply PerformanceProfiles
     scan_interval: float = 5.0
+    usage_interval: float = 0.0  # with kubelets and no image: serve metrics, and let `top` reach the agents
     image: Path | None = None  # run the programs as pods, from this archive
     install: bool = True  # False leaves installing to the caller
 
@@ -83,12 +85,12 @@ class Lab(Site):
     def node(self, name: str) -> LabNode:
         return LabNode(self, name)
 
-    def start_controller(self, name: str = "controller", *flags: str) -> Process:
+    def start_controller(self, name: str = "controller", *flags: str, server: str = "") -> Process:
         token = self.token("gpuherd-controller")
         kubeconfig = self.authority.write_kubeconfig(
-            self.dir / f"pki/{name}.kubeconfig", self.inner_server, token
+            self.dir / f"pki/{name}.kubeconfig", server or self.inner_server, token
         )
-        command = python("gpuherd", "controller", f"--kubeconfig={kubeconfig}", f"--namespace={NAMESPACE}")
+        command = [*self.program, "controller", f"--kubeconfig={kubeconfig}", f"--namespace={NAMESPACE}"]
         self.start(name, *command, *["--performance-profiles"] * self.config.profiles, *flags)
         return self.process(name)
 
@@ -112,9 +114,9 @@ class Lab(Site):
         elif plan.install:
             progress("Installing gpuherd")
             chart.install_without_pods(self, values)
-            self.start_controller(
-                "controller", *self.extender_flags(self.config.extender_port) if plan.extender else ()
-            )
+            flags = self.extender_flags(self.config.extender_port) if plan.extender else []
+            flags += [f"--health-address={SERVICE_ADDRESS}:{HEALTH_PORT}"] * bool(self.config.usage_interval)
+            self.start_controller("controller", *flags)
 
         if plan.nodes:
             progress(f"Starting nodes with simulated GPUs: {', '.join(plan.nodes)}")
@@ -127,6 +129,8 @@ class Lab(Site):
         if plan.image and plan.install:
             progress("Installing gpuherd with Helm")
             chart.install(self, values | chart.image_values(plan.image))
+        if plan.install and self.config.usage_interval:
+            chart.stand_in_for_agents(self, list(plan.nodes))
         if plan.install:
             progress("Waiting for the agents to report")
             self._wait("the agents", lambda: self._settled(plan))
@@ -191,6 +195,7 @@ def _claim(folder: Path, plan: Plan, progress: Progress) -> Path:
         port=port,
         extender_port=extender_port if plan.extender else 0,
         profiles=plan.profiles,
+        usage_interval=plan.usage_interval if plan.kubelets and not plan.image else 0.0,
         image="image.tar" if plan.image else "",
     )
     folder.mkdir(parents=True, exist_ok=True)

@@ -19,6 +19,12 @@ def unshare(flags: int) -> None:
     _check(_libc.unshare(flags), "unshare")
 
 
+def enter_network(pid: int) -> None:
+    """Move the calling thread, and no other, into that process's network namespace."""
+    with Path(f"/proc/{pid}/ns/net").open("rb") as namespace:
+        _check(_libc.setns(namespace.fileno(), CLONE_NEWNET), "setns")
+
+
 def mount(source: str | Path, target: str | Path, kind: str = "", flags: int = 0, options: str = "") -> None:
     arguments = (
         os.fsencode(source),

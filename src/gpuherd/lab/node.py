@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import gpuherd
-from gpuherd.lab import cgroups, cpus, faults
+from gpuherd.lab import cgroups, cpus, faults, work
 from gpuherd.lab.cards import Card
 from gpuherd.lab.hardware import Machine
 from gpuherd.lab.image import IMAGE, write_image
@@ -21,11 +21,12 @@ from gpuherd.lab.site import (
     SERVICE_ADDRESS,
     SIMULATED_ROOT,
     Site,
-    python,
 )
 from gpuherd.lab.tools import cache_dir
 from gpuherd.model.errors import InputError
 from gpuherd.model.gpu import gpu_name
+from gpuherd.model.install import HEALTH_PORT
+from gpuherd.support.child import python
 
 _CONTAINERD_CONFIG = """\
 version = 2
@@ -59,6 +60,10 @@ class LabNode:
             site.process(f"{name}.{part}") for part in ("init", "containerd", "kubelet", "agent")
         )
 
+    @property
+    def address(self) -> str:
+        return str(json.loads((self.dir / "kubelet.json").read_text())["address"])
+
     def create(self) -> None:
         """Make the node's files and its Node object. The hardware is plugged in separately."""
         self.root.mkdir(parents=True)
@@ -80,20 +85,29 @@ class LabNode:
             patch = json.dumps({"status": status})
             self._site.kubectl("patch", "node", self.name, "--subresource=status", f"--patch={patch}")
 
-    def boot(self) -> None:
+    def boot(self, *agent_flags: str, agent_first: bool = False) -> None:
+        """With `agent_first`, the kubelet finds its device plugin there when it admits its pods again."""
         if self._site.config.kubelets:
-            self._start_init()
-            self._start_inside(self.containerd, "containerd", f"--config={self.dir / 'containerd.toml'}")
-            load = self._loading(self.dir / "busybox.tar")
-            listening = (self.root / "run/containerd/containerd.sock").exists
-            self._site.wait(
-                "containerd", lambda: listening() and self._site.succeeds(load), [self.containerd.name]
-            )
-            if self._site.config.image:
-                self.load_image(self._site.dir / self._site.config.image)
+            self.power_on()
+            if agent_first:
+                since = len(self.agent.log.read_text())
+                self.start_agent(*agent_flags)
+                self._site.wait("the agent", lambda: "no kubelet" in self.agent.log.read_text()[since:], [])
             self.start_kubelet()
-        if not self._site.config.image:
-            self.start_agent()
+        if not (self._site.config.image or agent_first):
+            self.start_agent(*agent_flags)
+
+    def power_on(self) -> None:
+        """Start the machine and its containerd, with the images loaded."""
+        self._start_init()
+        self._start_inside(self.containerd, "containerd", f"--config={self.dir / 'containerd.toml'}")
+        load = self._loading(self.dir / "busybox.tar")
+        listening = (self.root / "run/containerd/containerd.sock").exists
+        self._site.wait(
+            "containerd", lambda: listening() and self._site.succeeds(load), [self.containerd.name]
+        )
+        if self._site.config.image:
+            self.load_image(self._site.dir / self._site.config.image)
 
     def power_off(self) -> None:
         """End every process at once, and lose /run, as a machine does."""
@@ -104,25 +118,28 @@ class LabNode:
                 shutil.rmtree(entry) if entry.is_dir() else entry.unlink()
 
     def start_kubelet(self) -> None:
-        address = json.loads((self.dir / "kubelet.json").read_text())["address"]
         supervised = ("sh", "-c", _SUPERVISOR, "sh", "kubelet", f"--config-dir={KUBELET_DROP_INS}")
         self._start_inside(
             self.kubelet,
             *(supervised if self._site.config.profiles else ("kubelet",)),
             f"--config={self.dir / 'kubelet.json'}",
             f"--kubeconfig={self.dir / 'kubeconfig'}",
-            f"--node-ip={address}",
+            f"--node-ip={self.address}",
             self._site.gates_flag,
         )
 
-    def start_agent(self, *flags: str) -> None:
+    def start_agent(self, *flags: str, port: int = 443) -> None:
+        """`port` is where it calls the API server, in the lab's own network."""
         site = self._site
         token = site.token("gpuherd-agent", "--bound-object-kind=Node", f"--bound-object-name={self.name}")
-        command = python("gpuherd", "agent", f"--node-name={self.name}", f"--root={self.root}")
+        command = [*site.program, "agent", f"--node-name={self.name}", f"--root={self.root}"]
         command += [f"--scan-interval={site.config.scan_interval}"]
         if site.config.profiles:
             command += ["--performance-profiles", f"--kubelet-timeout={KUBELET_TIMEOUT}"]
             command += [f"--kubelet-restart-command={RESTART_KUBELET}"]
+        if site.config.usage_interval:
+            command += [f"--usage-interval={site.config.usage_interval}", "--dcgm-names"]
+            command += [f"--health-address={self.address}:{HEALTH_PORT}"]
         command += flags
         if site.config.kubelets:  # as in a pod
             account = self.root / "run/secrets/kubernetes.io/serviceaccount"
@@ -130,7 +147,8 @@ class LabNode:
             shutil.copy(site.authority.certificate, account)
             (account / "namespace").write_text(NAMESPACE)
             (account / "token").write_text(token)
-            self._start_inside(self.agent, "env", f"KUBERNETES_SERVICE_HOST={SERVICE_ADDRESS}", *command)
+            service = f"KUBERNETES_SERVICE_HOST={SERVICE_ADDRESS}", f"KUBERNETES_SERVICE_PORT={port}"
+            self._start_inside(self.agent, "env", *service, *command)
         else:
             kubeconfig = site.authority.write_kubeconfig(self.dir / "agent.kubeconfig", site.server, token)
             # Relative, since a socket's path has at most 107 bytes.
@@ -152,6 +170,14 @@ class LabNode:
 
     def mend(self, gpu: str, *, swap: bool = False) -> None:
         faults.mend(self.machine, self.card(gpu), swap=swap)
+
+    def use(self, pod_uid: str, gpu: str, memory: int, busy: float) -> None:
+        """Give the pod a simulated process on the GPU."""
+        if gpu != gpu_name((card := self.card(gpu)).address):
+            raise InputError(f"{gpu} is a partition, and the lab simulates work only on whole cards")
+        work.start(self.machine, work.Job(pod_uid, card, memory, busy))
+        if not (process := self._site.process(f"{self.name}.work")).running:
+            process.start(python("gpuherd.lab.work", str(self.root)), self._site.env, self.dir)
 
     def _send_uevent(self, path: str, methods: str) -> None:
         if not self._site.config.kubelets or self._site.config.image:

@@ -64,6 +64,7 @@ class NvidiaDriver:
         tree.write(folder, address=card.address, pci_id=int(device + vendor, 16), minor=minor)
         tree.write(folder, name=card.product, uuid=uuid_of(card))
         tree.write(folder, **_WELL, slowdown=89, compute_major=8, compute_minor=0)
+        tree.write(folder, processes="", busy=0, power=40_000, clock=1410)
         (tree.root / folder / "xids").touch()
         if card.memory:
             tree.write(folder, memory=card.memory)
@@ -127,6 +128,7 @@ class NvidiaDriver:
             name=f"{card.product} MIG {mig.profile}",
             uuid=uuid_of(card, mig),
             memory=mig.memory,
+            processes="",
             slices=mig.profile.partition("g")[0],
             gpu_instance=mig.gpu_instance,
             compute_instance=mig.compute_instance,

@@ -14,7 +14,7 @@ char *strdup(const char *), *strrchr(const char *, int);
 void *malloc(size_t), free(void *);
 unsigned long long strtoull(const char *, char **, int);
 
-enum { SUCCESS = 0, INVALID_ARGUMENT = 2, NOT_SUPPORTED = 3, NOT_FOUND = 6, TIMEOUT = 10 };
+enum { SUCCESS = 0, INVALID_ARGUMENT = 2, NOT_SUPPORTED = 3, NOT_FOUND = 6, INSUFFICIENT_SIZE = 7, TIMEOUT = 10 };
 enum { PATH = 4096, GPUS = 64, MIGS = 7, XID_EVENT = 8, STEP = 100 };
 typedef const char *handle;
 typedef struct { char legacy_id[16]; unsigned domain, bus, device, pci_id, subsystem; char id[32]; } pci_info;
@@ -89,7 +89,10 @@ int nvmlDeviceGetMinorNumber(handle gpu, unsigned *out) { return number(gpu, "mi
 int nvmlDeviceGetMemoryInfo(handle gpu, memory_info *out) {
     char digits[32];
     int result = text(gpu, "memory", digits, sizeof digits);
-    if (result == SUCCESS) out->total = out->free = strtoull(digits, 0, 10);
+    if (result != SUCCESS) return result;
+    out->total = strtoull(digits, 0, 10);
+    out->used = text(gpu, "used", digits, sizeof digits) == SUCCESS ? strtoull(digits, 0, 10) : 0;
+    out->free = out->total - out->used;
     return result;
 }
 
@@ -148,6 +151,43 @@ int nvmlDeviceGetAttributes_v2(handle mig, unsigned *out) {
     out[1] = out[7] = out[6];
     return result;
 }
+
+/* Usage. The file `processes` has a line for each: its ID, its bytes, and how busy it is in percent. */
+
+typedef struct { unsigned pid; unsigned long long bytes; unsigned gpu_instance, compute_instance; } process_info;
+typedef struct { unsigned pid; unsigned long long time; unsigned sm, memory, encoder, decoder; } process_sample;
+
+static int processes(handle gpu, unsigned *count, process_info *infos, process_sample *samples) {
+    char lines[PATH], *at = lines;
+    unsigned found = 0, room = infos || samples ? *count : 0;
+    int result = text(gpu, "processes", lines, sizeof lines);
+    if (result != SUCCESS) return result;
+    for (unsigned pid; (pid = strtoull(at, &at, 10)); found++) {
+        unsigned long long bytes = strtoull(at, &at, 10);
+        unsigned busy = strtoull(at, &at, 10);
+        if (found < room && infos) infos[found] = (process_info){pid, bytes, -1, -1};
+        if (found < room && samples) samples[found] = (process_sample){pid, 1, busy};
+    }
+    *count = found;
+    return found > room ? INSUFFICIENT_SIZE : SUCCESS;
+}
+
+int nvmlDeviceGetComputeRunningProcesses_v3(handle gpu, unsigned *count, process_info *out) {
+    return processes(gpu, count, out, 0);
+}
+
+int nvmlDeviceGetProcessUtilization(handle gpu, process_sample *out, unsigned *count, unsigned long long since) {
+    int result = processes(gpu, count, 0, out);
+    return result == SUCCESS && !*count ? NOT_FOUND : result;
+}
+
+int nvmlDeviceGetUtilizationRates(handle gpu, unsigned *out) {
+    number(gpu, "busy", &out[1]);
+    return number(gpu, "busy", &out[0]);
+}
+
+int nvmlDeviceGetPowerUsage(handle gpu, unsigned *out) { return number(gpu, "power", out); }
+int nvmlDeviceGetClockInfo(handle gpu, unsigned kind, unsigned *out) { return number(gpu, "clock", out); }
 
 /* Health. */
 

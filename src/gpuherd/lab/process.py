@@ -101,6 +101,17 @@ class Process:
                 os.kill(self.pid or launch.pid, how)
             wait_until(f"{self.name} to end", lambda: not self.running, seconds=60)
 
+    def pause(self) -> None:
+        if launch := self._live():
+            os.kill(self.pid or launch.pid, signal.SIGSTOP)
+
+    def resume(self) -> None:
+        """A wrapper stops with its child, and wakes it in turn."""
+        if launch := self._live():
+            if launch.forks:
+                wait_until(f"{self.name} to have stopped", lambda: _stat(launch.pid)[:1] == ["T"], seconds=10)
+            os.kill(launch.pid, signal.SIGCONT)
+
     def check(self) -> None:
         """Raise, with the program's last words, if it has ended."""
         if not self.running:

@@ -2,14 +2,16 @@
 
 import json
 import os
+import socket
 import subprocess
-import sys
 from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
+from gpuherd.lab.linux import enter_network
 from gpuherd.lab.pki import Authority
 from gpuherd.lab.process import Process, wait_until
 from gpuherd.lab.reader import Reader
@@ -17,6 +19,7 @@ from gpuherd.lab.teardown import MARKER
 from gpuherd.lab.tools import Tools
 from gpuherd.model.codec import Record, decode
 from gpuherd.model.errors import HerdError
+from gpuherd.support.child import python
 
 T = TypeVar("T")
 
@@ -49,11 +52,8 @@ class Config(Record, frozen=True):
     port: int  # the API server's, on the machine's loopback
     extender_port: int = 0  # where the scheduler asks for fractional pods, if it does
     profiles: bool = False  # whether PerformanceProfiles are applied
+    usage_interval: float = 0.0  # if given, the programs serve their metrics, and `top` finds the agents
     image: str = ""  # an archive that each node loads; with one, the programs do not run as processes
-
-
-def python(module: str, *arguments: str) -> list[str]:
-    return [sys.executable, "-P", "-m", module, *arguments]
 
 
 class Site:
@@ -66,6 +66,7 @@ class Site:
         self.server = f"https://127.0.0.1:{self.config.port}"
         self.inner_server = f"https://{SERVICE_ADDRESS}" if self.config.kubelets else self.server
         self.gates_flag = "--feature-gates=" + ",".join(f"{gate}=true" for gate in self.config.gates)
+        self.program = python("gpuherd")  # what agents and controllers are started with
         # Not the caller's environment: its proxies and its kubeconfig are no business of the lab's.
         self.env = {"PATH": self.tools.path, "HOME": str(folder), "LANG": "C.UTF-8"}
         self.env |= {name: os.environ[name] for name in ("GOGC",) if name in os.environ}
@@ -87,6 +88,19 @@ class Site:
         gateway = self.process("gateway")
         gateway.check()
         return ["nsenter", f"--net=/proc/{gateway.pid}/ns/net", *command]
+
+    def listen(self) -> socket.socket:
+        """A free port at the API server's address in the lab's network, for a relay in front of it."""
+
+        def inside() -> socket.socket:
+            gateway = self.process("gateway")
+            if not (pid := gateway.pid):
+                raise HerdError("the lab has no network of its own")
+            enter_network(pid)
+            return socket.create_server((SERVICE_ADDRESS, 0))
+
+        with ThreadPoolExecutor(1) as thread:  # the thread ends; its socket stays in that network
+            return thread.submit(inside).result()
 
     def start(self, name: str, *command: str) -> None:
         self.process(name).start(self.in_network(*command), self.env, self.dir)

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from gpuherd.lab import cgroups
 from gpuherd.lab.process import Process
+from gpuherd.support.child import python
 
 MARKER = "gpuherd-lab.json"  # only a folder that has it is ever deleted
 
@@ -37,7 +38,7 @@ def taken_down_on_exit(folder: Path) -> Iterator[Callable[[], None]]:
 
     A janitor process does the same when its pipe closes, which covers SIGKILL and a second Ctrl-C.
     """
-    command = [sys.executable, "-P", "-m", __name__, str(folder)]
+    command = python(__name__, str(folder))
     kept = False
 
     def keep() -> None:

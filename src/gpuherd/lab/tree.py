@@ -44,7 +44,9 @@ class Tree:
         """A Path is one that was found in the tree."""
         found = path if isinstance(path, Path) else self.local(path)
         if found.is_dir() and not found.is_symlink():
-            shutil.rmtree(found)
+            shutil.rmtree(found, ignore_errors=True)  # simulated work may be amid a write
+            if found.exists():
+                shutil.rmtree(found)
         else:
             found.unlink(missing_ok=True)
 

@@ -45,7 +45,7 @@ def _in_full(value: Any, key: str = "") -> Any:
     if key == "matchName" and value is not None:
         return _expression(value)
     if key in ("labels", "vars") and isinstance(value, dict):
-        return {name: _text(one) for name, one in value.items()}
+        return {name: "" if one is None else _text(one) for name, one in value.items()}
     if isinstance(value, dict):
         return {name: _in_full(one, name) for name, one in value.items()}
     return [_in_full(one) for one in value] if isinstance(value, list) else value

@@ -12,6 +12,7 @@ from gpuherd.model.long_labels import split_label
 from gpuherd.model.quantity import Quantity
 
 _INTEL = "gpu.intel.com/"
+_KEYS = (_INTEL, "intel.", *resources.AMOUNTS)
 
 
 def plugin_marks(node: HerdNode) -> Marks | None:
@@ -20,10 +21,12 @@ def plugin_marks(node: HerdNode) -> Marks | None:
     A GPU counts whatever its health. A smaller total would make a restarting kubelet reject running pods.
     """
     status, plugin = node.status, node.status.device_plugin
-    if not status.conditions or status.observed_generation != node.metadata.generation:
+    if not status.conditions or not node.current:
         return None
     if not plugin.slots:
         return Marks()
+    if node.spec.served_by or node.spec.migration == "GiveBack":  # its last pods may still need the amounts
+        return Marks(kept=_KEYS)
     gpus = [gpu for gpu in status.gpus if gpu.resource]
     cards = [gpu for gpu in gpus if gpu.vendor == "intel" and re.fullmatch("card[0-9]{1,6}", gpu.device_id)]
     labels, amounts = intel_labels((gpu.pci_class, gpu.pci_id or "") for gpu in cards), {}
@@ -45,7 +48,7 @@ def plugin_marks(node: HerdNode) -> Marks | None:
     unseen = set(plugin.vendors) - {gpu.vendor for gpu in status.gpus}
     partial = status.problems and (unseen or not status.gpus)
     quantities = {name: Quantity(amount) for name, amount in amounts.items()}
-    return Marks(labels, quantities, kept=(_INTEL, "intel.", *resources.AMOUNTS) if partial else ())
+    return Marks(labels, quantities, kept=_KEYS if partial else ())
 
 
 def _memory(gpus: Iterable[GpuStatus]) -> int:

@@ -14,6 +14,7 @@ from gpuherd.model.label_settings import BUILT_IN_SOURCES, SOURCES, MasterSettin
 from gpuherd.model.nfd import PREFIX, NodeFeature, Rule
 from gpuherd.model.quantity import Quantity
 from gpuherd.model.resources import GPU_RESOURCE
+from gpuherd.model.scheduling import Namespace
 from gpuherd.model.taints import Taint
 
 T = TypeVar("T")
@@ -180,3 +181,16 @@ class _Judge:
         feature, element = dynamic(value) or ("", "")
         found = self._features.attributes.get(feature, {}).get(element)
         return ("", f"the node has no attribute {value[:100]}") if found is None else (found, "")
+
+
+def in_merge_order(
+    found: Iterable[NodeFeature],
+    settings: MasterSettings,
+    own_namespace: str,
+    namespaces: Mapping[str, Namespace],
+) -> list[NodeFeature]:
+    """Those of a node's NodeFeatures that count, in NFD's order."""
+    if selector := settings.restrictions.node_feature_namespace_selector:
+        allowed = {name for name, one in namespaces.items() if selector.matches(one.metadata.labels)}
+        found = (one for one in found if one.metadata.namespace in allowed)
+    return sorted(found, key=lambda one: (one.metadata.namespace != own_namespace, one.name, one.key))

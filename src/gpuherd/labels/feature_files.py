@@ -6,6 +6,7 @@ from datetime import datetime
 
 MAX_BYTES = 65_536  # as in NFD
 
+_LINE_END = re.compile(r"\r\n?|\n")  # splitlines() would also cut a value at a form feed, and more
 _DIRECTIVE = re.compile(r"# \+([\w-]+)(?:=(.*))?")
 _TIME = re.compile(r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d(\.\d+)?(Z|[+-]\d\d:\d\d)")
 
@@ -20,7 +21,7 @@ class FeatureFile:
 
 def parse(text: str, now: datetime) -> FeatureFile:
     found, until, left_out = FeatureFile(), None, set[str]()
-    for number, line in enumerate(map(str.strip, text.splitlines()), 1):
+    for number, line in enumerate(map(str.strip, _LINE_END.split(text)), 1):
         if directive := _DIRECTIVE.fullmatch(line):
             name, value = directive[1], (directive[2] or "").strip()
             if name in ("no-label", "no-feature"):

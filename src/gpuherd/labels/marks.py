@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import msgspec
+from msgspec.structs import replace
 
 from gpuherd.labels.names import is_protected, key_refusal
 from gpuherd.model.codec import Record, decode, encode
@@ -19,9 +20,10 @@ from gpuherd.model.taints import Taint
 OWNED = "gpuherd.io/owned"
 FORMAT_VERSION = 1
 EVERYTHING = ("",)
+KINDS = ("labels", "resources", "annotations", "taints")
 
 _NFD_RECORD = re.compile(
-    r"(?:.+\.)?nfd\.node\.kubernetes\.io/(feature-labels|feature-annotations|extended-resources)"
+    r"(?:.+\.)?nfd\.node\.kubernetes\.io/(feature-labels|feature-annotations|extended-resources|taints)"
 )
 
 
@@ -75,11 +77,34 @@ def is_tracked_by_nfd(node: Node) -> bool:
     )
 
 
+def nfd_record(annotations: Mapping[str, str]) -> dict[str, str]:
+    """The annotations in which the instances of NFD track their keys."""
+    return {key: value for key, value in annotations.items() if "nfd." in key and _NFD_RECORD.fullmatch(key)}
+
+
+def tracked_by(record: Mapping[str, str]) -> Owned:
+    def keys(name: str) -> Iterable[str]:
+        return filter(None, ",".join(value for key, value in record.items() if key.endswith(name)).split(","))
+
+    labels, resources, annotations = (
+        tuple(_long(keys(name)))
+        for name in ("/feature-labels", "/extended-resources", "/feature-annotations")
+    )
+    taints = tuple(re.sub("=[^:]*", "", taint) for taint in keys("/taints"))
+    return Owned(FORMAT_VERSION, labels, resources, annotations, taints)
+
+
+def owned_note(owned: Owned) -> dict[str, str | None]:
+    """The annotation, or None for it if nothing is ours."""
+    keys = {kind: _short(set(getattr(owned, kind))) for kind in KINDS}
+    return {OWNED: encode(replace(owned, **keys)).decode() if any(keys.values()) else None}
+
+
 def owned_keys(node: Node, allowed: Collection[str] = ()) -> Owned:
     """With their prefixes. A kubelet can write the record too, so it has no say in protected keys."""
     try:
         owned = decode(node.metadata.annotations.get(OWNED, ""), Owned)
-    except (msgspec.DecodeError, RecursionError):
+    except msgspec.DecodeError:
         return Owned(FORMAT_VERSION)
     if owned.version > FORMAT_VERSION:
         raise NewerFormatError(f"node {node.name}: {OWNED} has format {owned.version}, from a newer gpuherd")
@@ -100,8 +125,9 @@ def node_patches(
 
     Without the right to change taints, those that are ours stay, and stay on record.
     """
-    before, notes, by_nfd = owned_keys(node, allowed), node.metadata.annotations, _keys_of_nfd(node)
-    closed = is_tracked_by_nfd(node)
+    before, notes = owned_keys(node, allowed), node.metadata.annotations
+    nfd, closed = tracked_by(nfd_record(notes)), is_tracked_by_nfd(node)
+    by_nfd = {*nfd.labels, *nfd.resources, *nfd.annotations, *nfd.taints}
 
     def settle(
         present: Mapping[str, object],
@@ -115,7 +141,7 @@ def node_patches(
         free = {key for key in new if key in takes_over or not (closed or key in present)} - by_nfd
         kept = {key for key in ours if key in new or key.startswith(wanted.kept + held)} | free
         changes = {key: new[key] for key in new if key in kept and present.get(key) != new[key]}
-        return dict.fromkeys(sorted((ours - kept).intersection(present))) | changes, _short(kept)
+        return dict.fromkeys(sorted((ours - kept).intersection(present))) | changes, tuple(kept)
 
     labels, own_labels = settle(node.metadata.labels, wanted.labels, before.labels, wanted.kept_labels)
     annotations, own_annotations = settle(notes, wanted.annotations, before.annotations)
@@ -124,29 +150,24 @@ def node_patches(
         node.status.capacity, wanted.resources, before.resources, takes_over=AMOUNTS
     )
     allocatable, _ = settle(node.status.allocatable, wanted.resources, before.resources, takes_over=AMOUNTS)
-    values = {_key(one): one.value for one in node.spec.taints}
-    new_taints = {_key(one): one.value for one in wanted.taints if with_taints}
+    values = {taint_key(one): one.value for one in node.spec.taints}
+    new_taints = {taint_key(one): one.value for one in wanted.taints if with_taints}
     taints, own_taints = settle(values, new_taints, before.taints, () if with_taints else EVERYTHING)
 
     keys = own_labels, own_resources, own_annotations, own_taints
-    record = Owned(FORMAT_VERSION, *keys, reported=wanted.reported or before.reported)
-    if notes.get(OWNED) != (text := encode(record).decode() if any(keys) else None):
-        annotations[OWNED] = text
+    record = owned_note(Owned(FORMAT_VERSION, *keys, reported=wanted.reported or before.reported))
+    if notes.get(OWNED) != record[OWNED]:
+        annotations |= record
     metadata = _filled(labels=labels, annotations=annotations)
     status = _filled(capacity=capacity, allocatable=allocatable)
     if not taints:
         return Patches({"metadata": metadata, "status": status} if metadata or status else None)
-    listed = [one for one in node.spec.taints if _key(one) not in taints]
-    listed += (one for one in wanted.taints if _key(one) in taints)
+    listed = [one for one in node.spec.taints if taint_key(one) not in taints]
+    listed += (one for one in wanted.taints if taint_key(one) in taints)
     return Patches({"status": status} if status else None, {"metadata": metadata, "spec": {"taints": listed}})
 
 
-def _keys_of_nfd(node: Node) -> set[str]:
-    records = (value for key, value in node.metadata.annotations.items() if _NFD_RECORD.fullmatch(key))
-    return set(_long(key for record in records for key in record.split(",")))
-
-
-def _key(taint: Taint) -> str:
+def taint_key(taint: Taint) -> str:
     return f"{taint.key}:{taint.effect}"
 
 

@@ -3,6 +3,7 @@
 import hashlib
 import re
 from collections.abc import Collection
+from functools import lru_cache
 
 from gpuherd.model.label_settings import MasterSettings
 from gpuherd.model.nfd import PREFIX
@@ -60,10 +61,12 @@ def label_refusal(key: str, value: str, settings: MasterSettings, *, from_node: 
     return _malformation(key) or ("" if is_value(value) else f"{value[:70]!r} is not a valid value")
 
 
+@lru_cache(maxsize=1024)
 def within(domain: str, *parents: str) -> bool:
     return any(domain == parent or domain.endswith(f".{parent}") for parent in parents)
 
 
+@lru_cache(maxsize=1024)  # a fleet's nodes have much the same keys
 def _malformation(key: str) -> str:
     domain, slash, name = key.rpartition("/")
     if not slash:

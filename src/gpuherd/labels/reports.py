@@ -8,10 +8,8 @@ from gpuherd.labels import gpus
 from gpuherd.labels.matching import regexp
 from gpuherd.model.api import Settings
 from gpuherd.model.features import Element, Features, SourceReport
-from gpuherd.model.gpu import Inventory
+from gpuherd.model.gpu import VENDORS, Inventory
 from gpuherd.model.label_settings import GPU_SOURCES, Core
-
-_VENDORS = ("intel", "nvidia", "amd")
 
 
 def carried_over(source: str, new: SourceReport, old: SourceReport | None) -> SourceReport:
@@ -54,7 +52,7 @@ def gpu_sources(
     inventory: Inventory, pool: Settings, machine: str, known_cards: Mapping[str, str]
 ) -> dict[str, SourceReport]:
     """`known_cards` has the vendor of each card that was found before. Its driver may be away."""
-    of = {vendor: [gpu for gpu in inventory.gpus if gpu.vendor == vendor] for vendor in _VENDORS}
+    of = {vendor: [gpu for gpu in inventory.gpus if gpu.vendor == vendor] for vendor in VENDORS}
     intel = [(gpu.pci_class, gpu.pci_id) for gpu in of["intel"]]
     labels = {
         "intel": gpus.intel_labels(intel),
@@ -62,9 +60,9 @@ def gpu_sources(
         "amd": gpus.amd_labels(of["amd"]),
         "gpu": gpus.neutral_labels(inventory.gpus) | gpus.presence_labels(inventory.kinds),
     }
-    errors = {vendor: _missed(vendor, inventory, known_cards.items()) for vendor in _VENDORS}
+    errors = {vendor: _missed(vendor, inventory, known_cards.items()) for vendor in VENDORS}
     # A card that has never had a driver, such as an unused integrated one, leaves the others' counts true.
-    missed = (errors[one] for one in _VENDORS if one in known_cards.values() or not inventory.gpus)
+    missed = (errors[one] for one in VENDORS if one in known_cards.values() or not inventory.gpus)
     errors["gpu"] = next(filter(None, missed), "")
     return {
         name: SourceReport(labels[name], error=errors[name], partial=bool(errors[name]))

@@ -7,7 +7,7 @@ from msgspec import ValidationError
 from msgspec.structs import replace
 
 from gpuherd.labels.matching import Matched, RuleError, check, match
-from gpuherd.model.codec import from_plain, place_and_cause
+from gpuherd.model.codec import from_plain, place_and_cause, without_nulls
 from gpuherd.model.features import Features
 from gpuherd.model.nfd import MATCHED, Rule, Term
 
@@ -44,7 +44,7 @@ def entries(owner: str, written: Iterable[Any]) -> Iterator[Entry]:
     for index, plain in enumerate(written):
         name = str(plain.get("name", index)) if isinstance(plain, dict) else str(index)
         try:
-            rule = from_plain(_without_nulls(plain), Rule)
+            rule = from_plain(without_nulls(plain), Rule)
             _check(rule)
         except (ValidationError, RecursionError) as error:
             yield Entry(owner, name, None, place_and_cause(error), malformed=True)
@@ -128,9 +128,3 @@ def _pairs(text: str) -> Iterator[tuple[str, str]]:
         if not equals:
             raise RuleError(f"its template gives the line {line[:64]!r}, which is not KEY=VALUE")
         yield key, value
-
-
-def _without_nulls(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _without_nulls(one) for key, one in value.items() if one is not None}
-    return [_without_nulls(one) for one in value] if isinstance(value, list) else value

@@ -7,12 +7,14 @@ from msgspec import Meta, field
 from gpuherd.model.codec import Record
 from gpuherd.model.faults import Fault, Severity, SignalName
 from gpuherd.model.features import FeatureReport, Request
-from gpuherd.model.gpu import PCI_ID_PATTERN, GpuType
+from gpuherd.model.gpu import PCI_ID_PATTERN, GpuType, VendorName
 from gpuherd.model.meta import ApiObject, Condition
+from gpuherd.model.migration import Discovered, Order
 from gpuherd.model.placement import PodPlacement
 from gpuherd.model.quantity import Quantity
 from gpuherd.model.rollout import ProfileOrder, ProfileReport
 from gpuherd.model.taints import FAULT, Taint
+from gpuherd.model.usage import Overuse
 
 API_VERSION = "gpuherd.io/v1alpha1"
 
@@ -52,8 +54,12 @@ PciId = Annotated[str, Meta(pattern=PCI_ID_PATTERN)]
 class Settings(Record, frozen=True):
     """What a pool decides for its nodes."""
 
-    mode: Annotated[Mode, Meta(description="How GPUs are offered. Observe offers none.")] = "DRA"
-    max_shares: Annotated[int, Meta(ge=1, le=MAX_SHARES, description="How many may share one GPU.")] = 1
+    mode: Annotated[
+        Mode, Meta(description="DRA offers GPUs to claims, DevicePlugin as resources, Observe not at all.")
+    ] = "DRA"
+    max_shares: Annotated[
+        int, Meta(ge=1, le=MAX_SHARES, description="How many claims or containers may hold one GPU.")
+    ] = 1
     fractional: Annotated[bool, Meta(description="DevicePlugin only: pods also ask for amounts.")] = False
     on_fault: Annotated[
         Literal["Report", "Taint", "Evict"], Meta(description="What is done about a faulty GPU.")
@@ -66,7 +72,7 @@ class Settings(Record, frozen=True):
     ] = "NoSchedule"
     fault_signals: Annotated[
         dict[SignalName, Severity],
-        Meta(max_length=64, description="Signals that are to count otherwise than by default."),
+        Meta(max_length=64, description="Signals that are to count otherwise, as in xid-94: Fatal."),
     ] = field(default_factory=dict)
     fault_samples: Annotated[
         int, Meta(ge=1, le=100, description="Samples of a transient signal in 5 minutes that make a fault.")
@@ -81,16 +87,22 @@ class Settings(Record, frozen=True):
         Annotated[int, Meta(ge=30, le=150)] | None,
         Meta(description="In °C, for all sensors, in place of their own limits."),
     ] = None
+    on_overuse: Annotated[
+        Literal["Report", "Evict"], Meta(description="What is done about a pod above its share of memory.")
+    ] = "Report"
+    overuse_seconds: Annotated[
+        int, Meta(ge=0, le=86400, description="How long a pod may be above its share before that counts.")
+    ] = 60
     memory_overrides: Annotated[
         dict[PciId, Quantity],
         Meta(max_length=64, description="Memory by PCI ID (8086:56a0), for GPUs whose driver reports none."),
     ] = field(default_factory=dict)
     memory_reserved: Annotated[
         Quantity | None,
-        Meta(description="Memory of each GPU that is not offered, where its driver reports any."),
+        Meta(description="Memory of each GPU that is not offered. It does not apply to an override."),
     ] = None
     vendor: Annotated[
-        Literal["intel", "nvidia", "amd"] | None,
+        VendorName | None,
         Meta(description="Offer only this vendor's GPUs, and take no node that has none of them."),
     ] = None
     allow_ids: Annotated[
@@ -137,11 +149,13 @@ class GpuPoolSpec(Settings, frozen=True):
 
 
 class GpuPoolStatus(Record, frozen=True):
-    observed_generation: int
+    observed_generation: Annotated[int, Meta(description="That of the spec that this is about.")]
     nodes: Annotated[int, Meta(description="Nodes in the pool.")]
     ready_nodes: Annotated[int, Meta(description="Those that run with the pool's present settings.")]
     gpus: Annotated[int, Meta(description="Healthy GPUs on the pool's nodes.")]
-    conditions: tuple[Condition, ...] = ()
+    conditions: Annotated[
+        tuple[Condition, ...], Meta(description="Its present conditions, one of each type.")
+    ] = ()
 
 
 class GpuPool(ApiObject, frozen=True):
@@ -156,9 +170,9 @@ class GpuPool(ApiObject, frozen=True):
 
 
 class OrderedTaint(Record, frozen=True):
-    taint: Taint
+    taint: Annotated[Taint, Meta(description="The taint to publish.")]
     gpu: Annotated[str, Meta(description="Empty means all of the node's.")] = ""
-    reason: str = ""
+    reason: Annotated[str, Meta(description="Who or what asked for it.")] = ""
 
 
 class HerdNodeSpec(Settings, frozen=True):
@@ -170,6 +184,9 @@ class HerdNodeSpec(Settings, frozen=True):
         tuple[str, ...],
         Meta(description="Other stacks that have served this node's GPUs. gpuherd then offers none."),
     ] = ()
+    migration: Annotated[
+        Order, Meta(description="From `gpuherd migrate`: who is to serve where a vendor's plugin runs too.")
+    ] = ""
     kubelet: Annotated[
         str, Meta(description="If fractional, or with a profile: the kubelet's address and port.")
     ] = ""
@@ -201,29 +218,33 @@ class HerdNodeSpec(Settings, frozen=True):
 
 
 class GpuStatus(Record, frozen=True, kw_only=True):
-    name: str
-    vendor: str
-    type: GpuType = "gpu"
-    product: str | None = None
-    pci_address: str
-    pci_id: str | None = field(default=None, name="pciID")
-    physical_function: str | None = None
-    uuid: str | None = None
-    memory_bytes: int | None = None
-    health: Health
+    name: Annotated[str, Meta(description="From its PCI address, as in gpu-0000-03-00-0.")]
+    vendor: Annotated[str, Meta(description="As in a pool's vendor.")]
+    type: Annotated[GpuType, Meta(description="A whole GPU, or a part of a divided one.")] = "gpu"
+    product: Annotated[str | None, Meta(description="Its model's name, where one is known.")] = None
+    pci_address: Annotated[str, Meta(description="As in 0000:03:00.0.")]
+    pci_id: Annotated[str | None, Meta(description="Vendor and device, as in 8086:56c0.")] = field(
+        default=None, name="pciID"
+    )
+    physical_function: Annotated[
+        str | None, Meta(description="Of an SR-IOV function: its card's address.")
+    ] = None
+    uuid: Annotated[str | None, Meta(description="Where its driver gives one.")] = None
+    memory_bytes: Annotated[int | None, Meta(description="Absent if unknown.")] = None
+    health: Annotated[Health, Meta(description="Unavailable is on the PCI bus, and Lost is not.")]
     message: Annotated[str, Meta(description="Why the GPU is not healthy, or its pool leaves it out.")] = ""
     max_shares: Annotated[int, Meta(description="How many may share it; absent if not offered.")] = 0
-    fault: Fault | None = None
+    fault: Annotated[Fault | None, Meta(description="Its present fault.")] = None
     taints: Annotated[tuple[Taint, ...], Meta(description="What keeps new pods off it.")] = ()
     # The rest is given in mode DevicePlugin only, for GPUs that the pool does not leave out.
     resource: Annotated[str, Meta(description="The extended resource that it counts as.")] = ""
     device_id: Annotated[str, Meta(description="Its name in its vendor's own device plugin.")] = field(
         default="", name="deviceID"
     )
-    numa_node: int | None = None
-    tiles: int = 1
-    pci_class: str = ""
-    pci_group: str = ""
+    numa_node: Annotated[int | None, Meta(description="Where the kernel knows it.")] = None
+    tiles: Annotated[int, Meta(description="How many it has; absent for one.")] = 1
+    pci_class: Annotated[str, Meta(description="Its PCI class, as in 0380.")] = ""
+    pci_group: Annotated[str, Meta(description="Its group, by pciGroupingLevel.")] = ""
 
     @property
     def card(self) -> str:
@@ -247,6 +268,9 @@ class PluginStatus(Record, frozen=True):
     )
     resources: Annotated[tuple[str, ...], Meta(description="Those of the Node's that are gpuherd's.")] = ()
     rivals: Annotated[tuple[str, ...], Meta(description="Those that another plugin serves just now.")] = ()
+    settled: Annotated[
+        tuple[str, ...], Meta(description="Those of the rivals' that have changed hands as `migration` says.")
+    ] = ()
     vendors: Annotated[tuple[str, ...], Meta(description="Whose GPUs the node has, usable or not.")] = ()
     placements: Annotated[tuple[PodPlacement, ...], Meta(description="The GPUs of each pod.")] = ()
     healthy_slots: Annotated[
@@ -257,18 +281,31 @@ class PluginStatus(Record, frozen=True):
 class HerdNodeStatus(Record, frozen=True):
     """Written by the node's agent."""
 
-    observed_generation: int = 0
-    gpus: tuple[GpuStatus, ...] = ()
-    problems: Annotated[tuple[str, ...], Meta(description="What discovery could not read or use.")] = ()
-    device_plugin: PluginStatus = PluginStatus()
+    observed_generation: Annotated[int, Meta(description="That of the spec that this answers.")] = 0
+    gpus: Annotated[tuple[GpuStatus, ...], Meta(description="Its GPUs and partitions, lost ones too.")] = ()
+    problems: Annotated[
+        tuple[str, ...], Meta(description="The first 20 things that discovery could not read or use.")
+    ] = ()
+    device_plugin: Annotated[PluginStatus, Meta(description="In mode DevicePlugin: what it serves.")] = (
+        PluginStatus()
+    )
     features: Annotated[
         FeatureReport | None,
         Meta(
             description="Its own labels, and the features that the spec asks for.", extra_json_schema=_ATOMIC
         ),
     ] = None
-    profile: ProfileReport | None = None
-    conditions: tuple[Condition, ...] = ()
+    profile: Annotated[ProfileReport | None, Meta(description="Its answer to the spec's profile.")] = None
+    overuse: Annotated[tuple[Overuse, ...], Meta(description="Pods that stay above their shares.")] = ()
+    discovered: Annotated[
+        Discovered | None,
+        Meta(
+            description="For `gpuherd migrate plan`, where gpuherd offers no GPU.", extra_json_schema=_ATOMIC
+        ),
+    ] = None
+    conditions: Annotated[
+        tuple[Condition, ...], Meta(description="Its present conditions, one of each type.")
+    ] = ()
 
 
 class HerdNode(ApiObject, frozen=True):
@@ -280,3 +317,8 @@ class HerdNode(ApiObject, frozen=True):
 
     spec: HerdNodeSpec = HerdNodeSpec()
     status: HerdNodeStatus = HerdNodeStatus()
+
+    @property
+    def current(self) -> bool:
+        """Whether the agent has reported on the present settings."""
+        return self.status.observed_generation == self.metadata.generation

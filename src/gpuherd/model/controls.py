@@ -18,18 +18,18 @@ class PendingPod(Record, frozen=True):
     """A pod that has yet to leave a GPU."""
 
     pod: Annotated[str, Meta(description="Its namespace and name.")]
-    gpu: str
-    stage: Stage
-    message: str = ""
+    gpu: Annotated[str, Meta(description="The GPU that it has to leave.")]
+    stage: Annotated[Stage, Meta(description="How far its eviction is.")]
+    message: Annotated[str, Meta(description="What it waits for.")] = ""
 
 
 class GpuCordonSpec(Record, frozen=True):
-    node: Annotated[str, Meta(min_length=1, max_length=253)]
+    node: Annotated[str, Meta(min_length=1, max_length=253, description="The Node's name.")]
     gpu: Annotated[
         str, Meta(max_length=63, description="A GPU, with its partitions. Empty means all of the node's.")
     ] = ""
     drain: Annotated[bool, Meta(description="Evict its pods too.")] = False
-    reason: Annotated[str, Meta(max_length=MAX_REASON)] = ""
+    reason: Annotated[str, Meta(max_length=MAX_REASON, description="Why, for the record.")] = ""
     by: Annotated[str, Meta(description="Who asked for it, by their own account.")] = ""
 
 
@@ -58,22 +58,29 @@ class GpuBreakerSpec(Record, frozen=True):
         int,
         Meta(ge=0, le=100, description="It opens if more of the GPUs are faulty. One always may be."),
     ] = 20
-    gpus_per_minute: Annotated[int, Meta(ge=1, description="How many GPUs may begin to be emptied.")] = 10
+    gpus_per_minute: Annotated[
+        int, Meta(ge=1, description="How many GPUs may begin to be emptied in a minute.")
+    ] = 10
     resets: Annotated[int, Meta(ge=0, description="Any change of this number resets the breaker.")] = 0
 
 
 class Circuit(Record, frozen=True):
-    state: Literal["Closed", "Open"]
-    since: Timestamp | None = None
-    message: str = ""
+    state: Annotated[
+        Literal["Closed", "Open"], Meta(description="While it is open, no more GPUs are emptied.")
+    ]
+    since: Annotated[Timestamp | None, Meta(description="When it opened.")] = None
+    message: Annotated[str, Meta(description="Why it is open.")] = ""
     gpus: Annotated[tuple[str, ...], Meta(description="The faulty ones whose pods may be evicted.")] = ()
     recent: Annotated[tuple[Timestamp, ...], Meta(description="When the last ones were let through.")] = ()
+    overused: Annotated[
+        tuple[str, ...], Meta(description="The pods that may be evicted for over-use, as NODE/UID.")
+    ] = ()
 
 
 class GpuBreakerStatus(Record, frozen=True):
-    evict: Annotated[Circuit, Meta(description="For the pools with onFault Evict.")]
+    evict: Annotated[Circuit, Meta(description="For the pools with onFault or onOveruse Evict.")]
     report: Annotated[Circuit, Meta(description="For those with Report, as it would be with Evict.")]
-    observed_resets: int = 0
+    observed_resets: Annotated[int, Meta(description="The spec's resets, once acted on.")] = 0
 
 
 class GpuBreaker(ApiObject, frozen=True):

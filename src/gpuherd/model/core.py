@@ -1,6 +1,9 @@
 """The parts of Kubernetes' own kinds that gpuherd reads, DRA aside."""
 
+from typing import Self
+
 from msgspec import field
+from msgspec.structs import replace
 
 from gpuherd.model.codec import Record
 from gpuherd.model.meta import ApiObject
@@ -48,6 +51,11 @@ class Node(ApiObject, frozen=True):
     spec: NodeSpec = NodeSpec()
 
     @property
+    def down(self) -> bool:
+        keys = ("node.kubernetes.io/not-ready", "node.kubernetes.io/unreachable")
+        return any(taint.key in keys for taint in self.spec.taints)
+
+    @property
     def kubelet_address(self) -> str:
         """As HOST:PORT, or empty if the node has not said."""
         port = self.status.daemon_endpoints.kubelet_endpoint.port
@@ -91,9 +99,12 @@ class SchedulingGate(Record, frozen=True):
     name: str
 
 
+DEFAULT_SCHEDULER = "default-scheduler"
+
+
 class PodSpec(Record, frozen=True):
     node_name: str = ""
-    scheduler_name: str = "default-scheduler"
+    scheduler_name: str = DEFAULT_SCHEDULER
     priority: int = 0
     preemption_policy: str = ""
     termination_grace_period_seconds: int = 30
@@ -101,6 +112,18 @@ class PodSpec(Record, frozen=True):
     containers: tuple[Container, ...] = ()
     resource_claims: tuple[PodClaim, ...] = ()
     scheduling_gates: tuple[SchedulingGate, ...] = ()
+
+    @property
+    def all_containers(self) -> tuple[Container, ...]:
+        return *self.init_containers, *self.containers
+
+    def without_variables(self) -> Self:
+        """They can be secret, and have no say in where a pod goes."""
+        return replace(
+            self,
+            containers=tuple(replace(one, env=()) for one in self.containers),
+            init_containers=tuple(replace(one, env=()) for one in self.init_containers),
+        )
 
 
 class PodCondition(Record, frozen=True):
@@ -209,6 +232,10 @@ class Event(ApiObject, frozen=True):
     first_timestamp: str | None = None
     last_timestamp: str | None = None
     event_time: str | None = None  # in place of those two, where it was written to events.k8s.io
+
+    @property
+    def from_gpuherd(self) -> bool:
+        return self.source.component == "gpuherd"
 
 
 class Secret(ApiObject, frozen=True):

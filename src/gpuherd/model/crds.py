@@ -6,9 +6,10 @@ from typing import Any
 import msgspec
 from msgspec import inspect as types
 
-from gpuherd.model.api import GpuPool, GpuPoolSpec, HerdNode
+from gpuherd.model.api import GpuPool, GpuPoolSpec, HerdNode, HerdNodeSpec
 from gpuherd.model.controls import GpuBreaker, GpuCordon, GpuCordonSpec
 from gpuherd.model.meta import ApiObject, Condition
+from gpuherd.model.migration import Discovered
 from gpuherd.model.quantity import Quantity
 
 Schema = dict[str, Any]
@@ -117,6 +118,8 @@ def _schema(info: types.Type) -> Schema:
         case types.UnionType():
             (present,) = (member for member in info.types if not isinstance(member, types.NoneType))
             return _schema(present)
+        case types.StructType(cls=cls) if cls is Discovered:  # its fields are no part of the API
+            return {"type": "object", "x-kubernetes-preserve-unknown-fields": True}
         case types.StructType():
             return _struct_schema(info)
         case types.VarTupleType(item_type=types.StructType(cls=cls)) if cls is Condition:
@@ -148,7 +151,13 @@ def _struct_schema(info: types.StructType) -> Schema:
     for member in info.fields:
         properties[member.encode_name] = schema = _schema(member.type)
         # Settings show their defaults, so that `kubectl get` and validation rules see them.
-        if info.cls.__name__.endswith("Spec") and member.default not in (msgspec.NODEFAULT, None, "", ()):
+        # There are thousands of HerdNodes, so they show only the main ones.
+        shown = member.name in ("mode", "max_shares") or info.cls is not HerdNodeSpec
+        if (
+            info.cls.__name__.endswith("Spec")
+            and shown
+            and member.default not in (msgspec.NODEFAULT, None, "", ())
+        ):
             schema["default"] = member.default
     required = [member.encode_name for member in info.fields if member.required]
     rules = {"x-kubernetes-validations": _RULES.get(info.cls)}

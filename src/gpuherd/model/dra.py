@@ -70,7 +70,6 @@ class Device(Record, frozen=True):
     allow_multiple_allocations: bool = False
     taints: tuple[Taint, ...] = ()
     consumes_counters: tuple[Consumption, ...] = ()
-    binding_conditions: tuple[str, ...] = ()
     # Where its slice has perDeviceNodeSelection:
     node_name: str = ""
     node_selector: NodeSelector | None = None

@@ -6,6 +6,7 @@ from msgspec import Meta, field
 
 from gpuherd.model.codec import Record
 from gpuherd.model.meta import Timestamp
+from gpuherd.model.usage import Sample
 
 Severity = Literal["Ignore", "Transient", "Fatal"]
 
@@ -72,12 +73,13 @@ class Reading(Record, frozen=True):
     counts: dict[str, Count] = field(default_factory=dict)  # each rise is an event; a key may be SIGNAL/PART
     sensors: tuple[Sensor, ...] = ()
     complete: bool = False  # what it does not show is known not to be there
+    usage: dict[str, Sample] = field(default_factory=dict)  # by UUID; such a reading tells nothing else
 
 
 class Fault(Record, frozen=True):
     kind: Annotated[str, Meta(description="The signal that caused it, and its taint's value.")]
-    message: str
-    since: Timestamp
+    message: Annotated[str, Meta(description="What the hardware has shown.")]
+    since: Annotated[Timestamp, Meta(description="When it began.")]
     latched: Annotated[bool, Meta(description="It stays until `gpuherd clear` lifts it.")]
 
 

@@ -1,12 +1,11 @@
 """A node's features, what the controller asks to be told of them, and what the agent reports."""
 
-import hashlib
 from collections.abc import Iterable
-from typing import Literal
+from typing import Annotated, Literal
 
-from msgspec import field
+from msgspec import Meta, field
 
-from gpuherd.model.codec import Record, encode
+from gpuherd.model.codec import Record
 
 Operator = Literal[
     "In", "NotIn", "InRegexp", "Exists", "DoesNotExist", "IsTrue", "IsFalse",
@@ -59,10 +58,6 @@ class Wanted(Record, frozen=True):
 Request = dict[str, Wanted]
 
 
-def digest(request: Request) -> str:
-    return hashlib.sha256(encode(sorted(request.items()))).hexdigest()[:12]
-
-
 class SourceReport(Record, frozen=True):
     labels: dict[str, str] = field(default_factory=dict)  # with no prefix where it is the usual one
     features: Features = Features()
@@ -71,6 +66,8 @@ class SourceReport(Record, frozen=True):
 
 
 class FeatureReport(Record, frozen=True):
-    request: str  # the digest of the one that it answers
-    sources: dict[str, SourceReport] = field(default_factory=dict)
-    problems: tuple[str, ...] = ()
+    request: Annotated[str, Meta(description="The digest of the request that it answers.")]
+    sources: Annotated[
+        dict[str, SourceReport], Meta(description="By source: labels, features and any error.")
+    ] = field(default_factory=dict)
+    problems: Annotated[tuple[str, ...], Meta(description="Mistakes in the node's files and settings.")] = ()

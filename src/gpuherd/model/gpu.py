@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Mapping
-from typing import Literal
+from typing import Literal, get_args
 
 from msgspec import field
 from msgspec.structs import replace
@@ -11,6 +11,8 @@ from gpuherd.model.cdi import DeviceNode, Edits
 from gpuherd.model.codec import Record
 from gpuherd.model.quantity import Quantity
 
+VendorName = Literal["intel", "nvidia", "amd"]
+VENDORS: tuple[str, ...] = get_args(VendorName)
 GpuType = Literal["gpu", "partition"]
 PCI_ID_PATTERN = "^[0-9a-f]{4}:[0-9a-f]{4}$"
 NO_NVIDIA_DRIVER = "waiting for NVIDIA's driver"

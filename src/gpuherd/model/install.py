@@ -2,10 +2,13 @@
 
 from typing import Literal, get_args
 
+from gpuherd.model.meta import ApiObject
+
 Program = Literal["controller", "agent"]
 PROGRAMS: tuple[Program, ...] = get_args(Program)
 
 NOT_INSTALLED = "gpuherd is not installed in this cluster"
+HEALTH_PORT = 8081  # the chart's default
 LEASE_NAME = "gpuherd-controller"
 CONTROLLER_SERVICE = "gpuherd-controller"
 CERTIFICATES_SECRET = "gpuherd-certificates"
@@ -24,3 +27,11 @@ UNINSTALL_ANNOTATION = "gpuherd.io/uninstall"
 
 # The admission policy knows an agent by this, anywhere in its service account's name.
 AGENT_ACCOUNT = "gpuherd-agent"
+
+
+def release_of(found: ApiObject) -> tuple[str, str] | None:
+    """The namespace and the name of the release that has installed it."""
+    namespace, name = (
+        found.metadata.annotations.get(f"meta.helm.sh/release-{one}") for one in ("namespace", "name")
+    )
+    return (namespace, name) if namespace and name else None

@@ -1,10 +1,12 @@
 """The settings of labelling. They have the form of NFD's, so that its files can be used as they are."""
 
-import re
-from typing import Any
+from typing import Annotated, Any
+
+from msgspec import Meta
 
 from gpuherd.model.codec import Record
 from gpuherd.model.core import LabelSelector
+from gpuherd.model.durations import seconds_in
 
 BUILT_IN_SOURCES = ("cpu", "kernel", "memory", "network", "pci", "storage", "system", "usb")
 GPU_SOURCES = ("amd", "gpu", "intel", "nvidia")
@@ -14,7 +16,6 @@ _COMMON_FLAGS = (
     "AVX10 BMI1 BMI2 CLMUL CMOV CX16 ERMS F16C HTT LZCNT MMX MMXEXT NX POPCNT RDRAND RDSEED RDTSCP "
     "SGX SGXLC SSE SSE2 SSE3 SSE4 SSE42 SSSE3 TDX_GUEST"
 )
-_UNITS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600}
 
 
 class _Strict(Record, frozen=True, forbid_unknown_fields=True):
@@ -22,7 +23,7 @@ class _Strict(Record, frozen=True, forbid_unknown_fields=True):
 
 
 class Core(_Strict, frozen=True):
-    sleep_interval: str | int = "60s"  # or nanoseconds
+    sleep_interval: str | Annotated[int, Meta(le=2**63 - 1)] = "60s"  # or nanoseconds
     feature_sources: tuple[str, ...] = ("all",)
     label_sources: tuple[str, ...] = ("all",)
     sources: tuple[str, ...] | None = None  # the old name of label_sources
@@ -45,10 +46,9 @@ class Core(_Strict, frozen=True):
         """Between two readings. None: there is only the first."""
         if isinstance(self.sleep_interval, int):
             return max(self.sleep_interval / 1e9, 1.0) if self.sleep_interval > 0 else None
-        text, part = self.sleep_interval, r"([0-9]{1,9}(?:\.[0-9]+)?)(ms|s|m|h)"
-        if not re.fullmatch(f"-?(0|({part})+)", text):
+        text = self.sleep_interval
+        if (total := seconds_in(text.removeprefix("-"))) is None:
             raise ValueError(f"sleepInterval {text[:64]!r} is not a time such as 60s")
-        total = sum(float(number) * _UNITS[unit] for number, unit in re.findall(part, text))
         return max(total, 1.0) if total and not text.startswith("-") else None
 
     def reads(self, source: str) -> bool:

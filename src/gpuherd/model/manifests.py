@@ -6,16 +6,24 @@ from msgspec import field
 
 from gpuherd.model.codec import Record
 from gpuherd.model.core import Secret
+from gpuherd.model.install import HEALTH_PORT
 from gpuherd.model.meta import ApiObject
 
 _RBAC = "rbac.authorization.k8s.io/v1"
 _ADMISSION = "admissionregistration.k8s.io/v1"
+_MONITORING = "monitoring.coreos.com/v1"
+
+
+class ContainerPort(Record, frozen=True):
+    container_port: int
+    name: str = ""
 
 
 class ProgramContainer(Record, frozen=True):
     name: str
     image: str = ""
     args: tuple[str, ...] = ()
+    ports: tuple[ContainerPort, ...] = ()
 
 
 class TemplateSpec(Record, frozen=True):
@@ -38,6 +46,23 @@ class WorkloadStatus(Record, frozen=True):
     desired_number_scheduled: int = 0
     updated_number_scheduled: int = 0
     number_ready: int = 0
+
+
+class ProgramPodSpec(TemplateSpec, frozen=True):
+    node_name: str = ""
+
+
+class ProgramPod(ApiObject, frozen=True):
+    api_version = "v1"
+    kind = "Pod"
+    plural = "pods"
+
+    spec: ProgramPodSpec
+
+    @property
+    def health_port(self) -> int:
+        ports = (port for container in self.spec.containers for port in container.ports)
+        return next((port.container_port for port in ports if port.name == "health"), HEALTH_PORT)
 
 
 class Workload(ApiObject, frozen=True):
@@ -158,6 +183,18 @@ class WebhookConfiguration(ApiObject, frozen=True):
     webhooks: tuple[Webhook, ...] = ()
 
 
+class PodMonitor(ApiObject, frozen=True):
+    api_version = _MONITORING
+    kind = "PodMonitor"
+    plural = "podmonitors"
+
+
+class PrometheusRule(ApiObject, frozen=True):
+    api_version = _MONITORING
+    kind = "PrometheusRule"
+    plural = "prometheusrules"
+
+
 class Crd(ApiObject, frozen=True):
     api_version = "apiextensions.k8s.io/v1"
     kind = "CustomResourceDefinition"
@@ -180,4 +217,6 @@ SUPPORTING_KINDS = (
     Service,
     ConfigMap,
     Secret,
+    PodMonitor,
+    PrometheusRule,
 )

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from datetime import datetime
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, ClassVar, Literal, NamedTuple
 
 from msgspec import Meta, field
 from msgspec.structs import replace
@@ -10,6 +10,11 @@ from msgspec.structs import replace
 from gpuherd.model.codec import Record
 
 Timestamp = Annotated[datetime, Meta(tz=True)]
+
+
+class Moment(NamedTuple):
+    wall: datetime
+    ticks: float  # durations go by this, since a node's clock jumps when it is first set
 
 
 class OwnerReference(Record, frozen=True):
@@ -60,11 +65,13 @@ class ApiObject(Record, frozen=True):
 
 
 class Condition(Record, frozen=True):
-    type: str
-    status: Literal["True", "False", "Unknown"]
-    reason: str = ""
-    message: str = ""
-    last_transition_time: Timestamp | None = None
+    type: Annotated[str, Meta(description="What it is about, such as Ready.")]
+    status: Annotated[Literal["True", "False", "Unknown"], Meta(description="Whether that holds.")]
+    reason: Annotated[str, Meta(description="Why, as a code.")] = ""
+    message: Annotated[str, Meta(description="Why, in words.")] = ""
+    last_transition_time: Annotated[Timestamp | None, Meta(description="When the status last changed.")] = (
+        None
+    )
 
 
 def condition(type_: str, holds: bool, reason: str, message: str = "") -> Condition:

@@ -18,9 +18,12 @@ Placement = dict[str, tuple[Seat, ...]]  # by container
 
 
 class PodPlacement(Record, frozen=True):
-    uid: str
-    containers: Placement = field(default_factory=dict)
+    uid: Annotated[str, Meta(description="The pod's.")]
+    containers: Annotated[Placement, Meta(description="By container, its GPUs and their tiles.")] = field(
+        default_factory=dict
+    )
     refusal: Annotated[str, Meta(description="Why the pod fits on none of the node's GPUs.")] = ""
+    adopted: Annotated[bool, Meta(description="A vendor's own plugin gave it these.")] = False
 
 
 class Hold(Record, frozen=True):
@@ -44,3 +47,4 @@ class AdmittedPod(Record, frozen=True):
     holds: Holds
     composite: tuple[str, ...] = ()  # the containers that see a GPU's tiles as its sub-devices
     cdi_names: dict[str, str] = field(default_factory=dict)  # name -> container
+    adopted: bool = False

@@ -3,7 +3,8 @@
 import re
 from functools import total_ordering
 
-_NANO = 10**9
+ONE = 10**9  # in the billionths that amounts are counted in
+_MOST_NANOS = 10**39  # the most that is written in a form that can be read again
 _BINARY = {"Ei": 2**60, "Pi": 2**50, "Ti": 2**40, "Gi": 2**30, "Mi": 2**20, "Ki": 2**10}
 _DECIMAL = {"n": -9, "u": -6, "m": -3, "": 0, "k": 3, "M": 6, "G": 9, "T": 12, "P": 15, "E": 18}
 # Lengths are bounded so that a value such as 1e999999999 is refused, not computed.
@@ -18,12 +19,16 @@ Written = str | int | float  # as a manifest may have it
 
 @total_ordering
 class Quantity:
-    """An exact amount. As in Kubernetes, anything finer than 1n is rounded away from zero."""
+    """An exact amount. As in Kubernetes, anything finer than 1n is rounded away from zero.
+
+    Anything beyond 1e30 counts as that.
+    """
 
     __slots__ = ("_nanos",)
 
     def __init__(self, value: Written) -> None:
-        self._nanos = value * _NANO if isinstance(value, int) else _parse(str(value))
+        nanos = value * ONE if isinstance(value, int) else _parse(str(value))
+        self._nanos = max(-_MOST_NANOS, min(nanos, _MOST_NANOS))
 
     @classmethod
     def of_nanos(cls, nanos: int) -> "Quantity":
@@ -38,14 +43,14 @@ class Quantity:
     @property
     def shortest(self) -> str:
         """As a person is likely to have written it."""
-        whole, rest = divmod(self._nanos, _NANO)
+        whole, rest = divmod(self._nanos, ONE)
         units = (("T", 10**12), ("G", 10**9), ("M", 10**6))
         decimal = (f"{whole // unit}{name}" for name, unit in units if not (rest or whole % unit))
         return min((str(self), *decimal), key=len)
 
     def __int__(self) -> int:
         """The amount in whole units, rounded up."""
-        return -(-self._nanos // _NANO)
+        return -(-self._nanos // ONE)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Quantity) and self._nanos == other._nanos
@@ -57,7 +62,7 @@ class Quantity:
         return hash(self._nanos)
 
     def __str__(self) -> str:
-        whole, rest = divmod(self._nanos, _NANO)
+        whole, rest = divmod(self._nanos, ONE)
         if rest:
             return f"{self._nanos}n" if rest % 10**6 else f"{self._nanos // 10**6}m"
         for suffix, size in _BINARY.items():

@@ -7,6 +7,11 @@ GPU_RESOURCE = re.compile(
 )
 MONITORING_RESOURCE = re.compile(r"gpu\.intel\.com/(i915_|xe_)?monitoring")
 
+
+def is_plugin_resource(name: str) -> bool:
+    return bool(GPU_RESOURCE.fullmatch(name) or MONITORING_RESOURCE.fullmatch(name))
+
+
 # Amounts, in fractional pools.
 MEMORY = "gpuherd.io/memory"
 MILLICORES = "gpuherd.io/millicores"

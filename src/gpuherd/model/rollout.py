@@ -1,12 +1,12 @@
 """What the controller and an agent tell each other about a PerformanceProfile."""
 
-import hashlib
 from typing import Annotated, Literal
 
 import msgspec
 from msgspec import Meta
 
-from gpuherd.model.codec import Record, to_plain
+from gpuherd.model.codec import Record
+from gpuherd.model.digest import digest
 
 TURN_ANNOTATION = "gpuherd.io/profile-turn"
 RETRY_ANNOTATION = "gpuherd.io/retry"
@@ -28,8 +28,8 @@ class ProfileOrder(Record, frozen=True):
 class ProfileReport(Record, frozen=True):
     order: Annotated[str, Meta(description="A digest of the order that this answers.")]
     about: Annotated[str, Meta(description="The same, whatever its turn.")]
-    state: State
-    message: str = ""
+    state: Annotated[State, Meta(description="How far the node is with it.")]
+    message: Annotated[str, Meta(description="The cause of that state.")] = ""
     change: Annotated[str, Meta(description="A digest of the change that is due, if one is.")] = ""
     altered: Annotated[bool, Meta(description="Whether the kubelet has settings from gpuherd.")] = False
     cpus: Annotated[str, Meta(description="Those that are offered through DRA.")] = ""
@@ -50,7 +50,3 @@ class Turn(Record, frozen=True):
 
 def gist(order: ProfileOrder | None) -> str:
     return digest(order and msgspec.structs.replace(order, turn="", drained=False))
-
-
-def digest(*values: object) -> str:
-    return hashlib.sha256(msgspec.json.encode(to_plain(values), order="sorted")).hexdigest()[:12]

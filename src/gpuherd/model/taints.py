@@ -1,6 +1,8 @@
 """Device taints and tolerations, and the rules that make taints."""
 
-from msgspec import field
+from typing import Annotated
+
+from msgspec import Meta, field
 
 from gpuherd.model.codec import Record
 from gpuherd.model.meta import ApiObject, Timestamp
@@ -20,10 +22,10 @@ CLEAR_PREFIX = "clear.gpuherd.io/"  # on a HerdNode, before a card's name; the v
 
 
 class Taint(Record, frozen=True):
-    key: str
-    effect: str
-    value: str = ""
-    time_added: Timestamp | None = None
+    key: Annotated[str, Meta(description="Such as gpuherd.io/fault.")]
+    effect: Annotated[str, Meta(description="As in a device taint of Kubernetes.")]
+    value: Annotated[str, Meta(description="For a fault, its kind.")] = ""
+    time_added: Annotated[Timestamp | None, Meta(description="Tolerations count from then.")] = None
 
     def __str__(self) -> str:
         return f"{self.key}={self.value}".removesuffix("=")

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from difflib import get_close_matches
+from functools import cache
 from typing import Any
 
 from msgspec import inspect
@@ -15,6 +16,7 @@ _CLAIM_FIELDS = (
     *("adminAccess", "allocationMode", "capacity", "cel", "constraints", "count", "deviceClassName"),
     *("devices", "exactly", "expression", "firstAvailable", "requests", "selectors", "spec", "tolerations"),
 )
+_type_info = cache(inspect.type_info)
 
 
 def mistakes(found: ApiObject) -> Iterator[str]:
@@ -29,7 +31,7 @@ def mistakes(found: ApiObject) -> Iterator[str]:
 
 def stray_fields(plain: dict[str, Any], shape: type[ApiObject]) -> Iterator[str]:
     """Of a claim or a template: misspelt or misplaced ones. One that is like no other may just be new."""
-    for path, key, fields in unknown_keys({"spec": plain.get("spec")}, inspect.type_info(shape)):
+    for path, key, fields in unknown_keys({"spec": plain.get("spec")}, _type_info(shape)):
         if key in _CLAIM_FIELDS:
             yield f"{path}{key}: it does not belong here, beside {', '.join(fields)}"
         elif meant := get_close_matches(key, fields, 1, 0.8):
@@ -53,7 +55,7 @@ def unknown_keys(value: Any, expected: inspect.Type, path: str = "") -> Iterator
 
 
 def _in_pod(pod: Pod) -> Iterator[str]:
-    for container in (*pod.spec.init_containers, *pod.spec.containers):
+    for container in pod.spec.all_containers:
         for name, written in (*container.resources.requests.items(), *container.resources.limits.items()):
             try:
                 if (amount := Quantity(written)).nanos < 0 or (

@@ -18,7 +18,7 @@ class Verdict(Record, frozen=True):
 def waits_for_gpus(pod: Pod) -> bool:
     """A pod behind a scheduling gate is not waiting for the scheduler."""
     spec = pod.spec
-    containers = (*spec.init_containers, *spec.containers)
+    containers = spec.all_containers
     asks = spec.resource_claims or any(
         GPU_RESOURCE.fullmatch(name) for one in containers for name in one.resources.limits
     )

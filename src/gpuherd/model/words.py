@@ -17,6 +17,12 @@ def some_of(noun: str, names: Sequence[str]) -> str:
     return f"{noun}{'s' * (len(names) > 1)} {some(names)}"
 
 
+def and_more(total: int, noun: str = "") -> str:
+    """What follows the first of several: ` (and 2 more nodes)`."""
+    others = counted(total - 1, f"more {noun}") if noun else f"{total - 1} more"
+    return f" (and {others})" * (total > 1)
+
+
 def counted(number: int, noun: str) -> str:
     return f"{number} {noun}{'s' * (number != 1)}"
 

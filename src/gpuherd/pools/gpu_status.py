@@ -10,6 +10,27 @@ from gpuherd.model.gpu import Gpu, Inventory
 MAX_TEXT = 400
 
 
+def adjusted(found: Inventory, spec: HerdNodeSpec) -> Inventory:
+    found = found.with_memory(spec.memory_overrides, spec.memory_reserved)
+    return found.needing_no_cdi() if spec.mode == "DevicePlugin" and not spec.fractional else found
+
+
+def outline(found: Inventory) -> Inventory:
+    """Without what only a container needs."""
+    gpus = (
+        replace(
+            gpu,
+            device_nodes=(),
+            by_path={},
+            toolkit_edits=None,
+            monitoring_nodes=(),
+            problem=gpu.problem and gpu.problem[:MAX_TEXT],
+        )
+        for gpu in found.gpus
+    )
+    return replace(found, gpus=tuple(gpus), problems=())
+
+
 def exclusion(spec: HerdNodeSpec, pci_id: str, vendor: str | None = None) -> str:
     """Why the pool leaves a GPU out, if it does."""
     if pci_id in spec.deny_ids:

@@ -25,14 +25,6 @@ from gpuherd.model.intel import GpuDevicePlugin, GpuDevicePluginStatus
 from gpuherd.model.meta import Condition, OwnerReference, condition
 from gpuherd.pools.pool_status import Member, summary
 
-_FAULT_SETTINGS = (
-    "on_fault",
-    "fault_signals",
-    "fault_samples",
-    "fault_quiet_seconds",
-    "fault_relapses",
-    "max_temperature",
-)
 POOL_PREFIX = "gpudeviceplugin-"
 INVALID_PLUGIN = "InvalidPlugin"
 
@@ -90,7 +82,8 @@ def read_plugin(plugin: GpuDevicePlugin, mode: Mode, present: GpuPoolSpec | None
         wrong = condition(READY, False, INVALID_PLUGIN, f"GpuDevicePlugin {plugin.name}: {error}")
         kept = present or GpuPoolSpec(mode="Observe", vendor="intel", node_selector=selector)
         return Reading(kept, [*notes, wrong])
-    spec = GpuPoolSpec(
+    spec = replace(
+        present or GpuPoolSpec(),  # what Intel's object has no word on is set in the pool itself
         mode=mode,
         max_shares=used.shared_dev_num or 1,
         vendor="intel",
@@ -102,11 +95,7 @@ def read_plugin(plugin: GpuDevicePlugin, mode: Mode, present: GpuPoolSpec | None
         monitoring=(slots.monitoring_mode or _monitoring_mode(plugin)) if slots.enable_monitoring else "none",
         by_path=slots.bypath_mode or "single",
     )
-    if present:  # Intel's object has no word on faults, so these are set in the pool itself
-        spec = replace(spec, **{name: getattr(present, name) for name in _FAULT_SETTINGS})
-    if present and mode == "DRA":
-        spec = replace(spec, fault_effect=present.fault_effect)
-    return Reading(spec, notes)
+    return Reading(spec if mode == "DRA" else replace(spec, fault_effect="NoSchedule"), notes)
 
 
 def source_of(pool: GpuPool) -> OwnerReference | None:

@@ -7,12 +7,13 @@ from msgspec.structs import replace
 
 from gpuherd.model.api import GpuPool, HerdNode, HerdNodeSpec, PluginStatus, Settings
 from gpuherd.model.core import Node
+from gpuherd.model.migration import MIGRATION, ORDERS
 from gpuherd.model.quantity import Quantity
 from gpuherd.model.resources import GPU_RESOURCE
 
 S = TypeVar("S", bound=Settings)
 
-_RIVAL_DRIVERS = {"gpu.intel.com", "gpu.nvidia.com", "gpu.amd.com"}
+RIVAL_DRIVERS = {"gpu.intel.com", "gpu.nvidia.com", "gpu.amd.com"}
 
 
 def claimants(node: Node, pools: Collection[GpuPool], report: HerdNode | None = None) -> list[GpuPool]:
@@ -33,7 +34,7 @@ def rivals(node: Node, slice_drivers: Iterable[str], report: HerdNode | None = N
     plugin = report.status.device_plugin if report else PluginStatus()
     offered = {name for name, amount in node.status.allocatable.items() if amount > Quantity(0)}
     resources = filter(GPU_RESOURCE.fullmatch, offered.difference(plugin.resources).union(plugin.rivals))
-    return tuple(sorted({*resources, *_RIVAL_DRIVERS.intersection(slice_drivers)}))
+    return tuple(sorted({*resources, *RIVAL_DRIVERS.intersection(slice_drivers)}))
 
 
 def node_spec(pools: list[GpuPool], served_by: tuple[str, ...], present: HerdNode | None) -> HerdNodeSpec:
@@ -58,3 +59,10 @@ def settings_of(pool: GpuPool) -> HerdNodeSpec:
     return HerdNodeSpec(
         pool=pool.name, **{name: getattr(pool.spec, name) for name in Settings.__struct_fields__}
     )
+
+
+def with_migration(spec: HerdNodeSpec, node: Node) -> HerdNodeSpec:
+    """On a node that `gpuherd migrate` has marked, the agent settles with the vendors' plugins itself."""
+    order = ORDERS.get(node.metadata.labels.get(MIGRATION, ""), "") if spec.mode == "DevicePlugin" else ""
+    served_by = tuple(name for name in spec.served_by if not order or name in RIVAL_DRIVERS)
+    return replace(spec, migration=order, served_by=served_by)

@@ -29,6 +29,8 @@ from gpuherd.model.api import (
 from gpuherd.model.faults import Fault
 from gpuherd.model.gpu import Gpu, Inventory, gpu_name, lacks_driver
 from gpuherd.model.meta import Condition, condition, find_condition, stamped
+from gpuherd.model.usage import Overuse
+from gpuherd.model.words import and_more
 from gpuherd.pools.gpu_status import MAX_TEXT, eligible, exclusion, gpu_statuses, with_missing
 
 _MAX_PROBLEMS = 20
@@ -53,6 +55,7 @@ class Findings:
     kubelet_problem: str = ""
     faults: Mapping[str, Fault] = field(default_factory=dict)  # by card
     health_problems: tuple[str, ...] = ()
+    overuse: tuple[Overuse, ...] = ()
 
 
 def offered(spec: HerdNodeSpec, inventory: Inventory, findings: Findings) -> list[Gpu]:
@@ -67,8 +70,7 @@ def offered(spec: HerdNodeSpec, inventory: Inventory, findings: Findings) -> lis
 def shares_were_dropped(node: HerdNode) -> bool:
     """Whether the last report, on these same settings, found that the cluster cannot share."""
     sharing = find_condition(node.status.conditions, SHARING)
-    current = node.status.observed_generation == node.metadata.generation
-    return current and sharing is not None and sharing.status == "False"
+    return node.current and sharing is not None and sharing.status == "False"
 
 
 def reported_gpus(node: HerdNode, inventory: Inventory, findings: Findings) -> tuple[GpuStatus, ...]:
@@ -101,13 +103,14 @@ def node_status(node: HerdNode, inventory: Inventory, findings: Findings, now: d
         gpus=gpus,
         problems=tuple(problems),
         device_plugin=findings.plugin,
+        overuse=findings.overuse,
         conditions=stamped(conditions, node.status.conditions, now),
     )
 
 
 def _degraded(gpus: tuple[GpuStatus, ...], problems: list[str]) -> Condition:
     if faults := list({gpu_name(gpu.card): gpu.fault for gpu in gpus if gpu.fault}.items()):
-        (name, first), more = faults[0], f" (and {len(faults) - 1} more)" * (len(faults) > 1)
+        (name, first), more = faults[0], and_more(len(faults))
         return condition(
             DEGRADED, True, "GpuFault", f"{name} has the fault {first.kind}{more}: {first.message}"
         )
@@ -134,7 +137,7 @@ def _ready(spec: HerdNodeSpec, inventory: Inventory, on_offer: int, findings: Fi
     if spec.served_by:
         message = (
             f"its GPUs are served as {', '.join(spec.served_by)}, so gpuherd offers none; "
-            "once that stack and its pods are gone, delete the HerdNode to take over"
+            "to take them over, see `gpuherd migrate plan`"
         )
         return condition(READY, False, SERVED_ELSEWHERE, message)
     if findings.blocker:

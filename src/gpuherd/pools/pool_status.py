@@ -2,14 +2,18 @@
 
 from collections.abc import Mapping, Sequence, Set
 from datetime import datetime
+from operator import attrgetter
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from gpuherd.model.api import CONFLICT, DEGRADED, READY, SHARING, GpuPool, GpuPoolStatus, HerdNode, Settings
 from gpuherd.model.meta import Condition, condition, find_condition, stamped
+from gpuherd.model.words import and_more
 
 WAITING = condition(READY, False, "WaitingForAgent", "its agent has not reported on these settings")
+
+_settings = attrgetter(*Settings.__struct_fields__)
 
 
 class Member(NamedTuple):
@@ -89,12 +93,7 @@ def _overridden(conditions: Sequence[Condition], overrides: Sequence[Condition])
 
 def _report(pool: GpuPool, node: HerdNode | None) -> tuple[Condition, ...]:
     """A node's conditions count only once its agent has seen the pool's present settings."""
-    if (
-        node
-        and node.spec.pool == pool.name
-        and all(getattr(node.spec, name) == getattr(pool.spec, name) for name in Settings.__struct_fields__)
-        and node.status.observed_generation == node.metadata.generation
-    ):
+    if node and node.spec.pool == pool.name and _settings(node.spec) == _settings(pool.spec) and node.current:
         return node.status.conditions
     return (WAITING,)
 
@@ -104,6 +103,5 @@ def summary(type_: str, holds: bool, nodes: dict[str, Condition]) -> Condition |
     if not nodes:
         return None
     name, first = next(iter(nodes.items()))
-    others = len(nodes) - 1
-    more = f" (and {others} more node{'s' * (others > 1)})" if others else ""
+    more = and_more(len(nodes), "node")
     return condition(type_, holds, first.reason, f"node {name}{more}: {first.message}")

@@ -1,12 +1,12 @@
 """A change of the drop-in file: whether the kubelet would take it, what it demands, and whether it has."""
 
-import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
 from gpuherd.model.cpus import CpuSet, format_cpus, parse_cpus
+from gpuherd.model.durations import seconds_in
 from gpuherd.model.machine import Machine
 from gpuherd.model.quantity import Quantity
 from gpuherd.model.words import counted
@@ -24,7 +24,6 @@ _FLAGS = {key: one.flag for key, one in ALLOWED.items()} | {
 }
 _LEAST_PODS = 20
 _LEAST_MEMORY = 2**30
-_SECONDS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600}
 
 
 def merged(running: Settings, old: Settings, new: Settings) -> Settings:
@@ -133,7 +132,6 @@ def _meanings(value: Any) -> set[object]:
     meanings: set[object] = set()
     with suppress(ValueError):
         meanings.add(Quantity(str(value)))
-    parts = re.findall(r"([0-9]+(?:\.[0-9]+)?)([nuµm]?s|m|h)", str(value))
-    if parts and "".join(map("".join, parts)) == value:
-        meanings.add(round(sum(float(number) * _SECONDS[unit] for number, unit in parts), 9))
+    if (seconds := seconds_in(str(value))) is not None:
+        meanings.add(seconds)
     return meanings

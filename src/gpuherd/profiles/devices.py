@@ -1,14 +1,13 @@
 """How CPUs appear in ResourceSlices."""
 
 from collections.abc import Iterable
-from itertools import pairwise
 
 from gpuherd.model.cpus import CPU_DRIVER, Cpu
 from gpuherd.model.dra import Device, DeviceClass, DeviceClassSpec
 from gpuherd.model.install import MADE_BY_CONTROLLER
 from gpuherd.model.meta import ObjectMeta
 from gpuherd.model.selectors import CelSelector, Selector
-from gpuherd.sharing.devices import Layout
+from gpuherd.sharing.devices import Layout, even_slices
 
 _PER_SLICE = 128
 
@@ -23,14 +22,9 @@ def device_name(cpu: int) -> str:
 
 
 def cpu_layout(cpus: Iterable[Cpu]) -> Layout:
-    """The scheduler takes the first that are free, so neighbours stand together.
-
-    Slices are of even length, since a short one crashes the scheduler of `Defect.CAPACITY_BY_SLOT`.
-    """
+    """The scheduler takes the first that are free, so neighbours stand together."""
     ordered = sorted(cpus, key=lambda cpu: (cpu.numa_node or 0, cpu.cache or 0, cpu.core, cpu.id))
-    count = -(-len(ordered) // _PER_SLICE)
-    bounds = [len(ordered) * index // count for index in range(count + 1)] if ordered else []
-    return [tuple(map(_device, ordered[start:end])) for start, end in pairwise(bounds)]
+    return even_slices(list(map(_device, ordered)), _PER_SLICE)
 
 
 def _device(cpu: Cpu) -> Device:

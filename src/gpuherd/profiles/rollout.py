@@ -9,24 +9,16 @@ from msgspec.structs import replace
 from gpuherd.model.api import HerdNode
 from gpuherd.model.codec import decode
 from gpuherd.model.core import Node, Pod
+from gpuherd.model.digest import digest
 from gpuherd.model.errors import InputError
 from gpuherd.model.install import CHART_OBJECTS
 from gpuherd.model.profile import PAUSE_ANNOTATION, PerformanceProfile
-from gpuherd.model.rollout import (
-    RETRY_ANNOTATION,
-    TURN_ANNOTATION,
-    ProfileOrder,
-    ProfileReport,
-    Turn,
-    digest,
-    gist,
-)
+from gpuherd.model.rollout import RETRY_ANNOTATION, TURN_ANNOTATION, ProfileOrder, ProfileReport, Turn, gist
 from gpuherd.profiles.kubelet import drop_in
 from gpuherd.profiles.profile import order_of, read_profile
 
 FORMAT_VERSION = 1
 _TROUBLES = ("Failed", "Refused")
-_AWAY = ("node.kubernetes.io/not-ready", "node.kubernetes.io/unreachable")
 
 
 class Entry(NamedTuple):
@@ -60,6 +52,11 @@ class Member(NamedTuple):
     def profile(self) -> str:
         return self.order.name if self.order else ""
 
+    @property
+    def foreign_turn(self) -> bool:
+        """A newer controller has begun it. It counts, and is neither advanced nor ended."""
+        return bool(self.turn and self.turn.version > FORMAT_VERSION)
+
     def says(self, *states: str) -> bool:
         return bool(self.answered and self.report and self.report.state in states)
 
@@ -78,7 +75,7 @@ def entry_of(found: PerformanceProfile, foreign: bool) -> Entry:
 
 
 def turn_of(node: Node) -> Turn | None:
-    with suppress(KeyError, ValueError, RecursionError):
+    with suppress(KeyError, ValueError):
         return decode(node.metadata.annotations[TURN_ANNOTATION], Turn)
     return None
 
@@ -110,7 +107,7 @@ def member_of(node: Node, herd_node: HerdNode | None, entries: Mapping[str, Entr
 def is_over(member: Member, stopped: Collection[str]) -> bool:
     """Whether its turn ends. Once the agent may have begun, only the agent's word ends it."""
     turn, report = member.turn, member.report
-    if not turn:
+    if not turn or member.foreign_turn:
         return False
     if turn.stage != "Apply" and (member.held or member.profile != turn.profile or turn.profile in stopped):
         return True
@@ -138,7 +135,7 @@ def next_turns(members: Collection[Member], stopped: Collection[str], most: int)
         )
         for one in members
         if one.report and one.says("Pending") and not (one.turn or one.held or one.profile in stopped)
-        if not any(taint.key in _AWAY for taint in one.node.spec.taints)
+        if not one.node.down
     ]
     return [(node, turn) for _, _, node, turn in sorted(due, key=lambda one: one[:2])[:free]]
 

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, NamedTuple, NotRequired, TypedDict
 
 from msgspec import Meta
 
+from gpuherd.model import durations
 from gpuherd.model.codec import decode, from_plain, place_and_cause
 from gpuherd.model.errors import InputError
 from gpuherd.model.profile import SNIPPET_ANNOTATION
@@ -16,7 +17,7 @@ _MAX_BRACKETS = 100
 _AMOUNTS = ("kubeReserved", "systemReserved", "evictionHard", "evictionSoft", "evictionMinimumReclaim")
 _Texts = dict[str, str]
 _Count = Annotated[int, Meta(ge=0, lt=2**31)]
-_Duration = Annotated[str, Meta(pattern=r"^(0|([0-9]{1,9}(\.[0-9]{1,9})?(ns|us|ms|s|m|h))+)\Z")]
+_Duration = Annotated[str, Meta(pattern=durations.PATTERN)]
 
 
 class _Reservation(TypedDict):

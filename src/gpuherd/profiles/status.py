@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from gpuherd.model.meta import Condition, condition, stamped
 from gpuherd.model.profile import Lack, NodeProgress, ProfileStatus, Stop
-from gpuherd.model.words import counted, some
+from gpuherd.model.words import and_more, counted, some
 from gpuherd.profiles.rollout import Entry, Member
 
 _MESSAGES = 100  # nodes that have theirs, so that a fleet fits in one object
@@ -73,7 +73,7 @@ def _conditions(entry: Entry, nodes: Sequence[NodeProgress], stop: Stop | None) 
     elif refusals:
         reason, message = (
             "NodeRefused",
-            refusals[0] + f" (and {len(refusals) - 1} more)" * (len(refusals) > 1),
+            refusals[0] + and_more(len(refusals)),
         )
     elif entry.paused:
         true, reason, message = (), "Paused", "its nodes keep their settings"

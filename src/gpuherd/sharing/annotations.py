@@ -1,9 +1,7 @@
 """A placement as annotations on its pod: gpuherd's own, and for Intel's GPUs, GAS's as well."""
 
 import re
-from collections.abc import Iterable
-
-import msgspec
+from collections.abc import Iterable, Sequence
 
 from gpuherd.model.api import GpuStatus
 from gpuherd.model.codec import Record, decode, encode
@@ -28,7 +26,8 @@ class _Stored(Record, frozen=True):
 def annotations_for(
     pod: Pod, placement: Placement, gpus: Iterable[GpuStatus], nanoseconds: int
 ) -> dict[str, str]:
-    notes = {PLACEMENT: encode(_Stored(FORMAT_VERSION, placement)).decode()}
+    gpus = list(gpus)
+    notes = {} if _are_unnamed(gpus) else {PLACEMENT: encode(_Stored(FORMAT_VERSION, placement)).decode()}
     cards = {gpu.name: gpu.device_id for gpu in gpus if gpu.vendor == "intel"}
     # GAS has a segment for each ordinary container, and knows of no others.
     segments = [
@@ -50,20 +49,25 @@ def annotations_for(
     return notes
 
 
-def annotated_placement(pod: Pod, gpus: Iterable[GpuStatus]) -> Placement | None:
+def annotated_placement(pod: Pod, gpus: Sequence[GpuStatus]) -> Placement | None:
     """What the annotations say, unchecked. None if they are absent or malformed."""
     notes = pod.metadata.annotations
     if any(len(notes.get(key, "")) > _LONGEST for key in PROTECTED):
         return None
     try:
-        if PLACEMENT in notes:
+        if PLACEMENT in notes and not _are_unnamed(gpus):
             stored = decode(notes[PLACEMENT], _Stored)
             return stored.containers if stored.version == FORMAT_VERSION else None
         if GAS_CARDS in notes:
             return _from_gas(pod, {gpu.device_id: gpu.name for gpu in gpus if gpu.present})
-    except (msgspec.DecodeError, RecursionError, KeyError, ValueError):
+    except (KeyError, ValueError):
         pass
     return None
+
+
+def _are_unnamed(gpus: Sequence[GpuStatus]) -> bool:
+    """Those that Intel's own plugin hands out are known only by their numbers."""
+    return bool(gpus) and gpus[0].name == gpus[0].device_id
 
 
 def _from_gas(pod: Pod, names: dict[str, str]) -> Placement:

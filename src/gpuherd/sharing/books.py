@@ -1,6 +1,5 @@
 """Which pods hold what on one node, derived from API objects alone."""
 
-import sys
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from typing import NamedTuple
@@ -47,8 +46,11 @@ class Ledger(NamedTuple):
 def promised(pod: Pod, gpus: Sequence[GpuStatus]) -> Holder | None:
     """What the pod's annotations give it. The amounts are always those of its spec."""
     with suppress(DemandError):
-        placement = annotated_placement(pod, gpus)
-        if placement and is_shaped_for(Demand(parts := parts_of(pod)), placement):
+        placement = annotated_placement(pod, gpus) or {}
+        # GAS's annotations have no place for init containers.
+        unplaced = {one.name for one in pod.spec.init_containers} - placement.keys()
+        parts = tuple(part for part in parts_of(pod) if part.container not in unplaced)
+        if placement and is_shaped_for(Demand(parts), placement):
             return Holder(pod, placement, holds_of(parts, placement))
     return None
 
@@ -100,9 +102,11 @@ def closed_to(demand: Demand, node: HerdNode) -> str | None:
     """None if the pod has to be placed on the node's GPUs. Else why it cannot go there; empty if it can."""
     if not demand.parts:
         return ""
-    if node.status.device_plugin.slots == "Fractional":
+    others = node.spec.served_by
+    theirs = others and any(part.resource in others for part in demand.parts)
+    if node.status.device_plugin.slots == "Fractional" and not theirs:
         return None
-    if node.spec.served_by:
+    if others:
         return "another device plugin serves the node's GPUs" * demand.needs_placing
     if node.spec.fractional:
         return "its agent offers no fractional slots yet; see `gpuherd doctor`"
@@ -120,7 +124,7 @@ def trimmed(pod: Pod) -> Pod | None:
 
     def small(container: Container) -> Container:
         asked = container.resources.requests | container.resources.limits
-        limits = {sys.intern(name): amount for name, amount in asked.items() if "/" in name}
+        limits = {name: amount for name, amount in asked.items() if "/" in name}
         return Container(
             container.name, container.restart_policy, resources=ContainerResources(limits=limits)
         )
@@ -129,9 +133,7 @@ def trimmed(pod: Pod) -> Pod | None:
         metadata=replace(
             metadata,
             labels={key: value for key, value in metadata.labels.items() if key == DESCHEDULE_LABEL},
-            annotations={
-                sys.intern(key): value for key, value in metadata.annotations.items() if key in _KEPT
-            },
+            annotations={key: value for key, value in metadata.annotations.items() if key in _KEPT},
             owner_references=(),
         ),
         spec=replace(

@@ -34,7 +34,7 @@ def used_together(pod: Pod | None, claims: Iterable[PreparedClaim]) -> Groups:
                 for use in container.resources.claims
             )
         )
-        for container in (*pod.spec.init_containers, *pod.spec.containers)
+        for container in pod.spec.all_containers
     )
     return tuple(dict.fromkeys(group for group in groups if len(group) > 1))
 

@@ -177,9 +177,9 @@ def holds_of(parts: tuple[Part, ...], placement: Placement) -> Holds:
 def _schedule(pod: Pod) -> Iterator[tuple[Container, tuple[int, ...]]]:
     starters = [container for container in pod.spec.init_containers if asks_for_gpus(container)]
     alone = [number for number, container in enumerate(starters, 1) if container.restart_policy != "Always"]
+    del alone[MAX_CONTAINERS:]  # the rest count as sidecars, or the stages would grow with the square
     for number, container in enumerate(starters, 1):
-        sidecar = container.restart_policy == "Always"
-        yield container, (0, *(stage for stage in alone if stage > number)) if sidecar else (number,)
+        yield container, (number,) if number in alone else (0, *(stage for stage in alone if stage > number))
     for container in pod.spec.containers:
         yield container, (0,)
 
@@ -189,9 +189,7 @@ def _check_same_gpu(pod: Pod, demand: Demand) -> None:
         raise DemandError(f"the pod has both {SAME_GPU} and {XE_LINK}; remove one")
     if len(demand.same_gpu) < 2:
         raise DemandError(f"the pod's {SAME_GPU} must name two or more of its containers")
-    containers = {
-        container.name: container for container in (*pod.spec.init_containers, *pod.spec.containers)
-    }
+    containers = {container.name: container for container in pod.spec.all_containers}
     for name in sorted(demand.same_gpu):
         if name not in containers:
             raise DemandError(f"the pod's {SAME_GPU} names {name[:63]!r}, which is none of its containers")

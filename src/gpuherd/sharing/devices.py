@@ -63,20 +63,18 @@ def layout(
     if not gpus:
         return []
     devices = [_device(gpu, max_shares, (taints or {}).get(gpu.name, ())) for gpu in gpus]
-    leading: list[Device] = []
-    if max_shares and Defect.CAPACITY_BY_SLOT in version.defects:
-        leading = [
-            _placeholder(gpus[0], max_shares, number) for number in range(_PLACEHOLDERS * _slices(gpus))
-        ]
-    bounds = [len(devices) * index // _slices(gpus) for index in range(_slices(gpus) + 1)]
+    leading = _PLACEHOLDERS * bool(max_shares and Defect.CAPACITY_BY_SLOT in version.defects)
     return [
-        (*leading[index * _PLACEHOLDERS : (index + 1) * _PLACEHOLDERS], *devices[start:end])
-        for index, (start, end) in enumerate(pairwise(bounds))
+        (*(_placeholder(gpus[0], max_shares or 0, index * leading + one) for one in range(leading)), *part)
+        for index, part in enumerate(even_slices(devices, _GPUS_PER_SLICE))
     ]
 
 
-def _slices(gpus: Sequence[Gpu]) -> int:
-    return -(-len(gpus) // _GPUS_PER_SLICE)
+def even_slices(devices: Sequence[Device], most: int) -> Layout:
+    """A short one would crash the scheduler of `Defect.CAPACITY_BY_SLOT`."""
+    count = -(-len(devices) // most)
+    bounds = [len(devices) * index // count for index in range(count + 1)] if devices else []
+    return [tuple(devices[start:end]) for start, end in pairwise(bounds)]
 
 
 def _device(gpu: Gpu, max_shares: int | None, taints: tuple[Taint, ...]) -> Device:

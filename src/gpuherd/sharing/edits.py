@@ -1,7 +1,9 @@
 """What a container gets with its GPUs, in mode DevicePlugin."""
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
 
+from gpuherd.model.api import GpuStatus
 from gpuherd.model.cdi import DeviceNode, Edits, merged
 from gpuherd.model.core import Container, Variable
 from gpuherd.model.gpu import Gpu
@@ -46,3 +48,17 @@ def tile_mask(seats: Iterable[Seat], gpus: Mapping[str, Gpu], composite: bool) -
         first += gpu.tiles
     # Older runtimes keep to that order only when told to.
     return Edits(env=(f"ZE_AFFINITY_MASK={','.join(items)}", "ZE_ENABLE_PCI_ID_DEVICE_ORDER=1"))
+
+
+def masked_tiles(mask: str, gpus: Iterable[GpuStatus]) -> dict[str, tuple[int, ...]]:
+    """The other way: by GPU, the tiles that a container with these GPUs and this mask can use."""
+    ordered = sorted({gpu.name: gpu for gpu in gpus}.values(), key=lambda gpu: gpu.pci_address)
+    tiles = [
+        (str(position), gpu.name, tile) for position, gpu in enumerate(ordered) for tile in range(gpu.tiles)
+    ]
+    items, found = set(re.findall("[0-9.]+", mask)), dict[str, tuple[int, ...]]()
+    for number, (position, name, tile) in enumerate(tiles):
+        # Beside an item with a dot, a bare number is a whole GPU.
+        if {position if "." in mask else str(number), f"{position}.{tile}"} & items:
+            found[name] = (*found.get(name, ()), tile)
+    return found

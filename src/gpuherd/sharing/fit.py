@@ -65,9 +65,15 @@ def rate_all(
         resource = ""  # on no shelf
     shares, memory, millicores, tiles = map(sum, zip(*(part.each for part in parts), strict=True))
     reasons: dict[tuple[int, bool, bool, bool], Verdict] = {}
+    alone = len(parts) == 1
     for room in rooms:
         shelf = room.shelves.get(resource)
-        for free_shares, free_memory, free_millicores, free_tiles, score in shelf.ladder if shelf else ():
+        ladder = (
+            shelf.ladder
+            if shelf and shelf.most_memory >= memory and shelf.most_millicores >= millicores
+            else ()
+        )
+        for free_shares, free_memory, free_millicores, free_tiles, score in ladder:
             if (
                 free_millicores >= millicores
                 and free_memory >= memory
@@ -77,9 +83,13 @@ def rate_all(
                 verdicts.append(score)
                 break
         else:
-            if shelf and len(parts) == 1:  # these are all that its reason depends on
-                most_memory, most_millicores, most_tiles = shelf.most
-                case = shelf.outline, most_memory < memory, most_millicores < millicores, most_tiles < tiles
+            if shelf and alone:
+                case = (  # these are all that its reason depends on
+                    shelf.outline,
+                    shelf.most_memory < memory,
+                    shelf.most_millicores < millicores,
+                    shelf.most_tiles < tiles,
+                )
                 verdicts.append(reasons.get(case) or reasons.setdefault(case, rate(demand, room)))
             elif in_time(verdicts):
                 verdicts.append(rate(demand, room))

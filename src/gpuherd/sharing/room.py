@@ -45,7 +45,10 @@ class Shelf:
     cards: tuple[Card, ...]  # those that take pods and have a share free, the likeliest choice first
     # Shares, memory, millicores, tiles and score of each card that no earlier one equals in all four amounts.
     ladder: tuple[tuple[int, int, int, int, int], ...]
-    most: tuple[int, ...]  # the most memory, millicores and tiles that any of them has free
+    # The most that any of them has free:
+    most_memory: int
+    most_millicores: int
+    most_tiles: int
     outline: int  # equal for shelves that differ only in what pods hold
 
 
@@ -79,13 +82,14 @@ def room_of(gpus: Iterable[GpuStatus], policy: Policy, steering: Steering, pods:
 def _shelf(cards: list[Card]) -> Shelf:
     usable = sorted((card for card in cards if card.shares and not card.closed), key=lambda card: -card.score)
     ladder: list[tuple[int, int, int, int, int]] = []
-    for card in usable:
+    # Among equal scores the roomiest goes first: it hides the most others, and ends the most searches.
+    for card in sorted(usable, key=lambda card: (-card.score, -card.millicores, -card.memory)):
         rung = card.shares, card.memory, card.millicores, len(card.tiles)
         if not any(all(map(ge, earlier, rung)) for earlier in ladder):
             ladder.append((*rung, card.score))
-    most = tuple(map(max, zip(*ladder, strict=True)))[1:4] or (0, 0, 0)
+    memory, millicores, tiles = tuple(map(max, zip(*ladder, strict=True)))[1:4] or (0, 0, 0)
     outline = hash((bool(usable), *((card.total, card.closed) for card in cards)))
-    return Shelf(tuple(usable), tuple(ladder), most, outline)
+    return Shelf(tuple(usable), tuple(ladder), memory, millicores, tiles, outline)
 
 
 def _card(gpu: GpuStatus, steering: Steering, holds: Sequence[Hold]) -> Card:

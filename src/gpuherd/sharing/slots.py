@@ -2,7 +2,6 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
-from itertools import count, islice
 from typing import NamedTuple
 
 from gpuherd.model.api import GpuStatus, Policy, Settings
@@ -54,7 +53,7 @@ def overfull(ids: Collection[str], held: Collection[str], max_shares: int) -> st
 
 def tainted_devices(gpus: Iterable[GpuStatus], *keys: str) -> set[str]:
     """By their vendors' names, those with any taint, or with one of `keys`."""
-    by_device = {gpu.device_id: gpu for gpu in sorted(gpus, key=lambda gpu: gpu.present)}
+    by_device = by_device_id(gpus)
     return {name for name, gpu in by_device.items() if any(one.key in keys or not keys for one in gpu.taints)}
 
 
@@ -92,8 +91,11 @@ def _plain_ids(device: str, shares: int) -> list[str]:
 
 def _fractional(settings: Settings, gpus: list[GpuStatus], held: Collection[str]) -> tuple[Slot, ...]:
     """They stand for no particular GPU, so those that pods hold are never the ones to go."""
-    endless = (f"{_FRACTIONAL}{number}" for number in count())
-    ids = list(dict.fromkeys([*islice(endless, len(gpus) * settings.max_shares), *sorted(held)]))
+    usual = [f"{_FRACTIONAL}{number}" for number in range(len(gpus) * settings.max_shares)]
+    # One that another plugin has handed out takes the place of one of ours, so that the capacity stays.
+    ids = sorted(
+        _choose([*usual, *set(held).difference(usual)], held, len(usual)), key=lambda one: (len(one), one)
+    )
     healthy = _choose(ids, held, sum(gpu.max_shares for gpu in gpus))
     return tuple(Slot(one, one in healthy) for one in ids)
 
@@ -134,3 +136,8 @@ def preferred(
         chosen.append(free[device].pop(0))
         taken[device] += 1
     return chosen
+
+
+def by_device_id(gpus: Iterable[GpuStatus]) -> dict[str, GpuStatus]:
+    """A lost GPU's ID may have gone to another, which then counts."""
+    return {gpu.device_id: gpu for gpu in sorted(gpus, key=lambda gpu: gpu.present)}

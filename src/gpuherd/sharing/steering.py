@@ -82,7 +82,8 @@ def _pci_group(
 ) -> set[str]:
     if listed := joined_label(labels, _PCI_GROUPS):
         groups = [
-            {names.get(f"card{number}", "") for number in group.split(".")} for group in listed.split("_")
+            {gpu for number in group.split(".") if (gpu := names.get(f"card{number}"))}
+            for group in listed.split("_")
         ]
     else:
         groups = [

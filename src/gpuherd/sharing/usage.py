@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
+from typing import NamedTuple
 
 from msgspec import field
 
@@ -37,20 +38,31 @@ class GpuUsage(Record, frozen=True):
     taints: tuple[Taint, ...]
 
 
+class Holding(NamedTuple):
+    """One grant, and the pods that have it. A claim can have several, or none."""
+
+    node: str
+    grant: Grant
+    pods: tuple[str, ...]  # each as namespace/name
+
+
+def holdings(
+    nodes: Collection[HerdNode], claims: Iterable[ResourceClaim], slot_pods: Iterable[Pod] = ()
+) -> Iterator[Holding]:
+    for claim in claims:
+        users = tuple(f"{claim.metadata.namespace}/{pod.name}" for pod in claim.pods)
+        yield from (Holding(result.pool, Grant.of(result), users) for result in claim.gpus)
+    yield from (Holding(node, grant, (pod.key,)) for node, pod, grant in _slot_grants(nodes, slot_pods))
+
+
 def usage(
     nodes: Collection[HerdNode], claims: Iterable[ResourceClaim], slot_pods: Iterable[Pod] = ()
 ) -> list[GpuUsage]:
     grants: dict[tuple[str, str], list[Grant]] = defaultdict(list)
     pods: dict[tuple[str, str], set[str]] = defaultdict(set)
-    for claim in claims:
-        for result in claim.gpus:
-            grants[result.pool, result.device].append(Grant.of(result))
-            pods[result.pool, result.device].update(
-                f"{claim.metadata.namespace}/{pod.name}" for pod in claim.pods
-            )
-    for node, pod, grant in _slot_grants(nodes, slot_pods):
+    for node, grant, users in holdings(nodes, claims, slot_pods):
         grants[node, grant.gpu].append(grant)
-        pods[node, grant.gpu].add(pod.key)
+        pods[node, grant.gpu].update(users)
     return [
         GpuUsage(
             node=node.name,

@@ -4,18 +4,20 @@ import asyncio
 import os
 import signal
 import subprocess
+import sys
 import threading
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import closing, suppress
 
 from gpuherd.model.errors import HerdError
-from gpuherd.support.tasks import in_background
+from gpuherd.support.tasks import on_thread
 
 
 class ChildError(HerdError):
     """The child could not start, failed, or ran out of time."""
 
 
+_LONGEST_LINE = 2**20
 # By label, a child that was killed and may not be dead yet.
 _killed: dict[str, subprocess.Popen[bytes]] = {}
 
@@ -58,7 +60,7 @@ async def lines_from(label: str, command: Sequence[str], patience: float) -> Asy
     too_slow = ChildError(f"{label} gave no answer within {patience:g} s")
     if label in _killed and _killed[label].poll() is None:
         raise too_slow
-    child, reader = _start(label, command, subprocess.STDOUT, {}), asyncio.StreamReader()
+    child, reader = _start(label, command, subprocess.STDOUT, {}), asyncio.StreamReader(_LONGEST_LINE)
     try:
         pipe, _ = await asyncio.get_running_loop().connect_read_pipe(
             lambda: asyncio.StreamReaderProtocol(reader), child.stdout
@@ -78,7 +80,7 @@ async def lines_from(label: str, command: Sequence[str], patience: float) -> Asy
         with suppress(ProcessLookupError):
             os.killpg(child.pid, signal.SIGKILL)
         _killed[label] = child
-        await asyncio.wait([asyncio.wrap_future(in_background(child.wait))], timeout=1.0)
+        await asyncio.wait([on_thread(child.wait)], timeout=1.0)
 
 
 def _start(
@@ -95,3 +97,8 @@ def _start(
         )
     except OSError as error:
         raise ChildError(f"{label} cannot be run: {error.strerror}") from error
+
+
+def python(module: str, *arguments: str) -> list[str]:
+    """With -P, no file in the working folder can take the place of a module."""
+    return [sys.executable, "-P", "-m", module, *arguments]

@@ -39,8 +39,11 @@ def read_objects(content: bytes, shapes: Shapes) -> list[Found]:
         raise ValueError(f"larger than {MAX_JSON_BYTES // 2**30} GiB")
     if start := _JSON.match(content):
         # Most large files are one JSON list, which need not be turned into dicts first.
-        with suppress(msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        try:
             return list(from_json(msgspec.Raw(memoryview(content)[start.end() :]), shapes))
+        except msgspec.DecodeError as error:
+            if len(content) > MAX_YAML_BYTES:  # a smaller one may be several objects, or YAML in braces
+                raise ValueError(place_and_cause(error)) from None
     elif len(content) > MAX_YAML_BYTES:
         raise ValueError(f"larger than {MAX_YAML_BYTES // 2**20} MiB; save it with -o json")
     documents = parse_documents(content, MAX_YAML_BYTES)
@@ -53,21 +56,23 @@ def read_objects(content: bytes, shapes: Shapes) -> list[Found]:
     return found
 
 
-def from_json(raw: msgspec.Raw, shapes: Shapes, api_version: str = "", kind: str = "") -> Iterator[Found]:
+def from_json(
+    raw: msgspec.Raw, shapes: Shapes, api_version: str = "", kind: str = "", *, listed: bool = False
+) -> Iterator[Found]:
     """The entries of a typed list do not repeat its version and kind."""
     start = _OBJECT.match(raw)
     header = _Header(start[1].decode(), start[2].decode()) if start else decode(raw, _Header)
     api_version, kind = header.api_version or api_version, header.kind or kind
-    if kind.endswith("List"):
+    if kind.endswith("List") and not listed:  # each further level would be another pass over the text
         for item in header.items or ():
-            yield from from_json(item, shapes, api_version, kind.removesuffix("List"))
+            yield from from_json(item, shapes, api_version, kind.removesuffix("List"), listed=True)
         return
     if (shape := _shape(api_version, kind, shapes)) and not is_older(api_version):
         with suppress(msgspec.ValidationError):
             if (found := decode(raw, shape)).metadata.uid or shape not in _STRICT:
                 yield kind, found
                 return
-    yield from _from_plain(tidied(msgspec.json.decode(raw)), shapes, api_version, kind)
+    yield from _from_plain(tidied(decode(raw, object)), shapes, api_version, kind)
 
 
 def _from_plain(found: Any, shapes: Shapes, api_version: str, kind: str) -> Iterator[Found]:

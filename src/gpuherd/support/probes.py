@@ -1,22 +1,28 @@
 """The endpoints that a kubelet probes, and that Prometheus scrapes."""
 
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from contextlib import asynccontextmanager
 from http import HTTPStatus
 
 from aiohttp import web
 
 from gpuherd.model.errors import HerdError
-from gpuherd.support.metrics import Family, exposition
+from gpuherd.support.metrics import Metric, exposition
 
 Address = tuple[str, int]  # an empty host means every address, IPv4 and IPv6
 
 
 @asynccontextmanager
 async def serve_probes(
-    address: Address | None, why_unready: Callable[[], str], families: Callable[[], Iterable[Family]]
+    address: Address | None,
+    why_unready: Callable[[], str],
+    families: Callable[[], Iterable[Metric]],
+    documents: Mapping[str, Callable[[], bytes]] | None = None,
 ) -> AsyncIterator[None]:
-    """`/healthz` answers while the event loop runs. No outage elsewhere fails it: no restart would help."""
+    """`/healthz` answers while the event loop runs. No outage elsewhere fails it: no restart would help.
+
+    `documents` are more routes, which answer in JSON.
+    """
     if address is None:
         yield
         return
@@ -36,7 +42,11 @@ async def serve_probes(
             body=exposition(families()), headers={"Content-Type": "text/plain; version=0.0.4; charset=utf-8"}
         )
 
+    async def document(request: web.Request) -> web.Response:
+        return web.Response(body=(documents or {})[request.path](), content_type="application/json")
+
     app = web.Application()
+    app.add_routes(web.get(route, document) for route in documents or ())
     app.add_routes([web.get("/healthz", healthz), web.get("/readyz", readyz), web.get("/metrics", metrics)])
     runner = web.AppRunner(app, access_log=None, shutdown_timeout=1.0)
     await runner.setup()

@@ -6,8 +6,9 @@ import threading
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
+P = ParamSpec("P")
 T = TypeVar("T")
 
 
@@ -53,3 +54,8 @@ def in_background(work: Callable[[], T]) -> Future[T]:
 
     threading.Thread(target=run, daemon=True).start()
     return future
+
+
+def on_thread(work: Callable[P, T], *arguments: P.args, **options: P.kwargs) -> asyncio.Future[T]:
+    """The same, to be awaited."""
+    return asyncio.wrap_future(in_background(lambda: work(*arguments, **options)))

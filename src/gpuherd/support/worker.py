@@ -10,7 +10,7 @@ from contextlib import suppress
 from typing import Any, Self
 
 from gpuherd.model.errors import HerdError
-from gpuherd.support.child import ChildError
+from gpuherd.support.child import ChildError, python
 
 
 class OutOfTimeError(HerdError):
@@ -26,7 +26,7 @@ class Worker:
 
     def __init__(self, label: str, module: str) -> None:
         self._label = label
-        self._command = [sys.executable, "-P", "-m", module]
+        self._command = python(module)
         self._child: subprocess.Popen[bytes] | None = None
 
     def __enter__(self) -> Self:

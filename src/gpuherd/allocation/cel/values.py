@@ -6,7 +6,7 @@ from functools import lru_cache
 from typing import Any
 
 from gpuherd.allocation.cel.syntax_pb2 import Tagged
-from gpuherd.model.quantity import Quantity
+from gpuherd.model.quantity import ONE, Quantity
 
 QUANTITY = "quantity"
 SEMVER = "semver"
@@ -16,7 +16,6 @@ _LABEL = f"(?:{_NUMBER}|[0-9]*[A-Za-z-][0-9A-Za-z-]*)"
 _VERSION = re.compile(
     rf"(({_NUMBER})\.({_NUMBER})\.({_NUMBER})(?:-({_LABEL}(?:\.{_LABEL})*))?)(?:\+[0-9A-Za-z-]+(?:\.[0-9A-Za-z-]+)*)?"
 )
-_UNIT = Quantity(1).nanos
 
 
 def text_of(value: Tagged, kind: str) -> str:
@@ -42,7 +41,7 @@ def quantity(text: str) -> Tagged:
 
 
 def add(left: Tagged, right: Tagged | int, sign: int = 1) -> Tagged:
-    return _of_nanos(_nanos(left) + sign * (right * _UNIT if isinstance(right, int) else _nanos(right)))
+    return _of_nanos(_nanos(left) + sign * (right * ONE if isinstance(right, int) else _nanos(right)))
 
 
 def sign(value: Tagged) -> int:
@@ -50,11 +49,11 @@ def sign(value: Tagged) -> int:
 
 
 def as_float(value: Tagged) -> float:
-    return _nanos(value) / _UNIT
+    return _nanos(value) / ONE
 
 
 def as_integer(value: Tagged) -> int:
-    whole, rest = divmod(_nanos(value), _UNIT)
+    whole, rest = divmod(_nanos(value), ONE)
     if rest or not -(2**63) <= whole < 2**63:
         raise ValueError("cannot convert the quantity to an integer")
     return whole

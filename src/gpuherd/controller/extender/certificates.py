@@ -1,11 +1,8 @@
 """The certificates of gpuherd's own scheduler and webhook. The chart must render the same each time."""
 
-import asyncio
 import base64
 import logging
-import sys
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 from gpuherd.controller.queue import WorkQueue
@@ -16,8 +13,8 @@ from gpuherd.model.codec import decode
 from gpuherd.model.core import Secret
 from gpuherd.model.install import CERTIFICATES_SECRET, CONTROLLER_SERVICE, SCHEDULER_ACCOUNT
 from gpuherd.model.manifests import WebhookConfiguration
-from gpuherd.support.child import ChildError, output_of
-from gpuherd.support.tasks import in_background
+from gpuherd.support.child import ChildError, output_of, python
+from gpuherd.support.tasks import on_thread
 from gpuherd.support.tls import Identity
 
 log = logging.getLogger(__name__)
@@ -75,18 +72,9 @@ class Certificates:
 
     async def _issue(self) -> dict[str, bytes]:
         """In a child, which keeps the library out of the controller's memory."""
-        command = [
-            sys.executable,
-            "-P",
-            "-m",
-            "gpuherd.support.issue_certificates",
-            self._host,
-            SCHEDULER_ACCOUNT,
-        ]
+        command = python("gpuherd.support.issue_certificates", self._host, SCHEDULER_ACCOUNT)
         try:
-            output = await asyncio.wrap_future(
-                in_background(partial(output_of, "making certificates", command, 60))
-            )
+            output = await on_thread(output_of, "making certificates", command, 60)
         except ChildError as error:
             raise KubeError(str(error)) from error  # so that it is tried again
         return decode(output, dict[str, bytes])

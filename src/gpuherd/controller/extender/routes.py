@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import Awaitable, Callable, Collection
 from contextlib import suppress
 from typing import Any
@@ -38,7 +39,7 @@ async def read_json(request: web.Request, shape: type[Any]) -> Any:
         raise web.HTTPRequestEntityTooLarge(MAX_BODY, request.content_length or 0)
     try:
         return decode(await request.read(), shape)
-    except (ValueError, RecursionError, web.RequestPayloadError) as error:
+    except (ValueError, web.RequestPayloadError) as error:
         raise web.HTTPBadRequest(text=f"{str(error)[:300]}\n") from None
 
 
@@ -70,10 +71,14 @@ class Routes:
                     refused.add(name)
                     log.warning("refusing the extender's client %r; its names are %s", name, ", ".join(names))
                 raise web.HTTPForbidden(text="the client certificate's name is not one of --client-name\n")
-            if request.match_info["verb"] != "bind":
-                return await self._answer(request, may_forward=True)
-            async with pacer.pace():
-                return await self._answer(request, may_forward=True)
+            verb, began = request.match_info["verb"], time.monotonic()
+            try:
+                if verb != "bind":
+                    return await self._answer(request, may_forward=True)
+                async with pacer.pace():
+                    return await self._answer(request, may_forward=True)
+            finally:  # here and not for peers, so that a call that is passed on counts once
+                self._extender.meters.durations.observe(verb, time.monotonic() - began)
 
         return _application(handle)
 
@@ -132,8 +137,9 @@ class Routes:
                 if verb != "bind":
                     return None
                 if asyncio.get_running_loop().time() > deadline:
+                    self._extender.meters.refuse_bind("NoLeader")
                     response = json_response(
-                        BindResult(f"cannot reach gpuherd's leader: {error or 'no answer in time'}")
+                        BindResult(f"cannot reach gpuherd's leader: {str(error) or 'no answer in time'}")
                     )
                 else:
                     await asyncio.sleep(0.1)

@@ -5,13 +5,14 @@ import logging
 import time
 from collections.abc import Callable, Iterable
 from itertools import compress, filterfalse
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
-from gpuherd.controller.books import Books
+from gpuherd.controller.books import OUT_OF_TIME, Books
+from gpuherd.controller.extender.meters import BindRefusal, Meters
 from gpuherd.controller.extender.preemptor import Preemptor
 from gpuherd.controller.extender.waiting import Waiting
 from gpuherd.kube.client import Client
-from gpuherd.kube.errors import ApiError
+from gpuherd.kube.errors import ApiError, KubeError
 from gpuherd.model.codec import decode
 from gpuherd.model.core import Pod
 from gpuherd.model.errors import HerdError
@@ -42,8 +43,15 @@ class _Judged(NamedTuple):
     demand: Demand | None  # None: the pod is at fault
 
 
+class _RefusedError(HerdError):
+    def __init__(self, reason: BindRefusal, message: str) -> None:
+        super().__init__(message)
+        self.reason = reason
+
+
 class Extender:
     def __init__(self, client: Client, books: Books, writer: Callable[[], Client]) -> None:
+        self.meters = Meters()
         self.waiting = Waiting(books, writer)
         self.preemptor = Preemptor(client, books, writer)
         self._client = client
@@ -68,12 +76,16 @@ class Extender:
         if str not in kinds:
             failed, passed = {}, nodes
         elif int not in kinds:
-            failed, passed = dict(zip(nodes, map(str, verdicts), strict=True)), []
+            failed, passed = dict(zip(nodes, cast(list[str], verdicts), strict=True)), []
         else:
             failed = {
                 node: reason for node, reason in zip(nodes, verdicts, strict=True) if type(reason) is str
             }
             passed = list(filterfalse(failed.__contains__, nodes))
+        if failed and not passed:
+            self.meters.refuse_filter(
+                "InvalidRequest" if not demand else "OutOfTime" if OUT_OF_TIME in verdicts else "NoRoom"
+            )
         if demand and failed and not passed and self._binding.is_set():
             self.waiting.add(args.pod, demand, nodes)
             self.preemptor.consider(args.pod, nodes)
@@ -100,6 +112,7 @@ class Extender:
             await self._bind(args)
         except HerdError as error:
             log.info("not binding pod %s/%s to %s: %s", args.pod_namespace, args.pod_name, args.node, error)
+            self.meters.refuse_bind(_reason(error))
             return BindResult(str(error))
         return BindResult()
 
@@ -125,24 +138,24 @@ class Extender:
             pod = await self._client.get(Pod, args.pod_name, args.pod_namespace)
             pod = books.current(pod) or pod
         if pod.metadata.uid != uid:
-            raise HerdError("that pod is gone, and another has its name")
+            raise _RefusedError("PodChanged", "that pod is gone, and another has its name")
         if pod.spec.node_name:
             if pod.spec.node_name == node:
                 return  # the answer to an earlier call was lost
-            raise HerdError(f"it is already on node {pod.spec.node_name}")
+            raise _RefusedError("PodChanged", f"it is already on node {pod.spec.node_name}")
         demand = demand_of(pod)
         if (refusal := books.refusal(node, demand)) is not None:
             if refusal:
-                raise HerdError(refusal)
+                raise _RefusedError("NoRoom", refusal)
             await self._writer().bind(pod, node, {})
             return
         if not (self._binding.is_set() and books.pods.in_touch):
-            raise HerdError("gpuherd's view of the cluster's pods may be out of date")
+            raise _RefusedError("OutOfDate", "gpuherd's view of the cluster's pods may be out of date")
         writer, room, earlier = self._writer(), books.room(node, pod), books.binding.on(node).get(uid)
         # An earlier write that got no answer may yet land, so this one has to say the same.
         placement = earlier.placement if earlier else place(demand, room)
         if isinstance(placement, str):
-            raise HerdError(placement)
+            raise _RefusedError("NoRoom", placement)
         books.nominated.drop(uid)
         books.binding.make(node, Holder.of(pod, placement), _BIND_SHOWS_WITHIN)
         try:
@@ -153,3 +166,9 @@ class Extender:
             if error.code < 500 and not earlier:
                 books.binding.drop(uid, node)
             raise
+
+
+def _reason(error: HerdError) -> BindRefusal:
+    if isinstance(error, _RefusedError):
+        return error.reason
+    return "RequestFailed" if isinstance(error, KubeError) else "InvalidRequest"

@@ -7,7 +7,7 @@ from msgspec import field
 
 from gpuherd.controller.extender.routes import MAX_BODY, json_response, read_json
 from gpuherd.model.codec import Record, encode
-from gpuherd.model.core import PodSpec
+from gpuherd.model.core import DEFAULT_SCHEDULER, PodSpec
 from gpuherd.model.install import SCHEDULER_NAME
 from gpuherd.sharing.demand import asks_for_gpus
 
@@ -39,8 +39,8 @@ async def _mutate(request: web.Request) -> web.Response:
     """A pod that names a node or a scheduler has had its say."""
     asked: _Request = (await read_json(request, _Review)).request
     spec, response = asked.pod.spec, {"uid": asked.uid, "allowed": True}
-    undecided = spec.scheduler_name == "default-scheduler" and not spec.node_name
-    if undecided and any(map(asks_for_gpus, (*spec.init_containers, *spec.containers))):
+    undecided = spec.scheduler_name == DEFAULT_SCHEDULER and not spec.node_name
+    if undecided and any(map(asks_for_gpus, spec.all_containers)):
         response |= {"patchType": "JSONPatch", "patch": _PATCH}
     return json_response(
         {"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "response": response}

@@ -1,23 +1,30 @@
 """Keeping the circuit breaker's state in its API object."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from datetime import UTC, datetime
 
 from msgspec.structs import replace
 
 from gpuherd.controller.faults.view import View
 from gpuherd.controller.queue import WorkQueue
-from gpuherd.health.breaker import CLOSED, WINDOW, Situation, after_resets, decide, unattended_faults
-from gpuherd.health.moves import Cause
+from gpuherd.health.breaker import (
+    CLOSED,
+    WINDOW,
+    Situation,
+    admit_overuse,
+    after_resets,
+    decide,
+    unattended_faults,
+)
+from gpuherd.health.moves import Cause, Origin
 from gpuherd.kube.client import Client, Selection
 from gpuherd.kube.events import tell
-from gpuherd.kube.informer import Informer
+from gpuherd.kube.informer import RECHECK_ABSENT, Informer
 from gpuherd.model.controls import BREAKER_NAME, Circuit, GpuBreaker, GpuBreakerStatus
 from gpuherd.model.gpu import gpu_name
 from gpuherd.model.meta import ObjectMeta
 
-_RECHECK = 300.0
 _PAUSE = 0.2  # gathers a burst of faults into one write
 
 
@@ -29,19 +36,22 @@ class Breaker:
     ) -> None:
         self.queue = WorkQueue("GpuBreaker", self._reconcile)
         selection = Selection(GpuBreaker, fields=f"metadata.name={BREAKER_NAME}")
-        self.informer = Informer(client, selection, self._changed, recheck_absent=_RECHECK)
+        self.informer = Informer(client, selection, self._changed, recheck_absent=RECHECK_ABSENT)
         self.status = GpuBreakerStatus(CLOSED, CLOSED)
         self._view = view
         self._writer = writer
         self._on_change = on_change  # gets the nodes that it concerns
-        self._through: set[tuple[bool, str]] = set()  # whether in rehearsal, and the card
+        self._through: set[tuple[Origin, bool, str]] = set()  # with whether in rehearsal, and the source
 
     def look_again(self) -> None:
         self.queue.add(BREAKER_NAME)
 
     def refusal(self, node: str, cause: Cause) -> str:
         """Why the cause's pods may not be evicted yet. It never holds up what people ask for."""
-        if cause.origin != "fault" or (cause.rehearsal, f"{node}/{cause.source}") in self._through:
+        if (
+            cause.origin in ("drain", "rule")
+            or (cause.origin, cause.rehearsal, f"{node}/{cause.source}") in self._through
+        ):
             return ""
         if not self.informer.served:
             return "the cluster lacks the GpuBreaker CRD; see `gpuherd doctor`"
@@ -54,10 +64,12 @@ class Breaker:
             self.status,
             after_resets(breaker) if breaker else GpuBreakerStatus(CLOSED, CLOSED),
         )
-        through = {(False, card) for card in self.status.evict.gpus} | {
-            (True, card) for card in self.status.report.gpus
+        through: set[tuple[Origin, bool, str]] = {
+            *(("fault", False, card) for card in self.status.evict.gpus),
+            *(("fault", True, card) for card in self.status.report.gpus),
+            *(("overuse", False, pod) for pod in self.status.evict.overused),
         }
-        nodes = {card.partition("/")[0] for _, card in through ^ self._through}
+        nodes = {card.partition("/")[0] for *_, card in through ^ self._through}
         self._through = through
         switched = (before.evict.state, before.report.state) != (
             self.status.evict.state,
@@ -74,7 +86,7 @@ class Breaker:
         before, now = after_resets(breaker), datetime.now(UTC)
         status = replace(
             before,
-            evict=self._decide(breaker, before.evict, "Evict", now),
+            evict=self._with_overuse(breaker, self._decide(breaker, before.evict, "Evict", now), now),
             report=self._decide(breaker, before.report, "Report", now),
         )
         if status != breaker.status:
@@ -91,13 +103,7 @@ class Breaker:
             for node in self._view.troubled
             if node in reports and reports[node].spec.on_fault == on_fault
         ]
-        due = {
-            (move.cause.taint.time_added or now, f"{node}/{move.cause.source}")
-            for node in nodes
-            for move in self._view.moves(node)
-            if move.cause.origin == "fault" and move.stage(now)[0] == "Due"
-        }
-        wanted = list(dict.fromkeys(card for _, card in sorted(due)))
+        wanted = self._wanted(nodes, "fault", now)
         faulty = {card for node in nodes for card in unattended_faults(reports[node])}
 
         def still_faulty(card: str) -> bool:
@@ -111,9 +117,31 @@ class Breaker:
         counted = reports.values() if circuit.state == "Closed" and (faulty or wanted) else ()
         fleet = sum(len({gpu.card for gpu in report.status.gpus}) for report in counted)
         decided = decide(circuit, breaker.spec, Situation(fleet, faulty, wanted, through), now)
-        expiries = [
-            moment + WINDOW for moment in decided.recent if moment + WINDOW >= now.replace(microsecond=0)
-        ]
-        if expiries and not set(wanted).issubset(decided.gpus):
-            self.queue.add_after(BREAKER_NAME, (min(expiries) - now).total_seconds() + 1.0)
+        if not set(wanted).issubset(decided.gpus):
+            self._come_back(decided, now)
         return decided
+
+    def _with_overuse(self, breaker: GpuBreaker, circuit: Circuit, now: datetime) -> Circuit:
+        wanted = self._wanted(self._view.troubled, "overuse", now)
+        decided = admit_overuse(circuit, breaker.spec, wanted, now)
+        if not set(wanted).issubset(decided.overused):
+            self._come_back(decided, now)
+        return decided
+
+    def _wanted(self, nodes: Iterable[str], origin: Origin, now: datetime) -> list[str]:
+        """The cards that have pods due, or for over-use the pods, the longest waiting first."""
+        due = {
+            (move.cause.taint.time_added or now, f"{node}/{move.cause.source}")
+            for node in nodes
+            for move in self._view.moves(node)
+            if move.cause.origin == origin and move.stage(now)[0] == "Due"
+        }
+        return list(dict.fromkeys(card for _, card in sorted(due)))
+
+    def _come_back(self, circuit: Circuit, now: datetime) -> None:
+        """When the rate has room again."""
+        expiries = [
+            moment + WINDOW for moment in circuit.recent if moment + WINDOW >= now.replace(microsecond=0)
+        ]
+        if expiries:
+            self.queue.add_after(BREAKER_NAME, (min(expiries) - now).total_seconds() + 1.0)

@@ -203,6 +203,7 @@ class Evictor:
 
     async def _mark(self, claim: ResourceClaim, closed_on: str | None) -> None:
         marks = {
+            "uid": claim.metadata.uid,  # never a successor of the same name
             "annotations": {CLOSED_ANNOTATION: closed_on},
             "labels": {CLOSED_LABEL: closed_on and "true"},
         }

@@ -20,6 +20,7 @@ from gpuherd.model.api import BREAKER_OPEN, EVICTION_BLOCKED, WOULD_EVICT, GpuPo
 from gpuherd.model.controls import Stage
 from gpuherd.model.core import Node
 from gpuherd.model.meta import Condition, condition
+from gpuherd.model.words import and_more
 from gpuherd.support.metrics import Family
 
 _EVICTORS = 8
@@ -71,7 +72,7 @@ class Faults:
             if node in reports and reports[node].spec.pool == pool.name
             for one in listed
         ]
-        if pool.spec.on_fault == "Evict" and status.evict.state == "Open":
+        if "Evict" in (pool.spec.on_fault, pool.spec.on_overuse) and status.evict.state == "Open":
             yield condition(
                 BREAKER_OPEN,
                 True,
@@ -97,7 +98,7 @@ class Faults:
                     WOULD_EVICT, True, "ReportOnly", f"with onFault Evict, {', and '.join(would)}"
                 )
 
-    def metrics(self) -> Iterator[Family]:
+    def metrics(self, leading: bool) -> Iterator[Family]:
         circuits = {"evict": self._breaker.status.evict, "report": self._breaker.status.report}
         yield Family(
             "gpuherd_breaker_open",
@@ -107,13 +108,14 @@ class Faults:
         )
         yield Family(
             "gpuherd_evictions_total",
-            "Pods that this replica has evicted from tainted GPUs.",
+            "Pods that this replica has evicted from their GPUs.",
             ("cause",),
             {(origin,): self._evictor.evictions[origin] for origin in get_args(Origin)},
         )
         pods = {
             (one.stage, one.move.holder.pod.key)
             for listed in self._evictor.pending.values()
+            if leading  # a former leader's are out of date
             for one in listed
         }
         stages = Counter(stage for stage, _ in pods)
@@ -126,9 +128,8 @@ class Faults:
 
     def report_changed(self, report: HerdNode) -> None:
         self.view.node_changed(report.name)
-        if any(
-            gpu.fault for gpu in report.status.gpus
-        ):  # its earlier form comes too, so this sees a recovery
+        # Its earlier form comes too, so this sees a recovery.
+        if report.status.overuse or any(gpu.fault for gpu in report.status.gpus):
             self._breaker.look_again()
 
     def _view_changed(self, node: str) -> None:
@@ -147,4 +148,4 @@ class Faults:
 
 
 def _some(first: str, number: int) -> str:
-    return f"pod {first}" + f" (and {number - 1} more)" * (number > 1)
+    return f"pod {first}{and_more(number)}"

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from gpuherd.controller.faults.evictor import Evictor, Pending
 from gpuherd.controller.faults.view import View
 from gpuherd.controller.queue import WorkQueue
@@ -16,6 +18,7 @@ from gpuherd.model.controls import GpuCordon, GpuCordonStatus, PendingPod
 from gpuherd.model.core import Node, Pod
 from gpuherd.model.faults import Fault
 from gpuherd.model.gpu import gpu_name
+from gpuherd.model.usage import Overuse
 
 _PODS_LISTED = 50
 _OUT_OF_TOUCH = 1.0
@@ -38,11 +41,13 @@ class Notices:
         # What has been told, by node:
         self._faults: dict[str, dict[str, Fault]] = {}  # by card
         self._pods: dict[str, dict[str, tuple[Pod, _Notice]]] = {}  # by UID
+        self._overuse: dict[str, set[Overuse]] = {}
 
     def node_changed(self, name: str) -> None:
         report = self._view.herd_nodes.items.get(name)
-        faulty = report and any(gpu.fault for gpu in report.status.gpus)
-        if faulty or name in self._faults or name in self._pods or self._view.cordons.on(name):
+        news = report and (report.status.overuse or any(gpu.fault for gpu in report.status.gpus))
+        told = name in self._faults or name in self._pods or name in self._overuse
+        if news or told or self._view.cordons.on(name):
             self.queue.add(name)
 
     async def _reconcile(self, name: str) -> None:
@@ -54,6 +59,7 @@ class Notices:
             self._faults.pop(name, None)
         elif report and report.status.conditions:
             await self._tell_of_faults(node, report)
+        await self._tell_of_overuse(name, report.status.overuse if report else ())
         await self._tell_pods(name)
 
     def _cordon_status(self, cordon: GpuCordon, report: HerdNode | None) -> GpuCordonStatus:
@@ -96,6 +102,17 @@ class Notices:
         if not faults:
             del self._faults[node.name]
 
+    async def _tell_of_overuse(self, node: str, overuse: tuple[Overuse, ...]) -> None:
+        """An agent can name only pods of its own node."""
+        pods = {pod.metadata.uid: pod for pod in self._view.pods(node)}
+        found = {replace(one, confirmed=None) for one in overuse if one.uid in pods}
+        for one in found - self._overuse.get(node, set()):
+            message = f"{one.words}; see `gpuherd top pods`"
+            await tell(self._writer(), pods[one.uid], "GpuShareExceeded", message, occasion=one.since)
+        self._overuse[node] = found
+        if not found:
+            del self._overuse[node]
+
     async def _tell_pods(self, node: str) -> None:
         pending, told = self._evictor.staged(node), self._pods.get(node, {})
         notices = {pod.metadata.uid: (pod, notice) for pod, notice in _pod_notices(pending)}
@@ -107,7 +124,7 @@ class Notices:
             if uid in moving:
                 notices.setdefault(uid, (pod, notice))
             elif notice.reason.startswith("GpuEviction") and self._view.still_runs(pod):
-                message = "it may stay after all, since the taint on its GPU no longer evicts"
+                message = "it may stay after all, since the cause has passed"
                 await tell(
                     self._writer(), pod, "GpuEvictionCancelled", message, warning=False, occasion=notice
                 )

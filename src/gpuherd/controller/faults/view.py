@@ -11,15 +11,13 @@ from gpuherd.health.holders import holders, nodes_of, trimmed_claim
 from gpuherd.health.moves import Move, NodeTaints, Origin, is_being_emptied, may_evict, moves
 from gpuherd.health.taints import concerns_us
 from gpuherd.kube.client import Client, K, Selection
-from gpuherd.kube.informer import Informer
+from gpuherd.kube.informer import RECHECK_ABSENT, Informer
 from gpuherd.model.api import HerdNode
 from gpuherd.model.controls import GpuCordon
 from gpuherd.model.core import Pod
 from gpuherd.model.dra import DRIVER, ResourceClaim, SliceTaints
 from gpuherd.model.taints import CLOSED_LABEL, RULE_VERSIONS, DeviceTaintRule
 from gpuherd.support.tasks import wait_for_event
-
-_RECHECK = 300.0
 
 
 class ByNode(Generic[K]):
@@ -32,7 +30,7 @@ class ByNode(Generic[K]):
         self._keys: dict[str, set[str]] = {}
 
     def watch(self, client: Client, selection: Selection[K], **options: Any) -> "ByNode[K]":
-        self.informer = Informer(client, selection, self.changed, recheck_absent=_RECHECK, **options)
+        self.informer = Informer(client, selection, self.changed, recheck_absent=RECHECK_ABSENT, **options)
         return self
 
     @property
@@ -76,7 +74,7 @@ class View:
         self.cordons = ByNode[GpuCordon](lambda one: [one.spec.node], self._orders_changed)
         self.cordons.watch(client, Selection(GpuCordon))
         self.claims = ByNode[ResourceClaim](nodes_of, self._holders_changed)
-        self.claims.watch(client, Selection(ResourceClaim), trim=trimmed_claim)
+        self.claims.watch(client, Selection(ResourceClaim), trim=trimmed_claim, compact=True)
         self._slices = ByNode[SliceTaints](lambda one: [one.spec.node_name], self.node_changed)
         self._slices.watch(client, Selection(SliceTaints, fields=f"spec.driver={DRIVER}"), trim=_tainted_only)
         self._pods = ByNode[Pod](lambda one: [one.spec.node_name], self._holders_changed)
@@ -87,7 +85,7 @@ class View:
             client,
             Selection(ResourceClaim, labels=CLOSED_LABEL),
             lambda _: self._needed.set(),
-            recheck_absent=_RECHECK,
+            recheck_absent=RECHECK_ABSENT,
             trim=trimmed_claim,
         )
         self._rules = [
@@ -117,10 +115,14 @@ class View:
         """Whether it would be known by now if a taint of this origin had been lifted."""
         sources: dict[Origin, Informer[Any]] = {
             "fault": self.herd_nodes,
+            "overuse": self.herd_nodes,
             "drain": self.cordons.informer,
             "rule": self._served_rules.informer,
         }
         return all(one.live for one in (sources[origin], self._pods.informer, self.claims.informer))
+
+    def pods(self, node: str) -> list[Pod]:
+        return self._pods.on(node)
 
     def still_runs(self, pod: Pod) -> bool:
         found = self._pods.informer.items.get(pod.key)
@@ -136,7 +138,7 @@ class View:
             for source in (self.claims, self._slices, self._pods):
                 await source.informer.synced.wait()
             self.ready = True
-            for node in {*self.troubled, *self.claims.nodes}:
+            for node in {*self.troubled, *self.claims.nodes, *self._pods.nodes}:
                 self._holders_changed(node)
 
     async def _spread_rules(self) -> None:
@@ -159,7 +161,8 @@ class View:
     def node_changed(self, node: str) -> None:
         view = self._taints(node)
         troubled = bool(view and may_evict(view))
-        if troubled or (view and view.report.spec.on_fault != "Taint"):  # ahead of the first fault
+        # Where a fault would evict, ahead of the first one.
+        if troubled or (view and (view.report.spec.on_fault != "Taint" or view.report.status.overuse)):
             self._needed.set()
         (self.troubled.add if troubled else self.troubled.discard)(node)
         self._holders_changed(node)

@@ -4,10 +4,9 @@ from collections.abc import Callable, Collection
 
 from gpuherd.controller.queue import WorkQueue
 from gpuherd.kube.client import Client, Selection
-from gpuherd.kube.informer import Informer
+from gpuherd.kube.informer import RECHECK_ABSENT, Informer
 from gpuherd.model.nfd import GroupStatus, Member, NodeFeatureGroup
 
-_RECHECK_SECONDS = 300.0
 _PAUSE = 1.0  # gathers many nodes into one write
 
 
@@ -27,7 +26,7 @@ class Groups:
             client,
             Selection(NodeFeatureGroup),
             self._changed,
-            recheck_absent=_RECHECK_SECONDS,
+            recheck_absent=RECHECK_ABSENT,
             trim=lambda group: group if group.metadata.namespace in namespaces else None,
         )
         self._exists = exists  # whether there is such a Node

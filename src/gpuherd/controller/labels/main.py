@@ -6,6 +6,7 @@ import logging
 import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 from itertools import chain
 from typing import Any, NamedTuple
@@ -15,26 +16,28 @@ from gpuherd.controller.queue import WorkQueue
 from gpuherd.kube.client import Client, Selection
 from gpuherd.kube.errors import KubeError
 from gpuherd.kube.events import tell
-from gpuherd.kube.informer import Informer
-from gpuherd.labels.evaluation import evaluate, features_of
+from gpuherd.kube.informer import RECHECK_ABSENT, Informer
+from gpuherd.labels.evaluation import evaluate, features_of, in_merge_order
+from gpuherd.labels.handover import without_retired
 from gpuherd.labels.marks import Marks
 from gpuherd.labels.requests import Allowance, request_of
 from gpuherd.labels.rules import Entry, Result, entries, run
 from gpuherd.model.api import HerdNode
 from gpuherd.model.codec import encode
 from gpuherd.model.core import Node
-from gpuherd.model.features import Request, SourceReport, digest
+from gpuherd.model.digest import digest
+from gpuherd.model.features import Request, SourceReport
 from gpuherd.model.label_settings import MasterSettings
 from gpuherd.model.meta import ApiObject
 from gpuherd.model.nfd import NODE_LABEL, WORKER_ANNOTATION, NodeFeature, NodeFeatureGroup, NodeFeatureRule
 from gpuherd.model.scheduling import Namespace
 from gpuherd.support.child import ChildError
-from gpuherd.support.tasks import in_background
+from gpuherd.support.interning import interned
+from gpuherd.support.tasks import on_thread
 from gpuherd.support.templates import Templates
 
 log = logging.getLogger(__name__)
 
-_RECHECK_SECONDS = 300.0
 _FRESH_SECONDS = 10.0
 _REMEMBERED = 2048  # kinds of node
 _MOST_TOLD = 5  # errors of one object, until it changes
@@ -68,13 +71,15 @@ class Labels:
         nodes: Informer[Node],
         on_node: Callable[[str], None],
         on_rules: Callable[[], None],
+        *,
+        observe_only: bool,
     ) -> None:
         self.settings = settings
         self._namespace = namespace
         self._writer = writer
         self._on_node = on_node
         self._on_rules = on_rules
-        watch = partial(Informer, client, recheck_absent=_RECHECK_SECONDS)
+        watch = partial(Informer, client, recheck_absent=RECHECK_ABSENT)
         self._rules: Informer[NodeFeatureRule] = watch(Selection(NodeFeatureRule), self._rules_changed)
         others = Selection(NodeFeature, labels=NODE_LABEL)
         self._others: Informer[NodeFeature] = watch(others, self._other_changed, trim=_unless_a_workers)
@@ -84,6 +89,8 @@ class Labels:
         self.informers: list[Informer[Any]] = [self._rules, self._others, self.groups.informer]
         if settings.restrictions.node_feature_namespace_selector:
             self.informers.append(self._namespaces)
+        if observe_only:  # the agents still report what the rules need, for `gpuherd migrate plan`
+            self.informers = [self._rules]
         self._of_node: dict[str, set[str]] = defaultdict(set)
         self._book: _Book | None = None
         self._started = time.monotonic()
@@ -112,7 +119,9 @@ class Labels:
                 async with self._one_at_a_time:
                     self._templates.stop()
 
-    async def marks(self, node: str, report: HerdNode | None, has_agent: bool) -> Marks | None:
+    async def marks(
+        self, node: str, report: HerdNode | None, has_agent: bool, migrated: bool
+    ) -> Marks | None:
         """None until the agent has reported what the present rules need."""
         book, others = await self._current(), self._others_of(node)
         reported = report.status.features if report else None
@@ -122,6 +131,8 @@ class Labels:
             self.groups.note(node, frozenset())
             return Marks()
         sources = reported.sources if reported else {}
+        if migrated:
+            sources, others = without_retired(sources, others)
         inputs = [(name, one.labels, one.features, one.partial) for name, one in sorted(sources.items())]
         key = hashlib.sha256(encode([inputs, [one.spec for one in others]])).digest()
         async with self._one_at_a_time:
@@ -154,7 +165,7 @@ class Labels:
             )
 
         try:
-            marks, grouped, errors = await asyncio.wrap_future(in_background(work))
+            marks, grouped, errors = await on_thread(work)
         except (ChildError, OSError) as error:  # no fault of any rule, so it is tried again
             raise KubeError(str(error)) from error
         for origin, message in errors:
@@ -163,7 +174,8 @@ class Labels:
             else:
                 log.warning("node %s, %s: %s", node, origin, message)
         return _Outcome(
-            marks, frozenset(key for key, results in grouped.items() if any(one.output for one in results))
+            replace(marks, labels=interned(marks.labels)),
+            frozenset(key for key, results in grouped.items() if any(one.output for one in results)),
         )
 
     async def _current(self) -> _Book:
@@ -171,7 +183,7 @@ class Labels:
         async with self._reading:
             while not self._book:
                 specs, objects = self._specs, (dict(self._rules.items), dict(self.groups.items))
-                book = await asyncio.wrap_future(in_background(partial(_book_of, *objects)))
+                book = await on_thread(_book_of, *objects)
                 if specs is self._specs:
                     self._book = book
                     self._errors.clear()
@@ -201,14 +213,8 @@ class Labels:
         self._on_node(node)
 
     def _others_of(self, node: str) -> list[NodeFeature]:
-        """In NFD's order of merging."""
         found = [self._others.items[key] for key in self._of_node.get(node, ()) if key in self._others.items]
-        if selector := self.settings.restrictions.node_feature_namespace_selector:
-            allowed = {
-                name for name, one in self._namespaces.items.items() if selector.matches(one.metadata.labels)
-            }
-            found = [one for one in found if one.metadata.namespace in allowed]
-        return sorted(found, key=lambda one: (one.metadata.namespace != self._namespace, one.name, one.key))
+        return in_merge_order(found, self.settings, self._namespace, self._namespaces.items)
 
     def _note_error(self, entry: Entry, message: str) -> None:
         known = self._errors.setdefault(entry.owner, {})

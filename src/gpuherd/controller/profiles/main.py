@@ -1,7 +1,6 @@
 """The roll-out's loop. It keeps nothing that is not in the cluster, so another leader can go on."""
 
 import asyncio
-import logging
 from collections import defaultdict
 from collections.abc import Callable
 from datetime import UTC, datetime
@@ -10,7 +9,7 @@ from gpuherd.controller.profiles.turns import Turns
 from gpuherd.controller.queue import WorkQueue
 from gpuherd.kube.client import Client, Selection
 from gpuherd.kube.errors import KubeError
-from gpuherd.kube.informer import Informer
+from gpuherd.kube.informer import RECHECK_ABSENT, Informer
 from gpuherd.model.api import HerdNode
 from gpuherd.model.core import Node
 from gpuherd.model.profile import OPERATOR_GROUP, PerformanceProfile, ProfileStatus
@@ -18,9 +17,6 @@ from gpuherd.model.rollout import ProfileOrder
 from gpuherd.profiles.rollout import Entry, Member, entry_of, is_over, member_of, next_turns, troubled
 from gpuherd.profiles.status import profile_status, stop_of
 
-log = logging.getLogger(__name__)
-
-_RECHECK = 300.0
 _PAUSE = 0.5  # gathers a burst of reports into one pass
 _DRAIN_SECONDS = 3.0
 _KEY = "roll-out"
@@ -38,7 +34,7 @@ class Profiles:
         order_soon: Callable[[str], None],
     ) -> None:
         self.informer = Informer(
-            client, Selection(PerformanceProfile), self._changed, recheck_absent=_RECHECK
+            client, Selection(PerformanceProfile), self._changed, recheck_absent=RECHECK_ABSENT
         )
         self.queue = WorkQueue("the profiles'", self._reconcile)
         self._client = client
@@ -110,7 +106,7 @@ class Profiles:
         for member in members:
             if member.turn and is_over(member, stopped):
                 await self._turns.end(member.node, member.turn)
-            elif member.turn:
+            elif member.turn and not member.foreign_turn:
                 await self._turns.advance(member, member.turn)
                 if member.turn.stage == "Drain":
                     self.queue.add_after(_KEY, _DRAIN_SECONDS)

@@ -1,62 +1,24 @@
 """Steps that change what a claim asks for."""
 
-import json
-import re
-from collections.abc import Iterable, Iterator
-from difflib import get_close_matches
+from collections.abc import Iterator
 from itertools import islice
 
 from gpuherd.allocation.asks import Rule
 from gpuherd.allocation.codes import Code
 from gpuherd.allocation.expressions import ATTRIBUTES, Read
 from gpuherd.explanation.devices import DeviceSieve
+from gpuherd.explanation.fixes.clues import (
+    MIXED_CASES,
+    attribute_names,
+    similar,
+    toleration_text,
+    unmet,
+    where,
+)
 from gpuherd.explanation.fixes.steps import Step, append, drop, escaped, patched, put
-from gpuherd.explanation.sieve import Stand
 from gpuherd.explanation.study import Study
 from gpuherd.explanation.wording import amount, named
-from gpuherd.model.codec import to_plain
-from gpuherd.model.taints import Taint, Toleration
 from gpuherd.model.words import counted, joined
-
-EXAMPLES = 2000  # devices that are looked at for what may have been meant
-_MIXED_CASES = 20
-
-
-def unmet(study: Study, code: Code | None = None) -> Iterator[tuple[str, DeviceSieve, Stand]]:
-    """Each request that has too few devices on a node, on the nearest nodes first.
-
-    With a code: where devices with that code would be enough, it is they that are in the way.
-    """
-    later: list[tuple[str, DeviceSieve, Stand]] = []
-    for place in study.places:
-        for need, (_, nearest) in zip(study.needs, place.stands, strict=True):
-            for sieve in () if nearest.enough else need:
-                if isinstance(sieve, DeviceSieve) and not sieve.want.resource:
-                    stand = sieve.but_for(code, place.node) if code else sieve.on(place.node)
-                    if stand:
-                        yield place.node, sieve, stand
-                    elif len(later) < _MIXED_CASES:
-                        later.append((place.node, sieve, sieve.on(place.node)))
-    yield from later
-
-
-def where(sieve: DeviceSieve) -> str:
-    return f"request {sieve.want.label.partition(' ')[0]} of {named(sieve.want.source)}"
-
-
-def similar(name: str, known: Iterable[str]) -> list[str]:
-    """What may have been meant, the likeliest first."""
-    spelt, lower = {one.lower(): one for one in sorted(known) if one != name}, name.lower()
-    containing = sorted((one for one in spelt if re.search(rf"\b{re.escape(lower)}\b", one)), key=len)
-    close = get_close_matches(lower, spelt) or get_close_matches(lower.rpartition("/")[2], spelt)
-    return [spelt[one] for one in dict.fromkeys([*close[:1], *containing, *close])] if name else []
-
-
-def toleration_text(taints: Iterable[Taint]) -> tuple[list[Toleration], str]:
-    """The narrowest that will do, and those as a manifest has them."""
-    found = list(dict.fromkeys(Toleration(one.key, value=one.value, effect=one.effect) for one in taints))
-    texts = [json.dumps(to_plain(one)) for one in found]
-    return found, f"the toleration{'s' * (len(found) > 1)} {joined(texts)}"
 
 
 def tolerate(study: Study) -> Iterator[Step]:
@@ -125,7 +87,7 @@ def correct_names(study: Study) -> Iterator[Step]:
                 patched(want.source, "", "", put(f"{want.pointer}/deviceClassName", other)) for want in wants
             )
             yield Step(message, tuple(change for step in steps for change in step.changes))
-    for node, sieve, stand in islice(unmet(study, Code.INSUFFICIENT_CAPACITY), _MIXED_CASES):
+    for node, sieve, stand in islice(unmet(study, Code.INSUFFICIENT_CAPACITY), MIXED_CASES):
         for standing in map(sieve.standing, stand.blocked[:1]):
             name, pointer = standing.lacks, f"{sieve.want.pointer}/capacity/requests/"
             for other in similar(name, standing.free) if name and name not in standing.free else ():
@@ -139,16 +101,6 @@ def correct_names(study: Study) -> Iterator[Step]:
         facts = solution.solver.selectors.facts
         if not any(facts(Read(ATTRIBUTES, *rule.attribute.rpartition("/")[::2]))):
             yield from _other_attributes(rule, study)
-
-
-def attribute_names(study: Study, devices: Iterable[int], field: str) -> set[tuple[str, str]]:
-    """With their domains. Some of the devices stand for all."""
-    inventory, known = study.solution.solver.inventory, set[tuple[str, str]]()
-    for device in islice(devices, EXAMPLES):
-        for key in getattr(inventory.devices[device], field):
-            domain, _, name = key.rpartition("/")
-            known.add((domain or inventory.driver_of(device), name))
-    return known
 
 
 def _other_attributes(rule: Rule, study: Study) -> Iterator[Step]:

@@ -4,20 +4,20 @@ from collections.abc import Iterator
 from typing import Any
 
 from gpuherd.allocation.asks import ADMIN_LABEL
-from gpuherd.allocation.cluster import DEFAULT_SCHEDULER
+from gpuherd.allocation.cluster import Cluster
 from gpuherd.allocation.codes import Code, Problem
-from gpuherd.allocation.nodes import ONE, untolerated
+from gpuherd.allocation.nodes import untolerated
 from gpuherd.allocation.requests import amounts_of, is_extended
-from gpuherd.explanation.fixes.claims import similar, toleration_text
+from gpuherd.explanation.fixes.clues import similar, toleration_text
 from gpuherd.explanation.fixes.steps import Step, append, deletion, drop, escaped, patched, put
-from gpuherd.explanation.placed import claims_of
 from gpuherd.explanation.sieve import Stage
 from gpuherd.explanation.slots import CardSieve, UnitSieve
 from gpuherd.explanation.study import Place, Study
 from gpuherd.explanation.wording import amount
 from gpuherd.model import resources
+from gpuherd.model.core import DEFAULT_SCHEDULER
 from gpuherd.model.install import SCHEDULER_NAME
-from gpuherd.model.quantity import Quantity
+from gpuherd.model.quantity import ONE, Quantity
 from gpuherd.model.scheduling import Pod
 from gpuherd.sharing.demand import WISHES
 
@@ -26,6 +26,7 @@ _SPELLINGS = {
     "millicores": (resources.MILLICORES, resources.INTEL_MILLICORES),
     "tiles": (resources.INTEL_TILES,),
 }
+_KEEP_THEIR_PODS = ("DaemonSet", "Node")  # on the same node; a static pod belongs to its Node
 _OF_KUBERNETES = "node.kubernetes.io/"
 _REQUIRED = "/spec/affinity/nodeAffinity/requiredDuringSchedulingIgnoredDuringExecution"
 
@@ -60,16 +61,11 @@ def let_through(study: Study) -> Iterator[Step]:
 def wait(study: Study) -> Iterator[Step]:
     """All who hold something that the pod could use on a node. The search spares as many as it can."""
     pod, cluster = study.solution.pod, study.solution.solver.cluster
-    claims, own = cluster.claims, {(one.kind, one.key) for one in (pod, *claims_of(pod, cluster))}
+    own = {(one.kind, one.key) for one in (pod, *cluster.claims_of(pod))}
     for place in study.places:
         hopeless = any(stand.suitable < sieve.count for sieve, stand in place.stands)
         if not (place.barrier or hopeless) and (keys := dict.fromkeys(_holders(study, place))):
-            # A claim may be reserved for something that is no pod.
-            ending = (
-                key
-                for key in keys
-                if key not in own and not (key[0] != Pod.kind and claims[key[1]].status.reserved_for)
-            )
+            ending = (key for key in keys if key not in own and _can_end(cluster, *key))
             yield Step("", tuple(deletion(*key) for key in ending), place.node)
 
 
@@ -157,6 +153,13 @@ def _other_claims(study: Study, name: str) -> Iterator[Step]:
             for other in similar(name, names) if given == name else ():
                 message = f"set the pod's {field} to {other}, not {name}"
                 yield patched(pod, message, "", put(f"/spec/resourceClaims/{index}/{field}", other))
+
+
+def _can_end(cluster: Cluster, kind: str, key: str) -> bool:
+    if kind != Pod.kind:
+        return not cluster.claims[key].status.reserved_for  # for something that is no pod
+    owners = cluster.pods[key].metadata.owner_references if key in cluster.pods else ()
+    return not any(owner.kind in _KEEP_THEIR_PODS for owner in owners)
 
 
 def _holders(study: Study, place: Place) -> Iterator[tuple[str, str]]:

@@ -10,7 +10,7 @@ from gpuherd.allocation.codes import Code
 from gpuherd.allocation.expressions import ATTRIBUTES, CAPACITY, Clause, Read
 from gpuherd.allocation.selectors import Miss, Written
 from gpuherd.explanation.devices import DeviceSieve
-from gpuherd.explanation.fixes.claims import EXAMPLES, attribute_names, similar, unmet, where
+from gpuherd.explanation.fixes.clues import EXAMPLES, attribute_names, similar, unmet, where
 from gpuherd.explanation.fixes.steps import Step, drop, patched, put
 from gpuherd.explanation.sieve import Stage
 from gpuherd.explanation.study import Study

@@ -6,15 +6,12 @@ from typing import Any, NamedTuple
 import jsonpatch
 from msgspec.structs import replace
 
-from gpuherd.allocation.cluster import KINDS
 from gpuherd.allocation.solver import Solver
 from gpuherd.explanation.answer import Change
 from gpuherd.model.codec import from_plain, to_plain
 from gpuherd.model.dra import ClaimStatus, ResourceClaim, ResourceClaimTemplate
 from gpuherd.model.meta import ApiObject
 from gpuherd.model.scheduling import Pod
-
-_FIELDS = {kind.kind: name for kind, name in KINDS.items()}
 
 
 class Step(NamedTuple):
@@ -59,7 +56,7 @@ def applied(solver: Solver, pod: Pod, changes: Sequence[Change]) -> tuple[Solver
     gone: list[ApiObject] = []
     for change in changes:
         its = change.kind, key_of(change)
-        old = changed.get(its) or getattr(cluster, _FIELDS[change.kind]).get(key_of(change))
+        old = changed.get(its) or cluster.get(*its)
         if change.delete:
             gone += [old] if old else []
         elif its == (Pod.kind, pod.key):

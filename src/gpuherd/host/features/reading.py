@@ -8,8 +8,8 @@ from pathlib import Path
 
 from gpuherd.host.files import HostFiles
 from gpuherd.model.features import Element
+from gpuherd.support.documents import MAX_BYTES
 
-_MAX_WHOLE_BYTES = 4 * 2**20  # a kernel's configuration has about 300 KB
 _LONGEST_VALUE = 256
 
 
@@ -39,12 +39,12 @@ class Reader(HostFiles):
         return {name: text[:_LONGEST_VALUE] for name, text in texts if text is not None}
 
     def whole(self, path: str, *, packed: bool = False) -> bytes | None:
-        """Of a regular file."""
+        """Of a regular file. It ends one byte past MAX_BYTES, so that the caller can tell and refuse it."""
         try:
             if not self.local(path).is_file():
                 return None
             with (gzip.open if packed else open)(self.local(path), "rb") as file:
-                content: bytes = file.read(_MAX_WHOLE_BYTES)
+                content: bytes = file.read(MAX_BYTES + 1)
         except (OSError, EOFError, zlib.error) as error:
             self.problems.append(f"{path}: cannot be read: {getattr(error, 'strerror', None) or error}")
             return None

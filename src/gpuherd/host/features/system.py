@@ -1,10 +1,12 @@
 """The features `kernel.*`, `memory.*` and `system.*`."""
 
 import re
+from collections.abc import Iterable
 
 from gpuherd.host.features.reading import Reader, flag
 from gpuherd.model.features import Element, Features
 from gpuherd.model.quantity import Quantity
+from gpuherd.support.documents import MAX_BYTES
 
 _CONFIGS = (
     "/proc/config.gz",
@@ -26,8 +28,7 @@ def kernel(files: Reader, config_file: str) -> Features:
     if full := re.sub(r"[^-A-Za-z0-9_.]", "_", release).strip("-_."):
         numbers = re.fullmatch(r"(?P<major>\d+)(\.(?P<minor>\d+))?(\.(?P<revision>\d+))?(-.*)?", full)
         found.attributes["kernel.version"] = {"full": full} | (numbers.groupdict("") if numbers else {})
-    paths = filter(None, (config_file, *(one.format(release) for one in _CONFIGS)))
-    if config := next(filter(None, (files.whole(one, packed=one.endswith(".gz")) for one in paths)), None):
+    if config := _first_config(files, (config_file, *(one.format(release) for one in _CONFIGS))):
         options = re.findall(r"(?m)^CONFIG_(\w+)=(.*?)\r?$", config.decode(errors="replace"))
         found.attributes["kernel.config"] = {name: value.strip('"') for name, value in options}
     loaded = sorted(files.table("/proc/modules"))
@@ -40,6 +41,16 @@ def kernel(files: Reader, config_file: str) -> Features:
     found.attributes["kernel.selinux"] = {"enabled": flag(files.text("/sys/fs/selinux/enforce") == "1")}
     found.attributes["kernel.kvm"] = {"enabled": flag(files.exists("/sys/devices/virtual/misc/kvm"))}
     return found
+
+
+def _first_config(files: Reader, paths: Iterable[str]) -> bytes:
+    for path in filter(None, paths):
+        content = files.whole(path, packed=path.endswith(".gz")) or b""
+        if len(content) > MAX_BYTES:  # a real one has about 300 KB
+            files.problems.append(f"{path}: larger than {MAX_BYTES // 2**20} MiB")
+        elif content:
+            return content
+    return b""
 
 
 def memory(files: Reader) -> Features:

@@ -1,0 +1,1 @@
+"""Taking a dump of a cluster, and reading one back."""

@@ -1,0 +1,59 @@
+// The data, as gpuherd.diagnosis.map defines it, and searching in it.
+
+const WHOLE = 1000; // parts of a GPU are in thousandths
+
+const LOOKS = {
+  healthy: { symbol: "", states: ["Healthy"] },
+  broken: { symbol: "✕", states: ["Faulty", "Lost", "Unavailable", "Node down"] },
+  closed: { symbol: "■", states: ["Cordoned", "Draining", "Drained", "Tainted"] },
+  foreign: { symbol: "–", states: ["Not offered"] },
+};
+
+const SHOWN = {
+  all: () => true,
+  free: (gpu) => gpu.free > 0,
+  stranded: (gpu) => gpu.stranded > 0,
+  trouble: (gpu) => gpu.look === "broken" || gpu.look === "closed",
+};
+
+async function readFleet() {
+  const packed = atob(byId("data").textContent);
+  const bytes = new Uint8Array(packed.length);
+  for (let index = 0; index < bytes.length; index++) bytes[index] = packed.charCodeAt(index);
+  const unpacked = new Response(bytes).body.pipeThrough(new DecompressionStream("gzip"));
+  const fleet = await new Response(unpacked).json();
+  const looks = new Map(
+    Object.entries(LOOKS).flatMap(([look, { states }]) => states.map((one) => [one, look])),
+  );
+  const byName = new Intl.Collator("en", { numeric: true }).compare; // node-9 before node-10
+  fleet.nodes.sort((one, other) => byName(one.name, other.name));
+  for (const node of fleet.nodes) {
+    for (const gpu of node.gpus) {
+      gpu.node = node;
+      gpu.look = looks.get(gpu.state);
+      gpu.holders ??= [];
+      gpu.reserved = sum(gpu.holders, (holder) => holder.part);
+    }
+  }
+  return fleet;
+}
+
+const wordsOf = (query) => query.toLowerCase().split(/\s+/).filter(Boolean);
+const hasAll = (text, words) => words.every((word) => text.includes(word));
+
+function searchText(gpu) {
+  const { node, name, vendor, product, uuid, state, message, taints, holders } = gpu;
+  const pods = holders.map((holder) => holder.pods);
+  const texts = [`${node.name}/${name}`, node.pool, vendor, product, uuid, state, message, taints, pods];
+  return texts.join(" ").toLowerCase();
+}
+
+/** Sets `matches` on each GPU, and returns the nodes that have one that does. */
+function search(nodes, words, shown) {
+  return nodes.filter((node) => {
+    for (const gpu of node.gpus) {
+      gpu.matches = SHOWN[shown](gpu) && (!words.length || hasAll((gpu.text ??= searchText(gpu)), words));
+    }
+    return node.gpus.some((gpu) => gpu.matches);
+  });
+}

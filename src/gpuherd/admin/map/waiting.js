@@ -1,0 +1,55 @@
+// The pods that wait for GPUs, in groups that ask for the same.
+
+const MOST_GROUPS = 100;
+const MOST_NAMES = 10;
+
+const podsIn = (groups) => sum(groups, (group) => group.pods.length);
+
+function showWaiting(fleet, words, go) {
+  const all = fleet.waiting;
+  const textOf = (group) => (group.text ??= [group.pods, group.verdict].join(" ").toLowerCase());
+  const found = all.filter((group) => hasAll(textOf(group), words));
+  const count = words.length && all.length ? `${number(podsIn(found))} of ` : "";
+  const unexplained = podsIn(all.filter((group) => !group.verdict));
+  const unfixed = podsIn(all.filter((group) => group.verdict && !group.complete));
+  const lacks = [
+    unexplained && `an explanation of ${counted(unexplained, "pod")}`,
+    unfixed && `fixes for ${counted(unfixed, "pod")}`,
+  ].filter(Boolean);
+  const leftOut = `Left out for lack of time: ${lacks.join(", and ")}. Raise --explain-for, or ask gpuherd why.`;
+  fill(
+    byId("waiting"),
+    element("h2", {}, "Waiting pods ", element("span", { className: "quiet" }, count + number(podsIn(all)))),
+    !all.length && element("p", {}, "No pod waits for a GPU."),
+    lacks.length && element("p", { className: "notice closed" }, leftOut),
+    found.slice(0, MOST_GROUPS).map((group) => waitingGroup(group, fleet, words, go)),
+    found.length > MOST_GROUPS &&
+      quiet(`Search to see the other ${number(podsIn(found.slice(MOST_GROUPS)))}.`),
+  );
+}
+
+function waitingGroup({ pods, verdict, nearestNode, obstacles, fixes, notes }, fleet, words, go) {
+  const [namespace, name] = pods[0].split("/");
+  const node = nearestNode && fleet.nodes.find((one) => one.name === nearestNode);
+  const sought = pods.filter((pod) => hasAll(pod.toLowerCase(), words));
+  const named = (sought.length ? sought : pods).slice(0, MOST_NAMES);
+  const unnamed = pods.length - named.length;
+  const part = (heading, texts) => texts && [element("h3", {}, heading), bullets(texts)];
+  const brief = verdict?.replace(`Pod ${pods[0]} `, "");
+  return element(
+    "details",
+    {},
+    element(
+      "summary",
+      {},
+      element("b", {}, named[0]),
+      pods.length > 1 && element("span", { className: "quiet" }, ` and ${number(pods.length - 1)} like it`),
+      brief ? element("p", {}, sentence(brief)) : quiet("Not explained."),
+    ),
+    part(fixes?.length > 1 ? "It fits with any one of these" : "It fits with this", fixes),
+    part(["The nearest miss is ", node ? link(node.name, () => go.to(node)) : nearestNode], obstacles),
+    pods.length > 1 && part("The pods", unnamed ? [...named, `${number(unnamed)} more`] : named),
+    notes?.map((note) => quiet(note)),
+    element("code", {}, `gpuherd why pod/${name} -n ${namespace}`),
+  );
+}

@@ -1,0 +1,1 @@
+"""Moving nodes over from another stack, and back."""

@@ -1,0 +1,69 @@
+"""What `get` and `describe` read of a dump or of saved objects."""
+
+from collections.abc import Sequence
+
+from gpuherd.admin.dumps.dump import K
+from gpuherd.admin.files import SHAPES, read_files
+from gpuherd.model import core
+from gpuherd.model.api import HerdNode
+from gpuherd.model.controls import GpuCordon
+from gpuherd.model.dra import ResourceClaim
+from gpuherd.model.errors import HerdError, InputError
+from gpuherd.model.install import NOT_INSTALLED
+from gpuherd.model.label_selectors import parse_selector
+from gpuherd.model.meta import ApiObject
+from gpuherd.model.scheduling import Node, Pod
+from gpuherd.sharing.books import trimmed
+from gpuherd.sharing.usage import GpuUsage, usage
+
+
+class Saved:
+    """Other files are laid over a dump."""
+
+    def __init__(self, files: Sequence[str]) -> None:
+        self._dump, filed = read_files(files, {**SHAPES, GpuCordon.kind: GpuCordon})
+        self._filed = [
+            one.within(self._dump.manifest.namespace if self._dump else "default") for one in filed
+        ]
+        if self._dump and not self._dump.serves(HerdNode):
+            raise HerdError(NOT_INSTALLED)
+        if not (self._dump or self.of(HerdNode)):
+            raise InputError(f"{', '.join(files)}: there is no HerdNode in it; `gpuherd dump` saves them")
+        self.require(HerdNode)
+
+    def of(self, kind: type[K]) -> list[K]:
+        filed = (one.found for one in self._filed if isinstance(one.found, kind))
+        return list({one.key: one for one in (*(self._dump.of(kind) if self._dump else ()), *filed)}.values())
+
+    def unread(self, *kinds: type[ApiObject]) -> dict[str, str]:
+        return self._dump.unread(kind.kind for kind in kinds) if self._dump else {}
+
+    def require(self, kind: type[ApiObject]) -> None:
+        if self._dump:
+            self._dump.require(kind.kind)
+
+    def slot_pods(self) -> list[core.Pod]:
+        return [pod for whole in self.of(Pod) if not whole.ended and (pod := trimmed(whole))]
+
+    def gpus(self, selector: str = "", namespace: str = "") -> list[GpuUsage]:
+        nodes = self.of(HerdNode)
+        if selector:
+            chosen = self._labelled(selector)
+            nodes = [node for node in nodes if node.name in chosen]
+        self.require(ResourceClaim)
+        if any(node.status.device_plugin.slots for node in nodes):
+            self.require(Pod)
+        claims = (one for one in self.of(ResourceClaim) if namespace in ("", one.metadata.namespace))
+        return usage(
+            nodes, claims, (one for one in self.slot_pods() if namespace in ("", one.metadata.namespace))
+        )
+
+    def _labelled(self, selector: str) -> set[str]:
+        try:
+            parsed = parse_selector(selector)
+        except ValueError as error:
+            raise InputError(f"--selector: {error}") from None
+        self.require(Node)
+        if not (self._dump or self.of(Node)):
+            raise InputError("--selector: the files have no Node, whose labels it goes by")
+        return {node.name for node in self.of(Node) if parsed.matches(node.metadata.labels)}

@@ -1,0 +1,139 @@
+"""`gpuherd describe`."""
+
+import asyncio
+import re
+from collections.abc import Iterable, Iterator
+from datetime import datetime
+
+import click
+
+from gpuherd.admin.evidence import read_evidence, saved_evidence
+from gpuherd.admin.saved import Saved
+from gpuherd.cli import options
+from gpuherd.cli.get import health_of
+from gpuherd.cli.output import print_data, print_wrapped, size
+from gpuherd.diagnosis import description
+from gpuherd.diagnosis.description import Cordon, Description, GpuDescription, Reservation
+from gpuherd.health.selection import Choice, choose
+from gpuherd.kube.credentials import Credentials
+from gpuherd.model.codec import to_plain
+from gpuherd.model.errors import InputError
+from gpuherd.model.meta import Condition
+from gpuherd.model.words import counted
+
+_LABEL_WIDTH = 14
+
+
+@click.command()
+@click.argument("words", nargs=-1, required=True, metavar="NODE[/GPU]")
+@options.saved
+@click.option("-o", "--output", type=click.Choice(["json", "yaml"]), help="Output format.")
+@options.cluster
+def describe(
+    words: tuple[str, ...],
+    files: tuple[str, ...],
+    output: str | None,
+    kubeconfig: str | None,
+    context: str | None,
+) -> None:
+    """Show a GPU's or a node's facts, pods, taints and faults.
+
+    A GPU can also be named by its PCI address or its UUID, and a card stands for its partitions.
+
+    \b
+    Examples:
+      gpuherd describe node gpu-17
+      gpuherd describe gpu-17/gpu-0000-03-00-0
+      gpuherd describe gpu-17/0000:03:00.0 -f cluster.tar.gz
+    """
+    name = description.name_of(words)
+    node = name.partition("/")[0]
+    if files:
+        evidence = saved_evidence(Saved(files), node)
+    else:
+        evidence = asyncio.run(read_evidence(Credentials.find(kubeconfig, context), node))
+    if not evidence:
+        raise InputError(f"there is no node {node!r}; `gpuherd get gpus` lists them")
+    [target] = choose(Choice((name,)), {node: evidence.report}, ())
+    found = description.describe(target, evidence)
+    if output:
+        print_data(to_plain(found), output)
+    else:
+        print_description(found)
+
+
+def print_description(found: Description) -> None:
+    _print_field("Node", [found.node])
+    _print_field("Pool", [f"{found.pool or 'none'}, mode {found.mode}"])
+    _print_field("Served by", found.served_by)
+    _print_field("Conditions", map(_condition, found.conditions), "none: its agent has not reported")
+    _print_field("Problems", found.problems)
+    _print_field("Cordons", (line for one in found.cordons for line in _cordon(one)), "none")
+    _print_field("Not read", found.unread.values())
+    for gpu in found.gpus:
+        click.echo()
+        _print_gpu(gpu, pods_known=not found.unread.keys() & {"ResourceClaim", "Pod"})
+    click.echo()
+    if not found.gpus:
+        _print_field("GPUs", ["none"])
+    events = (f"{one.time} {one.reason}: {one.message}" for one in found.events)
+    _print_field("Events", events, "unknown" if "Event" in found.unread else "none")
+
+
+def _print_gpu(gpu: GpuDescription, *, pods_known: bool) -> None:
+    _print_field("GPU", [gpu.name + " (a partition)" * (gpu.type == "partition")])
+    _print_field(
+        "  Product", [f"{gpu.product or 'unknown'} ({', '.join(filter(None, (gpu.vendor, gpu.pci_id)))})"]
+    )
+    _print_field("  PCI", [gpu.pci_address])
+    _print_field("  UUID", [gpu.uuid])
+    _print_field("  Resource", [gpu.resource])
+    _print_field("  Memory", [size(gpu.memory_bytes)], "unknown")
+    message = "" if gpu.fault and gpu.message == gpu.fault.message else gpu.message
+    message = re.sub("^(cordoned|drained)(: |$)", "", message)  # the health has that word already
+    _print_field("  Health", [f"{health_of(gpu)}: {message}".removesuffix(": ")])
+    if fault := gpu.fault:
+        latched = "it stays until `gpuherd clear` lifts it" * fault.latched
+        _print_field("  Fault", [f"{fault.kind} since {_time(fault.since)}: {fault.message}", latched])
+    taints = [f"{one}:{one.effect}" for one in gpu.taints]
+    taints += [f"{one.taint}:{one.taint.effect}, by DeviceTaintRule {one.rule}" for one in gpu.rule_taints]
+    _print_field("  Taints", taints, "none")
+    _print_field("  Offered", [counted(gpu.max_shares, "share") if gpu.max_shares else "no"])
+    if pods_known and gpu.reservations:
+        total = _amounts(gpu.allocated_shares, gpu.allocated_memory_bytes, gpu.allocated_millicores)
+        _print_field("  Reserved", [total])
+    _print_field("  Pods", map(_reservation, gpu.reservations), "none" if pods_known else "unknown")
+
+
+def _print_field(label: str, entries: Iterable[str | None], otherwise: str = "") -> None:
+    """An entry a line. With none and nothing `otherwise`, the field is left out."""
+    for number, entry in enumerate(list(filter(None, entries)) or filter(None, [otherwise])):
+        first = ("" if number else f"{label}:").ljust(_LABEL_WIDTH)
+        print_wrapped(entry, " " * (_LABEL_WIDTH + 2), first=first)
+
+
+def _condition(one: Condition) -> str:
+    return f"{one.type}={one.status}{f' ({one.reason})' * bool(one.reason)}: {one.message}".removesuffix(": ")
+
+
+def _cordon(one: Cordon) -> Iterator[str]:
+    by = f" by {one.by}" * bool(one.by)
+    yield f"{one.gpu or 'all GPUs'}: {one.state}, asked{by} at {one.since}: {one.reason}".removesuffix(": ")
+    for pod in one.remaining:
+        yield f"pod {pod.pod} is {pod.stage}: {pod.message}".removesuffix(": ")
+
+
+def _reservation(one: Reservation) -> str:
+    who = ", ".join(one.pods) or "a claim with no pod"
+    if one.admin_access or one.whole:
+        return f"{who}: {'all of it' if one.whole else 'admin access, which reserves nothing'}"
+    return f"{who}: {_amounts(one.shares, one.memory_bytes, one.millicores)}"
+
+
+def _amounts(shares: int, memory: int | None, millicores: int) -> str:
+    parts = counted(shares, "share"), memory and size(memory), millicores and counted(millicores, "millicore")
+    return ", ".join(part for part in parts if part)
+
+
+def _time(moment: datetime) -> str:
+    return moment.isoformat(timespec="seconds").replace("+00:00", "Z")

@@ -1,0 +1,72 @@
+"""`gpuherd map`."""
+
+import gc
+from pathlib import Path
+
+import click
+
+from gpuherd.admin.map.drawing import draw
+from gpuherd.admin.map.page import page
+from gpuherd.admin.source import whole_cluster
+from gpuherd.cli import options
+from gpuherd.cli.output import plain, print_wrapped
+from gpuherd.diagnosis.map.fleet import FleetMap
+from gpuherd.model.errors import InputError
+from gpuherd.model.words import counted, some
+
+
+@click.command()
+@click.option(
+    "--output-file",
+    required=True,
+    type=click.Path(dir_okay=False, readable=False, path_type=Path),
+    help="Where the page is written.",
+)
+@options.saved
+@click.option("-l", "--selector", default="", metavar="LABELS", help="Only the nodes with these labels.")
+@click.option(
+    "--explain-for",
+    default="10s",
+    metavar="TIME",
+    callback=options.seconds,
+    help="Begin no more explanations of waiting pods after this long.",
+)
+@options.cluster
+def map(
+    output_file: Path,
+    files: tuple[str, ...],
+    selector: str,
+    explain_for: float,
+    kubeconfig: str | None,
+    context: str | None,
+) -> None:
+    """Draw the GPUs and the waiting pods as one HTML page.
+
+    The page needs no network, and shows what is reserved, free and stranded.
+
+    \b
+    Examples:
+      gpuherd map --output-file fleet.html
+      gpuherd map -f dump.tar.gz -l rack=4 --output-file rack-4.html
+    """
+    gc.disable()  # a million objects are read, with no cycles
+    cluster = whole_cluster(files, kubeconfig, context)
+    gc.freeze()
+    gc.enable()  # each explanation leaves some
+    source = some([plain(Path(file).name or file) for file in files]) or plain(context or "the live cluster")
+    fleet = draw(cluster, f"From {source}", selector, explain_for)
+    try:
+        output_file.write_text(page(fleet), encoding="utf-8", newline="\n")
+    except OSError as error:
+        raise InputError(f"{output_file}: {error.strerror}") from None
+    print_wrapped(f"Wrote {output_file}: {_contents(fleet)}.")
+
+
+def _contents(fleet: FleetMap) -> str:
+    gpus = sum(len(node.gpus) for node in fleet.nodes)
+    waiting = sum(len(group.pods) for group in fleet.waiting)
+    unexplained = sum(len(group.pods) for group in fleet.waiting if not group.verdict)
+    contents = (
+        f"{counted(gpus, 'GPU')} on {counted(len(fleet.nodes), 'node')}, {counted(waiting, 'waiting pod')}"
+    )
+    return contents + f" ({unexplained} not explained)" * bool(unexplained)

@@ -1,0 +1,244 @@
+"""`gpuherd migrate`."""
+
+import asyncio
+import shlex
+from collections.abc import Awaitable, Callable, Sequence
+from functools import wraps
+from pathlib import Path
+from typing import Any
+
+import click
+
+from gpuherd.admin.migration.reading import chosen_nodes, read_fleet
+from gpuherd.admin.migration.rollback import Rollback, stranded_on
+from gpuherd.admin.migration.takeover import Takeover
+from gpuherd.admin.migration.turns import Turns
+from gpuherd.cli import options, plans
+from gpuherd.cli.choice import timeout
+from gpuherd.cli.output import plain, print_data, print_table, print_wrapped
+from gpuherd.cli.progress import steps as progress_lines
+from gpuherd.kube.client import Client
+from gpuherd.kube.credentials import Credentials
+from gpuherd.labels.rules import Expand
+from gpuherd.migration.fleet import Fleet
+from gpuherd.migration.parts import PER_NODE
+from gpuherd.migration.plan import Plan
+from gpuherd.migration.steps import keep_off, steps, steps_back, switch_off, switch_on
+from gpuherd.model.errors import HerdError, InputError
+from gpuherd.model.migration import DONE, MIGRATION
+from gpuherd.model.words import counted, some_of
+from gpuherd.support.templates import Templates
+
+_FOLDER = "migration"
+_PREPARE = "take the first steps of `gpuherd migrate plan`"
+
+_everything = click.option("--all", "everything", is_flag=True, help="Every node.")
+_ignore = click.option("--ignore", metavar="CODE", multiple=True, help="Go past the blockers with this code.")
+_at_once = click.option(
+    "--parallel", type=click.IntRange(1, 100), default=1, help="How many nodes at a time."
+)
+_timeout = timeout(180, "How long to wait for each step on a node.")
+
+
+@click.group()
+def migrate() -> None:
+    """Move over from NFD and the vendors' plugins, and back.
+
+    No GPU pod is restarted. Begin with the plan.
+
+    Example: gpuherd migrate plan
+    """
+
+
+def _on_nodes(command: Callable[..., Awaitable[None]]) -> Callable[..., None]:
+    """Give `command` a client, the fleet, the chosen nodes and a way to run templates."""
+
+    @click.argument("names", nargs=-1, metavar="[NODE]...")
+    @click.option("-l", "--selector", default="", metavar="LABELS", help="The nodes with these labels.")
+    @options.cluster
+    @wraps(command)
+    def run(
+        names: Sequence[str], selector: str, kubeconfig: str | None, context: str | None, **flags: Any
+    ) -> None:
+        chosen = bool(names or selector.strip())
+        if flags.pop("everything", not chosen) == chosen:
+            raise InputError("name nodes or select them with -l, or else pass --all")
+
+        async def connected() -> None:
+            async with Client(Credentials.find(kubeconfig, context), "cli") as client:
+                fleet = await read_fleet(client)
+                nodes = await chosen_nodes(client, fleet, names, selector.strip())
+                with Templates() as templates:
+                    await command(client, fleet, nodes, templates.expand, **flags)
+
+        asyncio.run(connected())
+
+    return run
+
+
+@migrate.command()
+@_on_nodes
+@click.option(
+    "--output-dir",
+    type=click.Path(file_okay=False, path_type=Path),
+    help="Write pools.yaml and values.yaml there.",
+)
+@click.option("--overwrite", is_flag=True, help="Even if those files are there, with other content.")
+@_ignore
+@options.output
+async def plan(
+    _: Client,
+    fleet: Fleet,
+    nodes: list[str],
+    expand: Expand,
+    output_dir: Path | None,
+    overwrite: bool,
+    ignore: Sequence[str],
+    output: str | None,
+) -> None:
+    """Show what would differ, what is in the way, and the steps.
+
+    It changes nothing in the cluster.
+
+    Example: gpuherd migrate plan --output-dir migration
+    """
+    found = Plan(fleet, expand, ignore)
+    blockers, nodes = found.blockers(nodes), [name for name in nodes if name in found.moves]
+    changes = found.changes((name, one) for name in nodes for one in found.moves[name].differences)
+    report = plans.Report(
+        found, nodes, blockers, changes, steps(found, nodes, changes, str(output_dir or _FOLDER))
+    )
+    if output_dir:
+        plans.write_files(found, output_dir, overwrite)
+    if output in ("json", "yaml"):
+        print_data(plans.as_data(report), output)
+    else:
+        plans.print_report(report, written=bool(output_dir), wide=output == "wide")
+
+
+@migrate.command()
+@_on_nodes
+@_everything
+@click.option(
+    "--accept",
+    metavar="KEY",
+    multiple=True,
+    help="Agree to this change. A * stands for any text, but not in a label that is selected on.",
+)
+@_ignore
+@_at_once
+@_timeout
+async def apply(
+    client: Client,
+    fleet: Fleet,
+    nodes: list[str],
+    expand: Expand,
+    accept: Sequence[str],
+    ignore: Sequence[str],
+    parallel: int,
+    seconds: float,
+) -> None:
+    """Take nodes over, with their labels and running pods.
+
+    It stops at the first node that goes wrong, and can be run again.
+
+    Example: gpuherd migrate apply gpu-17 --accept nvidia.com/gfd.timestamp
+    """
+    found = Plan(fleet, expand, ignore)
+    due = [name for name in nodes if name in found.moves]
+    if blockers := found.blockers(nodes):
+        plans.print_blockers(blockers, to_stderr=True)
+        raise HerdError(f"{counted(len(blockers), 'blocker')} in the way; nothing was changed")
+    if due and fleet.observe_only:
+        raise HerdError(f"gpuherd only observes; {_PREPARE}")
+    if waiting := [name for name in due if not found.moves[name].pool_exists]:
+        raise HerdError(f"there is no pool yet for {some_of('node', waiting)}; {_PREPARE}")
+    with progress_lines() as progress:
+        turns = Turns(client, lambda text: progress(plain(text)), seconds)
+        takeover = Takeover(turns, found, accept)
+        if changes := takeover.unaccepted(
+            (name, one) for name in due for one in found.moves[name].differences
+        ):
+            plans.print_changes(changes, to_stderr=True)
+            flags = shlex.join(f"--accept={key}" for key in dict.fromkeys(one.key for one in changes))
+            raise HerdError(f"nothing was changed; to agree to this, pass {flags}")
+        # One that went wrong in its last step must stop this run too.
+        unwell = [
+            name
+            for name in nodes
+            if name not in found.moves
+            and MIGRATION in fleet.nodes[name].metadata.labels
+            and name in fleet.reports
+            and takeover.unsettled(fleet.nodes[name], fleet.reports[name])
+        ]
+        await turns.take([*unwell, *due], takeover.move, parallel)
+    moved = [
+        fleet.nodes[name] for name in nodes if name in due or MIGRATION in fleet.nodes[name].metadata.labels
+    ]
+    click.echo(f"{counted(len(due), 'node')} moved." if due else "No node has anything to move.")
+    staying = [
+        part
+        for part in fleet.playing(*PER_NODE)
+        if any(part.selects(one, {MIGRATION: DONE}) for one in moved)
+    ]
+    if commands := [
+        *dict.fromkeys(keep_off(one) for one in staying if not one.switches),
+        *switch_off(staying),
+    ]:
+        click.echo("The old parts still run there, unused. Stop them before a kubelet restarts:")
+        for command in commands:
+            click.echo(plain(f"  {command}"))
+
+
+@migrate.command()
+@_on_nodes
+@_everything
+@click.option("--drain", is_flag=True, help="Evict the pods that the old plugin could not serve.")
+@click.option("--dry-run", is_flag=True, help="List those pods, and change nothing.")
+@click.option("--force", is_flag=True, help="Do not wait for the old plugin or NFD to be back.")
+@_at_once
+@_timeout
+async def rollback(
+    client: Client,
+    fleet: Fleet,
+    nodes: list[str],
+    expand: Expand,
+    drain: bool,
+    dry_run: bool,
+    force: bool,
+    parallel: int,
+    seconds: float,
+) -> None:
+    """Give nodes back to the old stack.
+
+    Example: gpuherd migrate rollback gpu-17 --dry-run
+    """
+    due = [fleet.nodes[name] for name in nodes if MIGRATION in fleet.nodes[name].metadata.labels]
+    pods = [one for node in due for one in await stranded_on(client, node, fleet.reports.get(node.name))]
+    if pods:
+        click.echo("The old plugin could not serve these pods:")
+        rows = (
+            (one.pod.spec.node_name, one.pod.key, "yes" if one.uncounted else "no", one.reason)
+            for one in pods
+        )
+        print_table([("NODE", "POD", "MUST GO", "WHY"), *rows])
+    if dry_run or not due:
+        click.echo(f"{counted(len(due), 'node')} would be given back." if due else "No node has moved.")
+        return
+    if not drain and any(one.uncounted for one in pods):
+        advice = "end them, or pass --drain"
+        raise HerdError(f"nothing was changed: the old stack would sell those pods' GPUs again; {advice}")
+    off, command = switch_on(fleet.playing(*PER_NODE), [] if force else due)
+    with progress_lines() as progress:
+        turns = Turns(client, lambda text: progress(plain(text)), seconds)
+        back = Rollback(turns, fleet, expand, drain=drain, force=force)
+        await turns.take(off or [node.name for node in due], back.begin if off else back.give_back, parallel)
+    if off:
+        print_wrapped(
+            "Now let NVIDIA's operator start its plugin and labeller. gpuherd serves until they run:"
+        )
+        click.echo(plain(f"  {command}"))
+        raise HerdError("not finished; do that, and run this again")
+    click.echo(f"{counted(len(due), 'node')} given back.")
+    if len(due) == sum(MIGRATION in node.metadata.labels for node in fleet.nodes.values()):
+        plans.print_steps(steps_back(fleet))

@@ -1,0 +1,149 @@
+"""`gpuherd top`."""
+
+import asyncio
+import shutil
+import signal
+import time
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import get_args
+
+import click
+from rich.text import Text
+
+from gpuherd.admin.usage import Reading, install_namespace, read_usage
+from gpuherd.cli import options
+from gpuherd.cli.output import complain, plain, print_data, print_table, table_lines, wrapped
+from gpuherd.cli.screen import full_screen, is_interactive
+from gpuherd.cli.top_rows import OVER_SHARE, Row, cells, urgency
+from gpuherd.kube.client import Client
+from gpuherd.kube.credentials import Credentials
+from gpuherd.kube.errors import KubeError
+from gpuherd.metering.tables import View
+from gpuherd.model.codec import to_plain
+from gpuherd.support.tasks import run_until_stopped, wait_for_event
+
+_KEYS: dict[str, View] = {"g": "gpus", "n": "nodes", "p": "pods", "s": "namespaces"}
+_SHORTEST_PAUSE = 3.0
+_PAUSE_PER_SECOND = 10  # of reading, so that a view left open on a large cluster stays a light load
+
+
+@click.command()
+@click.argument("view", type=click.Choice(get_args(View)), default="gpus")
+@click.option("-l", "--selector", default="", metavar="LABELS", help="Only nodes with these labels.")
+@click.option("-n", "--namespace", callback=options.namespace_name, help="Only this namespace's pods.")
+@click.option("-A", "--all-namespaces", is_flag=True, help="The pods of all namespaces, as by default.")
+@click.option("--once", is_flag=True, help="Print one table, as in a pipe.")
+@click.option("--no-headers", is_flag=True, help="Leave out its first line.")
+@click.option(
+    "--gpuherd-namespace",
+    metavar="NAME",
+    callback=options.namespace_name,
+    help="Where the agents run, if you may not read that from their role binding.",
+)
+@options.output
+@options.cluster
+def top(
+    view: View,
+    selector: str,
+    namespace: str | None,
+    all_namespaces: bool,
+    once: bool,
+    no_headers: bool,
+    gpuherd_namespace: str | None,
+    output: str | None,
+    kubeconfig: str | None,
+    context: str | None,
+) -> None:
+    """Show what is reserved of the GPUs beside what is used, live.
+
+    Example: gpuherd top pods -n research
+    """
+
+    async def run() -> None:
+        async with Client(Credentials.find(kubeconfig, context), "cli") as client:
+            own = gpuherd_namespace or await install_namespace(client)
+            read = partial(read_usage, client, own, selector, "" if all_namespaces else namespace or "")
+            reading = await read()
+            if once or no_headers or output in ("json", "yaml") or not is_interactive():
+                _print(view, reading, output, headers=not no_headers)
+            else:
+                await _Live(view, reading, wide=output == "wide").run(read)
+
+    run_until_stopped(run())
+
+
+def _print(view: View, reading: Reading, output: str | None, *, headers: bool) -> None:
+    rows = getattr(reading.tables, view)
+    if output in ("json", "yaml"):
+        print_data({"items": to_plain(rows), "notice": reading.notice or None}, output)
+        return
+    if rows:
+        print_table(_table(view, rows, wide=output == "wide")[not headers :])
+    else:
+        complain(_nothing(view))
+    if reading.notice:
+        complain(reading.notice)
+
+
+def _table(view: View, rows: list[Row], *, wide: bool) -> list[list[object]]:
+    made = [cells(view, row, wide=wide) for row in rows]
+    return [list(made[0]), *(list(one.values()) for one in made)]
+
+
+def _nothing(view: View) -> str:
+    return "No pod holds a GPU." if view in ("pods", "namespaces") else "No GPUs found."
+
+
+class _Live:
+    def __init__(self, view: View, reading: Reading, *, wide: bool) -> None:
+        self._view: View | None = view  # None: the user has quit
+        self._reading = reading
+        self._wide = wide
+        self._read_at = time.strftime("%H:%M:%S")
+        self._trouble = ""
+        self._changed = asyncio.Event()
+
+    async def run(self, read: Callable[[], Awaitable[Reading]]) -> None:
+        asyncio.get_running_loop().add_signal_handler(signal.SIGWINCH, self._changed.set)
+        with full_screen(self._pressed) as draw:
+            async with asyncio.TaskGroup() as tasks:
+                refreshing = tasks.create_task(self._refresh(read))
+                while self._view:
+                    draw(self._lines(self._view, *shutil.get_terminal_size()))
+                    await wait_for_event(self._changed, None)
+                refreshing.cancel()
+
+    def _pressed(self, key: str) -> None:
+        self._view = None if key == "q" else self._view and _KEYS.get(key, self._view)
+        self._changed.set()
+
+    async def _refresh(self, read: Callable[[], Awaitable[Reading]]) -> None:
+        took = 0.0
+        while True:
+            await asyncio.sleep(max(_SHORTEST_PAUSE, _PAUSE_PER_SECOND * took))
+            began = time.monotonic()
+            try:
+                self._reading, self._read_at, self._trouble = await read(), time.strftime("%H:%M:%S"), ""
+                took = time.monotonic() - began
+            except KubeError as error:
+                self._trouble = f"These figures are old: {error}"
+            self._changed.set()
+
+    def _lines(self, view: View, width: int, height: int) -> list[Text]:
+        keys = "  ".join(f"{key} {name}" for key, name in _KEYS.items())
+        title = Text(f"gpuherd top  {self._read_at}    {keys}  q quit")
+        title.highlight_words([f"{key} {name}" for key, name in _KEYS.items() if name == view], "reverse")
+        notice = plain(self._trouble or self._reading.notice)
+        head = [title, *(Text(line, "yellow") for line in wrapped(notice, width) if line), Text()]
+        if not (rows := getattr(self._reading.tables, view)):
+            return [*head, Text(_nothing(view))]
+        room = max(2, height - len(head) - 1)
+        shown = sorted(rows, key=urgency)[:room]
+        while len(lines := table_lines(_table(view, shown, wide=self._wide), width)) > room and shown[1:]:
+            shown.pop()
+        body = [Text(line, "" if number else "bold") for number, line in enumerate(lines)]
+        for line in body:
+            line.highlight_words([OVER_SHARE], "bold red")
+        rest = f"and {len(rows) - len(shown)} more; --once prints them all" * (len(rows) > len(shown))
+        return [*head, *body, Text(rest, "dim")]

@@ -1,0 +1,93 @@
+"""Keeping a HerdNode for each Node, with all that its agent is to do in its spec."""
+
+import logging
+from collections.abc import Callable
+
+from msgspec.structs import replace
+
+from gpuherd.controller.faults.main import Faults
+from gpuherd.controller.labels.main import Labels
+from gpuherd.controller.node_writer import PATCHES_PER_SECOND
+from gpuherd.controller.profiles.main import Profiles
+from gpuherd.controller.queue import WorkQueue
+from gpuherd.health.drivers import nvidia_pause
+from gpuherd.kube.client import Client, Selection
+from gpuherd.kube.informer import RECHECK_ABSENT, Informer
+from gpuherd.model.api import GpuPool, HerdNode
+from gpuherd.model.core import Node
+from gpuherd.model.dra import DRIVER, SliceSummary
+from gpuherd.model.meta import ObjectMeta
+from gpuherd.pools.membership import claimants, node_spec, observing, rivals, with_migration
+from gpuherd.sharing.steering import steering_labels
+from gpuherd.support.pacing import Pace
+
+log = logging.getLogger(__name__)
+
+
+class HerdNodes:
+    """The parts that have a say in a spec need its queue, so they are set afterwards."""
+
+    def __init__(
+        self,
+        client: Client,
+        nodes: Informer[Node],
+        herd_nodes: Informer[HerdNode],
+        pools: Informer[GpuPool],
+        writer: Callable[[], Client],
+        *,
+        observe_only: bool,
+    ) -> None:
+        self.queue = WorkQueue("node", self._reconcile)
+        others = Selection(SliceSummary, fields=f"spec.driver!={DRIVER}")
+        self.slices = Informer(client, others, self._slice_changed, recheck_absent=RECHECK_ABSENT)
+        self.labels: Labels | None = None
+        self.profiles: Profiles | None = None
+        self.faults: Faults | None = None
+        self._nodes = nodes
+        self._herd_nodes = herd_nodes
+        self._pools = pools
+        self._writer = writer
+        self._observe_only = observe_only
+        self._slice_drivers: dict[str, dict[str, str]] = {}  # node -> slice -> another project's driver
+        self._request_pace = Pace(PATCHES_PER_SECOND)
+
+    def _slice_changed(self, changed: SliceSummary) -> None:
+        node = changed.spec.node_name
+        drivers = self._slice_drivers.pop(node, {})
+        drivers.pop(changed.name, None)
+        if self.slices.items.get(changed.key) is changed:
+            drivers[changed.name] = changed.spec.driver
+        if drivers:
+            self._slice_drivers[node] = drivers
+        self.queue.add(node)
+
+    async def _reconcile(self, name: str) -> None:
+        request = await self.labels.request() if self.labels else {}
+        order = await self.profiles.order_for(name) if self.profiles else None
+        node, present = self._nodes.items.get(name), self._herd_nodes.items.get(name)
+        if node is None:
+            return  # the garbage collector removes its HerdNode
+        pools = claimants(node, self._pools.items.values(), present)
+        served_by = rivals(node, self._slice_drivers.get(name, {}).values(), present)
+        spec = replace(node_spec(pools, served_by, present), nvidia_pause=nvidia_pause(node.metadata.labels))
+        if self.faults:
+            spec = self.faults.with_orders(name, spec)
+        spec = replace(spec, features=request, profile=order, kubelet=node.kubelet_address if order else "")
+        spec = with_migration(observing(spec) if self._observe_only else spec, node)
+        if spec.fractional:
+            spec = replace(spec, kubelet=node.kubelet_address, steering=steering_labels(node.metadata.labels))
+        if present and spec != present.spec == replace(spec, features=present.spec.features):
+            await self._request_pace.wait()  # a new rule concerns the whole fleet, and is not urgent
+        owners = (node.as_owner(),)
+        if present is None:
+            written = await self._writer().create(
+                HerdNode(metadata=ObjectMeta(name, owner_references=owners), spec=spec)
+            )
+        elif (present.spec, present.metadata.owner_references) != (spec, owners):
+            written = await self._writer().update(
+                present, {"/spec": spec, "/metadata/ownerReferences": owners}
+            )
+        else:
+            return
+        self._herd_nodes.remember(written)
+        log.info("node %s: pool %s, mode %s", name, spec.pool or "(none)", spec.mode)

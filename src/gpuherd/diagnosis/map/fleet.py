@@ -1,0 +1,37 @@
+"""The whole of the map."""
+
+from collections.abc import Iterator
+
+from gpuherd.allocation.cluster import Cluster
+from gpuherd.diagnosis.map.nodes import MappedNode
+from gpuherd.diagnosis.map.waiting import Waiting
+from gpuherd.model.api import HerdNode
+from gpuherd.model.codec import Record
+from gpuherd.model.dra import DeviceClass, ResourceClaim, ResourceSlice
+from gpuherd.model.meta import Timestamp
+from gpuherd.model.scheduling import Node, Pod
+from gpuherd.model.taints import DeviceTaintRule
+
+_WITHOUT = {
+    HerdNode.kind: "no GPU is shown",
+    ResourceClaim.kind: "GPUs that are held through DRA look free",
+    Pod.kind: "no waiting pod is shown, and GPUs that are held through a device plugin look free",
+    Node.kind: "the GPUs of a node that is cordoned or down look usable",
+    DeviceTaintRule.kind: "the GPUs that they taint may look usable",
+    ResourceSlice.kind: "explanations may be wrong",
+    DeviceClass.kind: "explanations may be wrong",
+}
+
+
+class FleetMap(Record, frozen=True):
+    made: Timestamp
+    source: str
+    selector: str
+    gaps: list[str]
+    nodes: list[MappedNode]
+    waiting: list[Waiting]
+
+
+def gaps(cluster: Cluster) -> Iterator[str]:
+    for kind in (kind for kind in _WITHOUT if kind in cluster.unread):
+        yield f"No {kind} was read ({cluster.unread[kind]}), so {_WITHOUT[kind]}."

@@ -1,0 +1,1 @@
+"""Who uses each GPU, how much, and who takes more than their share."""

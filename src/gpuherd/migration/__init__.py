@@ -1,0 +1,1 @@
+"""Planning the move from another stack, and the way back."""

@@ -1,0 +1,112 @@
+"""What has to be mended before a node can move."""
+
+import shlex
+from collections.abc import Collection, Iterator
+
+from gpuherd.diagnosis.findings import Finding
+from gpuherd.diagnosis.install import APPLY_AGAIN, is_enforced
+from gpuherd.migration.fleet import Fleet
+from gpuherd.migration.nvidia import MPS
+from gpuherd.migration.parts import PLUGINS, Role, is_true
+from gpuherd.model.api import RUNTIME_WITHOUT_CDI, HerdNode
+from gpuherd.model.core import Node
+from gpuherd.model.digest import digest
+from gpuherd.model.gpu import NO_CDI_SPEC
+from gpuherd.model.install import NOT_INSTALLED
+from gpuherd.model.runtime import Runtime
+from gpuherd.pools.membership import RIVAL_DRIVERS
+
+NO_REPORT = "NoReport"
+_PRUNES = "removes NFD's labels from every node that has not moved, and so stops the pods that select on them"
+
+
+def of_cluster(fleet: Fleet) -> Iterator[Finding]:
+    if not (controller := fleet.component("controller")):
+        fix = "install it with observeOnly=true, which changes nothing, and plan again"
+        yield Finding("NotInstalled", NOT_INSTALLED, fix)
+    elif any(one.has_flag("--no-labels") for one in fleet.install.components) or (
+        controller.label_settings and controller.label_settings.no_publish
+    ):
+        yield Finding("LabelsOff", "gpuherd would not keep the labels up", "turn the chart's labels on")
+    elif fleet.nfd_runs and not fleet.observe_only and not is_enforced(fleet.install, "migration"):
+        message = (
+            "NFD would take a node back: the admission policy gpuherd-migration is missing or not enforced"
+        )
+        yield Finding("NoPolicy", message, APPLY_AGAIN)
+    for release in fleet.releases:
+        if isinstance(release, str):
+            fix = "see to it that the release's postDeleteCleanup is false, and pass --ignore PruneHook"
+            yield Finding("PruneHook", f"NFD's chart may have a hook that prunes labels: {release}", fix)
+        elif release.prunes:
+            nested = release.chart.metadata.name != "node-feature-discovery"
+            fix = shlex.join(release.upgrade("node-feature-discovery." * nested + "postDeleteCleanup=false"))
+            message = (
+                f"uninstalling Helm's release {release.namespace}/{release.name} runs a hook that {_PRUNES}"
+            )
+            older = "before NFD 0.18 it cannot be switched off: uninstall only with --no-hooks"
+            yield Finding("PruneHook", f"{message} ({older}, and pass --ignore PruneHook)", fix)
+    for part in fleet.playing(Role.NFD_MASTER):
+        if "prune" in part.flags:
+            where = [
+                part.workload.kind.lower(),
+                part.workload.name,
+                f"--namespace={part.workload.metadata.namespace}",
+            ]
+            yield Finding(
+                "PruneHook", f"{part} prunes: it {_PRUNES}", shlex.join(["kubectl", "delete", *where])
+            )
+
+
+def missing_report(report: HerdNode | None) -> Finding | None:
+    features = report and report.status.features
+    if not (report and report.status.conditions):
+        fix = "see that the agent's nodeSelector and tolerations let it run there; `gpuherd doctor` says more"
+        return Finding(NO_REPORT, "no agent has reported", fix)
+    if not (report.current and features and features.request == digest(report.spec.features)):
+        fix = "plan again in a minute; if it stays so, see `gpuherd doctor`"
+        return Finding(NO_REPORT, "its agent has not reported on the present settings and rules", fix)
+    return None
+
+
+def idle_plugins(fleet: Fleet, node: Node, offering: Collection[str]) -> Iterator[Finding]:
+    """The move would stop such a plugin, and no pool would take its place. `offering` are vendors."""
+    report = fleet.reports.get(node.name)
+    present = {gpu.vendor for gpu in report.status.gpus} if report else set()
+    for vendor, role in PLUGINS.items():
+        for part in (one for one in fleet.playing(role) if one.selects(node)):
+            if is_true(part.flags.get("wsl", "")):
+                yield Finding(
+                    "Wsl", "gpuherd does not serve WSL's dxg", "leave these nodes with Intel's plugin"
+                )
+            elif vendor not in offering and (vendor in present or part.switches):
+                fix = "wait until it does; if it never should, pass --ignore PluginIdle"
+                yield Finding("PluginIdle", f"{role} is meant to run there, and offers no GPU yet", fix)
+
+
+def of_node(node: Node, report: HerdNode | None, needs_cdi: bool) -> Iterator[Finding]:
+    labels = node.metadata.labels
+    if (
+        labels.get("nvidia.com/gpu.sharing-strategy") == "mps"
+        or labels.get("nvidia.com/mps.capable") == "true"
+    ):
+        yield MPS
+    found = report and report.status.discovered
+    if needs_cdi:
+        name, _, version = node.status.node_info.container_runtime_version.partition("://")
+        if problem := (found and found.runtime_problem) or Runtime(name, version).cdi_problem():
+            cause, _, fix = problem.partition("; ")
+            yield Finding(RUNTIME_WITHOUT_CDI, f"its pool needs CDI, and {cause}", fix)
+        for gpu in found.inventory.gpus if found else ():
+            if NO_CDI_SPEC in (gpu.problem or ""):
+                fix = "see NVIDIA under docs/discovery.md"
+                yield Finding("NoCdiSpec", f"a GPU's containers would get no libraries: {gpu.problem}", fix)
+    if found and found.checkpoint_problem:
+        message = f"its running pods cannot be adopted: {found.checkpoint_problem}"
+        yield Finding("CheckpointUnread", message, "check the chart's devicePluginDir")
+    if report and (drivers := RIVAL_DRIVERS.intersection(report.spec.served_by)):
+        fix = "remove it and its claims' pods, then `kubectl delete herdnode NODE`"
+        yield Finding("DraDriver", f"the claims of the DRA driver {min(drivers)} cannot be adopted", fix)
+    for name, source in report.status.features.sources.items() if report and report.status.features else ():
+        if source.partial:
+            message = f"the agent cannot read the source {name}, so its labels would go stale: {source.error}"
+            yield Finding("SourceFailed", message, "mend that; `gpuherd doctor` says more")

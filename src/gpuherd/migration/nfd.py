@@ -1,0 +1,73 @@
+"""NFD's settings, as the chart takes them."""
+
+from typing import Any
+
+from gpuherd.migration.parts import Part, Role, is_true
+from gpuherd.model.codec import from_plain, place_and_cause
+from gpuherd.model.errors import InputError
+from gpuherd.model.label_settings import MasterSettings, WorkerSettings
+from gpuherd.model.nfd import FOLDER
+from gpuherd.support.documents import parse_documents, tidied
+
+_LISTS = ("extra-label-ns", "deny-label-ns", "feature-sources", "label-sources", "no-publish-features")
+_SWITCHES = ("enable-taints", "no-publish")
+_FLAGS = (*_LISTS, *_SWITCHES, "label-whitelist")
+# They concern only NFD's own workings, or are of versions long gone.
+_UNUSED = (
+    "klog",
+    "resyncPeriod",
+    "leaderElection",
+    "nfdApiParallelism",
+    "informerPageSize",
+    "resourceLabels",
+)
+
+
+def nfd_settings(part: Part) -> dict[str, Any]:
+    """Of a worker or a master: its file, then `-options`, then its other flags. Raises InputError."""
+    worker, flags = part.role == Role.NFD_WORKER, part.flags
+    path = flags.get("config", f"{FOLDER}/nfd-{'worker' if worker else 'master'}.conf")
+    given = {_key(name): _value(name, flags[name]) for name in _FLAGS if name in flags}
+    gates = " ".join((*part.container.command, *part.container.args))
+    if not worker and "DisableAutoPrefix=true" in gates:
+        given["autoDefaultNs"] = False
+    if not worker and "NodeFeatureGroupAPI=true" in gates:
+        given["groupNamespaces"] = [part.workload.metadata.namespace]
+    try:
+        layers = [_mapping(part.files.get(path, "")), _mapping(flags.get("options", ""))]
+        settings = _overlaid([*layers, {"core": given} if worker and given else given])
+        settings = {key: value for key, value in settings.items() if key not in _UNUSED}
+        from_plain(settings, WorkerSettings if worker else MasterSettings)
+    except ValueError as error:
+        raise InputError(f"{part}: {path}: {place_and_cause(error)}") from None
+    return settings
+
+
+def _key(flag: str) -> str:
+    first, *rest = flag.replace("whitelist", "white-list").split("-")
+    return first + "".join(map(str.capitalize, rest))
+
+
+def _value(flag: str, text: str) -> object:
+    return (
+        list(filter(None, text.split(",")))
+        if flag in _LISTS
+        else is_true(text)
+        if flag in _SWITCHES
+        else text
+    )
+
+
+def _mapping(text: str) -> dict[str, Any]:
+    first = tidied(next(iter(parse_documents(text.encode())), None) or {}, keep="custom")
+    if not isinstance(first, dict):
+        raise ValueError("it is not a mapping")
+    return first
+
+
+def _overlaid(layers: list[dict[str, Any]]) -> dict[str, Any]:
+    whole: dict[str, Any] = {}
+    for key, value in (entry for layer in layers for entry in layer.items()):
+        nested = isinstance(value, dict) and isinstance(whole.get(key), dict)
+        whole[key] = _overlaid([whole[key], value]) if nested else value
+    return whole

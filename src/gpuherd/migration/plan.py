@@ -1,0 +1,196 @@
+"""The plan: which nodes move, into which pools, with what changing, and what is in the way."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, get_args
+
+from msgspec.structs import replace
+
+from gpuherd.diagnosis.findings import Finding, merged
+from gpuherd.labels.handover import adopted, adopted_record, plugin_capacity, untracked_labels
+from gpuherd.labels.marks import nfd_record
+from gpuherd.labels.rules import Expand
+from gpuherd.migration import blockers
+from gpuherd.migration.differences import Difference, Kind, Labeller, as_served, capacity_differences
+from gpuherd.migration.fleet import Fleet
+from gpuherd.migration.offer import Offer
+from gpuherd.migration.parts import PLUGINS
+from gpuherd.migration.plugins import offer_of
+from gpuherd.migration.pools import equivalent_pools
+from gpuherd.migration.values import chart_values, master_settings
+from gpuherd.model.api import GpuPool, HerdNode
+from gpuherd.model.core import Node
+from gpuherd.model.errors import HerdError
+from gpuherd.model.migration import DONE, MIGRATION, POOL_LABEL
+from gpuherd.model.words import some
+from gpuherd.pools.membership import claimants
+
+_UNDEFINED = "new pods do not get these CDI devices, and those that have them do not start after a reboot"
+
+
+@dataclass
+class Move:
+    """One node's."""
+
+    node: Node
+    resources: dict[str, int]  # the old plugins'
+    pool: GpuPool | None = None  # None: only its labels move
+    pool_exists: bool = True
+    needs_cdi: bool = False
+    losses: list[Difference] = field(default_factory=list)
+    differences: list[Difference] = field(default_factory=list)
+
+    @property
+    def pool_label(self) -> str:
+        return self.pool.spec.node_selector.get(POOL_LABEL, "") if self.pool else ""
+
+
+class Change(NamedTuple):
+    """The differences of one key that are of one sort, over the fleet."""
+
+    kind: Kind
+    key: str
+    values: list[tuple[str | None, str | None]]  # before and after
+    nodes: list[str]
+    selected_by: Sequence[str]
+    needs_consent: bool
+
+    def __str__(self) -> str:
+        before, after = (
+            some(sorted({one or '""' for one in side})) for side in zip(*self.values, strict=True)
+        )
+        if self.kind == "setting":
+            return f"setting {self.key} has no equivalent: {after}"
+        if self.values[0][0] is None:
+            return f"{self.kind} {self.key}={after} is added"
+        if self.values[0][1] is None:
+            return f"{self.kind} {self.key}={before} is lost"
+        return f"{self.kind} {self.key} goes from {before} to {after}"
+
+
+class Plan:
+    def __init__(self, fleet: Fleet, expand: Expand, ignored: Collection[str] = ()) -> None:
+        self.fleet = fleet
+        self.moves: dict[str, Move] = {}  # of the nodes that have yet to
+        self.values: dict[str, Any]
+        self.values, self._findings = chart_values(fleet)
+        self.labeller = Labeller(fleet.rules, master_settings(fleet, self.values), expand)
+        self._ignored = ignored
+        self._findings += blockers.of_cluster(fleet)
+        offers = {name: found for name, node in fleet.nodes.items() if (found := self._look_at(node))}
+        self.pools, of_node = equivalent_pools(fleet, offers)
+        for name, move in self.moves.items():
+            self._note(name, self._choose_pool(move, of_node.get(name)))
+            report, needs_cdi = (
+                fleet.reports.get(name),
+                move.needs_cdi or bool(move.pool and move.pool.spec.fractional),
+            )
+            self._note(name, blockers.of_node(move.node, report, needs_cdi))
+            if missing := blockers.missing_report(report):
+                self._note(name, [missing] if fleet.reports else [])
+            elif report:
+                move.differences = self.differences(move, move.node, report)
+        if any(pool.name == "default" for pool in self.pools):
+            self.values["defaultPool"] = {"enabled": False}
+
+    def differences(self, move: Move, node: Node, report: HerdNode) -> list[Difference]:
+        served = as_served(report, move.pool)
+        marks = self.labeller.marks(served, self.fleet.features_of(node.name, self.labeller.settings))
+        joining = adopted(node, move.resources, self.labeller.settings.extra_label_ns)
+        capacities = capacity_differences(node, served) if move.pool else ()
+        kinds = report.status.discovered.lost_kinds if report.status.discovered else ()
+        of_cdi = (Difference("setting", kind, "", _UNDEFINED) for kind in kinds)
+        return [*capacities, *self.labeller.unwritten(joining, marks), *move.losses, *of_cdi]
+
+    def blockers(self, nodes: Collection[str]) -> list[Finding]:
+        found = (one for one in self._findings if one.code not in self._ignored)
+        return merged(one for one in found if not one.nodes or one.nodes[0] in nodes)
+
+    def changes(self, differences: Iterable[tuple[str, Difference]]) -> list[Change]:
+        """From those of each node. What has to be accepted comes first."""
+        groups = defaultdict(list)
+        for node, one in differences:
+            groups[one.kind, one.key, one.before is None, one.after is None].append((node, one))
+        changes = [
+            Change(
+                kind,
+                key,
+                list(dict.fromkeys((one.before, one.after) for _, one in same)),
+                sorted({node for node, _ in same}),
+                self.selected_by(same[0][1]),
+                same[0][1].needs_consent(bool(self.selected_by(same[0][1]))),
+            )
+            for (kind, key, _, _), same in groups.items()
+        ]
+        order = get_args(Kind)
+        return sorted(
+            changes,
+            key=lambda one: (not one.needs_consent, not one.selected_by, order.index(one.kind), one.key),
+        )
+
+    def selected_by(self, difference: Difference) -> Sequence[str]:
+        return self.fleet.selectors.get(difference.key, ()) if difference.kind == "label" else ()
+
+    def _note(self, node: str, findings: Iterable[Finding]) -> None:
+        self._findings += (one._replace(nodes=(node,)) for one in findings)
+
+    def _look_at(self, node: Node) -> list[Offer]:
+        """Enter its move, if it has one to make. Returns how its old plugins are set up."""
+        try:
+            resources = self._old_resources(node)
+            tracked, untracked = nfd_record(node.metadata.annotations), untracked_labels(node)
+        except HerdError as error:
+            self._note(node.name, [Finding("RecordUnread", str(error), "use the gpuherd that wrote it")])
+            return []
+        by_vendor = {vendor: [name for name in resources if f"{vendor}.com/" in name] for vendor in PLUGINS}
+        found = (offer_of(self.fleet, node, vendor, names) for vendor, names in by_vendor.items() if names)
+        offers, phase = list(filter(None, found)), node.metadata.labels.get(MIGRATION)
+        if tracked or (phase != DONE and (phase or resources or untracked)):
+            losses = [Difference("setting", key, "", effect) for one in offers for key, effect in one.losses]
+            self.moves[node.name] = Move(
+                node, resources, needs_cdi=any(one.needs_cdi for one in offers), losses=losses
+            )
+            offering = [vendor for vendor, names in by_vendor.items() if names]
+            self._note(node.name, blockers.idle_plugins(self.fleet, node, offering))
+            self._note(node.name, (blocker for one in offers for blocker in one.blockers))
+        return [one for one in offers if one.spec.mode == "DevicePlugin"]
+
+    def _old_resources(self, node: Node) -> dict[str, int]:
+        if node.metadata.labels.get(MIGRATION):
+            return adopted_record(node).resources
+        report = self.fleet.reports.get(node.name)
+        own, remembered = (
+            (report.status.device_plugin.resources, report.spec.served_by) if report else ((), ())
+        )
+        # A plugin that was stopped over five minutes ago has left no capacity.
+        stopped = dict.fromkeys((name for name in remembered if "/" in name), 0)
+        return stopped | {name: amount for name, amount in plugin_capacity(node).items() if name not in own}
+
+    def _choose_pool(self, move: Move, equivalent: GpuPool | None) -> list[Finding]:
+        """A pool that the cluster has for the node counts for more than the one that was worked out."""
+        if not move.resources:
+            return []
+        move.pool, node, report = equivalent, move.node, self.fleet.reports.get(move.node.name)
+        if move.pool_label:
+            labels = node.metadata.labels | {POOL_LABEL: move.pool_label}
+            node = replace(node, metadata=replace(node.metadata, labels=labels))
+        present = claimants(node, self.fleet.pools, report)
+        if len(present) == 1 and present[0].spec.mode == "DevicePlugin":
+            move.pool = present[0]
+            return []
+        move.pool_exists = False
+        if not equivalent:
+            message = (
+                f"the plugin that offers {', '.join(sorted(move.resources))} is not found, nor its settings"
+            )
+            return [Finding("UnknownPlugin", message, "make a GpuPool of mode DevicePlugin for these nodes")]
+        future = {pool.name: pool for pool in (*self.fleet.pools, *self.pools)}
+        if others := sorted(
+            {one.name for one in claimants(node, future.values(), report)} - {equivalent.name}
+        ):
+            fix = "give that one the mode DevicePlugin, or narrow its nodeSelector; DRA can follow the move"
+            return [
+                Finding("OtherPool", f"pool {others[0]} selects them, in place of {equivalent.name}", fix)
+            ]
+        return []

@@ -1,0 +1,118 @@
+"""The pools that are equivalent to the old plugins' settings."""
+
+import re
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from itertools import count
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from gpuherd.migration.fleet import Fleet
+from gpuherd.migration.offer import Offer
+from gpuherd.model.api import GpuPool, GpuPoolSpec, Settings
+from gpuherd.model.codec import encode
+from gpuherd.model.meta import ObjectMeta
+from gpuherd.model.migration import POOL_LABEL
+from gpuherd.pools.membership import claimants
+
+DEFAULT = "default"  # the chart's
+
+
+class Group(NamedTuple):
+    name: str
+    spec: GpuPoolSpec
+    nodes: set[str]
+
+
+class Pools(NamedTuple):
+    listed: list[GpuPool]
+    of_node: dict[str, GpuPool]
+
+
+def equivalent_pools(fleet: Fleet, offers: Mapping[str, Sequence[Offer]]) -> Pools:
+    """A pool takes in no GPU node but its own, or gpuherd would begin to offer GPUs that nobody offers now.
+
+    It has the plugin's selector if that will do. Else one pool may take what the others leave.
+    Else `migrate apply` labels its nodes.
+    """
+    groups, present = _groups(offers), {pool.name: pool for pool in fleet.pools}
+    reports = fleet.reports.values()
+    default_in_use = any(
+        one.spec.pool == DEFAULT and one.status.gpus and one.spec.serves and one.name not in offers
+        for one in reports
+    )
+    with_gpus = {*offers, *(one.name for one in reports if one.status.gpus and one.name in fleet.nodes)}
+    pools: dict[str, GpuPool] = {}
+
+    def is_exact(pool: GpuPool, nodes: Collection[str]) -> bool:
+        known = [*(one for name, one in (present | pools).items() if name != pool.name), pool]
+        taken = (
+            name for name in with_gpus if pool in claimants(fleet.nodes[name], known, fleet.reports.get(name))
+        )
+        return set(taken) == set(nodes)
+
+    def named(group: Group, *, by_label: bool) -> GpuPool:
+        """A pool that the cluster has is written over only if an earlier plan may have made it."""
+        base = re.sub("[^a-z0-9]+", "-", group.name.lower())[:58].strip("-")
+        for name in (f"{base}-{number}" if number > 1 else base for number in count(1)):
+            spec = replace(group.spec, node_selector={POOL_LABEL: name}) if by_label else group.spec
+            there = present[name].spec if name in present else spec
+            if name not in pools and (there.mode, there.node_selector) == (spec.mode, spec.node_selector):
+                break
+        return _pool(name, spec)
+
+    of_node, rest = dict[str, GpuPool](), list[Group]()
+    for group in groups:
+        pool = named(group, by_label=False)
+        if group.spec.node_selector and is_exact(pool, group.nodes):
+            pools[pool.name] = pool
+            of_node |= dict.fromkeys(group.nodes, pool)
+        else:
+            rest.append(group)
+    for group in sorted(rest, key=lambda group: -len(group.nodes)):
+        pool = _pool(DEFAULT, replace(group.spec, node_selector={}))
+        if default_in_use or DEFAULT in pools or not is_exact(pool, group.nodes):
+            pool = named(group, by_label=True)
+        pools[pool.name] = pool
+        of_node |= dict.fromkeys(group.nodes, pool)
+    if DEFAULT in present and present[DEFAULT].spec.mode == "DRA" and not default_in_use:
+        pools.setdefault(DEFAULT, _pool(DEFAULT, GpuPoolSpec(mode="Observe")))
+    return Pools(list(pools.values()), of_node)
+
+
+def _groups(offers: Mapping[str, Sequence[Offer]]) -> list[Group]:
+    groups, nodes = dict[tuple[str, bytes], Group](), defaultdict[tuple[str, bytes], set[str]](set)
+    for node, same_node in sorted(offers.items()):
+        name, spec = "-".join(one.name for one in same_node), _merged([one.spec for one in same_node])
+        key = (
+            name,
+            encode(replace(spec, memory_overrides={})),
+        )  # those differ only in the models that they name
+        nodes[key].add(node)
+        earlier = groups[key].spec.memory_overrides if key in groups else {}
+        groups[key] = Group(name, replace(spec, memory_overrides=earlier | spec.memory_overrides), nodes[key])
+    return [groups[key] for key in sorted(groups)]
+
+
+def _merged(specs: Sequence[GpuPoolSpec]) -> GpuPoolSpec:
+    """A node has one pool, whatever its vendors. What that changes shows among the differences."""
+    if len(specs) == 1:
+        return specs[0]
+    usual = Settings()
+    given = {
+        name: value
+        for spec in specs
+        for name in Settings.__struct_fields__
+        if (value := getattr(spec, name)) != getattr(usual, name)
+    }
+    return replace(
+        GpuPoolSpec(**given),
+        vendor=None,
+        max_shares=min(spec.max_shares for spec in specs),
+        node_selector={key: value for spec in specs for key, value in spec.node_selector.items()},
+    )
+
+
+def _pool(name: str, spec: GpuPoolSpec) -> GpuPool:
+    return GpuPool(metadata=ObjectMeta(name), spec=spec)

@@ -1,0 +1,47 @@
+"""Making sense of what a vendor's own device plugin has handed out."""
+
+from collections.abc import Collection, Iterable, Sequence
+from typing import NamedTuple
+
+from gpuherd.model.api import GpuStatus
+from gpuherd.model.core import Pod
+from gpuherd.model.placement import Holds, Placement, Seat
+from gpuherd.sharing.annotations import annotated_placement
+from gpuherd.sharing.demand import parts_of
+from gpuherd.sharing.edits import masked_tiles
+from gpuherd.sharing.slots import by_device_id, device_of
+
+
+class Given(NamedTuple):
+    """To one container."""
+
+    container: str
+    ids: Sequence[str]
+    mask: str  # its ZE_AFFINITY_MASK
+
+
+def adopted_placement(
+    pod: Pod, given: Iterable[Given], gpus: Sequence[GpuStatus], others: Collection[Holds]
+) -> Placement:
+    """A container has the GPUs that its slots name, whatever the pod's annotations say.
+
+    Intel's plugin guesses which pod a call is for, so two pods can have each other's cards.
+    """
+    by_device = by_device_id(gpus)
+    annotated = annotated_placement(pod, gpus) or {}
+    asked = {part.container: part.each.tiles for part in parts_of(pod)}
+    placement: Placement = {}
+    for container, ids, mask in given:
+        own = [by_device[device] for device in map(device_of, ids) if device in by_device]
+        tiles = {seat.gpu: seat.tiles for seat in annotated.get(container, ())} | masked_tiles(mask, own)
+        number = asked.get(container, 0)
+        seats = (Seat(gpu.name, _tiles(gpu, number, tiles.get(gpu.name, ()), others)) for gpu in own)
+        placement[container] = tuple(sorted((*placement.get(container, ()), *seats), key=lambda one: one.gpu))
+    return placement
+
+
+def _tiles(gpu: GpuStatus, number: int, known: Sequence[int], others: Collection[Holds]) -> tuple[int, ...]:
+    """One that has no mask may use any, so it is counted on those that are free."""
+    taken = {tile for holds in others if gpu.name in holds for tile in holds[gpu.name].tiles}
+    ranked = sorted(range(gpu.tiles), key=lambda tile: (tile not in known, tile in taken))
+    return tuple(sorted(ranked[:number]))

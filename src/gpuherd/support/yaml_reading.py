@@ -1,0 +1,99 @@
+"""YAML as Kubernetes reads it, at a cost that is in proportion to the text."""
+
+import math
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+
+import yaml
+from yaml.constructor import SafeConstructor
+
+MAX_DEPTH = 64
+# Both count aliases as expanded. A longer text may have more.
+MAX_VALUES = 500_000
+MAX_CHARACTERS = 16 * 2**20
+
+_CHARACTERS_PER_VALUE = 4  # a manifest has about twice as many
+_LONGEST_NUMBER = 64
+_TAG = "tag:yaml.org,2002:"
+
+if TYPE_CHECKING or not yaml.__with_libyaml__:
+    from yaml import SafeLoader
+else:
+    from yaml import CSafeLoader as SafeLoader
+
+
+def yaml_documents(text: str) -> list[Any]:
+    """Raises ValueError, with a message of one line."""
+    try:
+        _check_size(text)
+        return list(yaml.load_all(text, _Loader))
+    except yaml.MarkedYAMLError as error:
+        raise ValueError(_complaint(error, text)) from error
+    except yaml.YAMLError as error:
+        raise ValueError(str(error).splitlines()[0]) from error
+
+
+def _complaint(error: yaml.MarkedYAMLError, text: str) -> str:
+    """It quotes no more than a character, since a kubeconfig's lines hold secrets."""
+    problem, mark = str(error.problem)[:300], error.problem_mark
+    if mark and problem == "found character that cannot start any token":  # most often a tab
+        problem += f": {text[mark.index : mark.index + 1]!r}"
+    return f"line {mark.line + 1}: {problem}" if mark else problem
+
+
+def _typed_or_text(loader: SafeConstructor, node: yaml.ScalarNode) -> object:
+    """What JSON has no number for is text. So is 12:30, which PyYAML would read in base 60."""
+    text = loader.construct_scalar(node)
+    if len(text) <= _LONGEST_NUMBER and ":" not in text:
+        with suppress(LookupError, ValueError):
+            if math.isfinite(value := SafeConstructor.yaml_constructors[node.tag](loader, node)):
+                return value
+    return text
+
+
+class _Loader(SafeLoader):
+    """It makes only what JSON has: a date stays text, and a tag such as !!set is refused."""
+
+    yaml_constructors: ClassVar[dict[str | None, Any]] = {
+        None: SafeConstructor.construct_undefined,
+        f"{_TAG}null": SafeConstructor.construct_yaml_null,
+        f"{_TAG}seq": SafeConstructor.construct_yaml_seq,
+        f"{_TAG}map": SafeConstructor.construct_yaml_map,
+        **{_TAG + name: SafeConstructor.construct_yaml_str for name in ("str", "timestamp", "value")},
+        **{_TAG + name: _typed_or_text for name in ("bool", "int", "float")},
+    }
+
+
+class _Size(NamedTuple):
+    values: int
+    characters: int
+
+
+def _check_size(text: str) -> None:
+    """Walk the parser's events, which builds nothing, before anything recurses or expands an alias."""
+    most = _Size(max(MAX_VALUES, len(text) // _CHARACTERS_PER_VALUE), max(MAX_CHARACTERS, 2 * len(text)))
+    values = characters = 0
+    anchored: dict[str | None, _Size] = {}
+    unclosed: list[tuple[str | None, int, int]] = []  # each collection's anchor, and the counts before it
+    for event in yaml.parse(text, _Loader):
+        if isinstance(event, yaml.ScalarEvent):
+            values, characters = values + 1, characters + len(event.value)
+            if event.anchor:
+                anchored[event.anchor] = _Size(1, len(event.value))
+        elif isinstance(event, yaml.CollectionStartEvent):
+            unclosed.append((event.anchor, values, characters))
+            values += 1
+            if len(unclosed) > MAX_DEPTH:
+                raise ValueError(f"nested more than {MAX_DEPTH} levels deep")
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, values_before, characters_before = unclosed.pop()
+            if anchor:
+                anchored[anchor] = _Size(values - values_before, characters - characters_before)
+        elif isinstance(event, yaml.AliasEvent):
+            if not (size := anchored.get(event.anchor)):
+                raise ValueError(f"the alias *{event.anchor:.64} does not follow the value that it names")
+            values, characters = values + size.values, characters + size.characters
+        if values > most.values:
+            raise ValueError(f"more than {most.values} values, with its aliases expanded")
+        if characters > most.characters:
+            raise ValueError(f"more than {most.characters} characters, with its aliases expanded")
