@@ -152,7 +152,7 @@ controller:
     verbs: [patch]
 - kind: ClusterRole
   when: [serve]
-  why: Evict for a fault, a drain, a profile, or lack of room.
+  why: Evict for a fault, a drain, over-use, a profile, or lack of room.
   rule:
     apiGroups: ['']
     resources: [pods/eviction]
@@ -207,7 +207,7 @@ controller:
     resources: [resourceclaimtemplates]
     verbs: [list, watch]
 - kind: ClusterRole
-  when: [serve, labels]
+  when: [labels]
   why: Follow the rules for labels.
   rule:
     apiGroups: [nfd.k8s-sigs.io]

@@ -12,6 +12,12 @@ observeOnly: false
 # Tell each waiting GPU pod why, in an Event. While one waits, the leader runs a second process.
 explain: true
 
+# Sample each GPU's and each pod's use: see docs/usage.md. It gives the agent hostPID.
+usage:
+  enabled: true
+  intervalSeconds: 10
+  dcgmNames: false  # NVIDIA's GPUs under dcgm-exporter's metric names too
+
 # Labels from the nodes' features and GPUs, in place of node-feature-discovery and the vendors' labellers.
 labels:
   enabled: true
@@ -86,6 +92,22 @@ createNamespace: false
 openshift: false
 # Some clusters, such as GKE's, admit system-*-critical pods outside kube-system only under a quota for them.
 criticalPodQuota: true
+
+# For Prometheus and Grafana: see docs/metrics.md. The first two need the Prometheus Operator's CRDs.
+monitoring:
+  podMonitor:
+    enabled: false
+    interval: 30s
+    labels: {}  # those that your Prometheus selects by
+  rules:
+    enabled: false
+    runbookUrl: docs/runbook.md  # where your people read that page; each alert links to its entry
+    disabled: []  # names of alerts to leave out
+    labels: {}
+  dashboard:
+    enabled: false
+    labels: {grafana_dashboard: "1"}  # what Grafana's sidecar looks for
+    annotations: {}
 
 logLevel: info
 

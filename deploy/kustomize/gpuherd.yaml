@@ -371,6 +371,29 @@ rules:
   - patch
 ---
 apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: gpuherd-usage-reader
+  labels:
+    app.kubernetes.io/name: gpuherd
+    app.kubernetes.io/component: usage-reader
+    gpuherd.io/chart: 'true'
+  namespace: gpuherd
+rules:
+- apiGroups:
+  - ''
+  resources:
+  - pods
+  verbs:
+  - list
+- apiGroups:
+  - ''
+  resources:
+  - pods/proxy
+  verbs:
+  - get
+---
+apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
 metadata:
   name: gpuherd-controller
@@ -422,6 +445,7 @@ spec:
       priorityClassName: system-node-critical
       tolerations:
       - operator: Exists
+      hostPID: true
       containers:
       - name: agent
         image: gpuherd:0.1.0
@@ -454,6 +478,7 @@ spec:
         - --health-address=:8081
         - --log-level=info
         - --root=/host
+        - --usage-interval=10
         - --cdi-dir=/var/run/cdi
         - --device-plugin-dir=/var/lib/kubelet/device-plugins
         - --kubelet-dir=/var/lib/kubelet
@@ -649,6 +674,47 @@ spec:
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:
+  name: gpuherd-migration
+  labels:
+    app.kubernetes.io/name: gpuherd
+    app.kubernetes.io/component: migration
+    gpuherd.io/chart: 'true'
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    objectSelector:
+      matchExpressions:
+      - key: gpuherd.io/migration
+        operator: Exists
+    resourceRules:
+    - apiGroups:
+      - ''
+      apiVersions:
+      - v1
+      operations:
+      - UPDATE
+      resources:
+      - nodes
+      - nodes/status
+  matchConditions:
+  - name: stays-with-gpuherd
+    expression: object.metadata.?labels[?'gpuherd.io/migration'].hasValue()
+  validations:
+  - expression: "object.metadata.?annotations.orValue({}).all(key,\n  !key.contains('nfd.node.kubernetes.io/')\
+      \ ||\n  !key.matches('/(feature-labels|feature-annotations|extended-resources|taints)$') ||\n  key\
+      \ in oldObject.metadata.?annotations.orValue({}))"
+    message: gpuherd has taken over this node's labels; `gpuherd migrate rollback` gives them back
+    reason: Forbidden
+  - expression: object.?status.?capacity == oldObject.?status.?capacity || 'system:nodes' in request.userInfo.groups
+      || !authorizer.group('nfd.k8s-sigs.io').resource('nodefeaturerules').check('watch').allowed() ||
+      authorizer.group('gpuherd.io').resource('herdnodes').check('create').allowed()
+    message: gpuherd has taken over this node's extended resources; `gpuherd migrate rollback` gives them
+      back
+    reason: Forbidden
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
   name: gpuherd-placement
   labels:
     app.kubernetes.io/name: gpuherd
@@ -748,6 +814,19 @@ metadata:
     gpuherd.io/chart: 'true'
 spec:
   policyName: gpuherd-claims
+  validationActions:
+  - Deny
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: gpuherd-migration
+  labels:
+    app.kubernetes.io/name: gpuherd
+    app.kubernetes.io/component: migration
+    gpuherd.io/chart: 'true'
+spec:
+  policyName: gpuherd-migration
   validationActions:
   - Deny
 ---

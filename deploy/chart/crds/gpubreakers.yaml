@@ -47,7 +47,7 @@ spec:
                 maximum: 100
                 default: 20
               gpusPerMinute:
-                description: How many GPUs may begin to be emptied.
+                description: How many GPUs may begin to be emptied in a minute.
                 type: integer
                 format: int64
                 minimum: 1
@@ -63,18 +63,21 @@ spec:
             type: object
             properties:
               evict:
-                description: For the pools with onFault Evict.
+                description: For the pools with onFault or onOveruse Evict.
                 type: object
                 properties:
                   state:
+                    description: While it is open, no more GPUs are emptied.
                     type: string
                     enum:
                     - Closed
                     - Open
                   since:
+                    description: When it opened.
                     type: string
                     format: date-time
                   message:
+                    description: Why it is open.
                     type: string
                   gpus:
                     description: The faulty ones whose pods may be evicted.
@@ -87,6 +90,11 @@ spec:
                     items:
                       type: string
                       format: date-time
+                  overused:
+                    description: The pods that may be evicted for over-use, as NODE/UID.
+                    type: array
+                    items:
+                      type: string
                 required:
                 - state
               report:
@@ -94,14 +102,17 @@ spec:
                 type: object
                 properties:
                   state:
+                    description: While it is open, no more GPUs are emptied.
                     type: string
                     enum:
                     - Closed
                     - Open
                   since:
+                    description: When it opened.
                     type: string
                     format: date-time
                   message:
+                    description: Why it is open.
                     type: string
                   gpus:
                     description: The faulty ones whose pods may be evicted.
@@ -114,9 +125,15 @@ spec:
                     items:
                       type: string
                       format: date-time
+                  overused:
+                    description: The pods that may be evicted for over-use, as NODE/UID.
+                    type: array
+                    items:
+                      type: string
                 required:
                 - state
               observedResets:
+                description: The spec's resets, once acted on.
                 type: integer
                 format: int64
             required:

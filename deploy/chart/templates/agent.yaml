@@ -25,14 +25,19 @@ spec:
       {{- include "gpuherd.podMetadata" $agent | nindent 6 }}
     spec:
       {{- include "gpuherd.pod" $agent | nindent 6 }}
-      {{- if and $profiles.enabled (not .Values.observeOnly) }}
-      hostPID: true  # to find the kubelet, and to start the helper that outlives the agent
+      {{- if and (or $profiles.enabled .Values.usage.enabled) (not .Values.observeOnly) }}
+      {{- /* For usage: so that NVML gives the node's process IDs. For profiles: to find the kubelet, and to start the helper that outlives the agent. */}}
+      hostPID: true
       {{- end }}
       containers:
         - {{ include "gpuherd.container" $agent | indent 10 | trim }}
           args:
             {{- include "gpuherd.args" $agent | nindent 12 }}
             - --root=/host
+            - --usage-interval={{ .Values.usage.enabled | ternary .Values.usage.intervalSeconds 0 }}
+            {{- if .Values.usage.dcgmNames }}
+            - --dcgm-names
+            {{- end }}
             {{- range $flag, $value := $flags }}
             {{- if $value }}
             {{- /* The kubelet would expand $(NAME) in an argument. */}}

@@ -46,6 +46,7 @@ spec:
             type: object
             properties:
               node:
+                description: The Node's name.
                 type: string
                 minLength: 1
                 maxLength: 253
@@ -58,6 +59,7 @@ spec:
                 type: boolean
                 default: false
               reason:
+                description: Why, for the record.
                 type: string
                 maxLength: 200
               by:
@@ -94,8 +96,10 @@ spec:
                       description: Its namespace and name.
                       type: string
                     gpu:
+                      description: The GPU that it has to leave.
                       type: string
                     stage:
+                      description: How far its eviction is.
                       type: string
                       enum:
                       - Blocked
@@ -107,6 +111,7 @@ spec:
                       - Tolerating
                       - Waiting
                     message:
+                      description: What it waits for.
                       type: string
                   required:
                   - pod

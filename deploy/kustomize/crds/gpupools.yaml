@@ -49,7 +49,7 @@ spec:
             type: object
             properties:
               mode:
-                description: How GPUs are offered. Observe offers none.
+                description: DRA offers GPUs to claims, DevicePlugin as resources, Observe not at all.
                 type: string
                 enum:
                 - DRA
@@ -57,7 +57,7 @@ spec:
                 - Observe
                 default: DRA
               maxShares:
-                description: How many may share one GPU.
+                description: How many claims or containers may hold one GPU.
                 type: integer
                 format: int64
                 minimum: 1
@@ -84,7 +84,7 @@ spec:
                 - NoSchedule
                 default: NoSchedule
               faultSignals:
-                description: Signals that are to count otherwise than by default.
+                description: 'Signals that are to count otherwise, as in xid-94: Fatal.'
                 type: object
                 additionalProperties:
                   type: string
@@ -123,6 +123,20 @@ spec:
                 format: int64
                 minimum: 30
                 maximum: 150
+              onOveruse:
+                description: What is done about a pod above its share of memory.
+                type: string
+                enum:
+                - Evict
+                - Report
+                default: Report
+              overuseSeconds:
+                description: How long a pod may be above its share before that counts.
+                type: integer
+                format: int64
+                minimum: 0
+                maximum: 86400
+                default: 60
               memoryOverrides:
                 description: Memory by PCI ID (8086:56a0), for GPUs whose driver reports none.
                 type: object
@@ -138,7 +152,7 @@ spec:
                 - rule: self.all(key, key.matches('^[0-9a-f]{4}:[0-9a-f]{4}$'))
                   message: each key must match ^[0-9a-f]{4}:[0-9a-f]{4}$
               memoryReserved:
-                description: Memory of each GPU that is not offered, where its driver reports any.
+                description: Memory of each GPU that is not offered. It does not apply to an override.
                 x-kubernetes-int-or-string: true
                 anyOf: *id001
                 pattern: ^[1-9][0-9]{0,14}$|^[1-9][0-9]{0,5}(\.[0-9]{1,3})?([KMGT]i|[kMGT])$
@@ -223,6 +237,7 @@ spec:
             type: object
             properties:
               observedGeneration:
+                description: That of the spec that this is about.
                 type: integer
                 format: int64
               nodes:
@@ -238,23 +253,29 @@ spec:
                 type: integer
                 format: int64
               conditions:
+                description: Its present conditions, one of each type.
                 type: array
                 items:
                   type: object
                   properties:
                     type:
+                      description: What it is about, such as Ready.
                       type: string
                     status:
+                      description: Whether that holds.
                       type: string
                       enum:
                       - 'False'
                       - 'True'
                       - Unknown
                     reason:
+                      description: Why, as a code.
                       type: string
                     message:
+                      description: Why, in words.
                       type: string
                     lastTransitionTime:
+                      description: When the status last changed.
                       type: string
                       format: date-time
                   required:

@@ -51,7 +51,7 @@ spec:
                 - Observe
                 default: Observe
               maxShares:
-                description: How many may share one GPU.
+                description: How many claims or containers may hold one GPU.
                 type: integer
                 format: int64
                 minimum: 1
@@ -60,7 +60,6 @@ spec:
               fractional:
                 description: 'DevicePlugin only: pods also ask for amounts.'
                 type: boolean
-                default: false
               onFault:
                 description: What is done about a faulty GPU.
                 type: string
@@ -68,7 +67,6 @@ spec:
                 - Evict
                 - Report
                 - Taint
-                default: Taint
               faultEffect:
                 description: 'With Evict in mode DRA: NoExecute lets Kubernetes delete the pods, past
                   any budget.'
@@ -76,9 +74,8 @@ spec:
                 enum:
                 - NoExecute
                 - NoSchedule
-                default: NoSchedule
               faultSignals:
-                description: Signals that are to count otherwise than by default.
+                description: 'Signals that are to count otherwise, as in xid-94: Fatal.'
                 type: object
                 additionalProperties:
                   type: string
@@ -96,27 +93,36 @@ spec:
                 format: int64
                 minimum: 1
                 maximum: 100
-                default: 5
               faultQuietSeconds:
                 description: The quiet time that ends a fault. Each relapse doubles it.
                 type: integer
                 format: int64
                 minimum: 1
                 maximum: 86400
-                default: 60
               faultRelapses:
                 description: The relapse at which a fault stays until it is cleared.
                 type: integer
                 format: int64
                 minimum: 0
                 maximum: 20
-                default: 3
               maxTemperature:
                 description: "In \xB0C, for all sensors, in place of their own limits."
                 type: integer
                 format: int64
                 minimum: 30
                 maximum: 150
+              onOveruse:
+                description: What is done about a pod above its share of memory.
+                type: string
+                enum:
+                - Evict
+                - Report
+              overuseSeconds:
+                description: How long a pod may be above its share before that counts.
+                type: integer
+                format: int64
+                minimum: 0
+                maximum: 86400
               memoryOverrides:
                 description: Memory by PCI ID (8086:56a0), for GPUs whose driver reports none.
                 type: object
@@ -132,7 +138,7 @@ spec:
                 - rule: self.all(key, key.matches('^[0-9a-f]{4}:[0-9a-f]{4}$'))
                   message: each key must match ^[0-9a-f]{4}:[0-9a-f]{4}$
               memoryReserved:
-                description: Memory of each GPU that is not offered, where its driver reports any.
+                description: Memory of each GPU that is not offered. It does not apply to an override.
                 x-kubernetes-int-or-string: true
                 anyOf: *id001
                 pattern: ^[1-9][0-9]{0,14}$|^[1-9][0-9]{0,5}(\.[0-9]{1,3})?([KMGT]i|[kMGT])$
@@ -164,7 +170,6 @@ spec:
                 - balanced
                 - none
                 - packed
-                default: none
               monitoring:
                 description: 'DevicePlugin only: one monitoring resource for Intel, or one for each driver.'
                 type: string
@@ -172,7 +177,6 @@ spec:
                 - none
                 - single
                 - split
-                default: none
               byPath:
                 description: 'DevicePlugin only: whose links a container finds in /dev/dri/by-path.'
                 type: string
@@ -180,7 +184,6 @@ spec:
                 - all
                 - none
                 - single
-                default: single
               partitionStrategy:
                 description: 'DevicePlugin only: mixed names MIG devices and AMD''s partitions by their
                   profile.'
@@ -188,19 +191,16 @@ spec:
                 enum:
                 - mixed
                 - single
-                default: single
               renameShared:
                 description: 'DevicePlugin only: NVIDIA''s resources end in .shared if maxShares is above
                   1.'
                 type: boolean
-                default: false
               pciGroupingLevel:
                 description: 'Fractional only: GPUs that share this much of their PCI path are a group.'
                 type: integer
                 format: int64
                 minimum: 0
                 maximum: 16
-                default: 0
               pool:
                 description: The pool that these settings come from.
                 type: string
@@ -209,6 +209,13 @@ spec:
                 type: array
                 items:
                   type: string
+              migration:
+                description: 'From `gpuherd migrate`: who is to serve where a vendor''s plugin runs too.'
+                type: string
+                enum:
+                - ''
+                - GiveBack
+                - TakeOver
               kubelet:
                 description: 'If fractional, or with a profile: the kubelet''s address and port.'
                 type: string
@@ -224,15 +231,20 @@ spec:
                   type: object
                   properties:
                     taint:
+                      description: The taint to publish.
                       type: object
                       properties:
                         key:
+                          description: Such as gpuherd.io/fault.
                           type: string
                         effect:
+                          description: As in a device taint of Kubernetes.
                           type: string
                         value:
+                          description: For a fault, its kind.
                           type: string
                         timeAdded:
+                          description: Tolerations count from then.
                           type: string
                           format: date-time
                       required:
@@ -242,6 +254,7 @@ spec:
                       description: Empty means all of the node's.
                       type: string
                     reason:
+                      description: Who or what asked for it.
                       type: string
                   required:
                   - taint
@@ -363,36 +376,48 @@ spec:
             type: object
             properties:
               observedGeneration:
+                description: That of the spec that this answers.
                 type: integer
                 format: int64
               gpus:
+                description: Its GPUs and partitions, lost ones too.
                 type: array
                 items:
                   type: object
                   properties:
                     name:
+                      description: From its PCI address, as in gpu-0000-03-00-0.
                       type: string
                     vendor:
+                      description: As in a pool's vendor.
                       type: string
                     type:
+                      description: A whole GPU, or a part of a divided one.
                       type: string
                       enum:
                       - gpu
                       - partition
                     product:
+                      description: Its model's name, where one is known.
                       type: string
                     pciAddress:
+                      description: As in 0000:03:00.0.
                       type: string
                     pciID:
+                      description: Vendor and device, as in 8086:56c0.
                       type: string
                     physicalFunction:
+                      description: 'Of an SR-IOV function: its card''s address.'
                       type: string
                     uuid:
+                      description: Where its driver gives one.
                       type: string
                     memoryBytes:
+                      description: Absent if unknown.
                       type: integer
                       format: int64
                     health:
+                      description: Unavailable is on the PCI bus, and Lost is not.
                       type: string
                       enum:
                       - Faulty
@@ -407,14 +432,17 @@ spec:
                       type: integer
                       format: int64
                     fault:
+                      description: Its present fault.
                       type: object
                       properties:
                         kind:
                           description: The signal that caused it, and its taint's value.
                           type: string
                         message:
+                          description: What the hardware has shown.
                           type: string
                         since:
+                          description: When it began.
                           type: string
                           format: date-time
                         latched:
@@ -432,12 +460,16 @@ spec:
                         type: object
                         properties:
                           key:
+                            description: Such as gpuherd.io/fault.
                             type: string
                           effect:
+                            description: As in a device taint of Kubernetes.
                             type: string
                           value:
+                            description: For a fault, its kind.
                             type: string
                           timeAdded:
+                            description: Tolerations count from then.
                             type: string
                             format: date-time
                         required:
@@ -450,14 +482,18 @@ spec:
                       description: Its name in its vendor's own device plugin.
                       type: string
                     numaNode:
+                      description: Where the kernel knows it.
                       type: integer
                       format: int64
                     tiles:
+                      description: How many it has; absent for one.
                       type: integer
                       format: int64
                     pciClass:
+                      description: Its PCI class, as in 0380.
                       type: string
                     pciGroup:
+                      description: Its group, by pciGroupingLevel.
                       type: string
                   required:
                   - name
@@ -465,11 +501,12 @@ spec:
                   - pciAddress
                   - health
               problems:
-                description: What discovery could not read or use.
+                description: The first 20 things that discovery could not read or use.
                 type: array
                 items:
                   type: string
               devicePlugin:
+                description: 'In mode DevicePlugin: what it serves.'
                 type: object
                 properties:
                   slots:
@@ -488,6 +525,11 @@ spec:
                     type: array
                     items:
                       type: string
+                  settled:
+                    description: Those of the rivals' that have changed hands as `migration` says.
+                    type: array
+                    items:
+                      type: string
                   vendors:
                     description: Whose GPUs the node has, usable or not.
                     type: array
@@ -500,8 +542,10 @@ spec:
                       type: object
                       properties:
                         uid:
+                          description: The pod's.
                           type: string
                         containers:
+                          description: By container, its GPUs and their tiles.
                           type: object
                           additionalProperties:
                             type: array
@@ -520,6 +564,9 @@ spec:
                         refusal:
                           description: Why the pod fits on none of the node's GPUs.
                           type: string
+                        adopted:
+                          description: A vendor's own plugin gave it these.
+                          type: boolean
                       required:
                       - uid
                   healthySlots:
@@ -534,8 +581,10 @@ spec:
                 type: object
                 properties:
                   request:
+                    description: The digest of the request that it answers.
                     type: string
                   sources:
+                    description: 'By source: labels, features and any error.'
                     type: object
                     additionalProperties:
                       type: object
@@ -572,12 +621,14 @@ spec:
                         partial:
                           type: boolean
                   problems:
+                    description: Mistakes in the node's files and settings.
                     type: array
                     items:
                       type: string
                 required:
                 - request
               profile:
+                description: Its answer to the spec's profile.
                 type: object
                 properties:
                   order:
@@ -587,6 +638,7 @@ spec:
                     description: The same, whatever its turn.
                     type: string
                   state:
+                    description: How far the node is with it.
                     type: string
                     enum:
                     - Applying
@@ -598,6 +650,7 @@ spec:
                     - Releasing
                     - Unknown
                   message:
+                    description: The cause of that state.
                     type: string
                   change:
                     description: A digest of the change that is due, if one is.
@@ -621,24 +674,64 @@ spec:
                 - order
                 - about
                 - state
+              overuse:
+                description: Pods that stay above their shares.
+                type: array
+                items:
+                  type: object
+                  properties:
+                    uid:
+                      description: The pod's.
+                      type: string
+                    gpu:
+                      description: The GPU's name.
+                      type: string
+                    shareBytes:
+                      description: The memory that the pod asked for.
+                      type: integer
+                      format: int64
+                    since:
+                      description: When it went above that.
+                      type: string
+                      format: date-time
+                    confirmed:
+                      description: Renewed each minute where it evicts, which it does only if recent.
+                      type: string
+                      format: date-time
+                  required:
+                  - uid
+                  - gpu
+                  - shareBytes
+                  - since
+              discovered:
+                description: For `gpuherd migrate plan`, where gpuherd offers no GPU.
+                x-kubernetes-map-type: atomic
+                type: object
+                x-kubernetes-preserve-unknown-fields: true
               conditions:
+                description: Its present conditions, one of each type.
                 type: array
                 items:
                   type: object
                   properties:
                     type:
+                      description: What it is about, such as Ready.
                       type: string
                     status:
+                      description: Whether that holds.
                       type: string
                       enum:
                       - 'False'
                       - 'True'
                       - Unknown
                     reason:
+                      description: Why, as a code.
                       type: string
                     message:
+                      description: Why, in words.
                       type: string
                     lastTransitionTime:
+                      description: When the status last changed.
                       type: string
                       format: date-time
                   required:
