@@ -1,13 +1,11 @@
-"""Measures `gpuherd why` as a whole process, on a saved cluster of 40,000 simulated devices.
+"""`gpuherd why` as a whole process, on a saved cluster of 40,000 simulated devices.
 
 The file is as `kubectl get -o json` writes it: indented, with Nodes, and with a claim and a pod for
 each holder. Every device has its own UUID.
 """
 
-import argparse
 import json
 import random
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -17,7 +15,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from gpuherd.cli.output import print_table
+from bench.figures import Figure, longest
+from bench.options import Options
 
 NODES, PER_NODE = 5000, 8
 DRIVER = "gpu.example.com"
@@ -106,23 +105,12 @@ def ask(path: Path, number: int) -> tuple[float, dict[str, Any]]:
     return time.monotonic() - began, json.loads(output)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=3, help="how often each question is asked")
-    parser.add_argument("--keep", type=Path, help="write the file here, and leave it")
-    options, rows = parser.parse_args(), []
+def measure(options: Options) -> Iterator[Figure]:
     with tempfile.TemporaryDirectory() as folder:
-        save(path := options.keep or Path(folder, "cluster.json"))
+        save(path := Path(folder, "cluster.json"))
+        yield Figure("The file", path.stat().st_size / 1e6, "MB")
         for number, (question, (*_, fits)) in enumerate(QUESTIONS.items()):
             seconds, answers = zip(*(ask(path, number) for _ in range(options.rounds)), strict=True)
             if answers[0]["schedulable"] is not fits:
                 raise SystemExit(f"A wrong answer: {answers[0]['verdict']}")
-            times = f"{statistics.median(seconds):.2f} s, {max(seconds):.2f} s"
-            rows.append((question, times, len(answers[0]["fixes"])))
-        megabytes = path.stat().st_size // 10**6
-    print(f"{NODES * PER_NODE} devices, {2 * NODES} running pods, {megabytes} MB of JSON\n")
-    print_table([("THE POD", "MEDIAN, LONGEST", "FIXES FOUND"), *rows, ("Target", "3 s", "")])
-
-
-if __name__ == "__main__":
-    main()
+            yield longest(f"A pod: {question}", seconds, "s", at_most=3)

@@ -1,0 +1,80 @@
+"""The API server's own count of what gpuherd asks of it."""
+
+from datetime import datetime
+
+from msgspec import field
+
+from gpuherd.lab.site import Site
+from gpuherd.model.codec import Record, decode
+
+
+class _User(Record, frozen=True):
+    username: str
+
+
+class _Target(Record, frozen=True):
+    resource: str = ""
+
+
+class _Answer(Record, frozen=True):
+    code: int = 0
+
+
+class Request(Record, frozen=True, kw_only=True):
+    id: str = field(name="auditID")
+    uri: str = field(name="requestURI")
+    verb: str
+    stage: str
+    user: _User
+    received: datetime = field(name="requestReceivedTimestamp")
+    answered: datetime = field(name="stageTimestamp")
+    object_ref: _Target = _Target()
+    response_status: _Answer = _Answer()
+
+    @property
+    def resource(self) -> str:
+        return self.object_ref.resource
+
+    @property
+    def succeeded(self) -> bool:
+        return self.response_status.code < 300
+
+    @property
+    def writes(self) -> bool:
+        """Of what concerns nodes. A Lease is renewed all the time, and a review stores nothing."""
+        return self.verb in ("create", "patch", "delete") and not self.resource.endswith(
+            ("leases", "reviews")
+        )
+
+    @property
+    def lists(self) -> bool:
+        """Whether it begins a paged list or a streamed one."""
+        first_page = self.verb == "list" and "continue=" not in self.uri
+        return self.succeeded and (first_page or "sendInitialEvents=true" in self.uri)
+
+    @property
+    def open(self) -> bool:
+        return self.stage == "ResponseStarted"
+
+
+class Audit:
+    """The requests from when this was made, each at its latest stage."""
+
+    def __init__(self, site: Site) -> None:
+        self._log = site.audit_log
+        self._requests: dict[str, Request] = {}
+        self._file = self._log.stat().st_ino
+        self._position = self._log.read_bytes().rfind(b"\n") + 1
+
+    def of(self, program: str) -> list[Request]:
+        """`program` is agent or controller."""
+        with self._log.open("rb") as log:
+            if self._log.stat().st_ino != self._file:
+                raise SystemExit("The audit log was rotated, so a count would be too low.")
+            log.seek(self._position)
+            *lines, _ = log.read().split(b"\n")
+        for line in lines:
+            self._position += len(line) + 1
+            request = decode(line, Request)
+            self._requests[request.id] = request
+        return [one for one in self._requests.values() if one.user.username.endswith(f":gpuherd-{program}")]

@@ -1,0 +1,50 @@
+"""What the parts report, and the budgets that it is held against."""
+
+import statistics
+from collections.abc import Iterable, Iterator, Sequence
+
+from msgspec import Struct
+
+# Ten times the nodes may cost "about" ten times as much.
+SMALL, LARGE, MOST_GROWTH = 500, 5000, 12
+
+
+class Figure(Struct, frozen=True, omit_defaults=True):
+    measure: str
+    value: float
+    unit: str = ""
+    nodes: int = 0  # where a part runs at several sizes
+    at_most: float | None = None
+    at_least: float | None = None
+    note: str = ""
+    grows: bool = False  # with the fleet, and so by MOST_GROWTH at most
+
+    @property
+    def budget(self) -> str:
+        if self.at_most is not None:
+            return f"at most {amount(self.at_most, self.unit)}"
+        return "" if self.at_least is None else f"at least {amount(self.at_least, self.unit)}"
+
+    @property
+    def verdict(self) -> str:
+        over = self.at_most is not None and self.value > self.at_most
+        under = self.at_least is not None and self.value < self.at_least
+        return self.budget and ("missed" if over or under else "met")
+
+
+def longest(measure: str, times: Sequence[float], unit: str, at_most: float | None = None) -> Figure:
+    note = f"the longest of {len(times)}; median {amount(statistics.median(times), unit)}"
+    return Figure(measure, max(times), unit, at_most=at_most, note=note)
+
+
+def amount(value: float, unit: str) -> str:
+    """Three significant digits, or all of a whole number."""
+    return f"{value:,.0f} {unit}".strip() if value >= 100 else f"{value:.3g} {unit}".strip()
+
+
+def growth(figures: Iterable[Figure]) -> Iterator[Figure]:
+    """From the small fleet to the large one."""
+    growing = {(one.measure, one.nodes): one.value for one in figures if one.grows}
+    for (measure, nodes), value in growing.items():
+        if nodes == LARGE and (base := growing.get((measure, SMALL))):
+            yield Figure(f"{measure}, {LARGE} nodes to {SMALL}", value / base, "times", at_most=MOST_GROWTH)

@@ -1,0 +1,1 @@
+"""Thousands of nodes with simulated GPUs and no kubelet, on a real API server."""

@@ -1,0 +1,94 @@
+"""Many agents in one process: `python -m bench.fleet.agents PLAN`.
+
+Each has its own client and its node's token, and runs the agent's own watches, reports and slices.
+It has no kubelet to serve and no hardware to read.
+"""
+
+import asyncio
+import resource
+import sys
+from pathlib import Path
+from typing import Any
+
+import uvloop
+
+from bench.fleet.machine import CopiedFeatures, Original
+from gpuherd.agent.health_sources import HealthSources
+from gpuherd.agent.main import Agent
+from gpuherd.agent.options import Options
+from gpuherd.cli.agent import agent as agent_command
+from gpuherd.kube.client import Client
+from gpuherd.kube.credentials import Access, Credentials
+from gpuherd.kubelet.dra_plugin import plugin_dir
+from gpuherd.model.api import HerdNode
+from gpuherd.model.codec import Record, decode
+from gpuherd.support.tasks import run_until_stopped
+
+_COMPARE_EVERY = 20  # seconds. At the usual five, 300 agents at rest would take much of a core
+
+
+class AgentsPlan(Record, frozen=True):
+    original: str  # the simulated machine's folder
+    access: dict[str, Access]  # by node
+
+
+class _NoReadings(HealthSources):
+    def __init__(self) -> None:
+        self.changed = asyncio.Event()
+
+    async def first_readings(self) -> None:
+        pass
+
+
+class _FleetAgent(Agent):
+    def __init__(
+        self, options: Options, client: Client, credentials: Credentials, original: Original
+    ) -> None:
+        super().__init__(options, client, credentials)
+        self._sources = _NoReadings()
+        self._features = CopiedFeatures(original, options.node_name)
+        self._hardware.found = original.inventory(options.node_name)
+        self._hardware.scanned.set()
+        self._hardware_changed()
+
+    async def run(self) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            for part in (self._permissions, self._herd_nodes, self._slices.informer):
+                tasks.create_task(part.run())
+            tasks.create_task(self._follow_cluster())
+            await self._slices.informer.synced.wait()
+            self._changed.set()
+
+    def _registration_error(self, node: HerdNode) -> tuple[str, float]:
+        return "", 0.0
+
+
+def _options(node: str, folder: Path) -> Options:
+    paths = [f"--{flag}={folder / flag}" for flag in ("kubelet-dir", "device-plugin-dir", "cdi-dir")]
+    given = [f"--node-name={node}", f"--root={folder}", f"--scan-interval={_COMPARE_EVERY}", *paths]
+    plugin_dir(folder / "kubelet-dir").mkdir(parents=True)
+    flags: dict[str, Any] = agent_command.make_context("agent", [*given, "--log-level=warning"]).params
+    return Options(**{name: flags[name] for name in Options.__dataclass_fields__})
+
+
+async def _run_one(node: str, access: Access, original: Original, folder: Path) -> None:
+    credentials = Credentials(lambda: access)
+    async with Client(credentials, f"agent {node}") as client:
+        await _FleetAgent(_options(node, folder / node), client, credentials, original).run()
+
+
+async def _run_all(path: Path, plan: AgentsPlan) -> None:
+    original = Original(Path(plan.original))
+    async with asyncio.TaskGroup() as tasks:
+        for node, access in plan.access.items():
+            tasks.create_task(_run_one(node, access, original, path.with_suffix("")))
+
+
+def main(path: Path) -> None:
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))  # three connections each
+    run_until_stopped(_run_all(path, decode(path.read_bytes(), AgentsPlan)), uvloop.new_event_loop)
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

@@ -1,0 +1,138 @@
+"""A lab with a fleet in it."""
+
+import asyncio
+import signal
+import time
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from bench.fleet.agents import AgentsPlan
+from bench.fleet.api import Api, in_parallel, until
+from bench.fleet.machine import Original
+from bench.fleet.objects import SHARES, node_name, rule
+from bench.fleet.stand_ins import StandIns
+from bench.labs import EXAMPLES, temporary_lab
+from bench.processes import cpu_seconds, peak_megabytes, pid_of
+from gpuherd.kube.client import Client, Selection
+from gpuherd.kube.credentials import Access, Credentials
+from gpuherd.kube.informer import Informer
+from gpuherd.lab.cards import Card, a100
+from gpuherd.lab.lab import Lab, Plan
+from gpuherd.lab.site import NAMESPACE
+from gpuherd.model.codec import encode
+from gpuherd.model.core import Node
+from gpuherd.model.meta import ObjectMeta
+from gpuherd.support.child import python
+
+A100S = [a100(f"0000:1{bus}:00.0") for bus in range(8)]
+FIRST_LABEL = "example.com/name"
+
+_IDLE_SECONDS, _IDLE_SHARE = 2.0, 0.05  # of a core
+
+
+class Fleet:
+    def __init__(self, lab: Lab, client: Client, api: Api, size: int, cards: Sequence[Card]) -> None:
+        self.lab = lab
+        self.api = api
+        self.client = client
+        self.names = list(map(node_name, range(size)))
+        self.original = Original(lab.dir / "machine", cards)
+        self.resource = self.original.inventory("").gpus[0].plugin.resource
+        self.stand_ins = StandIns(client, self.original)
+        self.nodes = Informer(client, Selection(Node), lambda _: None, trim=_with_rules_labels)
+        self.controller = lab.process("controller")
+        self._peak = 0.0
+
+    @property
+    def controller_peak(self) -> float:
+        """In megabytes, over all its runs."""
+        return max(self._peak, peak_megabytes(pid_of(self.controller)))
+
+    @property
+    def controller_cpu(self) -> float:
+        return cpu_seconds(pid_of(self.controller))
+
+    async def stop_controller(self) -> None:
+        self._peak = self.controller_peak
+        await asyncio.to_thread(self.controller.stop, signal.SIGTERM)
+
+    async def start_controller(self) -> None:
+        """Returns once it has read the nodes and holds the Lease."""
+        before = self.controller.log.stat().st_size
+        self.controller.start_again()
+        await until("the Lease", lambda: b"leading as" in self.controller.log.read_bytes()[before:])
+
+    async def idle(self) -> float:
+        """Wait until the controller has nothing left to do, and say since when."""
+        samples = [(time.monotonic(), self.controller_cpu)]
+        while True:
+            await asyncio.sleep(0.1)
+            samples.append(now := (time.monotonic(), self.controller_cpu))
+            samples = [one for one in samples if now[1] - one[1] <= _IDLE_SHARE * _IDLE_SECONDS]
+            if now[0] - samples[0][0] >= _IDLE_SECONDS:
+                return samples[0][0]
+
+    async def labelled(self, label: str) -> None:
+        def done() -> bool:
+            self.controller.check()
+            return sum(label in node.metadata.labels for node in self.nodes.items.values()) == len(self.names)
+
+        await until(f"the label {label}", done)
+
+    async def start_agents(self, names: Sequence[str]) -> None:
+        lab, access = self.lab, dict[str, Access]()
+
+        async def log_in(name: str) -> None:
+            spec = {
+                "expirationSeconds": 86400,
+                "boundObjectRef": {"apiVersion": "v1", "kind": "Node", "name": name},
+            }
+            path = f"/api/v1/namespaces/{NAMESPACE}/serviceaccounts/gpuherd-agent/token"
+            token = (await self.api.send("POST", path, {"spec": spec}))["status"]["token"]
+            access[name] = Access(
+                lab.server, ca=lab.authority.certificate.read_text(), authorization=f"Bearer {token}"
+            )
+
+        await in_parallel(map(log_in, names))
+        plan = lab.dir / "agents.json"
+        plan.write_bytes(encode(AgentsPlan(str(lab.dir / "machine"), access)))
+        self.stand_ins.with_agents = frozenset(names)
+        root = Path(__file__).parents[2]
+        lab.start("agents", "env", f"PYTHONPATH={root}", *python("bench.fleet.agents", str(plan)))
+
+
+@asynccontextmanager
+async def fleet_lab(
+    size: int, pool: dict[str, object], cards: Sequence[Card] = A100S
+) -> AsyncIterator[Fleet]:
+    """With two rules in force and the controller running, and with no Node or scheduler yet."""
+    fractional = bool(pool.get("fractional"))
+    plan = Plan(
+        {}, kubelets=False, dra_gates=not fractional, max_shares=SHARES, pool=pool, extender=fractional
+    )
+    with temporary_lab(plan) as lab:
+        lab.process("kube-scheduler").stop()
+        lab.kubectl("apply", f"--filename={EXAMPLES / 'node-feature-rule.yaml'}")
+        lab.apply(rule("name", "system.name", "nodename"))
+        credentials = Credentials.find(str(lab.kubeconfig))
+        api = Api(credentials, "bench")
+        try:
+            async with Client(credentials, "bench") as client, asyncio.TaskGroup() as tasks:
+                fleet = Fleet(lab, client, api, size, cards)
+                running = [tasks.create_task(part.run()) for part in (fleet.nodes, fleet.stand_ins)]
+                yield fleet
+                for task in running:
+                    task.cancel()
+        finally:
+            await api.close()
+
+
+def _with_rules_labels(node: Node) -> Node:
+    metadata = node.metadata
+    labels = {key: "" for key in metadata.labels if key.startswith("example.com/")}
+    return replace(
+        node, metadata=ObjectMeta(node.name, resource_version=metadata.resource_version, labels=labels)
+    )

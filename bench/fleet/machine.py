@@ -1,0 +1,64 @@
+"""The one simulated machine that every node of a fleet is a copy of."""
+
+import uuid
+from collections.abc import Sequence
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from gpuherd.agent.features import NodeFeatures
+from gpuherd.host.discovery import Discovery
+from gpuherd.host.features import child
+from gpuherd.lab.cards import Card
+from gpuherd.lab.hardware import Machine
+from gpuherd.model.api import HerdNode
+from gpuherd.model.codec import encode
+from gpuherd.model.digest import digest
+from gpuherd.model.features import FeatureReport, Features, Request, SourceReport
+from gpuherd.model.gpu import Inventory
+from gpuherd.model.readings import Readings
+
+
+def uid(*names: object) -> str:
+    """Always the same, so that objects can refer to each other before they exist."""
+    return str(uuid.uuid5(uuid.NAMESPACE_OID, repr(names)))
+
+
+class Original:
+    """Its GPUs are simulated, and its other features are this machine's. Each is read only once."""
+
+    def __init__(self, root: Path, cards: Sequence[Card] = ()) -> None:
+        if cards:
+            Machine(root).plug(*cards)
+        self._inventory = Discovery(root).scan()
+        self._readings: dict[str, Readings] = {}
+
+    def inventory(self, node: str) -> Inventory:
+        gpus = (replace(gpu, uuid=gpu.uuid and f"GPU-{uid(node, gpu.name)}") for gpu in self._inventory.gpus)
+        return replace(self._inventory, gpus=tuple(gpus))
+
+    def readings(self, node: str, request: Request) -> Readings:
+        """The node's name is among its features, so that no two nodes' are equal."""
+        if (asked := digest(request)) not in self._readings:
+            self._readings[asked] = child.main("/", "", "", encode(request))
+        readings = self._readings[asked]
+        ids = (gpu.pci_id.split(":") for gpu in self._inventory.gpus)
+        pci = tuple({"class": "0302", "vendor": vendor, "device": device} for vendor, device in ids)
+        named = Features(attributes={"system.name": {"nodename": node}})
+        own = {
+            "pci": SourceReport(features=Features(instances={"pci.device": pci})),
+            "system": replace(readings.sources["system"], features=named),
+        }
+        return replace(readings, sources=readings.sources | own)
+
+
+class CopiedFeatures(NodeFeatures):
+    """The agent's reporting, with no child process to do the reading."""
+
+    def __init__(self, original: Original, node: str) -> None:
+        super().__init__(Path(), node, "", 0.0, lambda: None)
+        self._original = original
+
+    def report(self, node: HerdNode, inventory: Inventory) -> FeatureReport | None:
+        self._readings = node.spec.features, self._original.readings(node.name, node.spec.features)
+        return super().report(node, inventory)

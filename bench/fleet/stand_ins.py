@@ -1,0 +1,57 @@
+"""Reporting for the nodes that run no agent: the same status, from one shared watch."""
+
+import asyncio
+from collections.abc import Collection
+from datetime import UTC, datetime
+
+from msgspec.structs import replace
+
+from bench.fleet.machine import CopiedFeatures, Original
+from bench.fleet.objects import shares_on
+from gpuherd.controller.queue import WorkQueue
+from gpuherd.kube.client import Client, Selection
+from gpuherd.kube.informer import Informer
+from gpuherd.model.api import HerdNode, HerdNodeStatus, PluginStatus
+from gpuherd.pools.gpu_status import gpu_statuses
+from gpuherd.pools.node_status import Findings, node_status
+
+_WORKERS = 8
+
+
+class StandIns:
+    def __init__(self, client: Client, original: Original) -> None:
+        self.with_pods = False
+        self.with_agents: Collection[str] = ()  # the nodes that report for themselves
+        self.herd_nodes = Informer(client, Selection(HerdNode), self._changed, trim=_without_details)
+        self._client = client
+        self._original = original
+        self._queue = WorkQueue("reporting for node", self._report)
+
+    async def run(self) -> None:
+        await asyncio.gather(self.herd_nodes.run(), *(self._queue.work() for _ in range(_WORKERS)))
+
+    def _changed(self, node: HerdNode) -> None:
+        if node.name not in self.with_agents:
+            self._queue.add(node.name)
+
+    async def _report(self, name: str) -> None:
+        node = self.herd_nodes.items.get(name)
+        if node is None or node.status.observed_generation == node.metadata.generation:
+            return
+        inventory, findings = self._original.inventory(name), Findings()
+        if node.spec.fractional:
+            gpus = gpu_statuses(node.spec, inventory, (), node.spec.max_shares)
+            records = tuple(share.record for share in shares_on(name, inventory)) if self.with_pods else ()
+            plugin = PluginStatus(
+                "Fractional", (gpus[0].resource,), vendors=inventory.vendors, placements=records
+            )
+            findings = Findings(plugin=plugin, plugin_gpus=gpus)
+        status = node_status(node, inventory, findings, datetime.now(UTC))
+        status = replace(status, features=CopiedFeatures(self._original, name).report(node, inventory))
+        self.herd_nodes.remember(await self._client.update(node, {"/status": status}))
+
+
+def _without_details(node: HerdNode) -> HerdNode:
+    return replace(
+        node, status=HerdNodeStatus(node.status.observed_generation, conditions=node.status.conditions)
+    )

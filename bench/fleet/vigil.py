@@ -1,0 +1,53 @@
+"""Whether the controller keeps its Lease and answers the scheduler while it is busy."""
+
+import asyncio
+import statistics
+import time
+from contextlib import ExitStack
+from itertools import pairwise
+
+from bench.audit import Audit
+from bench.figures import Figure
+from bench.fleet.caller import Call, Caller
+from bench.fleet.cluster import Fleet
+from bench.fleet.objects import fractional_pod
+from gpuherd.kube.election import Timing
+from gpuherd.lab.cards import GIB
+from gpuherd.lab.process import wait_until
+
+
+class Vigil(ExitStack):
+    """Kept over one phase. If the controller is not `leading` at first, its Lease counts from when it is."""
+
+    def __init__(self, fleet: Fleet, *, leading: bool = True) -> None:
+        super().__init__()
+        self.audit = Audit(fleet.lab)
+        self._began = [time.time()] * leading
+        self._caller = Caller(fleet.lab, fleet.names) if fleet.lab.config.extender_port else None
+        self._pod = fractional_pod("asking", fleet.resource, (250, 4 * GIB))
+        self._calls: list[Call] = []
+
+    async def call_extender(self) -> None:
+        """From its first answer on. One that is starting is not ready, and gets no calls from a Service."""
+        if caller := self._caller:
+            await asyncio.to_thread(
+                wait_until, "the extender", lambda: caller.filter(self._pod).passed is not None, pause=0.1
+            )
+            self._calls = self.enter_context(caller.calling(self._pod))
+
+    def figures(self, phase: str) -> list[Figure]:
+        requests = self.audit.of("controller")
+        renewals = (
+            one for one in requests if one.resource == "leases" and one.verb == "patch" and one.succeeded
+        )
+        times = [*self._began, *(one.answered.timestamp() for one in renewals), time.time()]
+        gap = max(later - earlier for earlier, later in pairwise(times))
+        found = [
+            Figure(f"{phase}: longest time between renewals of the Lease", gap, "s", at_most=Timing.deadline)
+        ]
+        if spans := [call.milliseconds for call in self._calls]:
+            note = f"median {statistics.median(spans):.1f} ms, of {len(spans)} calls"
+            failed = sum(call.passed is None for call in self._calls)
+            found.append(Figure(f"{phase}: slowest filter", max(spans), "ms", note=note))
+            found.append(Figure(f"{phase}: filters that failed or took 5 s", failed, at_most=0))
+        return found

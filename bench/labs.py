@@ -1,0 +1,33 @@
+"""A lab for one measurement, and what several parts put in it."""
+
+import json
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from gpuherd.cli.output import complain
+from gpuherd.lab.cards import a100, flex_170, mi210
+from gpuherd.lab.lab import Lab, Plan
+
+EXAMPLES = Path(__file__).parent.parent / "examples"
+FRACTIONAL = {"mode": "DevicePlugin", "fractional": True}
+# Eight simulated GPUs of all three vendors, by resource.
+MIXED_CARDS = {
+    "gpu.intel.com/i915": [flex_170(f"0000:0{bus}:00.0") for bus in (3, 4)],
+    "nvidia.com/gpu": [a100(f"0000:1{bus}:00.0", "switch") for bus in range(4)],
+    "amd.com/gpu": [mi210(f"0000:6{bus}:00.0") for bus in range(2)],
+}
+NODE = "bench"
+ONE_NODE = {NODE: [card for cards in MIXED_CARDS.values() for card in cards]}
+
+
+@contextmanager
+def temporary_lab(plan: Plan) -> Iterator[Lab]:
+    with tempfile.TemporaryDirectory() as folder, Lab.temporary(Path(folder, "lab"), plan, complain) as lab:
+        yield lab
+
+
+def stored_kilobytes(lab: Lab, name: str) -> float:
+    """Of one object as JSON, with the server's own bookkeeping."""
+    return len(json.dumps(lab.get(name, "--show-managed-fields"), separators=(",", ":"))) / 1000

@@ -1,0 +1,1 @@
+"""One module for each part. Its `measure` takes the options, and yields figures."""

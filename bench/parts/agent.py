@@ -1,0 +1,146 @@
+"""One agent in the lab: its memory, and what it costs at rest.
+
+The node has eight simulated GPUs of all three vendors, and 16 pods hold half of one each, in each mode.
+Its processor, kernel and system are this machine's, and a NodeFeatureRule is in force. In mode DRA, a
+PerformanceProfile has handed its CPUs over. Each pod has a simulated process, and the metrics are scraped.
+"""
+
+import asyncio
+import re
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+from datetime import datetime
+from pathlib import Path
+
+from bench.audit import Audit
+from bench.figures import Figure
+from bench.labs import EXAMPLES, FRACTIONAL, MIXED_CARDS, NODE, ONE_NODE, stored_kilobytes, temporary_lab
+from bench.options import Options
+from bench.processes import children, cpu_seconds, peak_megabytes, pid_of
+from gpuherd.admin.fleet import read_gpus
+from gpuherd.cli.output import complain
+from gpuherd.kube.credentials import Credentials
+from gpuherd.lab import demo
+from gpuherd.lab.image import IMAGE
+from gpuherd.lab.lab import Lab, Plan
+from gpuherd.lab.node import LabNode
+from gpuherd.lab.process import wait_until
+from gpuherd.model.install import HEALTH_PORT
+from gpuherd.model.quantity import Quantity
+
+OF_THIS_MACHINE = (
+    "/proc/cpuinfo",
+    "/proc/config.gz",
+    "/proc/modules",
+    "/proc/sys/kernel/osrelease",
+    "/etc/os-release",
+)
+VENDORS = {"gpu.intel.com/i915": "intel", "nvidia.com/gpu": "nvidia", "amd.com/gpu": "amd"}
+
+
+def reader_peak(node: LabNode) -> float:
+    """Of the process that reads the features, run as the agent runs it."""
+    script = "import runpy; runpy.run_module('gpuherd.host.features.child', run_name='__main__'); "
+    script += "print(open('/proc/self/status').read().partition('VmHWM:')[2].split()[0], file=sys.stderr)"
+    command = [sys.executable, "-c", f"import sys; {script}", str(node.root), node.name, ""]
+    return int(subprocess.run(command, input=b"{}", capture_output=True, check=True).stderr) * 1024 / 1e6
+
+
+def label(lab: Lab, node: LabNode) -> None:
+    for path in filter(Path.exists, map(Path, OF_THIS_MACHINE)):
+        node.machine.tree.write(str(path.parent))
+        node.machine.tree.local(str(path)).write_bytes(path.read_bytes())
+    lab.kubectl("apply", f"--filename={EXAMPLES / 'node-feature-rule.yaml'}")
+    wait_until(
+        "the rule's label", lambda: "example.com/gpus" in lab.get(f"node/{NODE}")["metadata"]["labels"]
+    )
+
+
+def hand_over(lab: Lab) -> None:
+    example = (EXAMPLES / "performance-profile.yaml").read_text()
+    lab.kubectl("apply", "--filename=-", stdin=example.replace("nvidia", NODE))
+    lab.kubectl("wait", "performanceprofiles", "--all", "--for=condition=Available", "--timeout=120s")
+
+
+def run_claims(lab: Lab) -> None:
+    halves = [
+        demo.Request(f"{vendor}-{number}-{half}", vendor, Quantity((card.memory or 0) // 2))
+        for resource, vendor in VENDORS.items()
+        for number, card in enumerate(MIXED_CARDS[resource])
+        for half in "ab"
+    ]
+    demo.run_pods(lab, halves)
+
+
+def run_fractions(lab: Lab) -> None:
+    for resource, vendor in VENDORS.items():
+        limits = {resource: 1, "gpuherd.io/millicores": 500}
+        spec = {"containers": [{"name": "main", "image": IMAGE, "resources": {"limits": limits}}]}
+        names = (f"{vendor}-{number}" for number in range(2 * len(MIXED_CARDS[resource])))
+        lab.apply(
+            *({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": name}, "spec": spec} for name in names)
+        )
+    lab.kubectl("wait", "pods", "--all", "--for=condition=Ready", "--timeout=120s")
+
+
+def put_to_work(lab: Lab, node: LabNode) -> None:
+    uids = {pod["metadata"]["name"]: pod["metadata"]["uid"] for pod in lab.get("pods", "-A")["items"]}
+    for gpu in asyncio.run(read_gpus(Credentials.find(str(lab.kubeconfig)))):
+        for pod in gpu.pods:
+            node.use(uids[pod.partition("/")[2]], gpu.name, 2**30, 0.3)
+    scrape = lab.in_network("busybox", "wget", "-qO-", f"http://{node.address}:{HEALTH_PORT}/metrics")
+    wait_until("16 pods' figures", lambda: lab.run(scrape).count("\ngpuherd_pod_gpu_busy_seconds") == 16)
+
+
+def seconds_to_register(node: LabNode) -> float:
+    """From a restarted kubelet's socket to the last resource's list of slots."""
+    since = len(node.agent.log.read_text())
+    node.kubelet.stop(signal.SIGTERM)
+    node.start_kubelet()
+
+    def times() -> list[str] | None:
+        found = re.findall(r"(?m)^(\S+ \S+) INFO registered \S+/", node.agent.log.read_text()[since:])
+        return found if len(found) == len(VENDORS) else None
+
+    last = datetime.fromisoformat(wait_until("the agent to register", times)[-1]).astimezone()
+    return last.timestamp() - (node.root / "var/lib/kubelet/device-plugins/kubelet.sock").stat().st_ctime
+
+
+def one_mode(lab: Lab, mode: str, rest: float) -> Iterator[Figure]:
+    node, fractional = lab.node(NODE), bool(lab.config.extender_port)
+    label(lab, node)
+    if lab.config.profiles:
+        hand_over(lab)
+    run_fractions(lab) if fractional else run_claims(lab)
+    if lab.config.kubelets:
+        put_to_work(lab, node)
+    complain(f"Letting the agent rest for {rest:g} s")
+    time.sleep(2)  # for its last report
+    agent = pid_of(node.agent)
+    audit, cpu = Audit(lab), cpu_seconds(agent)
+    time.sleep(rest)
+    (nvml,) = children(agent, "gpuherd.host.nvml_watch_child")
+    yield Figure(f"{mode}: agent memory, peak", peak_megabytes(agent), "MB", at_most=64)
+    yield Figure(f"{mode}: NVML's process, peak", peak_megabytes(nvml), "MB", note="NVML is simulated")
+    yield Figure(f"{mode}: the features' reader, peak", reader_peak(node), "MB", note="it runs once a minute")
+    yield Figure(f"{mode}: agent CPU at rest", 100 * (cpu_seconds(agent) - cpu) / rest, "% of a core")
+    yield Figure(f"{mode}: requests at rest", len(audit.of("agent")), note=f"in {rest:g} s")
+    yield Figure(f"{mode}: HerdNode as JSON", stored_kilobytes(lab, f"herdnode/{NODE}"), "KB", at_most=12)
+    if fractional:
+        yield Figure(f"{mode}: registering with a new kubelet", seconds_to_register(node), "s", at_most=0.5)
+
+
+def measure(options: Options) -> Iterator[Figure]:
+    plan = Plan(ONE_NODE, usage_interval=10.0)
+    plans = {"DRA": replace(plan, profiles=plan.kubelets)}
+    if plan.kubelets:
+        plans["Fractional"] = replace(plan, pool=FRACTIONAL, extender=True)
+    else:
+        complain("Without root no claim is prepared, so the agent will be a little smaller than in use.")
+    for mode, one in plans.items():
+        with temporary_lab(one) as lab:
+            yield from one_mode(lab, mode, options.rest)

@@ -1,0 +1,33 @@
+"""Labelling 1,000 new nodes, from the creation of the first to the last label."""
+
+import asyncio
+import time
+
+from bench.audit import Audit
+from bench.figures import Figure
+from bench.fleet.api import in_parallel
+from bench.fleet.cluster import FIRST_LABEL, fleet_lab
+from bench.options import Options
+from gpuherd.model.core import Node
+from gpuherd.model.meta import ObjectMeta
+
+NODES = 1000
+
+
+def measure(_: Options) -> list[Figure]:
+    return asyncio.run(_measure())
+
+
+async def _measure() -> list[Figure]:
+    async with fleet_lab(NODES, {}) as fleet:
+        await fleet.idle()
+        audit, began = Audit(fleet.lab), time.monotonic()
+        await in_parallel(fleet.client.create(Node(ObjectMeta(name))) for name in fleet.names)
+        await fleet.labelled(FIRST_LABEL)
+        seconds = time.monotonic() - began
+        patches = sum(one.writes and one.resource == "nodes" for one in audit.of("controller"))
+        labels = len(fleet.lab.get(f"node/{fleet.names[0]}")["metadata"]["labels"])
+        return [
+            Figure(f"Labelling {NODES} new nodes", seconds, "s", at_most=25, note=f"{labels} labels each"),
+            Figure("Patches of each Node", patches / NODES),
+        ]
