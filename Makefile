@@ -8,7 +8,7 @@ unexport PYTHONDONTWRITEBYTECODE  # the tests start gpuherd hundreds of times
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: demo image test test-all quick compare lint format generate bench bench-agent bench-extender bench-faults bench-labels bench-why lock
+.PHONY: demo image test test-all quick compare soak lint format generate bench lock
 
 demo: .venv/.runtime  ## run pods on simulated GPUs in a real cluster
 	@$(BIN)/gpuherd demo
@@ -29,6 +29,9 @@ quick: lint  ## the checks and tests that need no cluster
 compare: .venv/.dev  ## put 3,000 generated cases to `why` and to the real kube-scheduler
 	GPUHERD_ROUNDS=15 $(BIN)/pytest --numprocesses=2 tests/cluster/test_allocator.py $(ARGS)
 
+soak: .venv/.runtime  ## break a cluster over 500 times while a checker looks on; needs root
+	@$(BIN)/python -m soak $(ARGS)
+
 lint: .venv/.dev
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
@@ -40,13 +43,11 @@ format: .venv/.dev
 	$(BIN)/ruff format
 	$(BIN)/ruff check --fix
 
-generate: .venv/.dev  ## write the CRDs, the roles, the kustomize base and the gRPC code
+generate: .venv/.dev  ## write the CRDs, the roles, the kustomize base, the reference pages and the gRPC code
 	$(BIN)/python scripts/generate.py
 
-bench: bench-agent bench-extender bench-faults bench-labels bench-why  ## measure, in about 20 minutes
-
-bench-agent bench-extender bench-faults bench-labels bench-why: .venv/.runtime
-	@$(BIN)/python bench/$(@:bench-%=%).py $(ARGS)
+bench: .venv/.dev  ## measure every budget, in about an hour; ARGS=--help lists the parts
+	@$(BIN)/python -m bench $(ARGS)
 
 lock:  ## move constraints.txt to the newest versions
 	scripts/lock $(PYTHON)

@@ -1,0 +1,1 @@
+"""A seeded storm of faults on real kubelets, and a checker that looks on. See docs/soak.md."""

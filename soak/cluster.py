@@ -1,0 +1,140 @@
+"""The cluster under test: a node for each kind of pool and two controllers, all behind relays."""
+
+import asyncio
+import os
+import socket
+import ssl
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import aiohttp
+
+from gpuherd.lab import chart
+from gpuherd.lab.cards import Card, a100, flex_170, mi210
+from gpuherd.lab.control_plane import free_ports
+from gpuherd.lab.lab import Lab, Plan
+from gpuherd.lab.node import LabNode
+from gpuherd.lab.nvidia import uuid_of
+from gpuherd.lab.site import SERVICE_ADDRESS
+from gpuherd.model.gpu import gpu_name
+from soak.front import Front
+from soak.record import CAPACITY, Gpu, Machine
+from soak.schedule import CARDS, CONTROLLERS, NODES
+from soak.wire import Wire
+
+PLAN = Plan(nodes={}, install=False, extender=True, scan_interval=3.0)  # the rest is started here
+STATE_DISK = "/var/lib/kubelet/plugins/gpu.gpuherd.io"
+STATE_DISK_BYTES = 2**20
+
+_RESOURCES = {"nvidia": "nvidia.com/gpu", "amd": "amd.com/gpu", "intel": "gpu.intel.com/i915"}
+_MODELS = {"nvidia": a100, "amd": mi210, "intel": flex_170}
+_MODES: dict[str, dict[str, object]] = {
+    "dra": {},
+    "plain": {"mode": "DevicePlugin"},
+    "fractional": {"mode": "DevicePlugin", "fractional": True},
+}
+# So that a GPU comes back in seconds, and can fail again.
+_POOL = {"maxShares": CAPACITY["shares"], "onFault": "Evict", "faultQuietSeconds": 1, "faultSamples": 2}
+_BREAKER = {"gpusPerMinute": 1000, "maxPercent": 100}  # it would hold up the evictions that are to be seen
+
+
+def session_to(lab: Lab, identity: Path | None = None) -> aiohttp.ClientSession:
+    tls = ssl.create_default_context(cafile=lab.authority.certificate)
+    if identity:
+        tls.load_cert_chain(identity)
+    connector = aiohttp.TCPConnector(ssl=tls, limit=0)
+    return aiohttp.ClientSession(
+        lab.server, connector=connector, timeout=aiohttp.ClientTimeout(), read_bufsize=2**20
+    )
+
+
+class Cluster:
+    """A kubelet's calls take a wire, a controller's a front, and an agent's a wire and then a front."""
+
+    def __init__(self, lab: Lab, vendors: Mapping[str, str], server: aiohttp.ClientSession) -> None:
+        self.lab = lab
+        self.nodes = {name: lab.node(name) for name in NODES}
+        self.cards = {name: _cards(vendors[name]) for name in NODES}
+        self.resources = {name: _RESOURCES[vendors[name]] for name in NODES}
+        tls = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+        tls.load_cert_chain(lab.authority.issue("front", SERVICE_ADDRESS))
+        self.fronts = {name: Front(lab.listen(), tls, server) for name in CONTROLLERS}
+        self.wires: dict[str, tuple[Wire, Wire]] = {}  # the kubelet's and the agent's
+        for name in NODES:
+            self.fronts[name] = front = Front(socket.create_server(("127.0.0.1", 0)), tls, server)
+            self.wires[name] = self._wire_to(lab.config.port), self._wire_to(front.port)
+
+    async def relay(self) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            for front in self.fronts.values():
+                tasks.create_task(front.run())
+            for wire in (wire for pair in self.wires.values() for wire in pair):
+                tasks.create_task(wire.run())
+
+    async def start(self) -> dict[str, Machine]:
+        await asyncio.to_thread(self._install)
+        machines = await asyncio.gather(
+            *(asyncio.to_thread(self._boot, node) for node in self.nodes.values())
+        )
+        return dict(zip(self.nodes, machines, strict=True))
+
+    def _wire_to(self, port: int) -> Wire:
+        return Wire(self.lab.listen(), partial(asyncio.open_connection, "127.0.0.1", port))
+
+    def _install(self) -> None:
+        def ours(kind: str, name: str, spec: Mapping[str, object]) -> dict[str, object]:
+            return {
+                "apiVersion": "gpuherd.io/v1alpha1",
+                "kind": kind,
+                "metadata": {"name": name},
+                "spec": spec,
+            }
+
+        lab = self.lab
+        chart.install_without_pods(lab, {"defaultPool": {"enabled": False}})
+        lab.apply(ours("GpuBreaker", "default", _BREAKER))
+        for name, node in self.nodes.items():
+            selector = {"nodeSelector": {"kubernetes.io/hostname": name}}
+            lab.apply(ours("GpuPool", name, {**_POOL, **_MODES[name], **selector}))
+            node.create()
+            node.machine.plug(*self.cards[name])
+        # The scheduler knows only the first, which passes its calls on whenever the other leads.
+        for name, port in zip(CONTROLLERS, (lab.config.extender_port, *free_ports(1)), strict=True):
+            server = f"{lab.inner_server}:{self.fronts[name].port}"
+            lab.start_controller(name, *lab.extender_flags(port), server=server)
+
+    def _boot(self, node: LabNode) -> Machine:
+        for_kubelet, for_agent = self.wires[node.name]
+        kubeconfig, server = node.dir / "kubeconfig", self.lab.inner_server
+        kubeconfig.write_text(kubeconfig.read_text().replace(server, f"{server}:{for_kubelet.port}"))
+        node.power_on()
+        self.lab.run(node.inside("mkdir", "-p", STATE_DISK))
+        self.lab.run(
+            node.inside("mount", "-t", "tmpfs", "-o", f"size={STATE_DISK_BYTES}", "state", STATE_DISK)
+        )
+        node.start_kubelet()
+        node.start_agent(port=for_agent.port)
+        return _as_built(node, self.cards[node.name])
+
+
+def _cards(vendor: str) -> list[Card]:
+    return [replace(_MODELS[vendor](f"0000:1{bus}:00.0"), memory=CAPACITY["memory"]) for bus in range(CARDS)]
+
+
+def _as_built(node: LabNode, cards: list[Card]) -> Machine:
+    """Cards are numbered in the order in which they were plugged in."""
+    devices: dict[Gpu, frozenset[str]] = {}
+    slots: dict[str, Gpu] = {}
+    for number, card in enumerate(cards):
+        gpu = Gpu(node.name, gpu_name(card.address))
+        drm = [f"dri/card{number}", f"dri/renderD{128 + number}"]
+        paths = [f"nvidia{number}"] if card.driver == "nvidia" else drm
+        numbers = {path: (node.root / "dev" / path).stat().st_rdev for path in paths}
+        devices[gpu] = frozenset(
+            f"/dev/{path} {os.major(n):x}:{os.minor(n):x}" for path, n in numbers.items()
+        )
+        slots |= dict.fromkeys((f"card{number}", card.address, uuid_of(card)), gpu)
+    state = Path(f"/proc/{node.init.pid}/root{STATE_DISK}")
+    return Machine(node.root, state, node.kubelet.log, tuple(devices), devices, slots)

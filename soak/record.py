@@ -1,0 +1,127 @@
+"""The facts of a run, from which the rules judge it. Times are the machine's clock, which all share."""
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+from soak.schedule import Fault
+
+Amounts = Mapping[str, int]  # of shares, memory and millicores
+GIB = 2**30
+CAPACITY = {"shares": 3, "memory": 16 * GIB, "millicores": 1000}  # of every GPU
+
+
+class Gpu(NamedTuple):
+    node: str
+    name: str
+
+    def __str__(self) -> str:
+        return f"{self.node}/{self.name}"
+
+
+class Machine(NamedTuple):
+    """A node as it was built, read from its simulated hardware."""
+
+    root: Path
+    state: Path  # the agent's folder
+    kubelet_log: Path
+    gpus: tuple[Gpu, ...]
+    devices: Mapping[Gpu, frozenset[str]]  # each as `path major:minor`
+    slots: Mapping[str, Gpu]  # by the name that its vendor's device plugin uses
+
+
+@dataclass
+class Blow:
+    """A fault of the schedule, as it was carried out."""
+
+    fault: Fault
+    began: float
+    ended: float = math.inf  # what it hit is back. For a GPU: the cluster shows that
+    took_effect: bool = False
+    gpu: Gpu | None = None
+    healed: float = math.inf
+
+
+@dataclass
+class Pod:
+    node: str
+    gpus: int  # in each container
+    amounts: Amounts  # of each of them
+    uid: str = ""
+    given: set[frozenset[Gpu]] = field(default_factory=set)  # more than one if its node moved it
+    came: float = 0.0  # when its owner made it
+    deleted: float = math.inf  # when its owner began to ask for that
+    left: float = math.inf  # when the watch showed it going
+    evicted: float = math.inf  # when the API server received the request
+    rejected: float = math.inf  # when its kubelet turned it down
+
+
+class Container(NamedTuple):
+    """One run of one container, by its own account. It ran at least from `began` to `last_seen`."""
+
+    pod: str
+    devices: frozenset[str]
+    began: float
+    last_seen: float
+
+
+class Sighting(NamedTuple):
+    """A change in whether the cluster shows a GPU as out of service."""
+
+    at: float
+    gpu: Gpu
+    where: str
+    faulty: bool
+
+
+class LabelChange(NamedTuple):
+    at: float
+    node: str
+    key: str
+    old: str | None
+    new: str | None
+
+
+class Violation(NamedTuple):
+    rule: str
+    message: str
+
+
+class ViolationError(Exception):
+    def __init__(self, *violations: Violation) -> None:
+        super().__init__("; ".join(message for _, message in violations))
+        self.violations = violations
+
+
+@dataclass
+class Record:
+    machines: Mapping[str, Machine]
+    began: float = math.inf  # the faults
+    ended: float = math.inf
+    blows: list[Blow] = field(default_factory=list)
+    pods: dict[str, Pod] = field(default_factory=dict)
+    containers: dict[str, Container] = field(default_factory=dict)
+    sightings: list[Sighting] = field(default_factory=list)
+    label_changes: list[LabelChange] = field(default_factory=list)
+    last_request: tuple[float, str] = (0.0, "")  # of gpuherd's, other than for the Lease
+
+    @property
+    def gpus(self) -> list[Gpu]:
+        return [gpu for machine in self.machines.values() for gpu in machine.gpus]
+
+    def seen_by(self, container: Container) -> frozenset[Gpu]:
+        devices = self.machines[self.pods[container.pod].node].devices
+        return frozenset(gpu for gpu, own in devices.items() if own & container.devices)
+
+    def containers_by_gpu(self) -> dict[Gpu, list[Container]]:
+        found = defaultdict(list)
+        for container in self.containers.values():
+            for gpu in self.seen_by(container):
+                found[gpu].append(container)
+        return found
+
+    def broken(self, gpu: Gpu) -> bool:
+        return any(blow.gpu == gpu and blow.healed == math.inf for blow in self.blows)

@@ -1,0 +1,173 @@
+"""One run: a lab comes up, the faults come while pods come and go, and all must end well."""
+
+import asyncio
+import logging
+import math
+import shutil
+import time
+from collections import Counter
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from gpuherd.lab.lab import Lab
+from gpuherd.lab.process import Process
+from soak import rules, settling
+from soak.api import Api
+from soak.breakage import Breakage
+from soak.cluster import PLAN, Cluster, session_to
+from soak.record import Blow, Record, Violation, ViolationError
+from soak.schedule import Fault, Lane, Schedule
+from soak.tenant import Tenant
+from soak.upsets import Upsets
+from soak.witness import Witness
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Options:
+    quiet: float = 30.0  # the seconds without a request that end a run. No back-off is longer
+    patience: float = settling.PATIENCE
+    program: Sequence[str] = ()  # in place of gpuherd
+
+
+@dataclass(frozen=True)
+class Outcome:
+    record: Record
+    violations: Sequence[Violation]
+
+    @property
+    def effects(self) -> Counter[str]:
+        return Counter(blow.fault.kind for blow in self.record.blows if blow.took_effect)
+
+    @property
+    def ran(self) -> Counter[str]:
+        """The pods that started amid the faults, by node."""
+        started = {one.pod for one in self.record.containers.values() if one.began < self.record.ended}
+        return Counter(self.record.pods[name].node for name in started)
+
+    @property
+    def evicted(self) -> Counter[str]:
+        return Counter(pod.node for pod in self.record.pods.values() if pod.evicted < math.inf)
+
+
+def soak(schedule: Schedule, folder: Path, options: Options) -> Outcome:
+    """It stops at the first violation. The programs' logs are left in `folder`."""
+    with Lab.temporary(folder / "lab", PLAN) as lab:
+        lab.program = list(options.program) or lab.program
+        try:
+            return asyncio.run(_in_lab(lab, schedule, options))
+        finally:
+            shutil.copytree(lab.dir / "logs", folder, dirs_exist_ok=True)
+
+
+async def _in_lab(lab: Lab, schedule: Schedule, options: Options) -> Outcome:
+    violations: list[Violation] = []
+    async with session_to(lab) as relayed, session_to(lab, lab.dir / "pki/admin.pem") as own:
+        cluster = Cluster(lab, schedule.vendors, relayed)
+        async with asyncio.TaskGroup() as tasks:
+            relays = tasks.create_task(cluster.relay())
+            witness = Witness(Record(await cluster.start()), lab.audit_log)
+            try:
+                await _Run(cluster, witness, Api(own), schedule, options).run()
+            except* ViolationError as group:
+                violations += _violations_in(group)
+            relays.cancel()
+    return Outcome(witness.record, violations)
+
+
+def _violations_in(error: BaseException) -> Iterator[Violation]:
+    if isinstance(error, ViolationError):
+        yield from error.violations
+    for inner in error.exceptions if isinstance(error, BaseExceptionGroup) else ():
+        yield from _violations_in(inner)
+
+
+class _Run:
+    def __init__(
+        self, cluster: Cluster, witness: Witness, client: Api, schedule: Schedule, options: Options
+    ) -> None:
+        self._lab = cluster.lab
+        self._witness = witness
+        self._record = witness.record
+        self._client = client
+        self._schedule = schedule
+        self._options = options
+        self._tenant = Tenant(client, witness, cluster.resources, schedule.seed)
+        self._upsets = Upsets(cluster, witness)
+        self._breakage = Breakage(cluster, witness, client, options.patience)
+        self._expect = partial(settling.expect, record=witness.record, patience=options.patience)
+
+    async def run(self) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            onlookers = [tasks.create_task(self._witness.run(self._client)), tasks.create_task(self._judge())]
+            await self._begin()
+            await self._storm()
+            await self._settle()
+            self._check(rules.violations(self._record))
+            for task in onlookers:
+                task.cancel()
+
+    async def _begin(self) -> None:
+        witness = self._witness
+        await settling.expect("settles", partial(settling.on_offer, witness), self._record)
+        await settling.expect(
+            "settles", partial(settling.running, witness, await self._tenant.move_in()), self._record
+        )
+        log.info("the cluster is up")
+
+    async def _storm(self) -> None:
+        self._record.began = time.time()
+        async with asyncio.TaskGroup() as tasks:
+            churn = tasks.create_task(self._tenant.churn())
+            lanes = [tasks.create_task(self._follow(lane)) for lane in self._schedule.lanes]
+            lasting = [self._strike(fault, partial(asyncio.wait, lanes)) for fault in self._schedule.lasting]
+            await asyncio.wait([*lanes, *map(tasks.create_task, lasting)])
+            churn.cancel()
+        self._record.ended = time.time()
+
+    async def _follow(self, lane: Lane) -> None:
+        for fault in lane:
+            await self._strike(fault, partial(asyncio.sleep, fault.hold))
+
+    async def _strike(self, fault: Fault, hold: Callable[[], Awaitable[object]]) -> None:
+        await asyncio.sleep(fault.rest)
+        if fault.signal:
+            await self._breakage.wait_for_a_pod(fault)
+        log.info("%s", fault)
+        self._record.blows.append(blow := Blow(fault, time.time()))
+        work = self._breakage.carry_out(blow, hold) if fault.signal else self._upsets.carry_out(fault)
+        blow.took_effect, blow.ended = await work, time.time()
+        log.info("%s is over%s", fault, ", with no effect seen" * (not blow.took_effect))
+
+    async def _settle(self) -> None:
+        witness = self._witness
+        log.info("the faults have stopped")
+        await self._tenant.leave()
+        for state in (settling.vacated, settling.on_offer, settling.as_before):
+            await self._expect("settles", partial(state, witness))
+        log.info("all has settled")
+        await self._expect("settles", partial(settling.running, witness, await self._tenant.fill()))
+        log.info("every GPU is in use")
+        await self._expect("quiet", partial(settling.quiet, self._record, self._options.quiet, time.time()))
+        log.info("the API server is quiet")
+
+    async def _judge(self) -> None:
+        """A finding must stand twice in a row, since one source may be a moment ahead of another."""
+        earlier: list[Violation] = []
+        while True:
+            found = [*rules.violations(self._record), *self._crashes()]
+            self._check([one for one in found if one in earlier])
+            earlier = found
+            await asyncio.sleep(3.0)
+
+    def _crashes(self) -> Iterator[Violation]:
+        for process in Process.all(self._lab.dir):
+            if process.name not in self._upsets.killed and not process.running:
+                yield Violation("settles", f"{process.name} has ended by itself")
+
+    def _check(self, violations: Sequence[Violation]) -> None:
+        if violations:
+            raise ViolationError(*violations)

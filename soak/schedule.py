@@ -1,0 +1,105 @@
+"""What a seed decides: which faults come, where, in what order and for how long."""
+
+import itertools
+import random
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+NODES = ("dra", "plain", "fractional")  # each is named for its pool
+CONTROLLERS = ("controller-a", "controller-b")
+CARDS = 4  # on each node
+LOST = "lost"  # the card leaves the PCI bus
+# States and counts, fatal and transient, and events that leave no trace in the hardware.
+SIGNALS = {
+    "nvidia": ("xid-79", "remap-failed", "ecc-uncorrected", "temperature", "unreachable"),
+    "amd": ("wedged", "ras-uncorrected", "bad-page-failed", "temperature", "pcie-fatal"),
+    "intel": ("wedged", "survivability", "pcie-fatal", "temperature"),
+}
+EVENTS = ("xid-79", "wedged")
+
+# In seconds. A leader stays paused for longer, until another has the Lease.
+_HOLDS = {
+    "kill-agent": (0, 4),
+    "kill-kubelet": (0, 3),
+    "kill-containerd": (0, 3),
+    "kill-leader": (0, 3),
+    "kill-api-server": (0, 3),
+    "pause-leader": (0, 3),
+    "cut-off": (3, 15),
+    "expire-watches": (0, 0),
+    "answer-429": (2, 8),
+    "fill-disk": (5, 25),
+    "fail-gpu": (0, 12),
+}
+KINDS = tuple(_HOLDS)
+
+
+class Fault(NamedTuple):
+    kind: str
+    target: str  # a node or a controller, or nothing
+    rest: float = 0.0  # before it
+    hold: float = 0.0
+    card: int = 0
+    signal: str = ""
+    thorough: bool = True  # a GPU is healed only once its pods are gone; a cut resets its connections
+
+    def __str__(self) -> str:
+        return f"{self.kind} {self.target}".strip() + f"/{self.card} {self.signal}" * bool(self.signal)
+
+
+Lane = Sequence[Fault]  # one after another. Lanes run side by side, so their faults overlap
+
+
+class Schedule(NamedTuple):
+    seed: int
+    vendors: Mapping[str, str]  # by node
+    lanes: Sequence[Lane]
+    lasting: Lane = ()  # GPU faults that stand until all else is over: each restart must remember them
+
+
+def vendors_for(seed: int) -> dict[str, str]:
+    """Three seeds in a row put each vendor into each pool."""
+    vendors = list(SIGNALS)
+    return {node: vendors[(seed + index) % len(vendors)] for index, node in enumerate(NODES)}
+
+
+def storm(seed: int, count: int) -> Schedule:
+    """`count` faults, dealt so that all lanes end at about the same time."""
+    rng, vendors = random.Random(seed), vendors_for(seed)
+    lasting = [
+        Fault("fail-gpu", node, rng.uniform(0, 30), signal=SIGNALS[vendors[node]][0]) for node in NODES
+    ]
+    sources = list(_sources(rng, vendors))
+    lanes: list[list[Fault]] = [[] for _ in sources]
+    ends = [0.0] * len(sources)
+    for _ in range(count - len(lasting)):
+        index = ends.index(min(ends))
+        faults, recovery = sources[index]
+        lanes[index].append(fault := next(faults))
+        ends[index] += fault.rest + fault.hold + recovery
+    return Schedule(seed, vendors, lanes, lasting)
+
+
+def _sources(rng: random.Random, vendors: Mapping[str, str]) -> Iterator[tuple[Iterator[Fault], float]]:
+    """Each lane's endless faults, and about how many seconds it takes to come back from one."""
+
+    def dealt(deck: Sequence[Fault], longest_rest: float) -> Iterator[Fault]:
+        for fault in itertools.chain.from_iterable(rng.sample(deck, len(deck)) for _ in itertools.count()):
+            rest, hold = rng.uniform(0.1, 1) * longest_rest, rng.uniform(*_HOLDS[fault.kind])
+            yield fault._replace(rest=rest, hold=hold, thorough=rng.random() < 0.6)
+
+    def lane(kinds: str, targets: Sequence[str], longest_rest: float) -> Iterator[Fault]:
+        return dealt([Fault(kind, target) for kind in kinds.split() for target in targets], longest_rest)
+
+    yield lane("kill-api-server", [""], 100), 10
+    yield lane("kill-leader pause-leader", [""], 50), 18
+    yield lane("answer-429 expire-watches", CONTROLLERS, 40), 8
+    for node in NODES:
+        yield lane("kill-agent", [node], 30), 4
+        yield lane("kill-kubelet kill-containerd", [node], 45), 4
+        yield lane("cut-off answer-429 expire-watches", [node], 30), 8
+        yield lane("fill-disk", [node], 45), 2
+        for card in range(1, CARDS):
+            # Only one card is ever lost, so it comes back under its old device numbers.
+            signals = (*SIGNALS[vendors[node]], *[LOST] * 2 * (card == 1))
+            yield dealt([Fault("fail-gpu", node, card=card, signal=one) for one in signals], 50), 30

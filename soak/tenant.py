@@ -1,0 +1,129 @@
+"""The cluster's user, whose pods come and go."""
+
+import asyncio
+import itertools
+import math
+import random
+import time
+from collections.abc import Mapping
+
+from gpuherd.lab.image import IMAGE
+from soak import api
+from soak.api import Api, Object
+from soak.record import CAPACITY, GIB, Pod
+from soak.schedule import CARDS
+from soak.witness import SEEN, Witness
+
+_PODS = 6  # on each node. They often ask for more than it has
+# Each run of a container writes down its device nodes, and then that it is alive, until $0 seconds are up.
+_SCRIPT = """
+trap 'exit 0' TERM
+read run < /proc/sys/kernel/random/uuid; out=/seen/$HOSTNAME.$run
+stat -c '%n %t:%T' /dev/dri/card* /dev/dri/render* /dev/nvidia[0-9]* > $out.new 2>/dev/null
+mv $out.new $out.devices
+left=$0; while echo > $out.alive; [ $((left -= 1)) -ge 0 ]; do sleep 1 & wait; done
+"""
+_FOR_GOOD = 86400
+
+
+class Tenant:
+    def __init__(self, client: Api, witness: Witness, resources: Mapping[str, str], seed: int) -> None:
+        self._client = client
+        self._witness = witness
+        self._record = witness.record
+        self._resources = resources
+        self._rngs = {node: random.Random(f"{seed} {node}") for node in resources}
+        self._numbers = itertools.count()
+        self._due: dict[str, float] = {}  # the pods that it has yet to delete, and when it will
+
+    async def move_in(self) -> list[str]:
+        """A pod for good on each node. It gets the first GPU, whose fault is the lasting one."""
+        return [await self._add(_random_pod(node, rng, 1), math.inf) for node, rng in self._rngs.items()]
+
+    async def fill(self) -> list[str]:
+        """Ask for every GPU in full. These pods all run only if nothing has leaked."""
+        whole = (Pod(node, CARDS, CAPACITY) for node in ("dra", "fractional"))
+        slots = (Pod("plain", CARDS, {"shares": 1}) for _ in range(CAPACITY["shares"]))
+        return [await self._add(pod, math.inf) for pod in (*whole, *slots)]
+
+    async def churn(self) -> None:
+        while True:
+            for name, due in list(self._due.items()):
+                if self._is_over(name) or (time.time() > due and not self._is_stuck(name)):
+                    await self._remove(name)
+            for node, rng in self._rngs.items():
+                if sum(self._record.pods[name].node == node for name in self._due) < _PODS:
+                    # A server, a job that ends, and a container that keeps ending and is restarted.
+                    seconds, restart = rng.choice([(_FOR_GOOD, "Always")] * 3 + [(3, "Never"), (2, "Always")])
+                    life = rng.uniform(3, 15) if rng.random() < 0.85 else rng.uniform(30, 120)
+                    await self._add(_random_pod(node, rng, rng.choice([1, 1, 1, 2])), life, seconds, restart)
+            await asyncio.sleep(1.0)
+
+    async def leave(self) -> None:
+        for name in list(self._due):
+            await self._remove(name)
+
+    def _is_over(self, name: str) -> bool:
+        phase = self._witness.pods.get(name, {}).get("status", {}).get("phase")
+        return phase in ("Succeeded", "Failed") or self._record.pods[name].left < math.inf
+
+    def _is_stuck(self, name: str) -> bool:
+        """A pod on a broken GPU is left for gpuherd to move."""
+        return any(self._record.broken(gpu) for gpus in self._record.pods[name].given for gpu in gpus)
+
+    async def _remove(self, name: str) -> None:
+        pod = self._record.pods[name]
+        pod.deleted = min(pod.deleted, time.time())
+        await self._client.send("DELETE", f"{api.PODS}/{name}")
+        if pod.node == "dra":
+            await self._client.send("DELETE", f"{api.CLAIMS}/{name}")
+        del self._due[name]
+
+    async def _add(self, pod: Pod, life: float, seconds: int = _FOR_GOOD, restart: str = "Always") -> str:
+        name = f"{pod.node}-{next(self._numbers)}"
+        pod.came = time.time()
+        self._record.pods[name], self._due[name] = pod, pod.came + life
+        container: Object = {
+            "name": "main",
+            "image": IMAGE,
+            "command": ["sh", "-c", _SCRIPT, str(seconds)],
+            "volumeMounts": [{"name": "seen", "mountPath": "/seen"}],
+        }
+        spec = {
+            "nodeSelector": {"kubernetes.io/hostname": pod.node},
+            "restartPolicy": restart,
+            "automountServiceAccountToken": False,
+            "volumes": [{"name": "seen", "hostPath": {"path": SEEN, "type": "DirectoryOrCreate"}}],
+            "containers": [container],
+        }
+        if pod.node == "dra":
+            await self._client.send("POST", api.CLAIMS, {"metadata": {"name": name}, "spec": _claim(pod)})
+            spec["resourceClaims"] = [{"name": "gpu", "resourceClaimName": name}]
+            container["resources"] = {"claims": [{"name": "gpu"}]}
+        else:
+            amounts = {f"gpuherd.io/{kind}": amount * pod.gpus for kind, amount in _sizes(pod).items()}
+            container["resources"] = {"limits": {self._resources[pod.node]: pod.gpus, **amounts}}
+        await self._client.send("POST", api.PODS, {"metadata": {"name": name}, "spec": spec})
+        return name
+
+
+def _random_pod(node: str, rng: random.Random, gpus: int) -> Pod:
+    if node == "plain":
+        return Pod(node, 1, {"shares": 1})
+    if node == "dra" and rng.random() < 0.2:
+        return Pod(node, 1, CAPACITY)
+    sizes = {"memory": rng.choice([2, 6, 9]) * GIB, "millicores": rng.choice([200, 400, 600])}
+    return Pod(node, gpus, {"shares": 1, **sizes})
+
+
+def _sizes(pod: Pod) -> dict[str, int]:
+    return {kind: amount for kind, amount in pod.amounts.items() if kind != "shares"}
+
+
+def _claim(pod: Pod) -> Object:
+    """One that names no capacity has its GPU to itself."""
+    request: Object = {"deviceClassName": "gpu.gpuherd.io", "count": pod.gpus}
+    if pod.amounts != CAPACITY:
+        request["capacity"] = {"requests": _sizes(pod)}
+    apart = {"distinctAttribute": "resource.kubernetes.io/pciBusID"}  # else two shares may be of one GPU
+    return {"devices": {"requests": [{"name": "gpu", "exactly": request}], "constraints": [apart]}}

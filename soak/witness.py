@@ -1,0 +1,201 @@
+"""Filling the record: from watches, the audit log, the nodes' files and the containers' own accounts."""
+
+import asyncio
+import json
+import re
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+from datetime import datetime
+from itertools import takewhile
+from pathlib import Path
+from typing import Any
+
+from soak import api
+from soak.api import Api, Object
+from soak.record import Container, Gpu, LabelChange, Machine, Record, Sighting
+
+SEEN = "/var/log/seen"  # on each node: where containers write what they see
+_CHECKPOINT = "var/lib/kubelet/device-plugins/kubelet_internal_checkpoint"
+_ACCOUNTS = "system:serviceaccount:gpuherd:"
+_REJECTION = re.compile(rb'"Pod admission denied" .* pod="default/([^"]+)"')
+_INTERVAL = 0.25
+
+
+class Witness:
+    def __init__(self, record: Record, audit_log: Path) -> None:
+        self.record = record
+        self.pods: dict[str, Object] = {}
+        self.claims: dict[str, Object] = {}
+        self.nodes: dict[str, Object] = {}
+        self.herd_nodes: dict[str, Object] = {}
+        self.slices: dict[str, Object] = {}
+        self.pools: dict[str, Object] = {}
+        self.leases: dict[str, Object] = {}
+        self._audit_log = audit_log
+        self._read: dict[Path, int] = {}  # how far, of each log
+        self._shown: dict[tuple[Gpu, str], bool] = {}
+
+    @property
+    def leader(self) -> str:
+        return next((lease["spec"].get("holderIdentity", "") for lease in self.leases.values()), "")
+
+    def report(self, gpu: Gpu) -> Object:
+        """The GPU's entry in its HerdNode."""
+        entries = self.herd_nodes.get(gpu.node, {}).get("status", {}).get("gpus", ())
+        return next((entry for entry in entries if entry["name"] == gpu.name), {})
+
+    def published(self, node: str) -> list[Object]:
+        """The GPUs in its slices, without the placeholders."""
+        slices = (one["spec"] for one in self.slices.values() if one["spec"]["nodeName"] == node)
+        return [one for spec in slices for one in spec.get("devices") or () if one["name"].startswith("gpu-")]
+
+    def shown_faulty(self, gpu: Gpu) -> list[bool]:
+        """In each of the places that show it."""
+        return [faulty for (one, _), faulty in self._shown.items() if one == gpu]
+
+    def pods_on(self, gpu: Gpu) -> list[str]:
+        """Those that have it, and have neither ended nor been told to."""
+        return [
+            name
+            for name, pod in self.pods.items()
+            if any(gpu in gpus for gpus in self.record.pods[name].given)
+            and pod["status"]["phase"] == "Running"
+            and "deletionTimestamp" not in pod["metadata"]
+            and any(gpu in self.record.seen_by(one) for one in self._containers_of(name))
+        ]
+
+    async def run(self, client: Api) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            for path, items, on_change in (
+                (api.PODS, self.pods, self._pod_changed),
+                (api.CLAIMS, self.claims, self._claim_changed),
+                (api.NODES, self.nodes, self._node_changed),
+                (api.HERD_NODES, self.herd_nodes, self._report_changed),
+                (api.SLICES, self.slices, self._slice_changed),
+                (api.POOLS, self.pools, lambda _old, _new: None),
+                (api.LEASES, self.leases, lambda _old, _new: None),
+            ):
+                tasks.create_task(client.mirror(path, items, on_change))
+            while True:
+                self.read_files()
+                await asyncio.sleep(_INTERVAL)
+
+    def read_files(self) -> None:
+        for machine in self.record.machines.values():
+            self._read_containers(machine)  # first: what a container was given is written before it starts
+            self._read_rejections(machine)
+        self._read_slots(self.record.machines["plain"])
+        self._read_admissions(self.record.machines["fractional"])
+        self._read_audit_log()
+
+    def _containers_of(self, pod: str) -> list[Container]:
+        return [container for container in self.record.containers.values() if container.pod == pod]
+
+    def _pod_changed(self, old: Object | None, new: Object | None) -> None:
+        if not (found := new or old):
+            return
+        metadata, now = found["metadata"], time.time()
+        pod = self.record.pods[metadata["name"]]
+        pod.uid = metadata["uid"]
+        if not new or "deletionTimestamp" in metadata:
+            pod.left = min(pod.left, now)
+        if placement := metadata.get("annotations", {}).get("gpuherd.io/placement"):
+            self._placed(metadata["name"], json.loads(placement)["containers"])
+
+    def _placed(self, pod: str, containers: dict[str, list[Object]]) -> None:
+        self._given(pod, (seat["gpu"] for seats in containers.values() for seat in seats))
+
+    def _given(self, name: str, gpus: Iterable[str]) -> None:
+        pod = self.record.pods[name]
+        pod.given.add(frozenset(Gpu(pod.node, gpu) for gpu in gpus))
+
+    def _claim_changed(self, _: Object | None, claim: Object | None) -> None:
+        if claim and (allocation := claim.get("status", {}).get("allocation")):  # it has its pod's name
+            self._given(
+                claim["metadata"]["name"], (one["device"] for one in allocation["devices"]["results"])
+            )
+
+    def _node_changed(self, old: Object | None, new: Object | None) -> None:
+        if old and new and (now := time.time()) > self.record.began:
+            before, after = old["metadata"]["labels"], new["metadata"]["labels"]
+            self.record.label_changes += [
+                LabelChange(now, new["metadata"]["name"], key, before.get(key), after.get(key))
+                for key in sorted(before.keys() | after.keys())
+                if before.get(key) != after.get(key)
+            ]
+
+    def _report_changed(self, _: Object | None, report: Object | None) -> None:
+        for gpu in self.record.machines[report["metadata"]["name"]].gpus if report else ():
+            self._show(gpu, "its HerdNode", has_fault_taint(self.report(gpu)))
+
+    def _slice_changed(self, _: Object | None, found: Object | None) -> None:
+        """A GPU that is in no slice is not on offer, so that says nothing."""
+        for node in [found["spec"]["nodeName"]] if found else ():
+            for device in self.published(node):
+                self._show(Gpu(node, device["name"]), "its slice", has_fault_taint(device))
+
+    def _show(self, gpu: Gpu, where: str, faulty: bool) -> None:
+        if faulty != self._shown.get((gpu, where), False):
+            self.record.sightings.append(Sighting(time.time(), gpu, where, faulty))
+        self._shown[gpu, where] = faulty
+
+    def _read_containers(self, machine: Machine) -> None:
+        for path in (machine.root / SEEN.lstrip("/")).glob("*.devices"):
+            if not (known := self.record.containers.get(path.stem)):
+                began, devices = path.stat().st_mtime, frozenset(path.read_text().splitlines())
+                known = Container(path.name.partition(".")[0], devices, began, began)
+            with suppress(FileNotFoundError):
+                known = known._replace(last_seen=path.with_suffix(".alive").stat().st_mtime)
+            self.record.containers[path.stem] = known
+
+    def _read_slots(self, machine: Machine) -> None:
+        """In a plain pool it is the kubelet that picks the GPUs."""
+        names = {pod.uid: name for name, pod in self.record.pods.items()}
+        for entry in _json_in(machine.root / _CHECKPOINT).get("Data", {}).get("PodDeviceEntries") or ():
+            ids = [one for same_numa_node in entry["DeviceIDs"].values() for one in same_numa_node]
+            if name := names.get(entry["PodUID"]):
+                cards = (one.rpartition("::" if "::" in one else "-")[0] for one in ids)
+                self._given(name, (machine.slots[card].name for card in cards))
+
+    def _read_admissions(self, machine: Machine) -> None:
+        """In a fractional pool the agent may move a pod, which may be gone before its annotation says so."""
+        for pod in _json_in(machine.state / "state.json").get("pods", {}).values():
+            self._placed(pod["name"], pod["placement"])
+
+    def _read_rejections(self, machine: Machine) -> None:
+        """The API may show one much later, and the time decides whose doing it was."""
+        for name in _REJECTION.findall(b"".join(self._new_lines(machine.kubelet_log))):
+            pod = self.record.pods[name.decode()]
+            pod.rejected = min(pod.rejected, time.time())
+
+    def _new_lines(self, path: Path) -> list[bytes]:
+        with path.open("rb") as log:
+            start = log.seek(self._read.get(path, 0))
+            lines = list(takewhile(lambda line: line.endswith(b"\n"), log))
+        self._read[path] = start + sum(map(len, lines))
+        return lines
+
+    def _read_audit_log(self) -> None:
+        for entry in map(json.loads, self._new_lines(self._audit_log)):
+            target = entry.get("objectRef", {})
+            if not entry["user"].get("username", "").startswith(_ACCOUNTS):
+                continue
+            at = datetime.fromisoformat(entry["requestReceivedTimestamp"]).timestamp()
+            if target.get("subresource") == "eviction" and entry["responseStatus"]["code"] < 300:
+                pod = self.record.pods[target["name"]]
+                pod.evicted = min(pod.evicted, at)
+            if (entry["verb"], target.get("resource")) != ("patch", "leases"):
+                request = f"{entry['verb']} {entry['requestURI']} by {entry['userAgent']}"
+                self.record.last_request = max(self.record.last_request, (at, request))
+
+
+def has_fault_taint(entry: Object) -> bool:
+    return any(taint["key"] == "gpuherd.io/fault" for taint in entry.get("taints", ()))
+
+
+def _json_in(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except FileNotFoundError:
+        return {}
