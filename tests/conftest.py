@@ -10,6 +10,7 @@ from gpuherd.lab.hardware import Machine
 from tests.helpers import shared_lab
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
+settings.register_profile("thorough", database=None, deadline=None, max_examples=2000)
 settings.load_profile("seeded")
 os.environ.setdefault("GOGC", "400")  # the tests are short of processor time, not of memory
 

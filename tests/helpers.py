@@ -15,6 +15,11 @@ GPUHERD = [sys.executable, "-m", "gpuherd"]
 GIB = 2**30
 
 
+def example(name):
+    """test_docs.py looks for a call of this for each file, in the tests on a cluster."""
+    return str(ROOT / "examples" / name)
+
+
 def run(*arguments, **options):
     return subprocess.run([*GPUHERD, *map(str, arguments)], capture_output=True, text=True, **options)
 

@@ -125,6 +125,7 @@ def test_the_scheduler_agrees_and_places_the_pods_once_fixed(tmp_path, number, g
     record_property("cases", figures)
 
 
+@pytest.mark.long
 def test_the_scheduler_gives_each_selector_the_result_that_is_written_down(tmp_path):
     """With admin access, one device serves them all."""
     results = {f"e{number}": result for number, result in enumerate(RESULTS.values())}

@@ -16,6 +16,8 @@ from tests.cluster.slots import FRACTIONAL, registering, restart_kubelet
 from tests.cluster.views import Audit, add_pool, wait_condition
 from tests.helpers import I915, asking
 
+pytestmark = pytest.mark.long  # the short soak has the same in brief
+
 MIXED = [
     *(replace(flex_170(f"0000:0{bus}:00.0"), tiles=2) for bus in range(3, 7)),
     *(replace(a100(f"0000:1{bus}:00.0"), memory=16 * GIB) for bus in range(2)),
@@ -110,7 +112,6 @@ def finish(team, manifests, *faults):
 
 
 @pytest.mark.timeout(900)
-@pytest.mark.long
 @pytest.mark.parametrize(("pods", "count", "shares"), [(mixed_pods, 60, 10), (short_pods, 200, 2)])
 def test_each_container_sees_its_placement_and_no_gpu_is_overfull(lab, team, pods, count, shares):
     agents, controller = Audit(lab, "gpuherd-agent"), Audit(lab, "gpuherd-controller")
@@ -122,10 +123,8 @@ def test_each_container_sees_its_placement_and_no_gpu_is_overfull(lab, team, pod
 
 
 @pytest.mark.timeout(900)
-@pytest.mark.long_with("200")
 @pytest.mark.parametrize(
-    ("pods", "count", "shares", "name"),
-    [(mixed_pods, 60, 10, "a"), (short_pods, 24, 2, "small"), (short_pods, 200, 2, "small")],
+    ("pods", "count", "shares", "name"), [(mixed_pods, 60, 10, "a"), (short_pods, 200, 2, "small")]
 )
 def test_that_holds_while_everything_is_restarted(lab, team, pods, count, shares, name):
     node, first = lab.node(name), lab.process("controller")

@@ -240,6 +240,7 @@ def test_the_device_class_comes_back_but_an_edit_to_it_stays(lab):
     assert lab.get("deviceclass/gpu.gpuherd.io")["spec"]["extendedResourceName"] == "example.com/gpu"
 
 
+@pytest.mark.long
 def test_shares_start_once_the_gate_is_turned_on(tmp_path):
     plan = Plan(nodes={"a": [flex_170("0000:03:00.0")]}, kubelets=False, dra_gates=False)
     with Lab.temporary(tmp_path / "lab", plan) as lab:
@@ -251,6 +252,7 @@ def test_shares_start_once_the_gate_is_turned_on(tmp_path):
         wait_condition(lab, "gpupool/default", "Sharing", "True")
 
 
+@pytest.mark.long
 def test_on_1_31_gpus_are_listed_and_the_pool_says_that_dra_is_missing(tmp_path):
     plan = Plan(nodes={"a": [flex_170("0000:03:00.0")]}, kubelets=False, kubernetes="1.31.4")
     with Lab.temporary(tmp_path / "lab", plan) as lab:

@@ -126,6 +126,7 @@ def test_an_agent_that_its_kubelet_has_not_registered(lab):
     node.start_agent()
 
 
+@pytest.mark.long
 def test_a_socket_that_cannot_be_made_is_named_at_once_and_tried_again(lab):
     node = lab.node("a")
     socket = node.root / "var/lib/kubelet/plugins/gpu.gpuherd.io/dra.sock"
@@ -177,6 +178,7 @@ def test_overlapping_pools(lab):
     lab.kubectl("delete", "gpupool/second")
 
 
+@pytest.mark.long
 def test_a_stale_crd_is_named_and_causes_no_loop_of_writes(lab):
     node = lab.node("a")
     fields = "/spec/versions/0/schema/openAPIV3Schema/properties/status/properties/gpus/items/properties"

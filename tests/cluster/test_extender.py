@@ -3,6 +3,7 @@
 import gzip
 import http.client
 import json
+import re
 import signal
 import ssl
 from concurrent.futures import ThreadPoolExecutor
@@ -18,6 +19,7 @@ from gpuherd.lab.process import wait_until
 from tests.cluster.slots import FRACTIONAL
 from tests.cluster.views import Audit, add_pool, patch, wait_condition, wait_logged
 from tests.helpers import I915, asking, run
+from tests.prometheus import promtool
 
 CARDS = [flex_170("0000:03:00.0"), flex_170("0000:04:00.0")]
 NODES = {"a": CARDS, "b": CARDS, "plain": CARDS}
@@ -240,6 +242,7 @@ def test_preempt_amends_the_victims_in_either_form(lab, team):
         wait_until("the binds to show", lambda: victims(form) == {"a": {uids[2]}}, 30)  # noqa: B023
 
 
+@pytest.mark.long
 def test_a_new_certificate_is_taken_up_with_no_restart(lab):
     def served():
         return ssl.get_server_certificate(("127.0.0.1", lab.config.extender_port))
@@ -260,3 +263,34 @@ def test_wrong_flags_are_named(lab, tmp_path):
         done = run("controller", *arguments, timeout=60)
         assert (done.returncode, len(done.stderr.splitlines())) == (2, 1)
         assert words in done.stderr
+
+
+@pytest.mark.long
+def test_the_metrics_tell_of_the_fleet_the_calls_and_who_waits(lab, team):
+    def scrape():
+        with closing(http.client.HTTPConnection("127.0.0.1", port)) as connection:
+            connection.request("GET", "/metrics")
+            return connection.getresponse().read().decode()
+
+    (port,), controller = free_ports(1), lab.process("controller")
+    big = pending(team, "big", asking(gpus=3))
+    since = len(controller.log.read_text())
+    controller.stop(signal.SIGTERM)
+    controller.start_again(f"--health-address=127.0.0.1:{port}")
+    wait_logged(controller, "leading as", since)
+    assert call(lab, "filter", Pod=big, NodeNames=["a", "b"])["NodeNames"] == []
+    assert call(lab, "bind", **binding(big, "a"))["Error"]
+    wait_until("a verdict", lambda: 'by_reason{reason="WrongScheduler"} 1.0' in scrape())
+    assert {
+        "gpuherd_leader 1.0",
+        "gpuherd_waiting_pods 1.0",
+        'gpuherd_api_requests_total{code="200",resource="herdnodes",verb="watch"} 1.0',
+        'gpuherd_extender_call_duration_seconds_count{verb="bind"} 1.0',
+        'gpuherd_extender_refusals_total{reason="NoRoom",verb="filter"} 1.0',
+        'gpuherd_extender_refusals_total{reason="NoRoom",verb="bind"} 1.0',
+        'gpuherd_pool_gpus{health="Healthy",pool="plain",vendor="intel"} 2.0',
+        'gpuherd_workqueue_depth{queue="nodes"} 0.0',
+    } <= set(scrape().splitlines())
+    # With no kubelets, their reason changes as the lab ages.
+    assert sum(map(float, re.findall(r"(?m)^gpuherd_nodes\S+ (.+)", scrape()))) == len(NODES)
+    promtool("check", "metrics", stdin=scrape())

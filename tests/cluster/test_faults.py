@@ -184,7 +184,7 @@ def test_a_cordon_evicts_nothing_and_a_drain_waits_for_the_budget(lab, pods):
     assert any("admin has uncordoned" in text for text in node_events(lab, "dra", "GpuUncordoned").values())
 
 
-@long_without_gate
+@pytest.mark.long
 def test_a_toleration_holds_for_its_time_across_a_restart(lab, pods):
     pods.each("timed", tolerations=tolerate(seconds=12))
     pods.each("lasting", tolerations=tolerate())
@@ -233,7 +233,7 @@ def test_a_toleration_that_lets_a_pod_in_causes_no_loop(lab, pods, tolerations):
     assert len(pods.evicted()) <= 2  # the second, if it came within the fault's own second
 
 
-@long_without_gate
+@pytest.mark.long
 async def test_a_budget_blocks_then_releases_and_a_replacement_of_the_same_name_survives(lab, pods):
     pods.each("kept")
     pods.each("replaced")
@@ -343,7 +343,7 @@ def test_a_silent_agent_evicts_nothing(lab, pods):
     pods.wait_evicted(*places)
 
 
-@long_without_gate
+@pytest.mark.long
 def test_report_says_what_evict_would_do_and_taint_evicts_nothing(lab, pods):
     set_pools(lab, onFault="Report")
     pods.each("watched")
@@ -365,7 +365,7 @@ def test_report_says_what_evict_would_do_and_taint_evicts_nothing(lab, pods):
     assert (pods.evicted(), of(pods.running(), "watched")) == ([], uids)
 
 
-@long_without_gate
+@pytest.mark.long
 def test_with_no_execute_kubernetes_evicts_where_it_can(lab, pods):
     set_pools(lab, "dra", faultEffect="NoExecute")
     pods.each("native", "dra")
@@ -447,7 +447,7 @@ def test_a_slip_in_the_annotation_keeps_the_pod_and_says_so(lab, pods):
     pods.wait_evicted("slip-plain")
 
 
-@long_without_gate
+@pytest.mark.long
 def test_a_fault_outlasts_the_agent_its_state_and_a_reboot_but_not_the_card(lab, pods):
     set_pools(lab, "dra", onFault="Taint")
     node, (gpu, other, *_) = lab.node("dra"), names_of("dra")
@@ -461,6 +461,10 @@ def test_a_fault_outlasts_the_agent_its_state_and_a_reboot_but_not_the_card(lab,
         assert reported(lab, "dra", gpu)["fault"] == first["fault"]
         herd(lab, "uncordon", "dra")
 
+    check()
+    # As a kubelet that starts does.
+    lab.kubectl("delete", "resourceslices", "--field-selector=spec.nodeName=dra")
+    wait_until("the slice to return", lambda: published(lab, "dra"))
     check()
     node.agent.stop()
     (node.root / "var/lib/kubelet/plugins/gpu.gpuherd.io/state.json").unlink()
@@ -500,6 +504,7 @@ def test_the_kubelet_shows_a_pod_its_gpus_health_and_a_wedge_is_heard(lab, pods)
 
 
 @gate_on
+@pytest.mark.long
 def test_a_driver_upgrade_by_nvidias_operator_is_no_fault(lab, pods):
     node, label = lab.node("dra"), "nvidia.com/gpu.deploy.client"
     pods.each("idle", "dra")

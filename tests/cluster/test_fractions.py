@@ -21,7 +21,7 @@ from tests.cluster.slots import (
 )
 from tests.cluster.tenant import nodes_of
 from tests.cluster.views import Audit, findings, listed_gpus, set_pool
-from tests.helpers import I915, asking
+from tests.helpers import I915, asking, example
 
 PAIR = [replace(flex_170(f"0000:0{bus}:00.0"), memory=8 * 10**9) for bus in (3, 4)]
 TILED = [
@@ -194,6 +194,13 @@ def test_all_vendors_and_a_choice_of_product(lab, team):
     team.check()
 
 
+def test_the_example_file_gets_its_a100(lab, team):
+    team.kubectl("apply", "-f", example("fractional-pod.yaml"))
+    team.wait_running("fractional")
+    assert team.sees("fractional") == nodes_of(lab.node("mixed"), "0000:07:00.0")
+
+
+@pytest.mark.long
 def test_shares_pack_unless_the_pool_spreads_them(lab, team):
     def cards(prefix):
         for number in range(3):
@@ -305,6 +312,7 @@ def test_a_pod_preempts_where_the_totals_suffice_but_no_gpu_does(team, urgent):
     assert not team.report("polite")
 
 
+@pytest.mark.long
 def test_the_schedulers_own_preemption_frees_a_whole_gpu_or_nothing(team, urgent):
     for number in range(4):
         team.start(
@@ -335,6 +343,7 @@ def test_a_running_pod_outlives_restarts_of_the_agent_and_the_kubelet(lab, team)
     team.check({"millicores": 1000})
 
 
+@pytest.mark.long
 def test_files_are_restored_and_go_with_their_pod(lab, team, label):
     node = lab.node("pair")
     team.start("other", asking(millicores=900), on="pair")

@@ -53,13 +53,14 @@ async def test_the_cache_follows_the_server(client, namespace, streamed):
 async def test_after_410_the_cache_is_replaced_whole(
     control_plane, client, relay, namespace, streamed, caplog
 ):
-    a, *_ = await create(client, namespace, "abcde")
+    a, b, *_ = await create(client, namespace, "abcde")
     seen = []
     selection = Selection(Lease, namespace)
     async with watching(
         relay.client, selection, lambda item: seen.append((item.name, names(informer))), streamed=streamed
     ) as informer:
         await informer.synced.wait()
+        unchanged = informer.items[b.key]
         await relay.cut()
         await client.delete(a)
         await create(client, namespace, "f")
@@ -69,6 +70,7 @@ async def test_after_410_the_cache_is_replaced_whole(
         relay.refusing = False
         await eventually(lambda: seen)
         assert seen == [("a", "bcdef"), ("f", "bcdef")]
+        assert informer.items[b.key] is unchanged  # a copy would double the memory of all who hold it
     assert "too old resource version" in caplog.text
 
 

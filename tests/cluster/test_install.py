@@ -33,6 +33,8 @@ from tests.cluster.views import (
 )
 from tests.helpers import ROOT, asking, run_json
 
+pytestmark = pytest.mark.long  # building the image takes minutes
+
 NODES = {"intel": [flex_170("0000:03:00.0")], "nvidia": [a100("0000:07:00.0")]}
 NAMESPACE = "gpu-system"
 SLICES = "/apis/resource.k8s.io/v1/resourceslices"
@@ -190,7 +192,6 @@ def test_an_older_kustomize_keeps_the_policy_bound(tmp_path):
     assert "policyName: team-gpuherd-agent" in rendered
 
 
-@pytest.mark.long
 def test_a_binding_to_the_wrong_namespace_leaves_no_pod_looking_healthy(lab):
     helm(lab, "default", controller={"replicas": 0}, agent={"nodeSelector": {"no": "node"}})
     lab.helm("uninstall", "herd", "-n", "default")
@@ -211,7 +212,6 @@ def test_a_binding_to_the_wrong_namespace_leaves_no_pod_looking_healthy(lab):
     wait_healthy(lab)
 
 
-@pytest.mark.long
 def test_observing_offers_nothing_and_removal_keeps_what_is_others(lab):
     theirs = {
         "apiVersion": "resource.k8s.io/v1",
@@ -255,7 +255,6 @@ def test_observing_offers_nothing_and_removal_keeps_what_is_others(lab):
 
 
 # After the tests that compare Nodes: a kubelet goes on showing a plugin's resource for five minutes.
-@pytest.mark.long
 def test_the_second_scheduler_places_fractional_pods_with_no_certificate_of_the_users(lab, tenant):
     archive = lab.dir / "scheduler.tar"
     loader = "lib64/ld-linux-x86-64.so.2"  # all that the scheduler needs
@@ -337,7 +336,6 @@ def test_the_second_scheduler_places_fractional_pods_with_no_certificate_of_the_
     assert not list(lab.dir.glob("nodes/*/root/var/lib/kubelet/device-plugins/gpuherd*"))
 
 
-@pytest.mark.long
 def test_pod_security_and_a_wrong_kubelet_folder_are_named(lab):
     lab.kubectl(
         "label", "--overwrite", "namespace", NAMESPACE, "pod-security.kubernetes.io/enforce=restricted"

@@ -78,7 +78,7 @@ def test_up_status_down(state, tmp_path):
     assert run("lab", "status").returncode == 1
 
 
-@pytest.mark.long_with("Submitting")
+@pytest.mark.long_with("demo")
 @pytest.mark.parametrize(
     ("command", "step", "how"),
     [
@@ -105,6 +105,7 @@ def test_an_interruption_leaves_nothing_behind(state, command, step, how):
 
 
 @pytest.mark.usefixtures("state")
+@pytest.mark.long
 def test_without_root_pods_are_placed_and_the_demo_says_so():
     as_user = ["unshare", "--map-user=1000", "--map-group=1000"] if os.geteuid() == 0 else []
     done = subprocess.run([*as_user, *GPUHERD, "demo"], capture_output=True, text=True)
@@ -150,6 +151,7 @@ def check_demo(command, folder):
     assert (sick != spare, "on offer again" in done.stdout) == (True, True)
 
 
+@pytest.mark.long
 def test_nvml_is_built_on_a_machine_with_no_compiler(machine, tmp_path, monkeypatch):
     if not shutil.which("apt-get"):
         pytest.skip("tcc is fetched through apt")

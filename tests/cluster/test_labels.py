@@ -22,7 +22,7 @@ from gpuherd.model.label_settings import MasterSettings
 from gpuherd.model.nfd import PREFIX, WORKER_ANNOTATION
 from tests.cluster.relay import eventually
 from tests.cluster.views import Audit, expire_history, findings, wait_finding, wait_logged
-from tests.helpers import run_json
+from tests.helpers import example, run_json
 from tests.labelling import nfd_object, node_feature, rule, rules_object, short, term
 
 MASTER = {"enableTaints": True}
@@ -108,6 +108,15 @@ def test_a_new_rule_fetches_what_it_needs_and_goes_with_all_that_it_set(lab):
     assert after["metadata"]["annotations"] == before["metadata"]["annotations"]
     assert audit.writes().count(NODE_WRITE) <= 4  # of the metadata and the status, for each of two changes
     lab.kubectl("taint", "node", "nvidia", "example.com/theirs-")
+
+
+def test_the_example_file_labels_nodes_with_gpus(lab):
+    lab.kubectl("apply", "-f", example("node-feature-rule.yaml"))
+    wait_label(lab, "amd", "example.com/gpu-ready")
+    assert labels(lab, "amd")["example.com/gpus"] == "2"
+    lab.kubectl("delete", "-f", example("node-feature-rule.yaml"))
+    for name in ("nvidia", "amd"):
+        wait_label(lab, name, "example.com/gpu-ready", None)
 
 
 def test_a_bad_rule_is_told_so_and_stops_no_other(lab):
@@ -263,6 +272,7 @@ def test_a_source_that_fails_takes_nothing_away(lab):
 
 
 @pytest.mark.usefixtures("ruled")
+@pytest.mark.long
 async def test_a_list_of_rules_that_expires_half_way_takes_nothing_away(lab, monkeypatch, caplog):
     pages, interrupted = Client.pages, []
 

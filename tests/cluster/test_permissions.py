@@ -94,6 +94,7 @@ def test_the_agent_stays_unready_and_says_why(lab, verb, resource):
     wait_readiness(port, 503, "no kubelet has registered the agent; is its folder var/lib/kubelet?")
 
 
+@pytest.mark.long
 def test_a_permission_that_is_lost_later_is_named_when_first_needed(lab):
     with without(lab, "clusterrole/gpuherd-agent", "create", "resourceslices"):
         lab.kubectl("delete", "resourceslices", "--all")

@@ -172,6 +172,7 @@ def test_a_container_does_not_restart_on_another_gpu_after_a_renumbering(
     assert not team.report("pod")
 
 
+@pytest.mark.long
 def test_a_change_of_mode_waits_for_the_old_modes_pods(lab, team):
     lab.kubectl("label", "node", "new", "mode=other")
     team.start("slot", asking(resource="amd.com/gpu"), on="new")

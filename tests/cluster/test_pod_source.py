@@ -69,6 +69,7 @@ def restart_agent(node, *flags):
         node.start_agent(*flags)
 
 
+@pytest.mark.long
 def test_a_ca_signed_kubelet_needs_no_file_and_the_agent_goes_back_to_it(lab, node, team):
     assert not (node.root / "var/lib/kubelet/pki/kubelet.crt").exists()
     assert pod_reads(team, "up") == []
@@ -137,6 +138,7 @@ def test_pods_start_and_no_token_is_sent_whatever_holds_the_port(lab, node, team
     assert set(stand_in.log.read_text().splitlines()[1:]) == (set() if peer == "slow" else {"got b''"})
 
 
+@pytest.mark.long
 def test_a_fractional_pod_runs_on_1_31_whose_kubelet_refuses_us(tmp_path):
     need_root()
     with Lab.temporary(tmp_path / "lab", Plan(NODES, "1.31.4", pool=FRACTIONAL, extender=True)) as lab:

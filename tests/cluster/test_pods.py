@@ -2,11 +2,10 @@
 
 import pytest
 
-from gpuherd.lab.process import wait_until
 from tests.cluster.conftest import NODES, only
 from tests.cluster.tenant import GPU, nodes_of, request
 from tests.cluster.views import listed_gpus, offered
-from tests.helpers import ROOT, run
+from tests.helpers import run
 
 
 def by_path(node, *addresses):
@@ -104,15 +103,3 @@ def test_get_gpus_names_the_pods_of_a_shared_claim(lab, tenant):
     assert pods == {"gpu-0000-83-00-0": [f"{tenant.namespace}/{name}" for name in "abc"]}
     assert "64Gi/64Gi" in run("get", "gpus", "--kubeconfig", lab.kubeconfig).stdout
     assert not any(item["pods"] for item in listed_gpus(lab, "-n", "default").values())
-
-
-@only("gated")
-def test_the_examples_run(lab, tenant):
-    for example in ("pool", "cordon", "tolerant-gpu"):
-        lab.kubectl("apply", "--dry-run=server", "-f", str(ROOT / f"examples/{example}.yaml"))
-    for example in ("whole-gpu", "half-gpu"):
-        tenant.kubectl("apply", "-f", str(ROOT / f"examples/{example}.yaml"))
-        tenant.wait_running(example)
-        assert "/dev/" in wait_until("its output", lambda: tenant.kubectl("logs", example))  # noqa: B023
-    tenant.kubectl("delete", "pods", "--all")
-    wait_until("their claims to go", lambda: not tenant.get("resourceclaims")["items"])

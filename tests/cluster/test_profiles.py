@@ -17,7 +17,7 @@ from gpuherd.model.rollout import TURN_ANNOTATION
 from tests.cluster.conftest import module_lab
 from tests.cluster.tenant import request
 from tests.cluster.views import Audit, findings, published, wait_logged
-from tests.helpers import run
+from tests.helpers import example, run
 from tests.profiling import ROLE, SINGLE, profile
 
 CARDS = flex_170("0000:03:00.0"), replace(flex_170("0000:83:00.0"), numa_node=1)
@@ -82,8 +82,8 @@ def wait_applied(lab, node, policy):
     return wait_given_back(lab, node)
 
 
-def remove_profile(lab):
-    lab.kubectl("delete", "performanceprofile", "p")
+def remove_profile(lab, name="p"):
+    lab.kubectl("delete", "performanceprofile", name)
     wait_until("no trace of it", lambda: '"profile":' not in json.dumps(lab.get("herdnodes")))
 
 
@@ -168,6 +168,7 @@ def test_there_and_back(lab, tenant):
     lab.kubectl("uncordon", "a")
 
 
+@pytest.mark.long
 def test_settings_that_stop_the_kubelet_are_undone_without_the_agent(lab):
     node, start, second = lab.node("a"), configz(lab, "a"), kubelet_pid(lab, "b")
     untouched = lab.get("node/b")["spec"]
@@ -245,6 +246,7 @@ def test_beside_openshifts_operator_only_the_driver_runs(lab):
     wait_until("the group to go", lambda: not lab.succeeds(served))
 
 
+@pytest.mark.long
 def test_pinning_survives_restarts_and_ends_with_the_pod(lab, tenant):
     node, claimed, rest = lab.node("a"), str(OWN[-1]), format_cpus(OWN[:-1])
     select(lab, "a")
@@ -276,6 +278,23 @@ def test_pinning_survives_restarts_and_ends_with_the_pod(lab, tenant):
     tenant.kubectl("delete", "pod", "pinned")
     assert [allowed(tenant, pod) for pod in ("earlier", "unseen")] == [format_cpus(OWN)] * 2
     remove_profile(lab)
+
+
+@pytest.mark.skipif(not {0, 1} <= set(OWN), reason="the example names CPUs 0 and 1")
+def test_the_example_files_give_a_pod_a_gpu_and_a_cpu(lab, tenant):
+    select(lab, "a")
+    lab.kubectl("apply", "-f", example("performance-profile.yaml"))
+    lab.kubectl(
+        "wait",
+        "performanceprofile/gpu-workers",
+        "--for=jsonpath={.status.nodes[0].state}=Current",
+        "--timeout=120s",
+    )
+    tenant.kubectl("apply", "-f", example("gpu-with-cpus.yaml"))
+    assert allowed(tenant, "gpu-with-cpus") == "1"
+    assert tenant.sees("gpu-with-cpus")
+    tenant.leave()
+    remove_profile(lab, "gpu-workers")
 
 
 def _id(tenant, pod):

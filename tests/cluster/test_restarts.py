@@ -13,7 +13,7 @@ from tests.cluster.conftest import NODES, only
 from tests.cluster.tenant import nodes_of, request
 from tests.cluster.views import Audit, listed_gpus, offered, wait_condition, wait_logged
 
-pytestmark = pytest.mark.long_with("default_gates")
+pytestmark = pytest.mark.long_with("default_gates", "empty_cdi_folder", "nvidia", "amd")
 
 OLD, NEW = "0000:03:00.0", "0000:04:00.0"
 PLUGIN = "var/lib/kubelet/plugins/gpu.gpuherd.io"
@@ -87,7 +87,6 @@ def test_pods_come_through(lab, tenant, upset):
     assert tenant.sees("old") == nodes_of(node, OLD)
 
 
-@pytest.mark.long_with("amd", "nvidia")
 @pytest.mark.parametrize("vendor", NODES)
 def test_after_a_reboot_a_pod_has_the_same_gpu_under_its_new_number(lab, tenant, vendor):
     node, cards = lab.node(vendor), NODES[vendor]
@@ -107,6 +106,7 @@ def test_after_a_reboot_a_pod_has_the_same_gpu_under_its_new_number(lab, tenant,
     assert tenant.sees("new") == nodes_of(node, new)
 
 
+@pytest.mark.long
 def test_a_gpu_appears_and_vanishes(lab, tenant):
     node, extra, name = lab.node("intel"), flex_170("0000:09:00.0"), "gpu-0000-09-00-0"
     usual = offered(lab, "intel")

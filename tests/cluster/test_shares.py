@@ -75,6 +75,7 @@ def test_an_integrated_gpu_is_shared_by_millicores_or_by_an_overridden_memory(la
 
 
 @only("gated")
+@pytest.mark.long
 def test_ending_sharing_does_not_sell_a_shared_gpu_whole(lab, tenant, pool):
     tenant.run("share", "intel", request(at=FIRST, memory="1Gi"))
     pool(maxShares=1)

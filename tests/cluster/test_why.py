@@ -94,6 +94,7 @@ def test_five_waiting_pods_get_five_answers_and_a_freed_share_starts_one(lab, as
     herd(lab, "uncordon", "nvidia")
 
 
+@pytest.mark.long
 def test_a_pod_and_its_claim_hear_each_cause_once_even_across_a_restart(lab, asker):
     asker.ask("holder", request(where=NVIDIA, memory="30Gi"))
     asker.wait_placed("holder")
@@ -120,6 +121,7 @@ def test_a_pod_and_its_claim_hear_each_cause_once_even_across_a_restart(lab, ask
         assert not any("holder" in message for message in messages)
 
 
+@pytest.mark.long
 def test_a_crowd_of_waiting_pods_is_told_at_a_capped_rate(asker):
     asker.claim("shared", request(memory="100Gi"))
     hosts = {"key": "host", "operator": "In", "values": [f"{'x' * 50}{n}" for n in range(2000)]}

@@ -7,7 +7,7 @@ import ssl
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 
-from gpuherd.cli.get import read_gpus
+from gpuherd.admin.fleet import read_gpus
 from gpuherd.kube.credentials import Access, Credentials
 from gpuherd.lab.control_plane import wait_for_api_server
 from gpuherd.lab.process import wait_until

@@ -189,7 +189,7 @@ async def test_nvml_is_let_go_for_a_driver_upgrade_which_is_no_fault(machine, st
 async def test_a_gpu_that_is_drained_or_only_observed_is_not_held_open(machine, start):
     def held():
         with suppress(OSError):
-            return [(process / "cmdline").read_text().split("\0")[5:-1] for process in node.nvml]
+            return [(process / "cmdline").read_text().split("\0")[6:-1] for process in node.nvml]
 
     machine.plug(FIRST, SECOND)
     async with start() as node:

@@ -16,6 +16,7 @@ from gpuherd.diagnosis.survey import Survey
 from gpuherd.model.api import GpuPool, GpuPoolSpec, HerdNode, HerdNodeSpec
 from gpuherd.model.core import Lease, LeaseSpec, Node, NodeInfo, NodeStatus, Pod, PodSpec, PodStatus
 from gpuherd.model.crds import crds
+from gpuherd.model.faults import Fault
 from gpuherd.model.gpu import Inventory
 from gpuherd.model.install import COMPONENT_LABEL, UNINSTALL_ANNOTATION
 from gpuherd.model.manifests import (
@@ -29,6 +30,7 @@ from gpuherd.model.manifests import (
     WorkloadStatus,
 )
 from gpuherd.model.meta import ObjectMeta
+from gpuherd.model.quantity import Quantity
 from gpuherd.model.runtime import Runtime
 from gpuherd.pools.node_status import Findings, node_status
 from gpuherd.pools.pool_status import Member, pool_status, without_agent
@@ -200,3 +202,62 @@ def test_a_fractional_pool_needs_the_policy_on_placements():
     node = HerdNode(ObjectMeta("n"), HerdNodeSpec(mode="DevicePlugin", fractional=True))
     assert codes(install.unprotected_placements(survey_of(node))) == [("PlacementsUnprotected", "error")]
     assert not list(install.unprotected_placements(survey_of(HerdNode(ObjectMeta("n")))))
+
+
+@pytest.mark.parametrize(("names", "target"), [(["gpu-17"], "gpu-17"), (["a", "b"], "NODE")])
+def test_a_fix_for_one_node_names_it(names, target):
+    fleet = [
+        replace(one, status=node_status(one, Inventory(), Findings(), NOW)) for one in map(herd_node, names)
+    ]
+    (lost,) = (found for found in diagnose(survey_of(*fleet), NOW) if found.code == "GpuLost")
+    assert f"`gpuherd clear {target}/gpu-0000-03-00-0`" in lost.fix
+
+
+@pytest.mark.parametrize(
+    ("cards", "short"),
+    [
+        ([8, 8, 7], ["n2"]),
+        ([8, 8, 8, 6, 7], ["n3", "n4"]),
+        ([8, 8, 4], []),  # another kind of machine
+        ([8, 8, 7, 1, 1, 1], ["n2"]),
+        ([8, 7], []),  # there is no telling which is usual
+        ([7, 7, 8], []),
+    ],
+)
+def test_a_node_with_fewer_cards_than_its_like_is_noted(cards, short):
+    def having(name, count):
+        node = herd_node(name)
+        inventory = Inventory(tuple(gpu(bus) for bus in range(3, 3 + count)))
+        return replace(node, status=node_status(node, inventory, Findings(), NOW))
+
+    fleet = [having(f"n{n}", count) for n, count in enumerate(cards)]
+    found = [one for one in diagnose(survey_of(*fleet), NOW) if one.code == "ShortNode"]
+    assert [name for one in found for name in one.nodes] == short
+
+
+def test_a_card_that_its_driver_cannot_reach_is_one_finding():
+    node = herd_node("n")
+    sick = replace(node.status.gpus[0], fault=Fault("unreachable", "gone", NOW, False))
+    problems = (
+        "NVML cannot read its GPU number 0: GPU is lost",
+        "0000:03:00.0: NVML does not list it",
+        "0000:04:00.0: NVML does not list it",
+    )
+    node = replace(node, status=replace(node.status, gpus=(sick,), problems=problems))
+    assert [(found.code, found.message) for found in nodes.agent_reports(survey_of(node))] == [
+        ("GpuProblem", problems[2]),
+        ("GpuFault", "gpu-0000-03-00-0 has the fault unreachable: gone"),
+    ]
+
+
+@pytest.mark.parametrize("mode", ["DRA", "Observe"])
+def test_a_node_that_is_observed_is_not_told_to_be(mode):
+    report = HerdNode(ObjectMeta("n"), HerdNodeSpec(mode=mode))
+    node = Node(
+        ObjectMeta("n"),
+        status=NodeStatus(
+            allocatable={"nvidia.com/gpu": Quantity(2)}, capacity={"nvidia.com/gpu": Quantity(2)}
+        ),
+    )
+    (found,) = nodes.rival_stacks(survey_of(report, node))
+    assert ("mode Observe" in found.fix) == (mode != "Observe")

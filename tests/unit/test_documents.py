@@ -22,6 +22,10 @@ def test_json_is_read_as_json():
     assert parse_documents(rb'{"a": "\ud83d\ude00", "b": 1e3}') == [{"a": "\U0001f600", "b": 1000}]
 
 
+def test_yaml_has_no_dates_and_no_base_60():
+    assert parse_documents(b"[2026-13-45, 12:30, =, 0x1f]") == [["2026-13-45", "12:30", "=", 31]]
+
+
 def alias_bomb():
     levels = [f"l{n}: &l{n} [{', '.join([f'*l{n - 1}'] * 9)}]" for n in range(1, 12)]
     return "\n".join(["l0: &l0 [x]", *levels]).encode()
@@ -31,6 +35,7 @@ def alias_bomb():
     ("content", "cause"),
     [
         pytest.param(b"a: 1\n b: 2\n", "line 2", id="syntax"),
+        pytest.param("é:\r\n\tb: 1".encode(), r"line 2: .*'\\t'", id="tab"),
         pytest.param(b"a: \xff", "can't decode", id="encoding"),
         pytest.param(b"a: !!python/name:os.system", "constructor", id="code"),
         pytest.param(b"a: " + b"[" * 100 + b"]" * 100, "nested", id="depth"),

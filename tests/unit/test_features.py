@@ -285,3 +285,14 @@ def test_pods_functions_and_volumes_are_no_features(tree):
 def test_a_custom_rule_needs_no_name_and_no_quotes(tree):
     tree.write(CUSTOM_RULES, rules="- labels: {fast: true, rack: 7}")
     assert labels(tree, "custom") == {"fast": "true", "rack": "7"}
+
+
+@pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
+def test_a_feature_file_may_have_any_systems_line_ends(tree, end):
+    tree.write(FEATURE_FILES.lstrip("/"), mine=end.join(["# mine", "rack=4", "fast"]))
+    assert labels(tree, "local") == {"rack": "4", "fast": "true"}
+
+
+def test_a_custom_label_with_no_value_is_empty_and_not_lost(tree):
+    tree.write(CUSTOM_RULES.lstrip("/"), mine="- labels:\n    flag:\n")
+    assert labels(tree, "custom") == {"flag": ""}

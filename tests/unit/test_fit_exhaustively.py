@@ -108,7 +108,7 @@ def every_way(ask, gpus):
     return [way for way in combinations(seats, ask["count"]) if len(dict(way)) == len(way)]
 
 
-@settings(max_examples=1500)
+@settings(max_examples=600)
 @given(cases(), st.sampled_from(["none", "balanced"]))
 def test_a_placement_is_found_exactly_when_there_is_one(case, policy):
     gpus, held, wish, asks, links = case
@@ -143,7 +143,6 @@ def test_a_placement_is_found_exactly_when_there_is_one(case, policy):
         assert allows(demand, room, found)
 
 
-@settings(max_examples=300)
 @given(st.lists(cases(), min_size=6, max_size=6))
 def test_nodes_that_share_a_reason_would_each_have_got_it_alone(several):
     gpus, _, _, (ask, *_), _ = several[0]

@@ -8,11 +8,12 @@ from hypothesis import strategies as st
 
 from gpuherd.health.cards import Cards
 from gpuherd.health.drivers import Bindings, nvidia_pause
-from gpuherd.health.machine import Card, Moment
+from gpuherd.health.machine import Card
 from gpuherd.model.api import Settings
 from gpuherd.model.codec import decode, encode
 from gpuherd.model.faults import CardRecord, CardRecords, Count, Reading, Sensor
 from gpuherd.model.gpu import Inventory
+from gpuherd.model.meta import Moment
 from tests.helpers import gpu
 
 START = datetime(2026, 1, 1, tzinfo=UTC)

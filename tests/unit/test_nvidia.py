@@ -260,3 +260,10 @@ def test_children_that_outlive_their_killing_do_not_pile_up(monkeypatch):
             output_of("a stuck program", ["sleep", "60"], 0.1)
     os.kill(survivors[0], signal.SIGKILL)
     assert len(survivors) == 1
+
+
+def test_a_failed_refresh_keeps_the_cards_that_offer_nothing(machine, always_asking):
+    machine.plug(FIRST, replace(SECOND, mig=()))
+    before = always_asking().undivided
+    machine.tree.write(FACTS, error=999)
+    assert always_asking().undivided == before != ()

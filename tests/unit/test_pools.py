@@ -219,3 +219,11 @@ def test_in_mode_device_plugin_intels_fields_have_their_meaning():
     older = plugin(enableMonitoring=True, image="intel/intel-gpu-plugin:0.32.1")
     assert read_plugin(older, "DevicePlugin", None).spec.monitoring == "split"
     assert "bypathMode" in read_plugin(plugin(bypathMode="some"), "DevicePlugin", None).conditions[-1].message
+
+
+def test_what_intels_object_has_no_word_on_stays_as_the_pool_has_it():
+    own = {"on_overuse": "Evict", "memory_overrides": {"8086:56a0": Quantity("16Gi")}, "on_fault": "Evict"}
+    present = GpuPoolSpec(max_shares=9, fault_effect="NoExecute", **own)
+    spec = read_plugin(plugin(sharedDevNum=2), "DevicePlugin", present).spec
+    assert {name: getattr(spec, name) for name in own} == own
+    assert (spec.max_shares, spec.fault_effect) == (2, "NoSchedule")

@@ -2,6 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from gpuherd.model.label_settings import Core
 from gpuherd.model.quantity import Quantity
 
 
@@ -40,3 +41,10 @@ def test_malformed_text_is_refused(text):
 def test_printing_loses_nothing(number, suffix):
     quantity = Quantity(f"{number}{suffix}")
     assert Quantity(str(quantity)) == quantity
+
+
+@pytest.mark.parametrize(
+    ("text", "seconds"), [("1h30m", 5400), ("1500000us", 1.5), ("1m.5s", 60.5), ("0", None)]
+)
+def test_a_sleep_interval_is_any_of_gos_durations(text, seconds):
+    assert Core(sleep_interval=text).seconds == seconds

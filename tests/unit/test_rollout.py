@@ -1,15 +1,17 @@
 """Whose turn it is, and what a profile's status says."""
 
+import json
 from datetime import UTC, datetime
 
 from msgspec.structs import replace
 
 from gpuherd.model.api import HerdNode, HerdNodeSpec, HerdNodeStatus
-from gpuherd.model.codec import encode, from_plain
+from gpuherd.model.codec import decode, encode, from_plain, to_plain
 from gpuherd.model.core import Node, Pod
+from gpuherd.model.digest import digest
 from gpuherd.model.meta import ObjectMeta
 from gpuherd.model.profile import PAUSE_ANNOTATION, PerformanceProfile, ProfileStatus
-from gpuherd.model.rollout import RETRY_ANNOTATION, TURN_ANNOTATION, ProfileOrder, ProfileReport, Turn, digest
+from gpuherd.model.rollout import RETRY_ANNOTATION, TURN_ANNOTATION, ProfileOrder, ProfileReport, Turn
 from gpuherd.profiles.rollout import entry_of, is_over, member_of, must_leave, next_turns, troubled
 from gpuherd.profiles.status import profile_status
 from tests.profiling import ROLE, profile
@@ -28,7 +30,7 @@ def member(name, state, stage=None, profiles=USUAL, earlier=USUAL["p"].order, st
     notes = {TURN_ANNOTATION: encode(Turn(1, "c", "p", stage)).decode()} if stage else {}
     node = Node(ObjectMeta(name, labels={ROLE: ""}, annotations=notes))
     about = digest(earlier if profiles else ProfileOrder())
-    report = ProfileReport("another", about, state, **{"change": "c"} | said)
+    report = ProfileReport(about=about, state=state, **{"order": "another", "change": "c"} | said)
     herd_node = HerdNode(ObjectMeta(name), HerdNodeSpec(profile=earlier), HerdNodeStatus(profile=report))
     if not stale:
         report = replace(report, order=digest(member_of(node, herd_node, profiles).order))
@@ -45,6 +47,11 @@ def test_one_node_at_a_time_and_those_with_claims_last():
     assert turns(*waiting, member("d", "Ready", "Drain")) == []
     assert turns(*waiting, member("d", "Ready", "Drain"), most=3) == ["b", "c"]
     assert turns(member("a", "Pending", stale=True)) == []
+
+
+def test_an_order_is_answered_whether_or_not_its_defaults_were_spelt_out():
+    spelt_out = decode(json.dumps(to_plain(USUAL["p"].order) | {"dra": "false"}), ProfileOrder)
+    assert turns(member("a", "Pending", stale=True, order=digest(spelt_out))) == ["a"]
 
 
 def test_a_failure_stops_the_others_even_once_its_node_is_deleted():
@@ -106,3 +113,12 @@ def test_the_status_of_a_large_fleet_fits_in_an_object():
     status = profile_status(USUAL["p"], members, {}, ProfileStatus(), NOW)
     assert (len(status.nodes), status.lacks[0].count) == (5000, 5000)
     assert len(encode(status)) < 2**20
+
+
+def test_a_turn_in_a_newer_format_is_left_alone():
+    def begun(version):
+        notes = {TURN_ANNOTATION: encode(Turn(version, "change", "gone", "Drain")).decode()}
+        return member_of(Node(metadata=ObjectMeta("a", annotations=notes)), None, {})
+
+    assert (is_over(begun(1), ()), is_over(begun(2), ())) == (True, False)
+    assert (begun(2).foreign_turn, turns(begun(2), member("b", "Pending"))) == (True, [])

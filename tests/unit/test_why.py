@@ -93,6 +93,17 @@ def test_too_big_is_told_from_fragmented():
     assert fixes(scattered) == ["Wait for pod default/one to end", "Ask for 3 devices, not 4,"]
 
 
+@pytest.mark.parametrize("owner", ["DaemonSet", "Node"])  # a static pod belongs to its Node
+def test_a_pod_that_never_ends_is_not_waited_for(owner):
+    claim, lasting = held("lasting", "a", "d")
+    lasting["metadata"]["ownerReferences"] = [{"apiVersion": "v1", "kind": owner, "name": "x", "uid": "x"}]
+    objects = resource_slice("a", device("d")), claim, lasting
+    assert fixes(ask(world(*objects))) == []
+    assert fixes(ask(world(*objects, resource_slice("b", device("d")), held("job", "b", "d")))) == [
+        "Wait for pod default/job to end"
+    ]
+
+
 def test_no_more_pods_are_waited_for_than_need_be():
     holders = [held(f"p{n}", "a", "d", memory=m) for n, m in enumerate(("1Gi", "8Gi", "1Gi", "6Gi"))]
     answer = ask(world(resource_slice("a", shareable("d")), *holders, wants=[request(memory="8Gi")]))

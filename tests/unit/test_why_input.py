@@ -165,7 +165,7 @@ def test_every_published_object_is_understood(samples):
     for path in sorted(samples.glob("dra/*/*.yaml")):
         documents = [one for one in yaml.safe_load_all(path.read_text()) if one]
         documents = [item for one in documents for item in one.get("items", [one])]
-        filed = read_files([str(path)])
+        _, filed = read_files([str(path)])
         assert [(one.kind, one.found.name) for one in filed] == [
             (one["kind"], one["metadata"]["name"]) for one in documents
         ]

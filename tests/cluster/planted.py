@@ -1,0 +1,74 @@
+"""gpuherd with a bug in it, for the soak's checker to find: `python planted.py BUG ARGUMENT...`."""
+
+import sys
+import time
+
+from msgspec.structs import replace
+
+from gpuherd.agent import claims, fractions, reporter, state
+from gpuherd.cli.main import main
+from gpuherd.health import cards, moves
+from gpuherd.labels import gpus
+from gpuherd.model.faults import CardRecords
+from gpuherd.sharing import devices
+
+
+def oversell():
+    """The slices offer ten times the memory and compute, and the agent does not check."""
+    claims.overbooking = lambda *_: None
+    real = devices.capacity
+    # With too many shares as well, `settles` would object before any pod had come.
+    devices.capacity = lambda *facts: {
+        kind: amount if kind == "shares" else 10 * amount for kind, amount in real(*facts).items()
+    }
+
+
+def show_all_gpus():
+    """A fractional pod's CDI file has every GPU of the node."""
+    write, merged = fractions.Fractions._write_files, fractions.merged
+
+    def with_all(self, *arguments):
+        fractions.merged = lambda edits: merged([*edits, *(g.edits for g in self._hardware.usable.values())])
+        return write(self, *arguments)
+
+    fractions.Fractions._write_files = with_all
+
+
+def evict_the_neighbours():
+    """One GPU's fault counts for all on its node."""
+    causes = moves._causes
+    moves._causes = lambda view, *_: (
+        cause for gpu in view.report.status.gpus for cause in causes(view, gpu.name, gpu)
+    )
+
+
+def forget_on_restart():
+    """Neither the state file nor the HerdNode brings a fault back."""
+    load = state.StateFile._load
+    state.StateFile._load = lambda self: replace(load(self), cards=CardRecords())
+    cards.Cards.adopt = lambda *_: None
+
+
+def label_the_process():
+    """A label depends on which process has made it."""
+    real, birth = gpus.neutral_labels, str(time.time_ns())
+    gpus.neutral_labels = lambda found: real(found) | {"gpuherd.io/gpu.product": birth}
+
+
+def leak_claims():
+    """A claim that is unprepared stays in the books."""
+    claims.Claims._forget = lambda *_: None
+
+
+def keep_writing():
+    """The status is written whether or not it has changed."""
+
+    async def report(self, node, status):
+        self._herd_nodes.remember(await self._client.update(node, {"/status": status}))
+
+    reporter.Reporter.report = report
+
+
+if __name__ == "__main__":
+    globals()[sys.argv.pop(1)]()
+    main()

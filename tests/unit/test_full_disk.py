@@ -1,0 +1,120 @@
+"""An agent whose disk is full is killed. Its successor must neither lose a fault nor bring one back."""
+
+from datetime import UTC, datetime
+
+import pytest
+
+from gpuherd.agent import health, state
+from gpuherd.agent.health import EVENTS, SYSFS, Health
+from gpuherd.agent.state import StateFile
+from gpuherd.health.taints import with_health
+from gpuherd.model.api import HerdNode, HerdNodeSpec, HerdNodeStatus
+from gpuherd.model.faults import Reading
+from gpuherd.model.gpu import Inventory
+from gpuherd.model.meta import Moment, ObjectMeta, condition
+from gpuherd.model.taints import CLEAR_PREFIX
+from gpuherd.pools.gpu_status import gpu_statuses
+from tests.helpers import gpu
+
+GPU = gpu(3, serial="a")
+INVENTORY = Inventory((GPU,), on_bus=frozenset([GPU.card]))
+SETTINGS = HerdNodeSpec(mode="DRA", fault_quiet_seconds=1)
+
+
+class Node:
+    def __init__(self, folder, monkeypatch):
+        self.folder, self.seconds, self.full = folder, 1e9, False
+        self.reported, self.notes = (), {}
+        write = state.write_atomically
+        monkeypatch.setattr(state, "_RETRY", 0.0)
+        monkeypatch.setattr(
+            state,
+            "write_atomically",
+            lambda *what, **how: self._refuse() if self.full else write(*what, **how),
+        )
+        monkeypatch.setattr(
+            health, "_now", lambda: Moment(datetime.fromtimestamp(self.seconds, UTC), self.seconds)
+        )
+        self.restart()
+
+    def _refuse(self):
+        raise OSError(28, "No space left on device")
+
+    @property
+    def fault(self):
+        return self.health.faults.get(GPU.card)
+
+    def restart(self):
+        file = StateFile(self.folder)
+        file.keep(settings=SETTINGS)
+        self.health = Health(file, lambda: None)
+        self.health.identify(INVENTORY)
+        self.report()
+
+    def report(self):
+        status = HerdNodeStatus(gpus=self.reported, conditions=(condition("Ready", True, "Ready"),))
+        node = HerdNode(metadata=ObjectMeta("node", annotations=self.notes), status=status)
+        self.health.follow(node, INVENTORY)
+        self.reported = with_health(gpu_statuses(SETTINGS, INVENTORY, (), 1), self.health.faults, SETTINGS)
+
+    def show(self, *states):
+        for _ in range(10):
+            self.seconds += 1
+            self.health.observe(GPU.card, SYSFS, Reading(states=dict.fromkeys(states, ""), complete=True))
+
+    def wedge(self):
+        self.health.observe(GPU.card, EVENTS, Reading(events={"wedged": ""}))
+
+    def clear(self):
+        """As the command does it."""
+        self.notes[CLEAR_PREFIX + GPU.name] = self.fault.since.isoformat()
+        self.report()
+        if not self.fault:
+            self.notes.clear()
+
+
+@pytest.fixture
+def node(tmp_path, monkeypatch):
+    return Node(tmp_path, monkeypatch)
+
+
+@pytest.mark.parametrize("before", ["nothing", "recovered", "faulty", "recovering"])
+def test_a_fault_that_only_the_herd_node_has_is_not_forgotten(node, before):
+    node.show(*["temperature"] * (before != "nothing"))
+    node.full = before == "recovering"
+    node.show(*["temperature"] * (before == "faulty"))
+    node.full = True
+    node.wedge()
+    node.report()
+    fault = node.fault
+    assert fault.latched
+    node.restart()
+    node.show()
+    assert node.fault == fault
+
+
+@pytest.mark.parametrize("end", [Node.show, Node.clear])
+def test_a_gpu_that_is_back_in_service_does_not_get_its_old_fault_again(node, end):
+    node.wedge() if end is Node.clear else node.show("survivability")
+    node.report()
+    node.full = True
+    end(node)
+    node.report()
+    shown = node.fault
+    node.restart()
+    assert node.fault == shown  # else the pods that had come meanwhile would be evicted
+    node.full = False
+    node.show()
+    node.report()
+    assert not node.fault
+
+
+@pytest.mark.parametrize("end", [Node.show, Node.clear])
+def test_nor_from_a_report_that_is_behind_the_disk(node, end):
+    node.wedge() if end is Node.clear else node.show("survivability")
+    node.report()
+    behind, notes = node.reported, {CLEAR_PREFIX + GPU.name: node.fault.since.isoformat()}
+    end(node)
+    node.reported, node.notes = behind, notes if end is Node.clear else {}
+    node.restart()
+    assert not node.fault

@@ -1,0 +1,94 @@
+"""Where each of the soak's rules draws its line, and that a seed fixes the schedule."""
+
+from itertools import pairwise
+from pathlib import Path
+
+import pytest
+
+from soak.record import CAPACITY, Blow, Container, Gpu, LabelChange, Machine, Pod, Record, Sighting
+from soak.rules import violations
+from soak.schedule import KINDS, LOST, Fault, storm
+
+SICK, WELL = Gpu("plain", "sick"), Gpu("plain", "well")
+DEVICES = {SICK: frozenset(["/dev/nvidia0 79:0"]), WELL: frozenset(["/dev/nvidia1 79:1"])}
+
+
+@pytest.fixture
+def record():
+    """One GPU is lost at 100, is healed at 150 and is shown so at 160. Its agent is down from 200 to 210."""
+    return Record(
+        {"plain": Machine(Path(), Path(), Path(), (SICK, WELL), DEVICES, {})},
+        blows=[
+            Blow(Fault("fail-gpu", "plain", signal=LOST), 100, 160, gpu=SICK, healed=150),
+            Blow(Fault("kill-agent", "plain"), 200, 210),
+        ],
+    )
+
+
+def run(record, gpu, began=0, last_seen=1, sees=None, **fate):
+    name = f"pod-{len(record.pods)}"
+    record.pods[name] = Pod("plain", 1, CAPACITY, given={frozenset([gpu])}, **fate)
+    record.containers[name] = Container(name, DEVICES[gpu] if sees is None else sees, began, last_seen)
+
+
+def broken(record):
+    return [one.rule for one in violations(record)]
+
+
+@pytest.mark.parametrize(("began", "rules"), [(9, ["capacity"]), (11, [])])
+def test_only_pods_that_run_at_once_add_up(record, began, rules):
+    run(record, WELL, 0, 10)
+    run(record, WELL, began, 20)
+    assert broken(record) == rules
+
+
+@pytest.mark.parametrize("sees", [frozenset(), DEVICES[SICK], DEVICES[SICK] | DEVICES[WELL]])
+def test_too_few_devices_are_as_wrong_as_too_many(record, sees):
+    run(record, WELL, sees=sees)
+    assert broken(record) == ["devices"]
+
+
+@pytest.mark.parametrize(
+    ("gpu", "fate", "fair"),
+    [
+        (SICK, {"evicted": 120}, True),
+        (SICK, {"evicted": 99}, False),
+        (SICK, {"evicted": 170}, False),
+        (WELL, {"evicted": 120}, False),
+        (WELL, {"left": 120}, False),
+        (WELL, {"deleted": 119, "left": 120}, True),
+        (WELL, {"rejected": 205}, True),
+        (WELL, {"rejected": 220}, False),
+    ],
+)
+def test_why_a_pod_may_go(record, gpu, fate, fair):
+    run(record, gpu, **fate)
+    assert broken(record) == ([] if fair else ["healthy"])
+
+
+@pytest.mark.parametrize(("gpu", "came", "fair"), [(SICK, 120, True), (SICK, 170, False), (WELL, 120, False)])
+def test_a_pod_that_a_fault_kept_from_starting_may_go_later(record, gpu, came, fair):
+    run(record, gpu, came=came, evicted=180)
+    record.containers.clear()
+    assert broken(record) == ([] if fair else ["healthy"])
+
+
+@pytest.mark.parametrize(
+    ("at", "faulty", "rules"),
+    [(101, True, []), (149, False, ["remembered"]), (151, False, []), (161, True, ["healthy"])],
+)
+def test_a_fault_shows_for_as_long_as_it_lasts(record, at, faulty, rules):
+    record.sightings.append(Sighting(at, SICK, "its slice", faulty))
+    assert broken(record) == rules
+
+
+@pytest.mark.parametrize(("values", "rules"), [("434", []), ("4343", ["labels"]), ("42", ["labels"])])
+def test_a_lost_card_changes_a_count_once_each_way(record, values, rules):
+    record.label_changes += [LabelChange(120, "plain", "count", *pair) for pair in pairwise(values)]
+    assert broken(record) == rules
+
+
+def test_a_seed_fixes_the_schedule():
+    faults = [fault for lane in (*storm(1, 100).lanes, storm(1, 100).lasting) for fault in lane]
+    assert (len(faults), {fault.kind for fault in faults}) == (100, set(KINDS))
+    assert storm(1, 100) == storm(1, 100) != storm(4, 100)._replace(seed=1)
