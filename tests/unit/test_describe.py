@@ -8,9 +8,13 @@ from click.testing import CliRunner
 
 from gpuherd.cli.describe import describe
 from gpuherd.diagnosis.description import name_of
-from gpuherd.model.api import API_VERSION
+from gpuherd.health.taints import orders
+from gpuherd.model.api import API_VERSION, HerdNodeSpec
+from gpuherd.model.codec import to_plain
+from gpuherd.model.controls import GpuCordon, GpuCordonSpec
 from gpuherd.model.dra import DRIVER
 from gpuherd.model.errors import InputError
+from gpuherd.model.meta import ObjectMeta
 from tests import dra
 from tests.helpers import GIB
 
@@ -108,16 +112,20 @@ def test_a_faulty_gpu_is_told_in_plain_text():
 
 
 @pytest.mark.parametrize(
-    ("key", "message", "line"),
+    ("drain", "reason", "line"),
     [
-        ("drain", "drained", "Healthy,Drained"),
-        ("cordon", "cordoned: RMA", "Healthy,Cordoned: RMA"),
-        ("cordon", "cordoned: drained: twice", "Healthy,Cordoned: drained: twice"),
+        (True, "", "Healthy,Drained"),
+        (False, "RMA", "Healthy,Cordoned: RMA"),
+        (False, "drained: twice", "Healthy,Cordoned: drained: twice"),
     ],
 )
-def test_a_cordon_is_named_once_in_the_health(key, message, line):
-    taints = [{"key": f"gpuherd.io/{key}", "effect": "NoSchedule"}]
-    status = {"gpus": [gpu(SHARED, 4, message=message, taints=taints)]}
+def test_a_cordon_is_named_once_in_the_health(drain, reason, line):
+    asked = GpuCordon(
+        metadata=ObjectMeta("c", creation_timestamp=NOON),
+        spec=GpuCordonSpec(node="a", gpu=SHARED, drain=drain, reason=reason),
+    )
+    [order] = orders("a", HerdNodeSpec(mode="DRA"), [asked], [])
+    status = {"gpus": [gpu(SHARED, 4, message=order.reason, taints=[to_plain(order.taint)])]}
     given = [dra.thing("HerdNode", "a", API_VERSION, spec={"mode": "DRA"}, status=status)]
     assert f"  Health:     {line}" in described(f"a/{SHARED}", given=given).splitlines()
 
