@@ -2,11 +2,11 @@
 
 from msgspec import field
 
-from gpuherd.model import manifests
+from gpuherd.model import manifests, scheduling
 from gpuherd.model.codec import Record
 from gpuherd.model.core import Variable
 from gpuherd.model.meta import ApiObject
-from gpuherd.model.selectors import NodeSelector, NodeSelectorTerm
+from gpuherd.model.selectors import NodeSelectorTerm
 
 
 class VolumeMount(Record, frozen=True):
@@ -49,8 +49,7 @@ class Preference(Record, frozen=True):
     preference: NodeSelectorTerm
 
 
-class NodeAffinity(Record, frozen=True):
-    required: NodeSelector | None = field(default=None, name="requiredDuringSchedulingIgnoredDuringExecution")
+class NodeAffinity(scheduling.NodeAffinity, frozen=True):
     preferred: tuple[Preference, ...] = field(
         default=(), name="preferredDuringSchedulingIgnoredDuringExecution"
     )
