@@ -29,7 +29,7 @@ from gpuherd.model.meta import ObjectMeta, condition
 from gpuherd.model.migration import ADOPTED, DONE, MIGRATION, POOL_LABEL, Adopted, Discovered
 from gpuherd.model.nfd import FOLDER, PREFIX, NodeFeature
 from gpuherd.model.placement import PodPlacement, Seat
-from gpuherd.model.workloads import DaemonSet, Deployment
+from gpuherd.model.workloads import DaemonSet, Deployment, Selecting
 from gpuherd.pools.gpu_status import gpu_statuses
 from gpuherd.sharing.adoption import Given, adopted_placement
 from gpuherd.sharing.books import closed_to, ledger_of, recorded_holders
@@ -290,6 +290,16 @@ def test_changes_are_grouped_and_one_that_is_selected_on_has_to_be_named():
         lost.is_accepted(["a/*"], True),
         lost.is_accepted(["a/b"], True),
     ] == [True, False, True]
+
+
+def test_a_label_is_selected_on_by_a_selector_or_by_either_kind_of_affinity():
+    required, preferred = ({"matchExpressions": [{"key": key, "operator": "Exists"}]} for key in "bc")
+    affinity = {
+        "requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [required]},
+        "preferredDuringSchedulingIgnoredDuringExecution": [{"weight": 1, "preference": preferred}],
+    }
+    spec = from_plain({"nodeSelector": {"a": "1"}, "affinity": {"nodeAffinity": affinity}}, Selecting)
+    assert spec.keys == {"a", "b", "c"}
 
 
 def test_a_daemon_set_keeps_its_own_affinity_and_is_patched_once():

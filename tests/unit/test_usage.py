@@ -128,6 +128,17 @@ def test_busy_is_the_busiest_engine_and_waits_for_a_counter_that_went_back():
     assert busy(30, gfx=104, compute=5) == 0.1
 
 
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [(Engine(0, None, 4), Engine(10**10, None, 4)), (Engine(50, 100, 4), Engine(250, 300, 4))],
+    ids=["nanoseconds", "cycles"],
+)
+def test_one_busy_engine_of_four_is_a_quarter(before, after):
+    meter = ClientMeter()
+    meter.measure({A: {"1": Client(0, {"ccs": before})}}, 0)
+    assert meter.measure({A: {"1": Client(0, {"ccs": after})}}, 10)[1][A].busy == 0.25
+
+
 def test_what_is_shared_counts_once():
     clients = {A: {"1": Client(5, {}, 2), "2": Client(3, {}, 2)}, B: {"2": Client(3, {}, 2)}}
     total, pods = ClientMeter().measure(clients, 0)
