@@ -21,7 +21,7 @@ from gpuherd.labels.marks import OWNED
 from gpuherd.model.label_settings import MasterSettings
 from gpuherd.model.nfd import PREFIX, WORKER_ANNOTATION
 from tests.cluster.relay import eventually
-from tests.cluster.views import Audit, expire_history, findings, wait_finding, wait_logged
+from tests.cluster.views import Audit, expire_history, findings, wait_condition, wait_finding, wait_logged
 from tests.helpers import example, run_json
 from tests.labelling import nfd_object, node_feature, rule, rules_object, short, term
 
@@ -237,8 +237,22 @@ def restart(process, words):
     wait_logged(process, words, since)
 
 
+def wait_at_rest(lab):
+    """With no kubelet, each agent says so half a minute after its start, and the pool follows."""
+    for name in ("nvidia", "amd"):
+        wait_condition(lab, f"herdnode/{name}", "Ready", "False", "NotRegistered")
+
+    def followed():
+        status = lab.get("gpupool/default")["status"]
+        reasons = [one["reason"] for one in status["conditions"]]
+        return (status["nodes"], status["readyNodes"]) == (2, 0) and "NotRegistered" in reasons
+
+    wait_until("the pool to follow", followed)
+
+
 @pytest.mark.usefixtures("ruled")
 def test_a_restart_writes_nothing(lab):
+    wait_at_rest(lab)
     agent, controller = Audit(lab, "gpuherd-agent", "nvidia"), Audit(lab, "gpuherd-controller")
     restart(lab.node("nvidia").agent, "read the node's features")
     restart(lab.process("controller"), "leading")
