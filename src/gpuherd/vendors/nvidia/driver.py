@@ -140,11 +140,7 @@ class Nvidia:
         discovered = list(self._gpus(files, driver, {card.address: card for card in cards}, report))
         empty = {gpu.uuid for gpu in report.gpus if gpu.mig_devices is not None and not gpu.mig_devices}
         gpus = self._toolkit.with_edits(
-            files,
-            driver,
-            specs,
-            [gpu for gpu in discovered if gpu.uuid not in empty],
-            some_unreadable=bool(report.problems),
+            files, driver, specs, [gpu for gpu in discovered if gpu.uuid not in empty]
         )
         gpus = [replace(gpu, problem=gpu.problem or gpu.spec_error) for gpu in gpus]
         files.problems += [not_offered(gpu) for gpu in gpus if gpu.problem]

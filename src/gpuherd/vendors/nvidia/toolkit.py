@@ -47,25 +47,16 @@ class Toolkit:
         return NvidiaCtk.find(files, self._toolkit_dir)
 
     def with_edits(
-        self,
-        files: HostFiles,
-        driver: NvidiaDriverRoot,
-        paths: list[Path],
-        gpus: list[Gpu],
-        *,
-        some_unreadable: bool,
+        self, files: HostFiles, driver: NvidiaDriverRoot, paths: list[Path], gpus: list[Gpu]
     ) -> list[Gpu]:
-        """Returns the GPUs, each with `toolkit_edits` from a current spec, or else with a `spec_error`.
-
-        `some_unreadable` says that NVML could not read some other GPU of the node.
-        """
+        """Returns the GPUs, each with `toolkit_edits` from a current spec, or else with a `spec_error`."""
         saved = list(_read_specs(files, paths))
 
         def from_spec(gpu: Gpu) -> ContainerEdits | None:
             return _first_current(files, gpu, *_entries(saved, gpu), self._generated.get(gpu.uuid))
 
         lacking = [gpu for gpu in gpus if not from_spec(gpu)]
-        failure = self._generate(files, driver, lacking, some_unreadable) if lacking else ""
+        failure = self._generate(files, driver, lacking) if lacking else ""
         result = []
         for gpu in gpus:
             last_resort = self._driver_only and merge_edits(
@@ -77,9 +68,7 @@ class Toolkit:
                 result.append(replace(gpu, spec_error=f"it has no current CDI spec, and {failure}"))
         return result
 
-    def _generate(
-        self, files: HostFiles, driver: NvidiaDriverRoot, gpus: list[Gpu], some_unreadable: bool
-    ) -> str:
+    def _generate(self, files: HostFiles, driver: NvidiaDriverRoot, gpus: list[Gpu]) -> str:
         """Runs nvidia-ctk. Returns the cause and the fix to report for any GPU that still has no spec."""
         fixes = fixes_for(files, driver)
         if not (ctk := self.find_ctk(files)):
@@ -88,8 +77,12 @@ class Toolkit:
         try:
             self._keep(ctk.generate(files, driver), gpus)
         except ChildError as error:
-            if some_unreadable:
-                self._generate_for_readable(files, driver, ctk, gpus)
+            # Ask NVML again, since a GPU may have failed after discovery read it.
+            with suppress(ChildError):
+                if (report := driver.read_nvml()).problems:
+                    cards = {gpu.address for gpu in report.gpus}
+                    readable = [gpu for gpu in gpus if gpu.pci_address in cards]
+                    self._generate_for_readable(files, driver, ctk, readable)
             return f"{error}; {fixes.toolkit_fails}"
         return f"nvidia-ctk made none that matches it; {fixes.toolkit_fails}"
 
@@ -100,16 +93,15 @@ class Toolkit:
 
         From 1.19, nvidia-ctk accepts a list of GPUs. In earlier versions, only its mode for management
         containers asks NVML for no GPU. That mode gives the driver's libraries, and gpuherd adds the device
-        nodes itself.
+        nodes itself. Raises ChildError if both ways fail.
         """
         try:
             self._keep(
                 ctk.generate(files, driver, *(f"--device-id={gpu.uuid}" for gpu in readable)), readable
             )
         except ChildError:
-            with suppress(ChildError):
-                for spec in ctk.generate(files, driver, "--mode=management"):
-                    self._driver_only = spec.container_edits
+            for spec in ctk.generate(files, driver, "--mode=management"):
+                self._driver_only = spec.container_edits
 
     def _keep(self, specs: list[CdiSpec], gpus: list[Gpu]) -> None:
         self._generated |= {gpu.uuid: edits for gpu in gpus for edits in _entries(specs, gpu)}
