@@ -13,6 +13,7 @@ _READING = 1.0  # a kubelet's log is read a little after it is written
 _TO_REGISTER = 0.1  # for a plugin to notice a new kubelet, register, and list its devices
 _TO_REACH_THE_SCHEDULER = 20.0  # a kubelet reports its slots every 10 s
 _TO_RELABEL = 60.0
+_SURELY_ENDED = 3.0  # a running container shows itself every second
 _ABOUT_THE_POOL = re.compile(r"nvidia\.com/|amd\.com/|intel\.|gpu\.memory")
 _AGENT_AWAY = ("kill-agent", "freeze-agent")
 
@@ -66,7 +67,8 @@ def admitted(record: Record) -> Iterator[str]:
         if pod.rejected >= min(pod.deleted, pod.evicted) or _without_plugin(record, pod):
             continue
         if name in started:
-            yield f"{name} had run, and its kubelet ended it"
+            if not _had_finished(record, name):
+                yield f"{name} had run, and its kubelet ended it"
         elif not _placed_on_old_news(record, pod):
             yield f"{name} was rejected, though its node had withdrawn nothing"
 
@@ -88,7 +90,13 @@ def remembered(record: Record) -> Iterator[str]:
     """A fault that the cluster has shown stays until the GPU is healed."""
     for at, gpu, where, faulty in record.sightings:
         for injected in record.blows:
-            if not faulty and injected.gpu == gpu and injected.began < at < injected.healed:
+            if faulty or injected.gpu != gpu or not injected.began < at < injected.healed:
+                continue
+            # A GPU may return to its slice, after an earlier fault, before the agent has detected this one.
+            if any(
+                seen.faulty and seen.gpu == gpu and injected.began <= seen.at < at
+                for seen in record.sightings
+            ):
                 yield f"{where} no longer showed the fault {injected.fault.signal} of {gpu}"
 
 
@@ -142,6 +150,17 @@ def _withdrawn_by_an_edit(record: Record, pod: Pod) -> bool:
         return False
     edits = record.blows_on(pod.node, "edit-pool")
     return any(edit.fault.edit != "taint" and edit.overlaps(pod.came, pod.evicted) for edit in edits)
+
+
+def _had_finished(record: Record, name: str) -> bool:
+    """Returns whether the pod is a job whose container had ended by itself before the rejection.
+
+    A kubelet frees such a pod's slots. If it restarts before it has told the API server, it then tries to
+    admit the pod as a new one.
+    """
+    pod = record.pods[name]
+    last_seen = max(container.last_seen for container in record.containers.values() if container.pod == name)
+    return pod.runs_once and last_seen < pod.rejected - _SURELY_ENDED
 
 
 def _without_plugin(record: Record, pod: Pod) -> bool:

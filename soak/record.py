@@ -58,6 +58,7 @@ class Pod:
     amounts: Amounts  # of each of them
     kind: Kind = "slot"
     uid: str = ""
+    runs_once: bool = False  # its restartPolicy is Never
     given: set[frozenset[Gpu]] = field(default_factory=set)  # more than one if its node moved it
     came: float = 0.0  # when its owner made it
     deleted: float = math.inf  # when its owner began to ask for that

@@ -125,7 +125,7 @@ class Tenant:
 
     async def _add(self, pod: Pod, life: float, shape: _Shape = _SERVER) -> str:
         name = f"{pod.node}-{next(self._numbers)}"
-        pod.came = time.time()
+        pod.came, pod.runs_once = time.time(), shape.restart == "Never"
         self._record.pods[name], self._due[name] = pod, pod.came + life
         container: Object = {
             "name": "main",

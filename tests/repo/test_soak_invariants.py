@@ -166,7 +166,23 @@ def test_a_pod_that_a_fault_kept_from_starting_may_go_later(record, gpu, came, f
     [(101, True, []), (149, False, ["remembered"]), (151, False, []), (161, True, ["healthy"])],
 )
 def test_a_fault_shows_for_as_long_as_it_lasts(record, at, faulty, rules):
+    record.sightings.append(TaintChange(100.5, SICK, "its HerdNode", True))
     record.sightings.append(TaintChange(at, SICK, "its slice", faulty))
+    assert broken(record) == rules
+
+
+def test_a_fault_that_nothing_has_shown_yet_cannot_be_forgotten(record):
+    record.sightings.append(TaintChange(101, SICK, "its slice", False))
+    record.sightings.append(TaintChange(102, SICK, "its HerdNode", True))
+    assert broken(record) == []
+
+
+@pytest.mark.parametrize(
+    ("runs_once", "last_seen", "rules"),
+    [(True, 290, []), (True, 299, ["admitted"]), (False, 290, ["admitted"])],
+)
+def test_a_kubelet_may_reject_a_job_that_has_already_ended(record, runs_once, last_seen, rules):
+    run(record, WELL, last_seen=last_seen, rejected=300, runs_once=runs_once)
     assert broken(record) == rules
 
 
