@@ -40,6 +40,7 @@ lint: .venv/.dev
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/python scripts/vendor_lists.py --check
 	$(BIN)/python scripts/generate.py --check
 
 format: .venv/.dev
@@ -47,6 +48,7 @@ format: .venv/.dev
 	$(BIN)/ruff check --fix
 
 generate: .venv/.dev  ## write the CRDs, the roles, the kustomize base, the reference pages and the gRPC code
+	$(BIN)/python scripts/vendor_lists.py
 	$(BIN)/python scripts/generate.py
 
 bench: .venv/.dev  ## measure every budget, in about an hour; ARGS=--help lists the parts

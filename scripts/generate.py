@@ -10,6 +10,7 @@ from pathlib import Path
 import api_reference
 import command_reference
 import yaml
+from generated import CHART, ROOT, header, update
 from markdown import table
 
 from gpuherd import __version__
@@ -17,8 +18,6 @@ from gpuherd.apis.gpuherd.crds import crds
 from gpuherd.apis.gpuherd.rbac import RULES, RbacRule
 from gpuherd.lab.binaries import HELM, from_conda
 
-ROOT = Path(__file__).resolve().parent.parent
-CHART = ROOT / "deploy/chart"
 KUSTOMIZE = ROOT / "deploy/kustomize"
 WHEN = {
     "always": "always",
@@ -33,10 +32,6 @@ WHEN = {
     "scheduler": "`scheduler`",
     "webhook": "`scheduler.namespaces`",
 }
-
-
-def header(source: str, comment: str = "# {}") -> str:
-    return comment.format(f"Generated from {source} by `make generate`.") + "\n"
 
 
 def dump(data: object) -> str:
@@ -135,13 +130,7 @@ def grpc_files() -> dict[Path, str]:
 def main() -> None:
     steps = grpc_files, crd_files, chart_files, kustomize_files, permission_tables, reference_pages
     for derive in steps:  # each may read the last
-        for path, content in derive().items():
-            if path.exists() and path.read_text() == content:
-                continue
-            if "--check" in sys.argv:
-                sys.exit(f"{path.relative_to(ROOT)} is out of date; run `make generate`")
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_text(content)
+        update(derive())
 
 
 if __name__ == "__main__":

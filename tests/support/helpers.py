@@ -9,7 +9,7 @@ from gpuherd.apis.gpuherd.herd_node import GpuStatus
 from gpuherd.apis.k8s.core import Pod
 from gpuherd.node_state.discovery import Discovery
 from gpuherd.util.codec import decode
-from gpuherd.vendors.nvidia.driver_root import NvidiaOptions
+from gpuherd.vendors.driver import DriverOptions
 
 ROOT = Path(__file__).parents[2]
 GPUHERD = [sys.executable, "-m", "gpuherd"]
@@ -32,9 +32,13 @@ def run_json(*arguments, **options):
 
 
 def scan(machine, **options):
-    """The machine's GPUs by name, and its problems."""
-    inventory = Discovery(machine.fs.root, NvidiaOptions(**options)).scan().with_memory({})
-    return {gpu.name: gpu for gpu in inventory.gpus}, inventory.problems
+    """The machine's GPUs by name, and its problems' messages."""
+    inventory = Discovery(machine.fs.root, {"nvidia": DriverOptions(**options)}).scan().with_memory({})
+    return {gpu.name: gpu for gpu in inventory.gpus}, messages(inventory)
+
+
+def messages(inventory):
+    return tuple(problem.message for problem in inventory.problems)
 
 
 def gpu(bus=3, **facts):
@@ -103,3 +107,7 @@ def shared_lab(item):
     parameters = getattr(getattr(item, "callspec", None), "params", {}).values()
     named = {*item.fixturenames, *map(str, parameters)}
     return min(named & {"gated", "default_gates", "control_plane"}, default=None)
+
+
+def driver_of(vendor):
+    return Discovery(Path("/")).drivers[vendor]

@@ -110,8 +110,8 @@ spec:
                   - Transient
                 maxProperties: 64
                 x-kubernetes-validations:
-                - rule: self.all(key, key.matches('^(lost|driver-lost|pcie-fatal|pcie-nonfatal|pcie-correctable|temperature|wedged|reset|survivability|ras-uncorrected|ras-deferred|ras-corrected|bad-page-failed|bad-page-pending|unreachable|recovery-action|ecc-uncorrected|remap-failed|remap-pending|xid|xid-[1-9][0-9]{0,3})$'))
-                  message: each key must match ^(lost|driver-lost|pcie-fatal|pcie-nonfatal|pcie-correctable|temperature|wedged|reset|survivability|ras-uncorrected|ras-deferred|ras-corrected|bad-page-failed|bad-page-pending|unreachable|recovery-action|ecc-uncorrected|remap-failed|remap-pending|xid|xid-[1-9][0-9]{0,3})$
+                - rule: self.all(key, key.matches('^(lost|driver-lost|pcie-fatal|pcie-nonfatal|pcie-correctable|temperature|wedged|reset|unreachable|survivability|recovery-action|ecc-uncorrected|remap-failed|remap-pending|xid|xid-[1-9][0-9]{0,3}|ras-uncorrected|ras-deferred|ras-corrected|bad-page-failed|bad-page-pending)$'))
+                  message: each key must match ^(lost|driver-lost|pcie-fatal|pcie-nonfatal|pcie-correctable|temperature|wedged|reset|unreachable|survivability|recovery-action|ecc-uncorrected|remap-failed|remap-pending|xid|xid-[1-9][0-9]{0,3}|ras-uncorrected|ras-deferred|ras-corrected|bad-page-failed|bad-page-pending)$
               faultSamples:
                 description: How many samples of a Transient signal within 5 minutes cause a fault.
                 type: integer

@@ -98,8 +98,8 @@ spec:
                   - Transient
                 maxProperties: 64
                 x-kubernetes-validations:
-                - rule: self.all(key, key.matches('^(lost|driver-lost|pcie-fatal|pcie-nonfatal|pcie-correctable|temperature|wedged|reset|survivability|ras-uncorrected|ras-deferred|ras-corrected|bad-page-failed|bad-page-pending|unreachable|recovery-action|ecc-uncorrected|remap-failed|remap-pending|xid|xid-[1-9][0-9]{0,3})$'))
-                  message: each key must match ^(lost|driver-lost|pcie-fatal|pcie-nonfatal|pcie-correctable|temperature|wedged|reset|survivability|ras-uncorrected|ras-deferred|ras-corrected|bad-page-failed|bad-page-pending|unreachable|recovery-action|ecc-uncorrected|remap-failed|remap-pending|xid|xid-[1-9][0-9]{0,3})$
+                - rule: self.all(key, key.matches('^(lost|driver-lost|pcie-fatal|pcie-nonfatal|pcie-correctable|temperature|wedged|reset|unreachable|survivability|recovery-action|ecc-uncorrected|remap-failed|remap-pending|xid|xid-[1-9][0-9]{0,3}|ras-uncorrected|ras-deferred|ras-corrected|bad-page-failed|bad-page-pending)$'))
+                  message: each key must match ^(lost|driver-lost|pcie-fatal|pcie-nonfatal|pcie-correctable|temperature|wedged|reset|unreachable|survivability|recovery-action|ecc-uncorrected|remap-failed|remap-pending|xid|xid-[1-9][0-9]{0,3}|ras-uncorrected|ras-deferred|ras-corrected|bad-page-failed|bad-page-pending)$
               faultSamples:
                 description: How many samples of a Transient signal within 5 minutes cause a fault.
                 type: integer
@@ -488,7 +488,7 @@ spec:
                       description: The GPU's name, which comes from its PCI address, as in gpu-0000-03-00-0.
                       type: string
                     vendor:
-                      description: 'The GPU''s vendor: amd, intel or nvidia.'
+                      description: The GPU's vendor, one of amd, intel, nvidia.
                       type: string
                     type:
                       description: The value partition means a MIG device or an AMD compute partition,
@@ -649,6 +649,34 @@ spec:
                 type: array
                 items:
                   type: string
+              problemDetails:
+                description: The entries of problems, in the same order, each with its kind and its parts.
+                type: array
+                items:
+                  type: object
+                  properties:
+                    subject:
+                      description: 'What has the problem: a GPU''s name, a card''s PCI address, or a path.'
+                      type: string
+                    cause:
+                      description: What is wrong.
+                      type: string
+                    fix:
+                      description: What to do about it, if the agent knows.
+                      type: string
+                    code:
+                      description: The kind of problem, for programs to act on.
+                      type: string
+                      enum:
+                      - DriverNotReady
+                      - GpuUnreachable
+                      - NoDriver
+                      - NotOffered
+                      - Other
+                      - ServedWithoutCdi
+                    pciID:
+                      description: The PCI ID of a card that has no driver.
+                      type: string
               unservedGpus:
                 description: A message for each of the first 20 GPUs of a kind that gpuherd cannot serve.
                 type: array

@@ -20,7 +20,7 @@ spec:
           container.?resources.?limits.orValue({}).exists(name,
             name in ['gpuherd.io/memory', 'gpuherd.io/millicores'] && container.resources.limits[name] != '0') &&
           !container.resources.limits.exists(name,
-            name.matches(r'^(gpu\.intel\.com/(i915|xe)|nvidia\.com/(gpu|mig-.+?)(\.shared)?|amd\.com/(gpu|[a-z]px_nps\d))$') &&
+            name.matches(r'^({{ ($.Files.Get "vendors.yaml" | fromYaml).gpuResource }})$') &&
             container.resources.limits[name] != '0'))
   validations:
     - expression: size(variables.withoutGpu) == 0

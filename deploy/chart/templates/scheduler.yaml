@@ -118,6 +118,6 @@ webhooks:
       - name: may-ask-for-a-gpu
         expression: >-
           (object.spec.containers + object.spec.?initContainers.orValue([])).exists(container,
-            container.?resources.?limits.orValue({}).exists(name, name.matches('^(gpu[.]intel|nvidia|amd)[.]com/')))
+            container.?resources.?limits.orValue({}).exists(name, name.matches('^({{ ($.Files.Get "vendors.yaml" | fromYaml).resourceDomain }})/')))
 {{- end }}
 {{- end }}

@@ -66,8 +66,7 @@ from gpuherd.util.metrics import Family
 from gpuherd.util.probes import serve_probes
 from gpuherd.util.tasks import restarting, wait_for_event
 from gpuherd.util.watchdog import watchdog
-from gpuherd.vendors.nvidia.driver_root import NvidiaOptions
-from gpuherd.vendors.vendor_cdi import unrecoverable_cdi_kinds
+from gpuherd.vendors.plugin_cdi import unrecoverable_cdi_kinds
 
 log = logging.getLogger(__name__)
 
@@ -111,8 +110,7 @@ class Agent:
 
         name, wake, home = options.node_name, self._changed.set, plugin_dir(options.kubelet_dir)
         self._checkpoint = CheckpointStore(home, writable=lock.held)
-        nvidia = NvidiaOptions(options.nvidia_driver_root, options.nvidia_toolkit_dir, options.nvidia_timeout)
-        discovery = Discovery(options.root, nvidia, options.cdi_dir)
+        discovery = Discovery(options.root, options.driver_options, options.cdi_dir)
         self._runtime = RuntimeCheck(options.root, options.runtime_socket, options.cdi_dir, wake)
         self._disk = DiskCheck(self._checkpoint, (home, options.cdi_dir), wake)
         self._inventory = InventoryCache(discovery, self._checkpoint, self._runtime, self._inventory_changed)
@@ -150,12 +148,11 @@ class Agent:
         self._usage = UsageSampler(options, self._inventory, self._checkpoint, self._device_plugins, wake)
         self._health_monitor = HealthMonitor(
             options.root,
-            discovery,
             self._inventory,
             self._checkpoint,
             self.health,
             self._scan_now.set,
-            self._usage.add_nvml_sample,
+            self._usage.add_library_samples,
             options.usage_interval,
         )
         self._herd_nodes = Informer(
@@ -456,7 +453,7 @@ class Agent:
             disk_problem=self._disk.problem,
             overuse=self._usage.tracker.overuse,
             unreserved_use=self._usage.unreserved,
-            gpu_exposure=self._runtime.gpu_exposure(node.spec),
+            gpu_exposure=self._inventory.gpu_exposure(node.spec),
             gpu_claims=tuple(self._checkpoint.current.claims.values()),
             health_problems=tuple(sorted(self.health.source_errors.values())),
         )

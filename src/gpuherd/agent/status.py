@@ -26,8 +26,9 @@ from gpuherd.apis.gpuherd.conditions import (
     UNINSTALLING,
 )
 from gpuherd.apis.gpuherd.faults import Fault
-from gpuherd.apis.gpuherd.gpu import Gpu, Inventory, gpu_name, lacks_driver
+from gpuherd.apis.gpuherd.gpu import Gpu, Inventory, gpu_name
 from gpuherd.apis.gpuherd.herd_node import GpuStatus, HerdNode, HerdNodeSpec, HerdNodeStatus, PluginStatus
+from gpuherd.apis.gpuherd.problems import Problem
 from gpuherd.apis.gpuherd.usage import Overuse, UnreservedUse
 from gpuherd.apis.k8s.meta import Condition, condition, find_condition, set_transition_times
 from gpuherd.health.taints import with_health
@@ -109,12 +110,8 @@ def reported_gpus(node: HerdNode, inventory: Inventory, state: AgentState) -> tu
 def build_status(node: HerdNode, inventory: Inventory, state: AgentState, now: datetime) -> HerdNodeStatus:
     """Returns the agent's report. A condition that has not changed keeps its transition time."""
     gpus = reported_gpus(node, inventory, state)
-    problems = [
-        problem[:MAX_TEXT]
-        for problem in (*inventory.problems, *state.health_problems)
-        # A GPU that the pool leaves out needs no driver. It may be meant for a virtual machine.
-        if not ((pci_id := lacks_driver(problem)) and exclusion(node.spec, pci_id))
-    ][:_MAX_PROBLEMS]
+    details = _problems(node.spec, inventory, state)
+    problems = [problem.message[:MAX_TEXT] for problem in details]
     conditions = [_ready(node.spec, inventory, gpus, state), _degraded(gpus, problems)]
     if gpus_to_publish(node.spec, inventory, state) and (node.spec.max_shares > 1 or state.shares_dropped):
         conditions.append(_sharing(state))
@@ -126,6 +123,7 @@ def build_status(node: HerdNode, inventory: Inventory, state: AgentState, now: d
         observed_generation=node.metadata.generation,
         gpus=gpus,
         problems=tuple(problems),
+        problem_details=details,
         unserved_gpus=tuple(gpu[:MAX_TEXT] for gpu in inventory.unserved[:_MAX_PROBLEMS]),
         device_plugin=state.plugin,
         dra_problem=_dra_problem(inventory, state)[:MAX_TEXT] if gpus else "",
@@ -133,12 +131,27 @@ def build_status(node: HerdNode, inventory: Inventory, state: AgentState, now: d
         overuse=state.overuse,
         # Where another plugin hands out the GPUs, no pod has a gpuherd share, so all use would be listed.
         unreserved_use=state.unreserved_use[:_MAX_PROBLEMS] if node.spec.serves else (),
-        gpu_exposure=state.gpu_exposure[:MAX_TEXT] if "nvidia" in inventory.vendors else "",
+        gpu_exposure=state.gpu_exposure[:MAX_TEXT],
         claims_prepared=any(not grant.admin for claim in state.gpu_claims for grant in claim.grants),
         claims_with_fewer_gpus=tuple(
             sorted(claim.id.uid for claim in state.gpu_claims if repeated_requests(claim.grants))
         ),
         conditions=set_transition_times(conditions, node.status.conditions, now),
+    )
+
+
+def _problems(spec: HerdNodeSpec, inventory: Inventory, state: AgentState) -> tuple[Problem, ...]:
+    """Returns the first problems of discovery and of the health sources, shortened to fit in a status."""
+    problems = [
+        problem
+        for problem in inventory.problems
+        # A GPU that the pool leaves out needs no driver. It may be meant for a virtual machine.
+        if not (problem.code == "NoDriver" and exclusion(spec, problem.pci_id))
+    ]
+    problems += (Problem(cause=error) for error in state.health_problems)
+    return tuple(
+        replace(problem, subject=problem.subject[:MAX_TEXT], cause=problem.cause[:MAX_TEXT])
+        for problem in problems[:_MAX_PROBLEMS]
     )
 
 

@@ -12,7 +12,7 @@ from gpuherd.cli.output import print_data, print_error, print_table, size
 from gpuherd.node_state.discovery import SCAN_TIMEOUT, Discovery
 from gpuherd.util.codec import to_builtins
 from gpuherd.util.quantity import Quantity
-from gpuherd.vendors.nvidia.driver_root import NvidiaOptions
+from gpuherd.vendors.driver import DriverOptions
 
 _INTERNAL = (
     "by_path",
@@ -72,10 +72,12 @@ def discover(
 
     Example: gpuherd discover -o json
     """
-    discovery = Discovery(root, NvidiaOptions(nvidia_driver_root, nvidia_toolkit_dir, nvidia_timeout))
+    discovery = Discovery(
+        root, {"nvidia": DriverOptions(nvidia_driver_root, nvidia_toolkit_dir, nvidia_timeout)}
+    )
     # No later scan would pick up a slow answer, so this scan waits for both NVML and nvidia-ctk.
     inventory = discovery.scan(SCAN_TIMEOUT + 2 * nvidia_timeout).with_memory(overrides)
-    problems = [*inventory.problems, *inventory.unserved]
+    problems = [*(problem.message for problem in inventory.problems), *inventory.unserved]
     if output in ("json", "yaml"):
         print_data({"gpus": [_facts(gpu) for gpu in inventory.gpus], "problems": problems}, output)
         return

@@ -7,9 +7,9 @@ from typing import Any
 
 import click
 
-from gpuherd.apis.gpuherd.gpu import VENDORS
 from gpuherd.apis.gpuherd.gpu_cordon import MAX_REASON
 from gpuherd.apis.gpuherd.herd_node import HerdNode
+from gpuherd.apis.gpuherd.vendor_names import VENDOR_NAMES
 from gpuherd.cli import options
 from gpuherd.cli.output import print_data, print_error, print_wrapped
 from gpuherd.health.gpu_selector import GpuRef, GpuSelector
@@ -27,7 +27,7 @@ _OPTIONS = (
         metavar="LABELS",
         help="Select the GPUs of the nodes with these labels.",
     ),
-    click.option("--vendor", type=click.Choice(VENDORS), help="Select only this vendor's GPUs."),
+    click.option("--vendor", type=click.Choice(VENDOR_NAMES), help="Select only this vendor's GPUs."),
     click.option(
         "--product",
         default="",

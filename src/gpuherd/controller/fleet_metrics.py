@@ -10,8 +10,8 @@ from typing import get_args
 from gpuherd.accounting.availability import health_of
 from gpuherd.apis.gpuherd import conditions
 from gpuherd.apis.gpuherd.conditions import READY
-from gpuherd.apis.gpuherd.gpu import VENDORS
 from gpuherd.apis.gpuherd.herd_node import HerdNode, Mode, ShownHealth
+from gpuherd.apis.gpuherd.vendor_names import VENDOR_NAMES
 from gpuherd.apis.k8s.meta import find_condition
 from gpuherd.pools.status import WAITING
 from gpuherd.util.metrics import Family
@@ -52,7 +52,9 @@ def fleet_metrics(nodes: Collection[HerdNode]) -> Iterator[Family]:
     for (pool, vendor, health), number in reported.items():
         by_health[health,] += number
         for each in get_args(ShownHealth):
-            by_pool[pool, vendor if vendor in VENDORS else "other", each] += number if each == health else 0
+            by_pool[pool, vendor if vendor in VENDOR_NAMES else "other", each] += (
+                number if each == health else 0
+            )
     yield Family("gpuherd_gpus", "The cluster's GPUs.", ("health",), by_health)
     yield Family("gpuherd_pool_gpus", "Each pool's GPUs.", ("pool", "vendor", "health"), by_pool)
 

@@ -1,12 +1,10 @@
 """Distinguishes a card that has lost its driver from a card whose driver is being loaded or reloaded."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 
 # A kernel module unbinds and binds its cards one by one, within seconds of each other.
 _SETTLING = 15.0
 _RELOADING = 600.0  # a driver container may compile the module first
-OPERATOR_SWITCH = "nvidia.com/gpu.deploy."
-PAUSED = "paused-for-"
 
 
 class DriverBindingTracker:
@@ -21,9 +19,9 @@ class DriverBindingTracker:
         self._changed_at: dict[str, float] = {}  # by driver
         self._loaded: dict[str, bool] = {}
 
-    def is_bound(self, address: str, driver: str) -> bool:
-        """Returns whether the card is bound to `driver`. A card that has not been read counts as bound."""
-        return self._bound.get(address, driver) == driver
+    def is_bound(self, address: str, drivers: Collection[str]) -> bool:
+        """Returns whether the card is bound to one of `drivers`. A card that is unread counts as bound."""
+        return address not in self._bound or self._bound[address] in drivers
 
     def lost(
         self, address: str, bound: str | None, loaded: Collection[str], planned: bool, now: float
@@ -42,18 +40,5 @@ class DriverBindingTracker:
         if bound != before or planned or is_loaded != self._loaded.get(usual):
             self._changed_at[usual] = now
         self._loaded[usual] = is_loaded
-        patience = _SETTLING if is_loaded else _RELOADING
-        return usual if not bound and now - self._changed_at[usual] >= patience else ""
-
-
-def nvidia_pause(labels: Mapping[str, str]) -> str:
-    """Returns the label by which NVIDIA's operator has paused the GPUs' clients, as KEY=VALUE, or ""."""
-    # The operator can leave its other labels paused for good, so they count only if these two are unset or
-    # false.
-    keys = [
-        key
-        for key in (f"{OPERATOR_SWITCH}client", f"{OPERATOR_SWITCH}device-plugin")
-        if labels.get(key, "false") != "false"
-    ]
-    keys = keys or sorted(key for key in labels if key.startswith(OPERATOR_SWITCH))
-    return next((f"{key}={labels[key]}" for key in keys if PAUSED in labels[key]), "")
+        timeout = _SETTLING if is_loaded else _RELOADING
+        return usual if not bound and now - self._changed_at[usual] >= timeout else ""

@@ -3,24 +3,24 @@
 from collections import ChainMap
 from collections.abc import Mapping
 
-from gpuherd.apis.gpuherd.faults import (
-    OTHER_XIDS,
-    SEVERITIES,
-    TEMPERATURE,
-    XID_SEVERITIES,
-    HealthReading,
-    Severity,
-)
+from gpuherd.apis.gpuherd.faults import SEVERITIES, TEMPERATURE, HealthReading, Severity
 from gpuherd.apis.gpuherd.gpu_pool import PoolSettings
+from gpuherd.vendors.registry import VENDORS
 
+DEFAULT_SEVERITIES: dict[str, Severity] = SEVERITIES | {
+    signal: severity for vendor in VENDORS.values() for signal, severity in vendor.signal_severities.items()
+}
 _USUAL_LIMIT = 100  # °C
 _CREDIBLE_LIMITS = (50, 150)  # a driver that knows no limit gives 0, or a margin
 
 
 def severity(signal: str, settings: PoolSettings) -> Severity:
-    """Returns the signal's severity. The pool's settings override the defaults."""
-    table = ChainMap(settings.fault_signals, SEVERITIES, XID_SEVERITIES)
-    return table.get(signal.partition("/")[0]) or table[OTHER_XIDS]
+    """Returns the signal's severity. The pool's settings override the defaults.
+
+    A numbered signal that neither lists, such as `xid-999`, has the severity of its stem.
+    """
+    table, name = ChainMap(settings.fault_signals, DEFAULT_SEVERITIES), signal.partition("/")[0]
+    return table.get(name) or table.get(name.rpartition("-")[0], "Transient")
 
 
 def states(reading: HealthReading, settings: PoolSettings) -> dict[str, str]:

@@ -74,5 +74,5 @@ def _listed(files: HostFiles, path: str) -> CpuSet:
     try:
         return parse_cpus(files.text(path) or "")
     except ValueError as error:
-        files.problems.append(f"{path}: {error}")
+        files.report(path, str(error))
         return frozenset()

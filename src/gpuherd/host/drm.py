@@ -4,6 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Generic, TypeVar
 
+from gpuherd.apis.gpuherd.problems import Problem
 from gpuherd.host.files import HostFiles
 
 T = TypeVar("T")
@@ -33,8 +34,8 @@ def links_to(nodes: tuple[str, ...], links: dict[str, str]) -> dict[str, str]:
     return {name: node.rpartition("/")[2] for name, node in links.items() if node in nodes}
 
 
-def no_nodes_problem(address: str) -> str:
-    return f"{address}: the driver is bound, but the GPU has no device node in {DRI}"
+def no_nodes_problem(address: str) -> Problem:
+    return Problem(address, f"the driver is bound, but the GPU has no device node in {DRI}")
 
 
 class DriverAnswers(Generic[T]):

@@ -5,6 +5,8 @@ import os
 import re
 from pathlib import Path, PurePosixPath
 
+from gpuherd.apis.gpuherd.problems import Problem
+
 _MAX_LINKS = 40
 _MAX_BYTES = 2**20  # the largest real file, NVIDIA's table of MIG minors, has about 100 KB
 
@@ -18,8 +20,12 @@ class HostFiles:
 
     def __init__(self, root: Path) -> None:
         self.root = root.resolve()
-        self.problems: list[str] = []
+        self.problems: list[Problem] = []
         self._folders: dict[str, str] = {}  # a cache of resolved folders
+
+    def report(self, subject: str, cause: str) -> None:
+        """Adds a problem. `subject` is a path, a card's PCI address or a GPU's name."""
+        self.problems.append(Problem(subject, cause))
 
     def resolve(self, path: str) -> str:
         """Follows symbolic links as the node would: an absolute link starts again at the node's root."""
@@ -97,7 +103,7 @@ class HostFiles:
                 return value
         except ValueError:
             pass
-        self.problems.append(f"{path}: {text[:40]!r} is not a usable number")
+        self.report(path, f"{text[:40]!r} is not a usable number")
         return None
 
     def table(self, path: str, separator: str | None = None) -> dict[str, str]:
@@ -107,4 +113,4 @@ class HostFiles:
 
     def _note(self, path: str, error: OSError) -> None:
         if error.errno not in (errno.ENOENT, errno.ENOTDIR):
-            self.problems.append(f"{path}: cannot be read: {error.strerror}")
+            self.report(path, f"cannot be read: {error.strerror}")

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from gpuherd.apis.gpuherd.faults import Sensor
+from gpuherd.apis.gpuherd.problems import Problem
 from gpuherd.host.files import HostFiles
 
 _TIMER_ROUNDING = 2.0  # the kernel rounds a delay of a second or more up to the next whole second
@@ -14,7 +15,7 @@ _TIMER_ROUNDING = 2.0  # the kernel rounds a delay of a second or more up to the
 
 class Temperatures(NamedTuple):
     sensors: tuple[Sensor, ...] = ()  # the first sensor is that of the whole chip
-    problems: tuple[str, ...] = ()
+    problems: tuple[Problem, ...] = ()
 
 
 def is_asleep(card: HostFiles) -> bool:
@@ -43,7 +44,7 @@ def read_temperatures(card: HostFiles) -> Temperatures:
         for name in sorted(inputs.names(f"/hwmon/{chip}", r"temp\d+_input"), key=_channel):
             stem = f"/hwmon/{chip}/{name.removesuffix('_input')}"
             if (millidegrees := inputs.number(f"{stem}_input")) is None:
-                inputs.problems.append(f"{stem}_input gives no temperature")
+                inputs.report(f"{stem}_input", "gives no temperature")
                 continue
             label = extras.text(f"{stem}_label") or stem.rpartition("/")[2]
             limit = extras.number(f"{stem}_crit")

@@ -4,10 +4,11 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from gpuherd.apis.gpuherd.gpu import PCI_ID_PATTERN, Gpu, driver_problem, gpu_name
+from gpuherd.apis.gpuherd.gpu import PCI_ID_PATTERN, Gpu, gpu_name
+from gpuherd.apis.gpuherd.problems import Problem
 from gpuherd.host.files import HostFiles
 
-_ADDRESS = r"[0-9a-f]{4,8}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]"
+ADDRESS_PATTERN = r"[0-9a-f]{4,8}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]"
 _BUS = "/sys/bus/pci/devices"
 DISPLAY_CLASS = 0x03
 ACCELERATOR_CLASS = 0x12  # AMD's MI300 series, but also NPUs that are no GPUs
@@ -24,6 +25,10 @@ class PciDevice:
     driver: str | None
     numa_node: int | None
     physical_function: str | None
+
+    @property
+    def vendor_id(self) -> str:
+        return self.id.partition(":")[0]
 
     @property
     def base_class(self) -> int:
@@ -45,9 +50,11 @@ class PciDevice:
             kernel_driver=kernel_driver,
         )
 
-    def driver_problem(self, *wanted: str) -> str:
+    def driver_problem(self, *wanted: str) -> Problem:
         """Returns the problem to report for a device that is bound to none of the `wanted` drivers."""
-        return driver_problem(self.address, self.id, self.driver, wanted)
+        state = f"is bound to {self.driver}" if self.driver else "has no driver bound"
+        cause = f"GPU {self.id} {state}; it needs {' or '.join(wanted)}"
+        return Problem(self.address, cause, code="NoDriver", pci_id=self.id)
 
 
 def pci_devices(files: HostFiles) -> list[PciDevice]:
@@ -73,7 +80,7 @@ def address_of(files: HostFiles, folder: str) -> str | None:
     """Returns the PCI address of a sysfs device folder, or None if it is not a PCI device."""
     path = files.resolve(folder)
     address = files.table(f"{path}/uevent", "=").get("PCI_SLOT_NAME", path.rpartition("/")[2])
-    return address if re.fullmatch(_ADDRESS, address) and files.exists(path) else None
+    return address if re.fullmatch(ADDRESS_PATTERN, address) and files.exists(path) else None
 
 
 def driver_version(files: HostFiles, module: str) -> str | None:
@@ -83,7 +90,7 @@ def driver_version(files: HostFiles, module: str) -> str | None:
 
 def _folders(files: HostFiles) -> Iterator[str]:
     # The bus also has the GPUs that lack a driver; the DRM class is all that some sandboxes show.
-    for address in files.names(_BUS, _ADDRESS):
+    for address in files.names(_BUS, ADDRESS_PATTERN):
         yield f"{_BUS}/{address}"
     yield from _drm_folders(files)
 
@@ -107,7 +114,7 @@ def _read(files: HostFiles, path: str) -> PciDevice | None:
     vendor, device = files.number(f"{path}/vendor", 16), files.number(f"{path}/device", 16)
     pci_id = uevent.get("PCI_ID", "").lower() if None in (vendor, device) else f"{vendor:04x}:{device:04x}"
     if not re.fullmatch(PCI_ID_PATTERN, pci_id):
-        files.problems.append(f"{address}: a display device whose vendor and device files cannot be read")
+        files.report(address, "a display device whose vendor and device files cannot be read")
         return None
     numa_node = files.number(f"{path}/numa_node")
     return PciDevice(

@@ -5,6 +5,7 @@ import socket
 from contextlib import ExitStack
 from typing import Any
 
+from gpuherd.apis.gpuherd.vendor_names import WHOLE_GPU_RESOURCES
 from gpuherd.lab.workdir import SERVICE_ADDRESS, LabDirectory
 from gpuherd.util.subprocess import python_command
 
@@ -104,7 +105,7 @@ def start_scheduler(workdir: LabDirectory, extenders: list[dict[str, Any]], **se
 def extender_entry(workdir: LabDirectory, port: int) -> dict[str, Any]:
     """Returns the entry of the scheduler's configuration that calls gpuherd's extender at `port`."""
     identity = str(workdir.authority.issue(SCHEDULER_CLIENT))
-    resources = ("gpu.intel.com/i915", "gpu.intel.com/xe", "nvidia.com/gpu", "amd.com/gpu")
+    resources = WHOLE_GPU_RESOURCES
     return {
         "urlPrefix": f"https://127.0.0.1:{port}",
         **{f"{verb}Verb": f"scheduler/{verb}" for verb in ("filter", "prioritize", "preempt", "bind")},

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 from gpuherd.apis.gpuherd.features import Element, Features
 from gpuherd.apis.gpuherd.label_settings import PciSettings, SourceSettings, UsbSettings
-from gpuherd.labels.key_validation import as_value
+from gpuherd.apis.k8s.label_values import as_value
 
 _Labels = Iterator[tuple[str, str]]
 _TRUE = "true"

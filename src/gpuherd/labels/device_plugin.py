@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterable
 
 from gpuherd.apis.external.long_labels import split_label
 from gpuherd.apis.gpuherd.herd_node import GpuStatus, HerdNode
-from gpuherd.labels.gpus import intel_labels
 from gpuherd.labels.node_patch import NodeMetadata
 from gpuherd.util.quantity import Quantity
 from gpuherd.vendors import resources
+from gpuherd.vendors.intel.labels import intel_labels
 
 _INTEL = "gpu.intel.com/"
 _KEYS = (_INTEL, "intel.", *resources.AMOUNTS)

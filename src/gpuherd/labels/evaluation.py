@@ -15,6 +15,7 @@ from gpuherd.labels.matching import regexp
 from gpuherd.labels.node_patch import EVERYTHING, NodeMetadata
 from gpuherd.labels.rules import Expand, ParsedRule, RuleResult, run_rules
 from gpuherd.util.quantity import Quantity
+from gpuherd.vendors.registry import VENDORS
 from gpuherd.vendors.resources import GPU_RESOURCE
 
 T = TypeVar("T")
@@ -27,9 +28,7 @@ _EFFECTS = ("NoSchedule", "PreferNoSchedule", "NoExecute")
 # The prefixes of each source's label keys, for the sources where they are known.
 _PREFIXES = {
     **{source: (f"{PREFIX}{source}-",) for source in BUILT_IN_SOURCES},
-    "nvidia": ("nvidia.com/",),
-    "amd": ("amd.com/", "beta.amd.com/", f"{PREFIX}amd-"),
-    "intel": ("gpu.intel.com/", "intel."),
+    **{name: vendor.label_prefixes for name, vendor in VENDORS.items() if vendor.label_prefixes},
     "gpu": (f"{key_validation.OURS}/", f"{PREFIX}pci-", f"{PREFIX}amd-"),
 }
 

@@ -1,6 +1,5 @@
 """Checks which keys and values Kubernetes accepts, and in which namespaces a rule may write."""
 
-import hashlib
 import re
 from collections.abc import Collection
 from functools import lru_cache
@@ -9,7 +8,6 @@ from gpuherd.apis.external.nfd import PREFIX
 from gpuherd.apis.gpuherd.label_settings import MasterSettings
 
 OURS = "gpuherd.io"
-_LONGEST = 63
 _NAME = re.compile(r"[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?")
 _DOMAIN = re.compile(r"(?=.{1,253}\Z)[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*")
 _PROTECTED = ("kubernetes.io", "k8s.io")
@@ -19,14 +17,6 @@ _FEATURES, _PROFILES = PREFIX.rstrip("/"), "profile.node.kubernetes.io"
 def is_value(text: str) -> bool:
     """Returns whether `text` is a valid label value."""
     return not text or bool(_NAME.fullmatch(text))
-
-
-def as_value(text: str, longest: int = _LONGEST) -> str:
-    """Turns any text into a valid label value. Long texts end in a hash, so that they stay distinct."""
-    value = re.sub(r"[^-A-Za-z0-9_.]", "_", text).strip("-_.")
-    if len(value) <= longest:
-        return value
-    return f"{value[: longest - 7].rstrip('-_.')}-{hashlib.sha256(value.encode()).hexdigest()[:6]}"
 
 
 def prefixed(entries: dict[str, str], automatic: bool = True) -> dict[str, str]:

@@ -5,11 +5,12 @@ from collections.abc import Collection, Mapping
 from msgspec.structs import replace
 
 from gpuherd.apis.gpuherd.features import Element, Features, SourceReport
-from gpuherd.apis.gpuherd.gpu import VENDORS, Inventory
+from gpuherd.apis.gpuherd.gpu import Inventory
 from gpuherd.apis.gpuherd.gpu_pool import PoolSettings
 from gpuherd.apis.gpuherd.label_settings import GPU_SOURCES, CoreSettings
-from gpuherd.labels import amd, gpus
+from gpuherd.labels import gpus
 from gpuherd.labels.matching import regexp
+from gpuherd.vendors.registry import VENDORS
 
 
 def keep_last_known(source: str, new: SourceReport, old: SourceReport | None) -> SourceReport:
@@ -57,14 +58,9 @@ def gpu_sources(
     `known_cards` has the vendor of each card that was found before. Such a card's driver may be missing now,
     which makes the source partial.
     """
-    of = {vendor: [gpu for gpu in inventory.gpus if gpu.vendor == vendor] for vendor in VENDORS}
-    intel = [(gpu.pci_class, gpu.pci_id) for gpu in of["intel"]]
-    labels = {
-        "intel": gpus.intel_labels(intel),
-        "nvidia": gpus.nvidia_labels(of["nvidia"], inventory.undivided, pool, machine),
-        "amd": amd.amd_labels(of["amd"]),
-        "gpu": gpus.neutral_labels(inventory.gpus) | gpus.presence_labels(inventory.kinds),
-    }
+    labels = {"gpu": gpus.neutral_labels(inventory.gpus) | gpus.presence_labels(inventory.kinds)}
+    for name, vendor in VENDORS.items():
+        labels[name] = vendor.node_labels(inventory.of_vendor(name), pool, machine)
     errors = {vendor: _missed(vendor, inventory, known_cards.items()) for vendor in VENDORS}
     # A card that has never had a driver, such as an unused integrated one, leaves the others' counts true.
     missed = (errors[vendor] for vendor in VENDORS if vendor in known_cards.values() or not inventory.gpus)
@@ -91,5 +87,5 @@ def _missed(vendor: str, inventory: Inventory, known: Collection[tuple[str, str]
     if away:
         return f"{away[0]} is on the bus, and its driver does not offer it"
     if not present and inventory.problems and (vendor in inventory.vendors or not inventory.on_bus):
-        return inventory.problems[0]
+        return inventory.problems[0].message
     return ""

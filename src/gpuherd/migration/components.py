@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from functools import cached_property
 
+from gpuherd.apis.external.gpu_operator import OPERATOR_SWITCH, PAUSED
 from gpuherd.apis.gpuherd.migration import MIGRATION
 from gpuherd.apis.k8s.meta import ApiObject
 from gpuherd.apis.k8s.workloads import Container, Volume, Workload
-from gpuherd.health.driver_binding import OPERATOR_SWITCH, PAUSED
 
 
 class ComponentKind(StrEnum):

@@ -7,7 +7,7 @@ from typing import Any
 
 from msgspec import field
 
-from gpuherd.apis.gpuherd.gpu import NVIDIA_DRIVER_ROOTS
+from gpuherd.apis.external.gpu_operator import NVIDIA_DRIVER_ROOTS
 from gpuherd.apis.gpuherd.gpu_pool import MAX_SHARES, GpuPoolSpec, Inclusion
 from gpuherd.apis.k8s.core import Node
 from gpuherd.diagnostics.doctor.findings import Finding

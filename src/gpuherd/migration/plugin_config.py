@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
+from gpuherd.apis.external.gpu_operator import OPERATOR_SWITCH
 from gpuherd.apis.gpuherd.gpu_pool import GpuPoolSpec
 from gpuherd.diagnostics.doctor.findings import Finding
-from gpuherd.health.driver_binding import OPERATOR_SWITCH
 from gpuherd.migration.components import StackComponent
 
 

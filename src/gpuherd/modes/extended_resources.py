@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable
 
 from gpuherd.apis.gpuherd.herd_node import HerdNode
 from gpuherd.apis.gpuherd.names import MADE_BY_CONTROLLER
+from gpuherd.apis.gpuherd.vendor_names import WHOLE_GPU_RESOURCES
 from gpuherd.apis.k8s.core import Node
 from gpuherd.apis.k8s.meta import ObjectMeta
 from gpuherd.apis.k8s.resource import DRIVER, RESOURCE_ATTRIBUTE, DeviceClass, DeviceClassSpec
@@ -13,7 +14,7 @@ from gpuherd.apis.k8s.versions import KubeVersion
 from gpuherd.util.cpuset import CPU_DRIVER
 from gpuherd.vendors.resources import GPU_RESOURCE, unshared
 
-USUAL_RESOURCES = frozenset({"nvidia.com/gpu", "amd.com/gpu", "gpu.intel.com/i915", "gpu.intel.com/xe"})
+USUAL_RESOURCES = frozenset(WHOLE_GPU_RESOURCES)
 # Agents report the others, and a name becomes part of an object's name and of a CEL expression.
 _SAFE_NAME = re.compile(r"[a-z.]{1,20}/[a-z0-9]{1,12}([-._][a-z0-9]{1,12}){0,4}")
 

@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from gpuherd.apis.gpuherd.gpu import Gpu, Inventory
 from gpuherd.apis.gpuherd.herd_node import HerdNodeSpec
+from gpuherd.host.files import HostFiles
 from gpuherd.node_state.checkpoint import CheckpointStore
 from gpuherd.node_state.discovery import Discovery
 from gpuherd.node_state.runtime_check import RuntimeCheck
@@ -21,13 +22,14 @@ class InventoryCache:
     def __init__(
         self,
         discovery: Discovery,
-        state: CheckpointStore,
+        checkpoint: CheckpointStore,
         runtime: RuntimeCheck,
         on_change: Callable[[], None],
     ) -> None:
         self.scanned = asyncio.Event()
+        self.drivers = discovery.drivers
         self._discovery = discovery
-        self._checkpoint = state
+        self._checkpoint = checkpoint
         self._runtime = runtime
         self._on_change = on_change
         self.discovered = Inventory()
@@ -56,14 +58,29 @@ class InventoryCache:
         """The GPUs that have no problem, by name."""
         return {gpu.name: gpu for gpu in self.current.gpus if not gpu.problem}
 
+    def gpu_exposure(self, settings: HerdNodeSpec) -> str:
+        """Returns how the default container runtime gives GPUs to pods that ask for none, or "".
+
+        The result is not cached, since a vendor's runtime may reread its settings for each container.
+        """
+        files, runtime = HostFiles(self._discovery.root), self._runtime
+        for vendor in self.discovered.vendors:
+            exposure = self.drivers[vendor].gpu_exposure(
+                files, runtime.default_binary, settings, runtime_has_cdi=not runtime.problem
+            )
+            if exposure:
+                return exposure
+        return ""
+
     def scan_ahead(self) -> asyncio.Future[Inventory]:
         """Starts a scan that fills the vendors' caches while another agent serves. The result is not used."""
         self._ahead = self._start_scan()
         return self._ahead
 
     def _start_scan(self) -> asyncio.Future[Inventory]:
-        settings = self._checkpoint.current.settings
-        self._discovery.nvidia.pause = settings.nvidia_pause if settings else ""
+        settings = self._checkpoint.current.settings or HerdNodeSpec()
+        for driver in self.drivers.values():
+            driver.paused_by = driver.vendor.paused_by(settings)
         return on_thread(self._discovery.scan)
 
     async def rescan(self) -> None:
@@ -83,7 +100,10 @@ class InventoryCache:
         for verb, names in (("found", new - old), ("no longer finding", old - new)):
             if names:
                 log.info("%s %s", verb, ", ".join(sorted(names)))
-        for problem in self.discovered.problems + self.discovered.unserved:
-            if problem not in before.problems + before.unserved:
-                log.warning("%s", problem)
+        for problem in self.discovered.problems:
+            if problem not in before.problems:
+                log.warning("%s", problem.message)
+        for unserved in self.discovered.unserved:
+            if unserved not in before.unserved:
+                log.warning("%s", unserved)
         self._on_change()

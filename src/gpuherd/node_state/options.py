@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from gpuherd.util.probes import Address
+from gpuherd.vendors.driver import DriverOptions
 
 
 @dataclass(frozen=True)
@@ -32,3 +33,10 @@ class AgentOptions:
     take_over: bool
     observe_only: bool
     health_address: Address | None
+
+    @property
+    def driver_options(self) -> dict[str, DriverOptions]:
+        """The flags that are for one vendor's driver, by vendor."""
+        return {
+            "nvidia": DriverOptions(self.nvidia_driver_root, self.nvidia_toolkit_dir, self.nvidia_timeout)
+        }

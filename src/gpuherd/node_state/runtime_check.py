@@ -5,12 +5,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from gpuherd.apis.gpuherd.herd_node import HerdNodeSpec
 from gpuherd.host.files import HostFiles
 from gpuherd.kubelet.cri import USUAL_SOCKETS, ask_runtime
 from gpuherd.util.errors import HerdError
-from gpuherd.vendors.nvidia.runtime import gpu_exposure
-from gpuherd.vendors.pool_settings import uses_nvidia_runtime
 
 log = logging.getLogger(__name__)
 
@@ -23,7 +20,7 @@ class RuntimeCheck:
 
     def __init__(self, root: Path, socket: str | None, cdi_dir: Path, on_change: Callable[[], None]) -> None:
         self.name = ""
-        self._default_binary = ""
+        self.default_binary = ""
         self.problem = ""
         self.warning = ""  # set until a runtime has answered
         self._root = root
@@ -50,23 +47,12 @@ class RuntimeCheck:
                 cause = str(error)
                 break
             if runtime:
-                self._answered, self.name, self._default_binary = (
-                    present,
-                    runtime.name,
-                    runtime.default_binary,
-                )
+                self._answered = present
+                self.name, self.default_binary = runtime.name, runtime.default_binary
                 self._note(runtime.cdi_problem(self._cdi_dir), "")
                 return
         if self._answered is None:
             self._note("", f"CDI may be off, since {cause}; set runtimeSocket in the chart")
-
-    def gpu_exposure(self, settings: HerdNodeSpec) -> str:
-        """Returns how NVIDIA's runtime exposes GPUs to containers that were not allocated any, or "".
-
-        The result is not cached, since NVIDIA's runtime rereads its settings for each container.
-        """
-        by_variable = uses_nvidia_runtime(settings, runtime_has_cdi=not self.problem)
-        return gpu_exposure(HostFiles(self._root), self._default_binary, pods_need_the_variable=by_variable)
 
     def _note(self, problem: str, doubt: str) -> None:
         if (problem, doubt) != (self.problem, self.warning):

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 
 from msgspec.structs import replace
 
-from gpuherd.apis.gpuherd.gpu import Gpu, Inventory, NvidiaExtras
+from gpuherd.apis.gpuherd.gpu import Gpu, Inventory
 from gpuherd.apis.gpuherd.herd_node import GpuStatus, HerdNodeSpec
 
 MAX_TEXT = 400
@@ -25,7 +25,7 @@ def strip_container_fields(inventory: Inventory) -> Inventory:
         )
         for gpu in inventory.gpus
     )
-    return replace(inventory, gpus=tuple(gpus), problems=(), unserved=(), nvidia_extras=NvidiaExtras())
+    return replace(inventory, gpus=tuple(gpus), problems=(), unserved=(), extra_devices={})
 
 
 def exclusion(spec: HerdNodeSpec, pci_id: str, vendor: str | None = None) -> str:
@@ -129,9 +129,8 @@ def _missing(reported: tuple[GpuStatus, ...], inventory: Inventory) -> Iterator[
         if (card := gpu.card) in cards:
             continue
         if card in inventory.on_bus:
-            cause = next(
-                (problem for problem in inventory.problems if card in problem), "its driver does not answer"
-            )
+            messages = (problem.message for problem in inventory.problems)
+            cause = next((message for message in messages if card in message), "its driver does not answer")
             yield replace(gpu, health="Unavailable", message=cause[:MAX_TEXT], max_shares=0)
         else:
             yield replace(gpu, health="Lost", message="it is no longer on the PCI bus", max_shares=0)

@@ -12,11 +12,12 @@ from gpuherd.apis.gpuherd.migration import MIGRATION, ORDERS
 from gpuherd.apis.k8s.core import Node
 from gpuherd.apis.k8s.meta import find_condition
 from gpuherd.util.quantity import Quantity
+from gpuherd.vendors.registry import VENDORS
 from gpuherd.vendors.resources import GPU_RESOURCE
 
 S = TypeVar("S", bound=PoolSettings)
 
-VENDOR_DRA_DRIVERS = {"gpu.intel.com", "gpu.nvidia.com", "gpu.amd.com"}
+VENDOR_DRA_DRIVERS = {vendor.dra_driver for vendor in VENDORS.values() if vendor.dra_driver}
 
 
 def matching_pools(

@@ -10,6 +10,7 @@ from gpuherd.apis.gpuherd.gpu import Gpu, gpu_name
 from gpuherd.apis.gpuherd.gpu_pool import PoolSettings
 from gpuherd.apis.gpuherd.usage import (
     FORMAT_VERSION,
+    GpuMeasurement,
     GpuUse,
     Overuse,
     PodUse,
@@ -19,7 +20,6 @@ from gpuherd.apis.gpuherd.usage import (
     Utilization,
 )
 from gpuherd.apis.k8s.meta import Instant
-from gpuherd.vendors.base import GpuMeasurement
 
 _IDLE_BELOW = 0.01
 _CONFIRM_EVERY = 60.0

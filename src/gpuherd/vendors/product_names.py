@@ -7,7 +7,6 @@ from pathlib import Path
 from gpuherd.host.files import HostFiles
 
 _PCI_IDS = ("/usr/share/hwdata/pci.ids", "/usr/share/misc/pci.ids", "/usr/share/pci.ids")
-_AMDGPU_IDS = ("/opt/amdgpu/share/libdrm/amdgpu.ids", "/usr/share/libdrm/amdgpu.ids")
 _MAX_BYTES = 8 * 2**20  # pci.ids has about 1.5 MB
 
 
@@ -18,29 +17,21 @@ def from_pci_ids(files: HostFiles, pci_id: str, brand: str) -> str | None:
     """
     vendor, device = pci_id.split(":")
     # A vendor's devices are the indented lines that follow its own, with comments among them.
-    name = _look_up(files, _PCI_IDS, rf"^{vendor}  .*\n(?:[\t#].*\n)*?\t{device}  (.+)")
+    name = look_up(files, _PCI_IDS, rf"^{vendor}  .*\n(?:[\t#].*\n)*?\t{device}  (.+)")
     if name is None:
         return None
     product = re.search(r"\[(.+)\]", name)
     return f"{brand} {product[1] if product else name}"
 
 
-def from_amdgpu_ids(files: HostFiles, device_id: str, revision: int) -> str | None:
-    """Returns the product's name in libdrm's list, where the PCI revision tells a chip's products apart."""
-    return _look_up(files, _AMDGPU_IDS, rf"^{device_id},\s+{revision:02x},\s+(.+)")
-
-
-def has_amdgpu_ids(files: HostFiles) -> bool:
-    return any(map(files.exists, _AMDGPU_IDS))
-
-
-def _look_up(files: HostFiles, paths: tuple[str, ...], pattern: str) -> str | None:
+def look_up(files: HostFiles, paths: tuple[str, ...], pattern: str) -> str | None:
+    """Returns the pattern's first group in the first of these files that has a match."""
     for path in paths:
         local = files.local(path)
         try:
             name = _search(local, local.stat().st_ctime_ns, pattern) if local.is_file() else None
         except OSError as error:
-            files.problems.append(f"{path}: cannot be read: {error.strerror}")
+            files.report(path, f"cannot be read: {error.strerror}")
             continue
         if name:
             return name

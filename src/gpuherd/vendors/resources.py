@@ -3,10 +3,9 @@
 import re
 
 from gpuherd.apis.k8s.core import Pod
+from gpuherd.vendors.registry import VENDORS
 
-GPU_RESOURCE = re.compile(
-    r"gpu\.intel\.com/(i915|xe)|nvidia\.com/(gpu|mig-.+?)(\.shared)?|amd\.com/(gpu|[a-z]px_nps\d)"
-)
+GPU_RESOURCE = re.compile("|".join(vendor.resource_pattern for vendor in VENDORS.values()))
 MONITORING_RESOURCE = re.compile(r"gpu\.intel\.com/(i915_|xe_)?monitoring")
 
 

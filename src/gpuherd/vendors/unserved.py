@@ -16,8 +16,7 @@ def unserved_gpus(files: HostFiles, devices: list[PciDevice], pci_vendors: Colle
     if files.exists("/dev/dxg"):
         yield "/dev/dxg: WSL gives its GPUs through Windows' driver, which gpuherd does not serve"
     for device in devices:
-        vendor = device.id.partition(":")[0]
-        if vendor not in pci_vendors and device.id != _WSL_ADAPTER and _can_compute(files, device):
+        if device.vendor_id not in pci_vendors and device.id != _WSL_ADAPTER and _can_compute(files, device):
             driver = f", under the driver {device.driver}" if device.driver else ""
             yield f"{device.address}: gpuherd does not serve the vendor of {device.id}{driver}"
     if _is_jetson(files):

@@ -33,11 +33,10 @@ from gpuherd.node_state.checkpoint import Checkpoint, CheckpointStore
 from gpuherd.node_state.discovery import Discovery
 from gpuherd.util.codec import encode, to_builtins
 from gpuherd.util.errors import HerdError
-from gpuherd.vendors.amd.driver import Amd
 from gpuherd.vendors.drm.fdinfo import read_clients
 from gpuherd.vendors.resources import GPU_RESOURCE
 from tests.support.fuzzing import WORDS, bytes_near, json_near, on_files, outcome, spoiled_json
-from tests.support.helpers import I915, claim, grant
+from tests.support.helpers import I915, claim, driver_of, grant
 
 NOW = datetime(2030, 1, 1, tzinfo=UTC)
 INTEL, AMD = flex_170("0000:03:00.0"), mi210("0000:63:00.0")
@@ -69,9 +68,9 @@ def of_gpus(machine):
 def test_a_bad_value_in_sysfs_costs_one_gpu_at_most(machine, of_gpus, data):
     with one_spoiled(data, of_gpus):
         found = Discovery(machine.fs.root).scan()
-        assert read_sysfs_health(machine.fs.root, AMD.address, Amd()).on_bus
+        assert read_sysfs_health(machine.fs.root, AMD.address, driver_of("amd")).on_bus
     assert found.gpus
-    assert not [problem for problem in found.problems if "discovery failed" in problem]
+    assert not [problem for problem in found.problems if "discovery failed" in problem.message]
     offered = to_builtins(build_slices(found.with_memory({}).gpus, 4, NEWEST))
     facts = [fact for devices in offered for one in devices for fact in one["attributes"].values()]
     # The API server would refuse the whole slice.

@@ -14,6 +14,7 @@ from gpuherd.apis.gpuherd.gpu import Inventory
 from gpuherd.apis.gpuherd.gpu_pool import GpuPool, GpuPoolSpec
 from gpuherd.apis.gpuherd.herd_node import HerdNode, HerdNodeSpec
 from gpuherd.apis.gpuherd.names import COMPONENT_LABEL, UNINSTALL_ANNOTATION
+from gpuherd.apis.gpuherd.problems import Problem
 from gpuherd.apis.k8s.core import Lease, LeaseSpec, Node, NodeInfo, NodeStatus, Pod, PodSpec, PodStatus
 from gpuherd.apis.k8s.manifests import (
     Crd,
@@ -49,7 +50,7 @@ def survey_of(*objects):
 
 def herd_node(name, problem="", product="Flex", **findings):
     node = HerdNode(ObjectMeta(name, generation=1), HerdNodeSpec(mode="DRA", pool="p"))
-    inventory = Inventory((gpu(product=product),), (problem,) if problem else ())
+    inventory = Inventory((gpu(product=product),), (Problem(cause=problem),) if problem else ())
     return replace(node, status=build_status(node, inventory, AgentState(**findings), NOW))
 
 
@@ -251,14 +252,22 @@ def test_a_card_that_its_driver_cannot_reach_is_one_finding():
     node = herd_node("n")
     sick = replace(node.status.gpus[0], fault=Fault("unreachable", "gone", NOW, False))
     problems = (
-        "NVML cannot read its GPU number 0: GPU is lost",
-        "0000:03:00.0: NVML does not list it",
-        "0000:04:00.0: NVML does not list it",
+        Problem(cause="NVML cannot read its GPU number 0: GPU is lost", code="GpuUnreachable"),
+        Problem("0000:03:00.0", "NVML does not list it"),
+        Problem("0000:04:00.0", "NVML does not list it"),
     )
-    node = replace(node, status=replace(node.status, gpus=(sick,), problems=problems))
+    node = replace(node, status=replace(node.status, gpus=(sick,), problem_details=problems))
     assert [(found.code, found.message) for found in nodes.agent_reports(survey_of(node))] == [
-        ("GpuProblem", problems[2]),
+        ("GpuProblem", "0000:04:00.0: NVML does not list it"),
         ("GpuFault", "gpu-0000-03-00-0 has the fault unreachable: gone"),
+    ]
+
+
+def test_a_problem_in_a_report_without_details_is_still_a_finding():
+    node, problem = herd_node("n"), "0000:04:00.0: GPU 8086:56c0 has no driver bound; it needs i915 or xe"
+    node = replace(node, status=replace(node.status, problems=(problem,)))
+    assert [(found.severity, found.message) for found in nodes.agent_reports(survey_of(node))] == [
+        ("error", problem)
     ]
 
 

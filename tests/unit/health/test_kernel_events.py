@@ -6,7 +6,7 @@ from contextlib import closing
 import pytest
 
 from gpuherd.host.kernel_log import KernelLog
-from gpuherd.vendors.kernel_messages import event_in
+from gpuherd.node_state.discovery import Discovery
 
 CARD = "0000:09:00.0"
 XID_79 = "NVRM: Xid (PCI:0000:09:00): 79, GPU has fallen off the bus."
@@ -33,9 +33,9 @@ XID_79 = "NVRM: Xid (PCI:0000:09:00): 79, GPU has fallen off the bus."
         (f"bme680 {CARD}: Failed to reset chip", None),
     ],
 )
-def test_lines(line, signal):
-    event = event_in(line)
-    assert (event and event[:2]) == (signal and (CARD, signal))
+def test_lines(line, signal, tmp_path):
+    events = (driver.parse_log_line(line) for driver in Discovery(tmp_path).drivers.values())
+    assert [event[:2] for event in events if event] == ([(CARD, signal)] if signal else [])
 
 
 def test_only_the_kernels_own_records_have_a_text(machine):

@@ -11,17 +11,17 @@ from pathlib import Path
 
 import pytest
 
-from gpuherd.apis.gpuherd.faults import SEVERITIES
 from gpuherd.apis.gpuherd.gpu import gpu_name
 from gpuherd.apis.gpuherd.herd_node import DesiredTaint, HerdNodeSpec
 from gpuherd.apis.k8s.meta import Instant
 from gpuherd.apis.k8s.taints import DRAIN, Taint
 from gpuherd.health import driver_binding
-from gpuherd.health.agent import monitor
+from gpuherd.health.agent import library_watch, monitor
 from gpuherd.health.agent.metrics import health_metrics
 from gpuherd.health.agent.monitor import HealthMonitor
 from gpuherd.health.agent.store import HealthStore
 from gpuherd.health.agent.sysfs import read_sysfs_health
+from gpuherd.health.signals import DEFAULT_SEVERITIES
 from gpuherd.health.taints import with_health
 from gpuherd.host.uevents import parse_wedged_event
 from gpuherd.lab import faults
@@ -33,9 +33,9 @@ from gpuherd.node_state.inventory import InventoryCache
 from gpuherd.node_state.runtime_check import RuntimeCheck
 from gpuherd.pools.gpu_status import gpu_statuses
 from gpuherd.util.metrics import exposition
-from gpuherd.vendors.amd.driver import Amd
+from gpuherd.vendors.amd.driver import AmdDriver
 from gpuherd.vendors.nvidia import driver_root
-from tests.support.helpers import scan
+from tests.support.helpers import driver_of, scan
 
 MAKERS = {"i915": flex_170, "amdgpu": mi210, "nvidia": a100}
 FIRST, SECOND = a100("0000:07:00.0"), a100("0000:0f:00.0")
@@ -51,9 +51,7 @@ class Node:
         self.hardware = InventoryCache(
             discovery, self.state, runtime, lambda: self.health.match_cards(self.hardware.current)
         )
-        self.sources = HealthMonitor(
-            machine.fs.root, discovery, self.hardware, self.state, self.health, lambda: None
-        )
+        self.sources = HealthMonitor(machine.fs.root, self.hardware, self.state, self.health, lambda: None)
 
     def set(self, **settings):
         self.state.update(settings=HerdNodeSpec(**SETTINGS | settings))
@@ -137,7 +135,7 @@ async def test_each_signal_is_found_on_its_own_card_only_and_states_end_when_men
             node.inject(card, kind)
         await node.until(lambda: all(node.health.signals[card.address, kind] for kind, card in cards.items()))
         assert node.kinds == {
-            card.address: kind for kind, card in cards.items() if SEVERITIES[kind] != "Ignore"
+            card.address: kind for kind, card in cards.items() if DEFAULT_SEVERITIES[kind] != "Ignore"
         }
         text = exposition(health_metrics(node.health)).decode()
         assert f'gpuherd_gpu_faulty{{gpu="{gpu_name(well.address)}"}} 0.0' in text
@@ -331,7 +329,7 @@ async def test_a_transient_fault_ends_on_a_card_that_nvml_is_kept_off_but_a_fata
 async def test_a_card_whose_reading_raises_is_a_problem_and_hides_no_other(machine, start, monkeypatch):
     amd, intel = mi210("0000:63:00.0"), flex_170("0000:03:00.0")
     machine.plug(amd, intel)
-    monkeypatch.setattr(Amd, "health", lambda *_: int("strange"))
+    monkeypatch.setattr(AmdDriver, "read_health", lambda *_: int("strange"))
     async with start() as node:
         await node.until(
             lambda: "cannot be read: ValueError" in node.health.source_errors.get(amd.address, "")
@@ -344,9 +342,10 @@ async def test_a_card_whose_reading_raises_is_a_problem_and_hides_no_other(machi
 
 async def test_a_hung_driver_is_a_problem_and_no_fault_and_hides_no_other_card(machine, start, monkeypatch):
     stuck, other, release = mi210("0000:63:00.0"), flex_170("0000:03:00.0"), threading.Event()
-    read = Amd.health
-    monkeypatch.setattr(Amd, "health", lambda *arguments: release.wait() and read(*arguments))
-    monkeypatch.setattr(monitor, "_STUCK", 0.2)
+    read = AmdDriver.read_health
+    monkeypatch.setattr(AmdDriver, "read_health", lambda *arguments: release.wait() and read(*arguments))
+    for module in (monitor, library_watch):
+        monkeypatch.setattr(module, "STUCK_SECONDS", 0.2)
     machine.plug(FIRST, stuck, other)
     async with start() as node:
         monkeypatch.setattr(driver_root, "WATCH_SILENCE", 3.0)
@@ -362,9 +361,10 @@ async def test_a_hung_driver_is_a_problem_and_no_fault_and_hides_no_other_card(m
 
 
 async def test_a_driver_that_stays_hung_is_a_fault_until_it_answers(machine, start, monkeypatch):
-    stuck, release, read = mi210("0000:63:00.0"), threading.Event(), Amd.health
-    monkeypatch.setattr(Amd, "health", lambda *arguments: release.wait() and read(*arguments))
-    monkeypatch.setattr(monitor, "_STUCK", 0.2)
+    stuck, release, read = mi210("0000:63:00.0"), threading.Event(), AmdDriver.read_health
+    monkeypatch.setattr(AmdDriver, "read_health", lambda *arguments: release.wait() and read(*arguments))
+    for module in (monitor, library_watch):
+        monkeypatch.setattr(module, "STUCK_SECONDS", 0.2)
     monkeypatch.setattr(monitor, "_UNREACHABLE_AFTER", 0.4)
     machine.plug(stuck)
     async with start() as node:
@@ -374,7 +374,8 @@ async def test_a_driver_that_stays_hung_is_a_fault_until_it_answers(machine, sta
 
 
 async def test_a_gpu_whose_calls_hang_hides_no_xid_and_no_other_gpu(machine, start, monkeypatch):
-    monkeypatch.setattr(monitor, "_STUCK", 2.0)
+    for module in (monitor, library_watch):
+        monkeypatch.setattr(module, "STUCK_SECONDS", 2.0)
     machine.plug(FIRST, SECOND)
     async with start() as node:
         await node.until_watched(FIRST)
@@ -401,21 +402,21 @@ async def test_a_full_disk_hides_no_fault(machine, start, tmp_path):
 def test_a_failed_read_vouches_for_nothing(machine, tmp_path):
     machine.plug(card := mi210("0000:63:00.0"))
     root, folder = machine.fs.root, sysfs_folder(card)
-    assert read_sysfs_health(root, card.address, Amd()).reading.complete
+    assert read_sysfs_health(root, card.address, driver_of("amd")).reading.complete
     machine.fs.write(f"{folder}/ras", gfx_err_count="Query currently inaccessible")
-    reading = read_sysfs_health(root, card.address, Amd()).reading
+    reading = read_sysfs_health(root, card.address, driver_of("amd")).reading
     assert (reading.complete, "ras-uncorrected/umc_err_count" in reading.counts) == (False, True)
     machine.reset_health(card)
     machine.fs.write(f"{folder}/hwmon/hwmon0", temp1_input="")
-    assert not read_sysfs_health(root, card.address, Amd()).reading.complete
-    assert read_sysfs_health(tmp_path / "no-sysfs", card.address, Amd()).on_bus is None
+    assert not read_sysfs_health(root, card.address, driver_of("amd")).reading.complete
+    assert read_sysfs_health(tmp_path / "no-sysfs", card.address, driver_of("amd")).on_bus is None
 
 
 def test_amds_counts_under_their_newer_names(machine):
     machine.plug(card := mi210("0000:63:00.0"))
     machine.fs.write(f"{sysfs_folder(card)}/ras", aca_umc="ue: 3\nce: 0\nde: 0")
     assert (
-        read_sysfs_health(machine.fs.root, card.address, Amd())
+        read_sysfs_health(machine.fs.root, card.address, driver_of("amd"))
         .reading.counts["ras-uncorrected/aca_umc"]
         .value
         == 3

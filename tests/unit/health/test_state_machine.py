@@ -6,11 +6,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from gpuherd.apis.external.gpu_operator import pause_label
 from gpuherd.apis.gpuherd.faults import CardRecord, CardRecords, ErrorCount, HealthReading, Sensor
 from gpuherd.apis.gpuherd.gpu import Inventory
 from gpuherd.apis.gpuherd.gpu_pool import PoolSettings
 from gpuherd.apis.k8s.meta import Instant
-from gpuherd.health.driver_binding import DriverBindingTracker, nvidia_pause
+from gpuherd.health.driver_binding import DriverBindingTracker
 from gpuherd.health.registry import CardRegistry
 from gpuherd.health.state_machine import CardHealth
 from gpuherd.util.codec import decode, encode
@@ -313,12 +314,10 @@ def test_a_module_that_has_just_been_loaded_gets_time_to_bind():
 
 def test_nvidias_pause_labels():
     prefix = "nvidia.com/gpu.deploy."
-    assert not nvidia_pause(
-        {f"{prefix}client": "true", f"{prefix}dcgm": "false", "other": "paused-for-lunch"}
-    )
+    assert not pause_label({f"{prefix}client": "true", f"{prefix}dcgm": "false", "other": "paused-for-lunch"})
     assert (
-        nvidia_pause({f"{prefix}client": "paused-for-mig-change"}) == f"{prefix}client=paused-for-mig-change"
+        pause_label({f"{prefix}client": "paused-for-mig-change"}) == f"{prefix}client=paused-for-mig-change"
     )
-    assert not nvidia_pause({f"{prefix}device-plugin": "true", f"{prefix}nvsm": "paused-for-mig-change"})
-    assert nvidia_pause({f"{prefix}device-plugin": "false", f"{prefix}dcgm": "paused-for-mig-change"})
-    assert nvidia_pause({f"{prefix}device-plugin": "mine_paused-for-driver-upgrade"})
+    assert not pause_label({f"{prefix}device-plugin": "true", f"{prefix}nvsm": "paused-for-mig-change"})
+    assert pause_label({f"{prefix}device-plugin": "false", f"{prefix}dcgm": "paused-for-mig-change"})
+    assert pause_label({f"{prefix}device-plugin": "mine_paused-for-driver-upgrade"})

@@ -8,9 +8,7 @@ from gpuherd.host.files import HostFiles
 from gpuherd.host.hwmon import TemperatureReader
 from gpuherd.lab.gpu_models import GIB, FakeGpu
 from gpuherd.lab.hardware import sysfs_folder
-from gpuherd.vendors.drm import usage
-from gpuherd.vendors.drm.clients import DrmUsageMeter
-from tests.support.helpers import scan
+from tests.support.helpers import driver_of, scan
 
 B580 = FakeGpu("0000:03:00.0", "8086:e20b", "xe", 12 * GIB)
 FOLDER = sysfs_folder(B580)
@@ -18,7 +16,7 @@ FOLDER = sysfs_folder(B580)
 
 def celsius(machine):
     (gpu,) = scan(machine)[0].values()
-    return usage.measure(machine.fs.root, gpu, {}, DrmUsageMeter(), 0).sample.celsius
+    return driver_of("intel").read_usage(HostFiles(machine.fs.root), gpu, {}, 0).sample.celsius
 
 
 def test_a_cards_temperature_is_its_packages_and_not_a_memory_channels(machine):

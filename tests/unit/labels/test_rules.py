@@ -7,9 +7,10 @@ from hypothesis import strategies as st
 from gpuherd.apis.external.nfd import NodeFeature
 from gpuherd.apis.gpuherd.features import Features, SourceReport
 from gpuherd.apis.gpuherd.label_settings import MasterSettings
+from gpuherd.apis.k8s.label_values import as_value
 from gpuherd.labels.evaluation import MOST, evaluate
 from gpuherd.labels.feature_requests import RuleLimits, build_requests, selected
-from gpuherd.labels.key_validation import as_value, is_value
+from gpuherd.labels.key_validation import is_value
 from gpuherd.labels.rules import parse_rules
 from gpuherd.labels.worker.templates import Templates
 from gpuherd.util.codec import from_builtins

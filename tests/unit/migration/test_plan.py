@@ -49,7 +49,7 @@ from gpuherd.pools.gpu_status import gpu_statuses
 from gpuherd.util.codec import from_builtins
 from gpuherd.util.digest import digest
 from gpuherd.util.errors import HerdError, InputError
-from gpuherd.vendors.vendor_cdi import unrecoverable_cdi_kinds, vendor_specs
+from gpuherd.vendors.plugin_cdi import plugin_cdi_specs, unrecoverable_cdi_kinds
 from tests.support.builders.migration import helm_release, mounting, variables, workload
 from tests.support.golden import check_golden_json
 from tests.support.helpers import GIB, I915, asking, card, gpu, pod
@@ -499,7 +499,7 @@ def test_only_the_cdi_names_in_use_are_defined_again():
         for n in (0, 1)
     }
     used = ["intel.cdi.k8s.io/gpu=card1", "k8s.device-plugin.nvidia.com/gds=all", "nvidia.com/gpu=0"]
-    ((file, _, spec),) = vendor_specs(used, inventory := Inventory(tuple(gpus.values())))
+    ((file, _, spec),) = plugin_cdi_specs(used, inventory := Inventory(tuple(gpus.values())))
     assert file == "intel.cdi.k8s.io-gpu-card1.yaml"
     assert [one.path for one in spec.devices[0].container_edits.device_nodes] == ["/dev/dri/card1"]
     assert unrecoverable_cdi_kinds(used, inventory) == ("k8s.device-plugin.nvidia.com/gds",)

@@ -9,8 +9,8 @@ from gpuherd.host.files import HostFiles
 from gpuherd.lab.gpu_models import FakeGpu, a100, flex_170, mi210
 from gpuherd.lab.hardware import sysfs_folder
 from gpuherd.node_state import discovery
-from gpuherd.vendors.amd.driver import Amd
-from tests.support.helpers import scan
+from gpuherd.vendors.amd.driver import AmdDriver
+from tests.support.helpers import messages, scan
 
 INTEL, NVIDIA, AMD = flex_170("0000:03:00.0"), a100("0000:07:00.0"), mi210("0000:63:00.0")
 
@@ -126,14 +126,16 @@ def test_links_stay_inside_the_root(tmp_path):
 
 def test_a_stuck_driver_hides_no_other_vendor_and_is_not_asked_twice(machine, monkeypatch):
     machine.plug(INTEL, AMD)
-    release, calls, find = threading.Event(), [], Amd.find
-    monkeypatch.setattr(Amd, "find", lambda *args: (calls.append(1), release.wait(), find(*args))[2])
+    release, calls, find = threading.Event(), [], AmdDriver.discover
+    monkeypatch.setattr(
+        AmdDriver, "discover", lambda *args: (calls.append(1), release.wait(), find(*args))[2]
+    )
     monkeypatch.setattr(discovery, "SCAN_TIMEOUT", 2.0)
     scanner = discovery.Discovery(machine.fs.root)
     for _ in range(2):
         inventory = scanner.scan()
         assert [gpu.vendor for gpu in inventory.gpus] == ["intel"]
-        assert inventory.problems == ("amd: a read from the driver does not return",)
+        assert messages(inventory) == ("amd: a read from the driver does not return",)
     assert len(calls) == 1
     release.set()
     while len(scanner.scan().gpus) < 2:

@@ -9,6 +9,7 @@ from gpuherd.apis.external.intel import GpuDevicePlugin, GpuDevicePluginStatus
 from gpuherd.apis.gpuherd.gpu import Inventory
 from gpuherd.apis.gpuherd.gpu_pool import GpuPool, GpuPoolSpec
 from gpuherd.apis.gpuherd.herd_node import HerdNode, HerdNodeSpec, PluginStatus
+from gpuherd.apis.gpuherd.problems import Problem
 from gpuherd.apis.k8s.core import Node, NodeStatus
 from gpuherd.apis.k8s.meta import ObjectMeta, find_condition
 from gpuherd.pools.intel_plugin import plugin_status, read_plugin
@@ -66,7 +67,7 @@ def test_a_node_that_another_stack_serves_offers_nothing():
     [
         (Inventory(), ["Lost"]),
         (
-            Inventory(problems=("0000:03:00.0: no driver",), on_bus=frozenset({"0000:03:00.0"})),
+            Inventory(problems=(Problem("0000:03:00.0", "no driver"),), on_bus=frozenset({"0000:03:00.0"})),
             ["Unavailable"],
         ),
         (Inventory((gpu(problem="no CDI spec"),)), ["Unavailable"]),
@@ -193,7 +194,7 @@ def test_a_pool_for_one_vendor_offers_no_others_gpus():
     [
         (Inventory((gpu(),)), ["intel"]),
         (Inventory(), []),
-        (Inventory(problems=("no driver yet",)), ["intel", "amd"]),
+        (Inventory(problems=(Problem(cause="no driver yet"),)), ["intel", "amd"]),
     ],
 )
 def test_a_pool_for_one_vendor_takes_only_nodes_that_may_have_its_gpus(inventory, names):

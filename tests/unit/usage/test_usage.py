@@ -17,7 +17,15 @@ from gpuherd.apis.gpuherd.gpu import gpu_name
 from gpuherd.apis.gpuherd.gpu_breaker import GpuBreakerSpec
 from gpuherd.apis.gpuherd.herd_node import HerdNode, HerdNodeSpec, HerdNodeStatus
 from gpuherd.apis.gpuherd.placement import AdmittedPod, GpuAssignment, GpuReservation, PodPlacement
-from gpuherd.apis.gpuherd.usage import GpuUse, Overuse, PodUse, UsageReport, UsageSample, Utilization
+from gpuherd.apis.gpuherd.usage import (
+    GpuMeasurement,
+    GpuUse,
+    Overuse,
+    PodUse,
+    UsageReport,
+    UsageSample,
+    Utilization,
+)
 from gpuherd.apis.k8s.meta import Instant, ObjectMeta, condition
 from gpuherd.eviction.breaker import CLOSED, admit_overuse
 from gpuherd.eviction.planner import NodeTaints, may_evict, plan_evictions
@@ -35,9 +43,8 @@ from gpuherd.usage.agent.metrics import usage_metrics
 from gpuherd.usage.top import build_top_report
 from gpuherd.usage.tracker import UsageTracker, by_pod
 from gpuherd.util.metrics import exposition
-from gpuherd.vendors.base import GpuMeasurement
-from gpuherd.vendors.drm import usage
 from gpuherd.vendors.drm.clients import DrmClient, DrmUsageMeter, Engine
+from gpuherd.vendors.drm.driver import DrmDriver
 from gpuherd.vendors.drm.fdinfo import read_clients
 from tests.support.helpers import asking, card, claim, gpu, grant, pod
 from tests.support.prometheus import promtool
@@ -183,9 +190,11 @@ class Node:
             gpu_processes.show(self.machine, job, job.busy * self.now, self.now)
             if job.card.driver != "i915":
                 gpu_processes.show_totals(self.machine, job.card, jobs)
-        if driver := self.discovery.nvidia.driver:
+        if (driver := self.discovery.drivers["nvidia"]).session:
             async with aclosing(driver.watch([self.hardware.current.gpus[0].card], 1.0)) as readings:
-                self.usage.add_nvml_sample(await anext(one.usage async for _, one in readings if one.usage))
+                self.usage.add_library_samples(
+                    await anext(one.usage async for _, one in readings if one.usage)
+                )
         await self.usage.sample()
         return {one.name: one for one in self.usage.tracker.report.pods}
 
@@ -292,15 +301,15 @@ async def test_mig_devices_have_memory_and_their_card_has_the_power(node):
 
 async def test_a_stuck_driver_hides_no_other_gpu(node, monkeypatch):
     await node.plug(mi210(ADDRESS), mi210("0000:04:00.0"))
-    freed, stuck, measure = threading.Event(), [], usage.measure
+    freed, stuck, measure = threading.Event(), [], DrmDriver.read_usage
 
-    def slowly(root, gpu, *more):
+    def slowly(driver, files, gpu, *more):
         if gpu.card == ADDRESS:
             stuck.append(gpu)
             freed.wait()
-        return measure(root, gpu, *more)
+        return measure(driver, files, gpu, *more)
 
-    monkeypatch.setattr(usage, "measure", slowly)
+    monkeypatch.setattr(DrmDriver, "read_usage", slowly)
     try:
         await node.sample()
         await node.sample()

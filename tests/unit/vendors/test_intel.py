@@ -88,7 +88,7 @@ def test_a_failed_query_leaves_the_memory_to_an_override(machine, driver, kernel
     driver.error = errno.EINVAL
     inventory = Discovery(machine.fs.root).scan()
     assert [gpu.memory_bytes for gpu in inventory.gpus] == [None, 16 * GIB]
-    assert "set a memory override for 8086:56a0" in inventory.with_memory({}).problems[0]
+    assert "set a memory override for 8086:56a0" in inventory.with_memory({}).problems[0].message
 
     overridden = inventory.with_memory({"8086:56a0": Quantity("8Gi")})
     assert [gpu.memory_bytes for gpu in overridden.gpus] == [8 * GIB, 16 * GIB]

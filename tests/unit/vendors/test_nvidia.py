@@ -16,9 +16,9 @@ from gpuherd.node_state import discovery
 from gpuherd.node_state.discovery import Discovery
 from gpuherd.util.backoff import Backoff
 from gpuherd.util.subprocess import ChildError, run_child
+from gpuherd.vendors.driver import DriverOptions
 from gpuherd.vendors.nvidia import driver, driver_root
-from gpuherd.vendors.nvidia.driver_root import NvidiaOptions
-from tests.support.helpers import GIB, scan
+from tests.support.helpers import GIB, messages, scan
 
 FIRST, SECOND = a100("0000:07:00.0"), a100("0000:8f:00.0")
 SLICED = replace(FIRST, mig=(Mig("3g.20gb", 20 * GIB, 1), Mig("1g.5gb", 5 * GIB, 9)))
@@ -88,16 +88,17 @@ def test_a_lost_gpu_hides_no_other(machine):
     assert list(gpus) == ["gpu-0000-8f-00-0"]
     assert "GPU is lost" in problems[0]
     assert FIRST.address in problems[1]
+    assert Discovery(machine.fs.root).scan().problems[0].code == "GpuUnreachable"
 
 
 def test_the_driver_is_waited_for(machine):
     machine.plug(FIRST, flex_170("0000:03:00.0"))
     for library in (machine.fs.root / LIBRARIES).glob("libnvidia-ml*"):
         library.unlink()
-    discovery = Discovery(machine.fs.root, NvidiaOptions(f"/{DRIVER_ROOT}"))
+    discovery = Discovery(machine.fs.root, {"nvidia": DriverOptions(f"/{DRIVER_ROOT}")})
     waiting = discovery.scan()
     assert [gpu.vendor for gpu in waiting.gpus] == ["intel"]
-    assert waiting.problems == (
+    assert messages(waiting) == (
         f"0000:07:00.0: waiting for NVIDIA's driver: no libnvidia-ml.so.1 under /{DRIVER_ROOT}",
     )
     machine.nvidia.install()
@@ -262,7 +263,7 @@ def test_a_slow_driver_is_waited_for_and_a_slow_refresh_holds_up_no_scan(machine
 
     os.mkfifo(stuck := machine.fs.root / FACTS / "error")
     monkeypatch.setattr(driver, "_REFRESH_WAIT", 0)
-    scanner.nvidia._expiry = 0
+    scanner.drivers["nvidia"]._expiry = 0
     assert scanner.scan(timeout=30).gpus == scanner.scan(timeout=30).gpus == (found,)
     stuck.write_text("999\n")
     stuck.unlink()
@@ -310,6 +311,6 @@ def test_children_that_outlive_their_killing_do_not_pile_up(monkeypatch):
 
 def test_a_failed_refresh_keeps_the_cards_that_offer_nothing(machine, always_asking):
     machine.plug(FIRST, replace(SECOND, mig=()))
-    before = always_asking().undivided
+    before = always_asking().without_partitions
     machine.fs.write(FACTS, error=999)
-    assert always_asking().undivided == before != ()
+    assert always_asking().without_partitions == before != ()

@@ -6,8 +6,8 @@ from gpuherd.apis.gpuherd.herd_node import HerdNodeSpec
 from gpuherd.device_plugin.container_edits import edits_without_cdi
 from gpuherd.lab.gpu_models import a100, mi210
 from gpuherd.node_state.discovery import Discovery
+from gpuherd.vendors.plugin_cdi import plugin_cdi_specs, unrecoverable_cdi_kinds
 from gpuherd.vendors.pool_settings import apply_pool_settings
-from gpuherd.vendors.vendor_cdi import unrecoverable_cdi_kinds, vendor_specs
 
 GDS = ["/dev/nvidia-fs0", "/dev/nvidia-fs1"]
 MOFED = ["/dev/infiniband/rdma_cm", "/dev/infiniband/uverbs0"]
@@ -71,7 +71,7 @@ def test_nvidias_runtime_is_told_by_variables(machine):
 def test_an_adopted_container_finds_the_old_plugins_cdi_names_after_a_reboot(machine):
     inventory = inventory_with(machine, ALL)
     used = [f"k8s.device-plugin.nvidia.com/{name}" for name in ("gds=all", "mofed=all", "imex-channel=1")]
-    assert [(one.file, one.needed) for one in vendor_specs(used, inventory)] == [
+    assert [(one.file, one.needed) for one in plugin_cdi_specs(used, inventory)] == [
         ("k8s.device-plugin.nvidia.com-gds.json", ["all"]),
         ("k8s.device-plugin.nvidia.com-mofed.json", ["all"]),
         ("k8s.device-plugin.nvidia.com-imex-channel.json", ["1"]),

@@ -4,7 +4,6 @@ from dataclasses import replace
 
 import pytest
 
-from gpuherd.apis.gpuherd.gpu import GpuProblem
 from gpuherd.apis.gpuherd.herd_node import HerdNodeSpec
 from gpuherd.device_plugin.container_edits import edits_without_cdi, monitoring_edits
 from gpuherd.lab.gpu_models import Mig, a100, h100
@@ -27,10 +26,11 @@ def install(machine, layout, card=CARD):
 
 def fix_for(machine):
     """The fix for the one GPU, which must not be offered."""
-    gpus, (problem,) = scan(machine)
-    assert gpus[NAME].problem
-    assert len(problem) <= MAX_TEXT
-    return GpuProblem.parse(problem).fix
+    inventory = Discovery(machine.fs.root).scan()
+    (gpu,), (problem,) = inventory.gpus, inventory.problems
+    assert (problem.code, problem.subject, problem.advice) == ("NotOffered", NAME, gpu.problem)
+    assert len(problem.message) <= MAX_TEXT
+    return problem.fix
 
 
 @each_layout
@@ -160,8 +160,8 @@ def test_only_nvidias_runtime_serves_a_gpu_that_has_no_spec(machine, settings, r
         return apply_pool_settings(found, HerdNodeSpec(**settings), runtime_has_cdi=runtime_has_cdi)
 
     inventory = look()
-    (problem,) = map(GpuProblem.parse, inventory.problems)
-    assert (inventory.gpus[0].problem is None, problem.offered) == (offered, offered)
+    (problem,) = inventory.problems
+    assert (inventory.gpus[0].problem is None, problem.code == "ServedWithoutCdi") == (offered, offered)
     assert problem.cause.endswith("nvidia-ctk failed: no luck")
     machine.fs.remove(f"{places.dev}/nvidia-uvm")
     assert look().gpus[0].problem

@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 from msgspec import Meta, field
 
 from gpuherd.apis.gpuherd.usage import UsageSample
+from gpuherd.apis.gpuherd.vendor_names import VENDOR_SIGNALS
 from gpuherd.apis.k8s.meta import Timestamp
 from gpuherd.util.codec import Record
 
@@ -14,18 +15,8 @@ LOST = "lost"
 DRIVER_LOST = "driver-lost"
 TEMPERATURE = "temperature"
 UNREACHABLE = "unreachable"
-OTHER_XIDS = "xid"
-# From NVIDIA's catalogue. An application can cause these XIDs, so they must not evict the GPU's other pods.
-_APPLICATION_XIDS = "8 11 13 25 31 32 39-41 43 45 60 68-72 75-77 80 82-86 88 89 94 96-105 109 126-135 139"
-_HARMLESS_XIDS = "14 37 38 44 63 66 67 92 93 106-108 121 137 141 152-154 157 160-164"
-_FATAL_XIDS = "46 48 62 64 74 79 95 110 119 120 136 140 143 155 156 158"
 
-
-def _xids(listed: str) -> list[str]:
-    spans = (span.split("-") for span in listed.split())
-    return [f"xid-{number}" for span in spans for number in range(int(span[0]), int(span[-1]) + 1)]
-
-
+# The signals that any vendor's card can show. A vendor's own are in its `VendorSpec`.
 SEVERITIES: dict[str, Severity] = {
     LOST: "Fatal",
     DRIVER_LOST: "Fatal",
@@ -35,24 +26,9 @@ SEVERITIES: dict[str, Severity] = {
     TEMPERATURE: "Transient",
     "wedged": "Fatal",
     "reset": "Ignore",
-    "survivability": "Fatal",
-    "ras-uncorrected": "Fatal",
-    "ras-deferred": "Transient",
-    "ras-corrected": "Ignore",
-    "bad-page-failed": "Fatal",
-    "bad-page-pending": "Transient",
     UNREACHABLE: "Fatal",
-    "recovery-action": "Fatal",
-    "ecc-uncorrected": "Fatal",
-    "remap-failed": "Fatal",
-    "remap-pending": "Fatal",
-    OTHER_XIDS: "Transient",
 }
-XID_SEVERITIES: dict[str, Severity] = {
-    **dict.fromkeys(_xids(f"{_APPLICATION_XIDS} {_HARMLESS_XIDS}"), "Ignore"),
-    **dict.fromkeys(_xids(_FATAL_XIDS), "Fatal"),
-}
-SignalName = Annotated[str, Meta(pattern=f"^({'|'.join(SEVERITIES)}|xid-[1-9][0-9]{{0,3}})$")]
+SignalName = Annotated[str, Meta(pattern=f"^({'|'.join((*SEVERITIES, *VENDOR_SIGNALS))})$")]
 
 
 class ErrorCount(Record, frozen=True):

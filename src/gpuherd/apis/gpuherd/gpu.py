@@ -1,69 +1,24 @@
 """A GPU as discovery finds it."""
 
-import re
-from collections.abc import Iterable, Mapping
-from typing import Literal, NamedTuple, get_args
+from collections.abc import Mapping
+from typing import Literal
 
 from msgspec import field
 from msgspec.structs import replace
 
 from gpuherd.apis.cdi import ContainerEdits, DeviceNode, merge_edits
+from gpuherd.apis.gpuherd.problems import Problem
 from gpuherd.util.codec import Record
 from gpuherd.util.quantity import Quantity
 
-VendorName = Literal["intel", "nvidia", "amd"]
-VENDORS: tuple[str, ...] = get_args(VendorName)
 GpuType = Literal["gpu", "partition"]
 PCI_ID_PATTERN = "^[0-9a-f]{4}:[0-9a-f]{4}$"
-NO_NVIDIA_DRIVER = "waiting for NVIDIA's driver"
-OPERATOR_ROOT = "/run/nvidia/driver"
-GKE_ROOT = "/home/kubernetes/bin/nvidia"
-# The node's own root is last: if another root has a driver, a library left in / is not the loaded driver's.
-NVIDIA_DRIVER_ROOTS = (OPERATOR_ROOT, GKE_ROOT, "/")
-_NOT_OFFERED = "not offered"
-_WITHOUT_SPEC = "served through NVIDIA's runtime"
 
 
 def gpu_name(pci_address: str, suffix: str = "") -> str:
     """Returns a GPU's name. Unlike an index, the name survives a reboot and the loss of other GPUs."""
     name = "gpu-" + pci_address.replace(":", "-").replace(".", "-")
     return f"{name}-{suffix}" if suffix else name
-
-
-def driver_problem(address: str, pci_id: str, bound: str | None, wanted: Iterable[str]) -> str:
-    """Returns the problem text for a card that has no driver bound, or the wrong one."""
-    state = f"is bound to {bound}" if bound else "has no driver bound"
-    return f"{address}: GPU {pci_id} {state}; it needs {' or '.join(wanted)}"
-
-
-def lacks_driver(problem: str) -> str | None:
-    """Returns the GPU's PCI ID if `problem` comes from `driver_problem`, and otherwise None."""
-    match = re.match(r"\S+: GPU (\S+) (is bound to|has no driver bound)", problem)
-    return match[1] if match else None
-
-
-def not_offered(gpu: "Gpu") -> str:
-    """Returns the problem text for a GPU that is not offered because of `gpu.problem`."""
-    return f"{gpu.name}: {_NOT_OFFERED}: {gpu.problem}"
-
-
-def without_spec(gpu: "Gpu") -> str:
-    """Returns the problem text for a GPU that has no CDI spec and is served through NVIDIA's runtime."""
-    return f"{gpu.name}: {_WITHOUT_SPEC}: {gpu.spec_error}"
-
-
-class GpuProblem(NamedTuple):
-    """The parts of a problem text that `not_offered` or `without_spec` has produced."""
-
-    gpu: str
-    offered: bool
-    cause: str
-    fix: str
-
-    @classmethod
-    def parse(cls, problem: str) -> "GpuProblem | None":
-        match = re.fullmatch(rf"(\S+): ({_NOT_OFFERED}|{_WITHOUT_SPEC}): (.*); (.*)", problem, re.DOTALL)
-        return cls(match[1], match[2] == _WITHOUT_SPEC, match[3], match[4]) if match else None
 
 
 class DevicePluginIdentity(Record, frozen=True):
@@ -136,28 +91,28 @@ class Gpu(Record, frozen=True, kw_only=True):
         return merge_edits([self.own_edits, self.extra_edits]) if self.extra_edits else self.own_edits
 
 
-class NvidiaExtras(Record, frozen=True):
-    """The container edits for the NVIDIA devices that a node has besides its GPUs."""
-
-    gds: ContainerEdits = ContainerEdits()
-    mofed: ContainerEdits = ContainerEdits()
-    gdrcopy: ContainerEdits = ContainerEdits()
-    imex_channels: dict[str, ContainerEdits] = field(default_factory=dict)  # by number
-
-
 class Inventory(Record, frozen=True):
     """The result of discovery on one node: its GPUs, and the problems found."""
 
     gpus: tuple[Gpu, ...] = ()
-    problems: tuple[str, ...] = ()
+    problems: tuple[Problem, ...] = ()
     unserved: tuple[str, ...] = ()  # a sentence for each GPU of a kind that gpuherd cannot serve
-    on_bus: frozenset[str] = (
-        frozenset()
-    )  # the addresses of the cards on the PCI bus, with or without a driver
+    # The addresses of the cards on the PCI bus, with or without a driver.
+    on_bus: frozenset[str] = frozenset()
     vendors: tuple[str, ...] = ()  # the vendors of the cards in `on_bus`
     kinds: tuple[tuple[str, str], ...] = ()  # their PCI classes and IDs
-    undivided: tuple[Gpu, ...] = ()  # cards that have MIG on and no MIG device, and so offer nothing
-    nvidia_extras: NvidiaExtras = field(default_factory=NvidiaExtras)
+    # The cards that are set to be partitioned but have no partition, and so offer nothing.
+    without_partitions: tuple[Gpu, ...] = field(default=(), name="undivided")
+    # The devices that a pool can add to a vendor's GPUs: by vendor, then by CDI class, then by name.
+    extra_devices: dict[str, dict[str, dict[str, ContainerEdits]]] = field(default_factory=dict)
+
+    def of_vendor(self, vendor: str) -> "Inventory":
+        """Returns the inventory with only this vendor's GPUs."""
+        return replace(
+            self,
+            gpus=tuple(gpu for gpu in self.gpus if gpu.vendor == vendor),
+            without_partitions=tuple(gpu for gpu in self.without_partitions if gpu.vendor == vendor),
+        )
 
     def with_memory(self, overrides: Mapping[str, Quantity], reserved: Quantity | None = None) -> "Inventory":
         """Returns the inventory with the memory overrides, keyed by PCI ID, applied.
@@ -179,21 +134,12 @@ class Inventory(Record, frozen=True):
 
         gpus = tuple(replace(gpu, memory_bytes=memory(gpu)) for gpu in self.gpus)
         unknown = tuple(
-            f"{gpu.pci_address}: memory unknown: {gpu.memory_error}; set a memory override for {gpu.pci_id}"
+            Problem(
+                gpu.pci_address,
+                f"memory unknown: {gpu.memory_error}",
+                f"set a memory override for {gpu.pci_id}",
+            )
             for gpu in gpus
             if gpu.memory_error and gpu.memory_bytes is None
         )
         return replace(self, gpus=gpus, problems=self.problems + unknown)
-
-    def through_nvidia_runtime(self) -> "Inventory":
-        """Returns the inventory with each GPU made usable that lacks only a CDI spec.
-
-        The missing spec is still reported as a problem.
-        """
-        usable = {gpu.name: gpu for gpu in self.gpus if gpu.spec_error and gpu.problem == gpu.spec_error}
-        reworded = {not_offered(gpu): without_spec(gpu) for gpu in usable.values()}
-        return replace(
-            self,
-            gpus=tuple(replace(gpu, problem=None) if gpu.name in usable else gpu for gpu in self.gpus),
-            problems=tuple(reworded.get(problem, problem) for problem in self.problems),
-        )

@@ -5,8 +5,9 @@ from typing import Annotated, Literal
 from msgspec import Meta, field
 
 from gpuherd.apis.gpuherd.faults import Severity, SignalName
-from gpuherd.apis.gpuherd.gpu import PCI_ID_PATTERN, VendorName
+from gpuherd.apis.gpuherd.gpu import PCI_ID_PATTERN
 from gpuherd.apis.gpuherd.names import API_VERSION
+from gpuherd.apis.gpuherd.vendor_names import VendorName
 from gpuherd.apis.k8s.meta import ApiObject, Condition
 from gpuherd.util.codec import Record
 from gpuherd.util.quantity import Quantity

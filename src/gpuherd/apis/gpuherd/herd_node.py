@@ -12,8 +12,10 @@ from gpuherd.apis.gpuherd.gpu_pool import PoolSettings
 from gpuherd.apis.gpuherd.migration import DiscoveredHardware, MigrationAction
 from gpuherd.apis.gpuherd.names import API_VERSION
 from gpuherd.apis.gpuherd.placement import PodPlacement
+from gpuherd.apis.gpuherd.problems import Problem
 from gpuherd.apis.gpuherd.rollout import DesiredProfile, NodeProfileStatus
 from gpuherd.apis.gpuherd.usage import Overuse, UnreservedUse
+from gpuherd.apis.gpuherd.vendor_names import VENDOR_NAMES
 from gpuherd.apis.k8s.meta import ApiObject, Condition, Timestamp, find_condition
 from gpuherd.apis.k8s.taints import FAULT, Taint
 from gpuherd.util.codec import Record
@@ -149,6 +151,14 @@ class HerdNodeSpec(PoolSettings, frozen=True):
         """
         return self.fault_effect == "NoExecute" and self.mode != "DevicePlugin"
 
+    def uses_nvidia_runtime(self, *, runtime_has_cdi: bool) -> bool:
+        """Returns whether NVIDIA's container runtime puts the driver into containers, in place of CDI.
+
+        Only a plain pool's `Allocate` knows the GPUs in time to set the variable that this runtime reads.
+        """
+        is_plain = self.mode == "DevicePlugin" and not self.fractional
+        return is_plain and (self.nvidia_runtime or not runtime_has_cdi)
+
 
 class GpuStatus(Record, frozen=True, kw_only=True):
     """One GPU in an agent's report."""
@@ -156,7 +166,7 @@ class GpuStatus(Record, frozen=True, kw_only=True):
     name: Annotated[
         str, Meta(description="The GPU's name, which comes from its PCI address, as in gpu-0000-03-00-0.")
     ]
-    vendor: Annotated[str, Meta(description="The GPU's vendor: amd, intel or nvidia.")]
+    vendor: Annotated[str, Meta(description=f"The GPU's vendor, one of {', '.join(sorted(VENDOR_NAMES))}.")]
     type: Annotated[
         GpuType,
         Meta(
@@ -335,6 +345,10 @@ class HerdNodeStatus(Record, frozen=True):
             description="The first 20 things that the agent cannot read or use, such as a card with no "
             "driver."
         ),
+    ] = ()
+    problem_details: Annotated[
+        tuple[Problem, ...],
+        Meta(description="The entries of problems, in the same order, each with its kind and its parts."),
     ] = ()
     unserved_gpus: Annotated[
         tuple[str, ...],

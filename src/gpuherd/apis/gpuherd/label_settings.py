@@ -4,12 +4,13 @@ from typing import Annotated, Any
 
 from msgspec import Meta
 
+from gpuherd.apis.gpuherd.vendor_names import VENDOR_NAMES
 from gpuherd.apis.k8s.core import LabelSelector
 from gpuherd.util.codec import Record
 from gpuherd.util.durations import seconds_in
 
 BUILT_IN_SOURCES = ("cpu", "kernel", "memory", "network", "pci", "storage", "system", "usb")
-GPU_SOURCES = ("amd", "gpu", "intel", "nvidia")
+GPU_SOURCES = tuple(sorted(("gpu", *VENDOR_NAMES)))
 SOURCES = (*BUILT_IN_SOURCES, *GPU_SOURCES, "fake", "custom", "local")  # a later source's label wins
 
 _COMMON_FLAGS = (

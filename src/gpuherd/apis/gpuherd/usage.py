@@ -1,6 +1,7 @@
 """Measurements of GPU use. None always means that the driver does not say. No figure is ever stored."""
 
-from typing import Annotated
+from collections.abc import Mapping
+from typing import Annotated, NamedTuple
 
 from msgspec import Meta, field
 
@@ -92,3 +93,12 @@ class Overuse(Record, frozen=True):
     def words(self) -> str:
         """A clause that describes the over-use, for a message about the pod."""
         return f"it keeps using more memory on GPU {self.gpu} than its share of {Quantity(self.share_bytes)}"
+
+
+class GpuMeasurement(NamedTuple):
+    """One measurement of a GPU's use, in total and by pod."""
+
+    sample: UsageSample
+    pods: Mapping[str, Utilization]  # by pod UID
+    # When the sample was taken, or None for just now. A sample with a time may be delivered twice.
+    monotonic: float | None = None

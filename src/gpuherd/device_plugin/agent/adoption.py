@@ -18,7 +18,7 @@ from gpuherd.node_state.checkpoint import CheckpointStore
 from gpuherd.node_state.inventory import InventoryCache
 from gpuherd.placement.requests import container_requests, resources_per_gpu
 from gpuherd.util.errors import HerdError
-from gpuherd.vendors.vendor_cdi import vendor_specs
+from gpuherd.vendors.plugin_cdi import plugin_cdi_specs
 
 log = logging.getLogger(__name__)
 
@@ -100,7 +100,7 @@ class AdoptedPods:
     def restore(self) -> bool:
         """Writes the vendor plugin's CDI specs that a reboot has removed. Returns whether any was written."""
         cdi_ids = {cdi_id for entry in self._entries for cdi_id in entry.cdi_ids}
-        specs = vendor_specs(cdi_ids, self._inventory.current) if cdi_ids else []
+        specs = plugin_cdi_specs(cdi_ids, self._inventory.current) if cdi_ids else []
         written = [
             spec.file for spec in specs if self._files.write_if_missing(spec.file, spec.needed, spec.spec)
         ]

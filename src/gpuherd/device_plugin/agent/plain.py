@@ -18,7 +18,6 @@ from gpuherd.kubelet.device_checkpoint import PodDeviceEntry
 from gpuherd.node_state.inventory import InventoryCache
 from gpuherd.node_state.runtime_check import RuntimeCheck
 from gpuherd.util.errors import HerdError
-from gpuherd.vendors.pool_settings import uses_nvidia_runtime
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +43,7 @@ class PlainAllocator:
             log.warning("a container that asks for %d GPUs gets %d different ones", len(ids), len(gpus))
         self.restore()
         with_cdi = [gpu for gpu in gpus if gpu.toolkit_edits]
-        if uses_nvidia_runtime(settings, runtime_has_cdi=not self._runtime.problem):
+        if settings.uses_nvidia_runtime(runtime_has_cdi=not self._runtime.problem):
             with_cdi = []
         # CRI-O refuses a privileged container any device that has another path on the node.
         nodes = edits_without_cdi(gpus, through_links=self._runtime.name == "containerd")

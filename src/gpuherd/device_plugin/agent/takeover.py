@@ -23,14 +23,13 @@ from gpuherd.kubelet.proto.device_plugin_pb2 import Empty
 from gpuherd.kubelet.sockets import CALL_ERRORS, cause_of, channel_to, probe_socket, unique_tag
 from gpuherd.util.errors import HerdError
 from gpuherd.util.tasks import wait_for_event
+from gpuherd.vendors.registry import VENDORS
 from gpuherd.vendors.resources import is_plugin_resource
 
 log = logging.getLogger(__name__)
 
 _SOCKETS = {
-    r"gpu\.intel\.com-(.+)\.sock": "gpu.intel.com/",
-    r"nvidia-(.+)\.sock": "nvidia.com/",
-    r"amd\.com_(.+)": "amd.com/",
+    vendor.plugin_socket: f"{vendor.resource_domain}/" for vendor in VENDORS.values() if vendor.plugin_socket
 }
 # Seconds for a plugin that has begun to listen to register, which cannot be seen from outside the kubelet.
 _TO_REGISTER = 2.0

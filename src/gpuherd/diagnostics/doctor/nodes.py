@@ -5,6 +5,8 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import Literal
 
+from msgspec.structs import replace
+
 from gpuherd.accounting.availability import availability
 from gpuherd.apis.external.intel import GpuDevicePlugin
 from gpuherd.apis.gpuherd.conditions import (
@@ -26,11 +28,13 @@ from gpuherd.apis.gpuherd.conditions import (
     UNINSTALLING,
     WOULD_EVICT,
 )
-from gpuherd.apis.gpuherd.gpu import NO_NVIDIA_DRIVER, GpuProblem, gpu_name, lacks_driver
+from gpuherd.apis.gpuherd.faults import UNREACHABLE
+from gpuherd.apis.gpuherd.gpu import gpu_name
 from gpuherd.apis.gpuherd.gpu_pool import GpuPool
 from gpuherd.apis.gpuherd.herd_node import HerdNode, HerdNodeSpec
 from gpuherd.apis.gpuherd.migration import DONE, MIGRATION
 from gpuherd.apis.gpuherd.names import LEASE_NAME, UNINSTALL_ANNOTATION
+from gpuherd.apis.gpuherd.problems import Problem
 from gpuherd.apis.k8s.core import Lease, Node, TenantPod
 from gpuherd.apis.k8s.meta import find_condition
 from gpuherd.apis.k8s.resource import SliceSummary
@@ -54,7 +58,7 @@ _FIXES = {
     DRA_NOT_SERVED: "set mode Auto or DevicePlugin, or use Kubernetes 1.34 or later with DRA on",
 }
 _EVICTION_FIXES = {
-    BREAKER_OPEN: "find what the faults have in common and mend it, then `gpuherd breaker reset`",
+    BREAKER_OPEN: "find and repair what the faults have in common, then run `gpuherd breaker reset`",
     EVICTION_BLOCKED: "remove that cause, or delete the pod; the eviction is tried again and again",
     WOULD_EVICT: "if that is what should happen, set the pool's onFault to Evict",
 }
@@ -102,15 +106,7 @@ def _reported(node: HerdNode, excused: bool) -> Iterator[Finding]:
         yield Finding("UnreservedUse", f"pod {use.pod} uses {use.gpu}, and holds no share of it", fix)
     for unserved in status.unserved_gpus:
         yield Finding("GpuNotServed", unserved, "run its vendor's own device plugin", severity="note")
-    yield from _nvidia_problems(status.problems)
-    for problem in status.problems:
-        if lacks_driver(problem) or NO_NVIDIA_DRIVER in problem:
-            fix = "install and load that driver"
-            if lacks_driver(problem):
-                fix += ", or put the ID in the pool's denyIDs"
-            yield Finding("GpuWithoutDriver", problem, fix)
-        elif not (GpuProblem.parse(problem) or _repeats_a_fault(problem, node)):
-            yield Finding("GpuProblem", problem, "look it up under Problems in docs/discovery.md")
+    yield from _gpu_problems(node)
     for card, gpu in {gpu_name(gpu.card): gpu for gpu in status.gpus}.items():
         clear = f"`gpuherd clear NODE/{card}`"
         if gpu.recovers_at:
@@ -118,9 +114,9 @@ def _reported(node: HerdNode, excused: bool) -> Iterator[Finding]:
                 "GpuRecovering", f"{card}: {availability(node, gpu).message}", "wait", severity="note"
             )
         elif gpu.health == "Lost":
-            yield Finding("GpuLost", f"{card}: {gpu.message}", f"repair it; if it is gone for good, {clear}")
+            yield Finding("GpuLost", f"{card}: {gpu.message}", f"repair it; if it has been removed, {clear}")
         elif fault := gpu.fault:
-            fix = f"mend it, then {clear}" if fault.latched else "mend it; it then comes back by itself"
+            fix = f"repair it, then {clear}" if fault.latched else "repair it; it then comes back by itself"
             yield Finding("GpuFault", f"{card} has the fault {fault.kind}: {fault.message}", fix)
     if node.spec.nvidia_pause:
         message = f"NVIDIA's GPUs are not watched for faults, since the Node has {node.spec.nvidia_pause}"
@@ -130,40 +126,52 @@ def _reported(node: HerdNode, excused: bool) -> Iterator[Finding]:
             "wait for NVIDIA's operator; if it has finished, reset that label",
             severity="note",
         )
-    for order in node.spec.taints:
-        lift = "`gpuherd uncordon`" if order.taint.key in (CORDON, DRAIN) else "delete the rule"
-        message = f"{order.gpu or 'every GPU'} is {order.reason}"
-        yield Finding("OutOfService", message, f"when it may serve again, {lift}", severity="note")
+    for desired in node.spec.taints:
+        undo = "`gpuherd uncordon`" if desired.taint.key in (CORDON, DRAIN) else "delete the rule"
+        message = f"{desired.gpu or 'every GPU'} is {desired.reason}"
+        yield Finding("OutOfService", message, f"when it may serve again, {undo}", severity="note")
 
 
-def _nvidia_problems(problems: tuple[str, ...]) -> Iterator[Finding]:
-    """Reports each cause of NVIDIA GPU problems once, since a node's GPUs mostly share a cause.
+def _gpu_problems(node: HerdNode) -> Iterator[Finding]:
+    """Reports what the node's agent cannot read or use.
 
-    The fix comes from the agent, which knows what applies on its node.
+    The GPUs of a node that are not offered mostly share a cause, so each cause is reported once. Its fix
+    comes from the agent, which knows what applies on its node.
     """
-    alike = Counter(
-        gpu_problem._replace(gpu="") for gpu_problem in map(GpuProblem.parse, problems) if gpu_problem
-    )
-    for problem, count in alike.items():
+    # A report has no details if the CRD is older than the agent, or if it comes from an older dump.
+    problems = node.status.problem_details or [Problem(cause=message) for message in node.status.problems]
+    about_gpus = [problem for problem in problems if problem.code in ("NotOffered", "ServedWithoutCdi")]
+    for problem, count in Counter(replace(problem, subject="") for problem in about_gpus).items():
         gpus = "a GPU is" if count == 1 else f"each of {count} GPUs is"
-        if problem.offered:
+        if problem.code == "ServedWithoutCdi":
             message = f"{gpus} served through NVIDIA's runtime: {problem.cause}"
             yield Finding("GpuProblem", message, problem.fix, severity="note")
         else:
             yield Finding("GpuProblem", f"{gpus} not offered: {problem.cause}", problem.fix)
+    for problem in problems:
+        if problem.code == "NoDriver":
+            fix = "install and load that driver, or put the ID in the pool's denyIDs"
+            yield Finding("GpuWithoutDriver", problem.message, fix)
+        elif problem.code == "DriverNotReady":
+            yield Finding("GpuWithoutDriver", problem.message, "install and load that driver")
+        elif problem not in about_gpus and not _repeats_a_fault(problem, node):
+            yield Finding("GpuProblem", problem.message, "look it up under Problems in docs/discovery.md")
 
 
-def _repeats_a_fault(problem: str, node: HerdNode) -> bool:
+def _repeats_a_fault(problem: Problem, node: HerdNode) -> bool:
     """Returns whether the problem only repeats the fault of an unreachable card.
 
-    Discovery misses such a card twice: by NVML's index, and by its address.
+    Discovery misses such a card twice: by its index in the vendor's library, and by its address.
     """
-    cards = {gpu.card for gpu in node.status.gpus if gpu.fault and gpu.fault.kind == "unreachable"}
-    return bool(cards) and (problem.endswith("GPU is lost") or problem.partition(": ")[0] in cards)
+    cards = {gpu.card for gpu in node.status.gpus if gpu.fault and gpu.fault.kind == UNREACHABLE}
+    return bool(cards) and (problem.code == "GpuUnreachable" or problem.subject in cards)
 
 
 def _split(code: str, text: str) -> Finding:
-    """Makes a finding, with the fix from `_FIXES` or else from the text after the first semicolon."""
+    """Makes a finding from a message in a HerdNode's status.
+
+    A condition has only one text, so the agent writes it as `CAUSE; FIX`, unless `_FIXES` has the fix.
+    """
     if code in _FIXES:
         return Finding(code, text, _FIXES[code])
     cause, _, fix = text.partition("; ")
@@ -201,7 +209,9 @@ def missing_extender(install: InstallState) -> Iterator[Finding]:
     the Lease.
     """
     holders = [lease.spec.holder_identity for lease in install.of(Lease) if lease.name == LEASE_NAME]
-    for pool in install.of(GpuPool) if any(holders) and not any("@" in holder for holder in holders) else ():
+    if not any(holders) or any("@" in holder for holder in holders):
+        return
+    for pool in install.of(GpuPool):
         if pool.spec.fractional:
             message = f"pool {pool.name} is fractional, but no extender runs; pods may be sent to full GPUs"
             yield Finding("NoExtender", message, "set the chart's scheduler.enabled or extender.enabled")

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections.abc import Collection
 from contextlib import closing
 from pathlib import Path
 
@@ -10,7 +11,7 @@ from gpuherd.apis.gpuherd.gpu import gpu_name
 from gpuherd.health.agent.store import KERNEL_LOG, HealthStore
 from gpuherd.host.kernel_log import KernelLog, KernelRecord
 from gpuherd.node_state.checkpoint import CheckpointStore, LogPosition
-from gpuherd.vendors.kernel_messages import LoggedEvent, event_in
+from gpuherd.vendors.driver import GpuDriver, LoggedEvent
 
 log = logging.getLogger(__name__)
 
@@ -26,10 +27,13 @@ class KernelEvents:
     lost in a restart nor acted on again after `gpuherd clear`.
     """
 
-    def __init__(self, root: Path, state: CheckpointStore, health: HealthStore) -> None:
+    def __init__(
+        self, root: Path, drivers: Collection[GpuDriver], checkpoint: CheckpointStore, health: HealthStore
+    ) -> None:
         self.caught_up = False  # also true if there is no log to read
         self._root = root
-        self._checkpoint = state
+        self._drivers = drivers
+        self._checkpoint = checkpoint
         self._health = health
 
     async def run(self) -> None:
@@ -79,11 +83,6 @@ class KernelEvents:
 
     def _events_in(self, records: list[KernelRecord]) -> list[LoggedEvent]:
         """Returns the events of known cards in these records. A flood of the same event counts once."""
-        events = filter(None, (event_in(record.text) for record in records))
-        return list(
-            dict.fromkeys(
-                logged_event
-                for logged_event in events
-                if logged_event.address in self._health.cards.by_address
-            )
-        )
+        events = (driver.parse_log_line(record.text) for record in records for driver in self._drivers)
+        known = (event for event in events if event and event.address in self._health.cards.by_address)
+        return list(dict.fromkeys(known))

@@ -4,7 +4,6 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable, Mapping
-from contextlib import aclosing
 from functools import partial
 from pathlib import Path
 
@@ -15,37 +14,33 @@ from gpuherd.apis.gpuherd.gpu import gpu_name
 from gpuherd.apis.gpuherd.usage import UsageSample
 from gpuherd.apis.k8s.taints import CORDON, DRAIN
 from gpuherd.health.agent.kernel_events import KernelEvents
-from gpuherd.health.agent.store import EVENTS, NVML, SYSFS, HealthStore
+from gpuherd.health.agent.library_watch import STUCK_SECONDS, LibraryWatch
+from gpuherd.health.agent.store import EVENTS, LIBRARY, SYSFS, HealthStore
 from gpuherd.health.agent.sysfs import SysfsHealth, read_sysfs_health
 from gpuherd.health.driver_binding import DriverBindingTracker
 from gpuherd.health.taints import under_maintenance
 from gpuherd.host.hwmon import TemperatureReader
 from gpuherd.host.uevents import wedged_events
 from gpuherd.node_state.checkpoint import CheckpointStore
-from gpuherd.node_state.discovery import Discovery
 from gpuherd.node_state.inventory import InventoryCache
-from gpuherd.util.backoff import Backoff
-from gpuherd.util.subprocess import ChildError
 from gpuherd.util.tasks import on_thread, restarting, wait_for_event
-from gpuherd.vendors.nvidia.driver_root import NvidiaDriverRoot
+from gpuherd.vendors.driver import GpuDriver
 
 log = logging.getLogger(__name__)
 
 _INTERVAL = 1.0
-_STUCK = 20.0
 _FIRST_READING = 3.0
 _UNREACHABLE_AFTER = 60.0  # a card also stops answering during a reset, which takes seconds
 
 
 class HealthMonitor:
-    """Feeds the `HealthStore` with readings from sysfs, NVML, uevents and the kernel's log."""
+    """Feeds the `HealthStore` with readings from sysfs, vendors' libraries, uevents and the kernel's log."""
 
     def __init__(
         self,
         root: Path,
-        discovery: Discovery,
         inventory: InventoryCache,
-        state: CheckpointStore,
+        checkpoint: CheckpointStore,
         health: HealthStore,
         rescan: Callable[[], None],
         on_usage: Callable[[Mapping[str, UsageSample]], None] = lambda _: None,
@@ -53,19 +48,29 @@ class HealthMonitor:
     ) -> None:
         self.changed = asyncio.Event()  # set when the settings or the hardware change
         self._root = root
-        self._discovery = discovery
         self._inventory = inventory
         self._health = health
         self._rescan = rescan
-        self._on_usage = on_usage  # one NVML session serves both health and usage
-        self._usage_interval = usage_interval
         self._bindings = DriverBindingTracker()
-        self._kernel_events = KernelEvents(root, state, health)
+        self._kernel_events = KernelEvents(root, inventory.drivers.values(), checkpoint, health)
+        self._libraries = [
+            LibraryWatch(
+                driver,
+                driver.monitor,
+                inventory,
+                health,
+                self._bindings,
+                self._observe,
+                on_usage,
+                usage_interval,
+            )
+            for driver in inventory.drivers.values()
+            if driver.monitor
+        ]
         self._read_sources: set[tuple[str, str]] = set()  # the (card, source) pairs that have been read
 
     async def run(self) -> None:
         polls: dict[str, asyncio.Task[None]] = {}
-        watching: tuple[object, asyncio.Task[None]] | None = None
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(restarting("listening for uevents", self._listen_to_kernel))
             tasks.create_task(restarting("reading the kernel's log", self._read_kernel_log))
@@ -75,19 +80,11 @@ class HealthMonitor:
                         polls[address] = tasks.create_task(
                             restarting(f"watching {gpu_name(address)}", partial(self._poll, address))
                         )
-                # Another driver, or another MIG layout, needs another session.
-                nvidia, addresses = self._discovery.nvidia, self._for_nvml()
-                wanted = nvidia.driver, nvidia.fingerprint, addresses
-                if watching and watching[0] != wanted:
-                    watching[1].cancel()
-                    await asyncio.wait([watching[1]])
-                    watching = None
-                    log.info("let go of NVML")
-                    self._health.set_source_error(NVML, "")
-                if not watching and nvidia.driver and addresses:
-                    watch = partial(self._watch_nvml, nvidia.driver, addresses)
-                    watching = wanted, tasks.create_task(restarting("watching through NVML", watch))
-                self._health.without_nvml = set(filter(self._nvml_is_kept_off, self._health.cards.by_address))
+                for library in self._libraries:
+                    await library.reconcile(tasks)
+                self._health.released = {
+                    card for library in self._libraries for card in library.released_cards
+                }
                 await wait_for_event(self.changed, _INTERVAL)
 
     async def first_readings(self) -> None:
@@ -96,7 +93,7 @@ class HealthMonitor:
         A card may have been faulty before the agent started.
         """
         expected = {(address, SYSFS) for address in self._health.cards.by_address}
-        expected |= {(address, NVML) for address in self._for_nvml() if self._discovery.nvidia.driver}
+        expected |= {(address, LIBRARY) for library in self._libraries for address in library.cards}
         self._read_sources &= expected
         deadline = time.monotonic() + _FIRST_READING
         while time.monotonic() < deadline:
@@ -104,25 +101,6 @@ class HealthMonitor:
                 break
             await asyncio.sleep(0.05)
         self._read_sources |= expected
-
-    def _for_nvml(self) -> list[str]:
-        return [
-            address
-            for address, card in sorted(self._health.cards.by_address.items())
-            if card.record.vendor == "nvidia"
-            and self._bindings.is_bound(address, "nvidia")
-            and not self._nvml_is_kept_off(address)
-        ]
-
-    def _nvml_is_kept_off(self, address: str) -> bool:
-        """Returns whether the agent must not open this card through NVML.
-
-        While NVML holds a GPU, the GPU cannot be reset, and its driver cannot be unloaded.
-        """
-        settings = self._health.settings
-        return (
-            not settings.serves or bool(settings.nvidia_pause) or under_maintenance(settings, address, DRAIN)
-        )
 
     async def _read_kernel_log(self) -> None:
         await self._inventory.scanned.wait()
@@ -133,13 +111,13 @@ class HealthMonitor:
         temperatures = TemperatureReader()
         answered_at, has_answered = time.monotonic(), False
         while card := self._health.cards.by_address.get(address):
-            vendor = self._discovery.vendors.get(card.record.vendor)
-            read = on_thread(read_sysfs_health, self._root, address, vendor, temperatures)
-            if not (await asyncio.wait([read], timeout=_STUCK))[0]:
+            driver = self._inventory.drivers.get(card.record.vendor)
+            read = on_thread(read_sysfs_health, self._root, address, driver, temperatures)
+            if not (await asyncio.wait([read], timeout=STUCK_SECONDS))[0]:
                 self._health.set_source_error(
                     address, f"{gpu_name(address)}: a read of its health does not return"
                 )
-                if not (await asyncio.wait([read], timeout=_UNREACHABLE_AFTER - _STUCK))[0]:
+                if not (await asyncio.wait([read], timeout=_UNREACHABLE_AFTER - STUCK_SECONDS))[0]:
                     self._observe(
                         address, SYSFS, HealthReading(states={UNREACHABLE: "its driver does not answer"})
                     )
@@ -151,15 +129,14 @@ class HealthMonitor:
                 raise
             self._health.set_source_error(address, "")
             if card is self._health.cards.by_address.get(address):
-                reading = self._with_presence(address, sysfs_health, card.record.on_bus, card.record.vendor)
+                reading = self._with_presence(address, sysfs_health, card.record.on_bus, driver)
                 has_answered = has_answered or bool(reading.sensors)
-                # amdgpu lists only sensors that work, and does not announce a failed reset. So its silent
-                # sensors count even if they have never answered.
-                if not (sysfs_health.unresponsive and (has_answered or sysfs_health.driver == "amdgpu")):
+                should_answer = has_answered or (driver is not None and driver.lists_only_working_sensors)
+                if not (sysfs_health.unresponsive and should_answer):
                     answered_at = time.monotonic()
                 elif time.monotonic() - answered_at > _UNREACHABLE_AFTER:
-                    mute = {UNREACHABLE: "its sensors and error counters give nothing"}
-                    reading = replace(reading, states=reading.states | mute)
+                    silent = {UNREACHABLE: "its sensors and error counters give nothing"}
+                    reading = replace(reading, states=reading.states | silent)
                 self._observe(address, SYSFS, reading)
             if was not in (None, state := (sysfs_health.on_bus, sysfs_health.driver)):
                 self._rescan()
@@ -167,56 +144,23 @@ class HealthMonitor:
             await asyncio.sleep(_INTERVAL)
 
     def _with_presence(
-        self, address: str, sysfs_health: SysfsHealth, was_on_bus: bool, vendor: str
+        self, address: str, sysfs_health: SysfsHealth, was_on_bus: bool, driver: GpuDriver | None
     ) -> HealthReading:
         """Returns the reading, with a signal added if the card has left the PCI bus or lost its driver."""
         if not sysfs_health.on_bus:
             gone = was_on_bus and sysfs_health.on_bus is False
             return HealthReading(states={LOST: "it is no longer on the PCI bus"} if gone else {})
         settings, states = self._health.settings, sysfs_health.reading.states
-        planned = under_maintenance(settings, address, CORDON, DRAIN) or bool(
-            vendor == "nvidia" and settings.nvidia_pause
-        )
-        if driver := self._bindings.lost(
+        paused = driver is not None and bool(driver.vendor.paused_by(settings))
+        planned = paused or under_maintenance(settings, address, CORDON, DRAIN)
+        if lost := self._bindings.lost(
             address, sysfs_health.driver, sysfs_health.loaded, planned, time.monotonic()
         ):
-            states = {DRIVER_LOST: f"it is no longer bound to {driver}", **states}
+            states = {DRIVER_LOST: f"it is no longer bound to {lost}", **states}
         working = any(gpu.card == address for gpu in self._inventory.current.gpus)
         return replace(
             sysfs_health.reading, states=states, complete=sysfs_health.reading.complete and working
         )
-
-    async def _watch_nvml(self, driver: NvidiaDriverRoot, addresses: list[str]) -> None:
-        backoff = Backoff(first=2.0, limit=60.0)
-        while True:
-            heard_at = dict.fromkeys(addresses, time.monotonic())
-            try:
-                async with aclosing(driver.watch(addresses, self._usage_interval)) as readings:
-                    async for address, reading in readings:
-                        if reading.usage:
-                            self._on_usage(reading.usage)
-                            continue
-                        if reading.events:
-                            self._health.observe(address, EVENTS, reading)
-                            continue
-                        self._observe(address, NVML, reading)
-                        heard_at[address] = now = time.monotonic()
-                        silent = ", ".join(
-                            gpu_name(card_address)
-                            for card_address, at in heard_at.items()
-                            if now - at > _STUCK
-                        )
-                        self._health.set_source_error(
-                            NVML, silent and f"{silent}: a read of its health does not return"
-                        )
-                        backoff.reset()
-            except ChildError as error:
-                if any(gpu.vendor == "nvidia" for gpu in self._inventory.current.gpus):
-                    self._health.set_source_error(NVML, f"NVIDIA's GPUs are not watched for faults: {error}")
-            finally:
-                for address in self._health.cards.by_address.keys() & addresses:
-                    self._health.cards.by_address[address].ignore(NVML)
-            await asyncio.sleep(backoff.next())
 
     def _observe(self, address: str, source: str, reading: HealthReading) -> None:
         self._health.observe(address, source, reading)

@@ -9,18 +9,20 @@ from datetime import UTC, datetime
 
 from msgspec.structs import replace
 
-from gpuherd.apis.gpuherd.faults import Fault, HealthReading
+from gpuherd.apis.gpuherd.faults import CardRecord, Fault, HealthReading
 from gpuherd.apis.gpuherd.gpu import Inventory, gpu_name
 from gpuherd.apis.gpuherd.herd_node import GpuStatus, HerdNode, HerdNodeSpec
 from gpuherd.apis.k8s.meta import Instant
 from gpuherd.apis.k8s.taints import CLEAR_PREFIX
 from gpuherd.health.registry import CardRegistry
 from gpuherd.node_state.checkpoint import CheckpointStore
+from gpuherd.vendors.registry import VENDORS
 
 log = logging.getLogger(__name__)
 
-SYSFS, NVML, EVENTS, KERNEL_LOG = "sysfs", "nvml", "events", "kernel log"
-_SAME_EVENT = 5.0  # seconds within which the kernel's log repeats an event from NVML or a uevent
+# The sources of readings. LIBRARY is a vendor's, such as NVML.
+SYSFS, LIBRARY, EVENTS, KERNEL_LOG = "sysfs", "library", "events", "kernel log"
+_SAME_EVENT = 5.0  # seconds within which the kernel's log repeats an event from a library or a uevent
 _REPEAT_IN_LOG = 600.0
 
 
@@ -42,7 +44,7 @@ class HealthStore:
         self.signals: Counter[tuple[str, str]] = Counter()  # samples, by card and signal
         self.last_xids: dict[str, int] = {}  # by card
         self.source_errors: dict[str, str] = {}  # why something cannot be watched, by source
-        self.without_nvml: Collection[str] = ()  # the NVIDIA cards that NVML is kept off on purpose
+        self.released: Collection[str] = ()  # the cards that their vendor's library must not open now
         self._on_change = on_change
         self._last_events: dict[tuple[str, str], tuple[str, float]] = {}  # by card and signal: source, time
         self._logged_at: dict[tuple[str, str], float] = {}
@@ -70,12 +72,7 @@ class HealthStore:
             if now.ticks - self._logged_at.get((address, signal), -math.inf) >= _REPEAT_IN_LOG:
                 self._logged_at[address, signal] = now.ticks
                 log.info("%s signals %s", gpu_name(address), signal)
-        sources = [SYSFS] if card.record.on_bus else []
-        # Only NVML can show that a fatal state that it reported is over. A transient fault needs no such
-        # proof.
-        if card.record.vendor == "nvidia" and (card.record.fatal or address not in self.without_nvml):
-            sources.append(NVML)
-        card.recover(sources, self.settings, now)
+        card.recover(self._required_sources(address, card.record), self.settings, now)
         if card.record != before or "disk" in self.source_errors:
             self._commit()
         if card.recovers_at != recovery or (card.record.counts != before.counts and not card.record.fault):
@@ -96,6 +93,16 @@ class HealthStore:
         """
         cards = self.cards.by_address.items()
         return {address: card.record.counts for address, card in cards if not card.record.fault}
+
+    def _required_sources(self, address: str, record: CardRecord) -> list[str]:
+        """Returns the sources that must all show a card to be healthy before its fault can end."""
+        sources = [SYSFS] if record.on_bus else []
+        vendor = VENDORS.get(record.vendor)
+        # Only a library can show that a fatal state that it reported is over. A transient fault needs no such
+        # proof.
+        if vendor and vendor.library and (record.fatal or address not in self.released):
+            sources.append(LIBRARY)
+        return sources
 
     def _without_repeats(
         self, address: str, source: str, reading: HealthReading, now: Instant

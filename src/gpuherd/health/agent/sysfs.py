@@ -9,7 +9,7 @@ from gpuherd.apis.gpuherd.faults import ErrorCount, HealthReading
 from gpuherd.host.files import HostFiles
 from gpuherd.host.hwmon import TemperatureReader
 from gpuherd.host.pci import locate
-from gpuherd.node_state.discovery import Vendor
+from gpuherd.vendors.driver import GpuDriver
 
 _PCIE_ERRORS = {
     "fatal": "TOTAL_ERR_FATAL",
@@ -30,7 +30,7 @@ class SysfsHealth(NamedTuple):
 
 
 def read_sysfs_health(
-    root: Path, address: str, vendor: Vendor | None, temperatures: TemperatureReader | None = None
+    root: Path, address: str, driver: GpuDriver | None, temperatures: TemperatureReader | None = None
 ) -> SysfsHealth:
     """Reads a card's health. This blocks if the driver hangs, so call it on a thread of its own."""
     files = HostFiles(root)
@@ -39,15 +39,15 @@ def read_sysfs_health(
         mounted = files.exists("/sys/bus/pci/devices") or files.exists("/sys/class/drm")
         return SysfsHealth(False if mounted and not files.problems else None)
     card = HostFiles(files.local(folder))
-    own = vendor.health(card) if vendor else HealthReading(complete=True)
+    own = driver.read_health(card) if driver else HealthReading(complete=True)
     sensors, unreadable = (temperatures or TemperatureReader()).read(card)
     card.problems += unreadable
-    mute = bool(unreadable) and not (sensors or own.counts)
+    unresponsive = bool(unreadable) and not (sensors or own.counts)
     reading = replace(own, counts=own.counts | _pcie_errors(card), sensors=sensors)
-    driver = card.link_name("/driver")
-    loaded = () if driver else tuple(files.names("/sys/bus/pci/drivers"))
+    bound = card.link_name("/driver")
+    loaded = () if bound else tuple(files.names("/sys/bus/pci/drivers"))
     return SysfsHealth(
-        True, replace(reading, complete=own.complete and not card.problems), driver, loaded, mute
+        True, replace(reading, complete=own.complete and not card.problems), bound, loaded, unresponsive
     )
 
 

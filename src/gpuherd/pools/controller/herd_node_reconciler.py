@@ -11,7 +11,6 @@ from gpuherd.apis.gpuherd.herd_node import HerdNode, HerdNodeSpec
 from gpuherd.apis.k8s.core import Node
 from gpuherd.apis.k8s.meta import ObjectMeta
 from gpuherd.apis.k8s.resource import DRIVER, SliceSummary
-from gpuherd.health.driver_binding import nvidia_pause
 from gpuherd.kube.client import ListOptions
 from gpuherd.kube.informer import RECHECK_ABSENT, Informer
 from gpuherd.kube.manager import Manager
@@ -24,6 +23,7 @@ from gpuherd.pools.membership import (
     with_migration,
 )
 from gpuherd.util.rate_limit import PATCHES_PER_SECOND, RateLimiter
+from gpuherd.vendors.registry import VENDORS
 
 log = logging.getLogger(__name__)
 
@@ -93,7 +93,8 @@ class HerdNodeReconciler:
         spec = node_spec(pools, other_gpu_stacks(node, drivers - {DRIVER}, present), present)
         # A node that is in several pools keeps its present spec, which may have these from before.
         spec = replace(spec, features={}, profile=None, kubelet="")
-        spec = replace(spec, nvidia_pause=nvidia_pause(node.metadata.labels))
+        for vendor in VENDORS.values():
+            spec = vendor.record_pause(spec, node.metadata.labels)
         for build in (*self.mode_builders, *self.spec_builders):
             spec = await build(SpecInput(node, present, pools), spec)
         spec = with_migration(force_observe_mode(spec) if self._observe_only else spec, node)

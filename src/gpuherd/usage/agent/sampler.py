@@ -13,10 +13,11 @@ from gpuherd.accounting import memory_shares
 from gpuherd.accounting.memory_shares import MemoryShare
 from gpuherd.apis.gpuherd.gpu import Gpu
 from gpuherd.apis.gpuherd.herd_node import HerdNodeSpec
-from gpuherd.apis.gpuherd.usage import UnreservedUse, UsageSample
+from gpuherd.apis.gpuherd.usage import GpuMeasurement, UnreservedUse, UsageSample
 from gpuherd.apis.k8s.meta import Instant
 from gpuherd.device_plugin.agent.manager import DevicePluginManager
 from gpuherd.device_plugin.agent.plain import placements
+from gpuherd.host.files import HostFiles
 from gpuherd.host.processes import Processes, pod_names
 from gpuherd.kubelet.dra_checkpoint import claim_users
 from gpuherd.node_state.checkpoint import CheckpointStore
@@ -24,23 +25,21 @@ from gpuherd.node_state.inventory import InventoryCache
 from gpuherd.node_state.options import AgentOptions
 from gpuherd.usage.tracker import UsageTracker, by_pod
 from gpuherd.util.tasks import in_background, on_thread
-from gpuherd.vendors.base import GpuMeasurement
-from gpuherd.vendors.drm import usage
-from gpuherd.vendors.drm.clients import DrmUsageMeter
+from gpuherd.vendors.driver import OpenFiles
 from gpuherd.vendors.drm.fdinfo import descriptors
 
 log = logging.getLogger(__name__)
 
 _TIMEOUT = 2.0
-_LATE = 2.0  # seconds that NVML's sample may lag behind its interval
+_LATE = 2.0  # seconds that a library's sample may lag behind its interval
 
 
 class _ProcessScan(NamedTuple):
     """What /proc shows of the pods' processes. No driver is queried for this."""
 
     running: list[str]  # the UIDs of the pods that hold GPUs and have a process
-    opened: usage.Opened
-    owners: dict[int, str | None]  # the pod of each process that NVML lists
+    opened: OpenFiles
+    owners: dict[int, str | None]  # the pod of each process that a vendor's library lists
     names: dict[str, tuple[str, str]]
 
 
@@ -51,7 +50,7 @@ class UsageSampler:
         self,
         options: AgentOptions,
         inventory: InventoryCache,
-        state: CheckpointStore,
+        checkpoint: CheckpointStore,
         device_plugins: DevicePluginManager,
         on_overuse: Callable[[], None],
     ) -> None:
@@ -63,13 +62,12 @@ class UsageSampler:
         self._kubelet_dir = options.kubelet_dir
         self._interval = options.usage_interval
         self._inventory = inventory
-        self._checkpoint = state
+        self._checkpoint = checkpoint
         self._device_plugins = device_plugins
         self._on_overuse = on_overuse
         self._processes = Processes(options.root)
-        self._meters: dict[str, DrmUsageMeter] = {}
         self._reads: dict[str, Future[GpuMeasurement]] = {}
-        self._from_nvml: dict[str, tuple[UsageSample, float]] = {}  # by UUID, with its time of arrival
+        self._from_libraries: dict[str, tuple[UsageSample, float]] = {}  # by UUID, with its time of arrival
 
     @property
     def unreserved(self) -> tuple[UnreservedUse, ...]:
@@ -84,9 +82,9 @@ class UsageSampler:
         allowed = {pod for uid in admin for pod in users.get(uid, ())}
         return tuple(use for use, pod in self.tracker.unreserved.items() if pod not in allowed)
 
-    def add_nvml_sample(self, samples: Mapping[str, UsageSample]) -> None:
-        """Stores NVML's latest samples, which are given by UUID, for the next call of `sample`."""
-        self._from_nvml |= {uuid: (sample, time.monotonic()) for uuid, sample in samples.items()}
+    def add_library_samples(self, samples: Mapping[str, UsageSample]) -> None:
+        """Stores the latest samples of a vendor's library, by UUID, for the next call of `sample`."""
+        self._from_libraries |= {uuid: (sample, time.monotonic()) for uuid, sample in samples.items()}
 
     async def run(self) -> None:
         await self._inventory.scanned.wait()
@@ -104,11 +102,15 @@ class UsageSampler:
     async def sample(self) -> None:
         """Measures every GPU once, and records the result in the tracker."""
         gpus, held, now = self._inventory.current.gpus, self._memory_shares(), time.monotonic()
-        self._from_nvml = {
-            uuid: heard for uuid, heard in self._from_nvml.items() if now - heard[1] < self._interval + _LATE
+        self._from_libraries = {
+            uuid: heard
+            for uuid, heard in self._from_libraries.items()
+            if now - heard[1] < self._interval + _LATE
         }
-        listed = {gpu.name: self._from_nvml[gpu.uuid] for gpu in gpus if gpu.uuid in self._from_nvml}
-        by_fdinfo = [gpu for gpu in gpus if gpu.vendor != "nvidia"]
+        listed = {
+            gpu.name: self._from_libraries[gpu.uuid] for gpu in gpus if gpu.uuid in self._from_libraries
+        }
+        by_fdinfo = [gpu for gpu in gpus if not self._inventory.drivers[gpu.vendor].monitor]
         pids = {pid for sample, _ in listed.values() for pid in sample.processes}
         scan = await on_thread(self._scan_processes, held, by_fdinfo, pids)
         measured = await self._read(by_fdinfo, scan.opened)
@@ -147,13 +149,13 @@ class UsageSampler:
         owners = {pid: self._processes.pod_of(pid) for pid in listed}
         return _ProcessScan(list(pids), opened, owners, pod_names(self._root) if held or owners else {})
 
-    async def _read(self, gpus: list[Gpu], opened: usage.Opened) -> dict[str, GpuMeasurement]:
+    async def _read(self, gpus: list[Gpu], opened: OpenFiles) -> dict[str, GpuMeasurement]:
         """Measures each GPU on its own thread. A GPU whose last read is still stuck is skipped."""
-        self._meters = {gpu.name: self._meters.get(gpu.name) or DrmUsageMeter() for gpu in gpus}
+        drivers, now = self._inventory.drivers, time.monotonic()
         stuck = {name: read for name, read in self._reads.items() if not read.done()}
         begun = {
             gpu.name: in_background(
-                partial(usage.measure, self._root, gpu, opened, self._meters[gpu.name], time.monotonic())
+                partial(drivers[gpu.vendor].read_usage, HostFiles(self._root), gpu, opened, now)
             )
             for gpu in gpus
             if gpu.name not in stuck

@@ -1,17 +1,22 @@
 """Finds AMD's GPUs and reads their health: cards through amdgpu, partitions and XGMI links through kfd."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
+from pathlib import Path
 
 from msgspec.structs import replace
 
 from gpuherd.apis.gpuherd.faults import ErrorCount, HealthReading
-from gpuherd.apis.gpuherd.gpu import DevicePluginIdentity, Gpu, gpu_name
+from gpuherd.apis.gpuherd.gpu import DevicePluginIdentity, Gpu, Inventory, gpu_name
+from gpuherd.apis.gpuherd.usage import Utilization
 from gpuherd.host import drm
 from gpuherd.host.files import HostFiles
 from gpuherd.host.pci import DISPLAY_CLASS, PciDevice, driver_version
 from gpuherd.vendors.amd import firmware, products
-from gpuherd.vendors.resources import GPU_RESOURCE
+from gpuherd.vendors.driver import DriverOptions, OpenFiles
+from gpuherd.vendors.drm.driver import DrmDriver
+from gpuherd.vendors.spec import VendorSpec
 
 _DRIVER = "amdgpu"
 KFD = "/dev/kfd"
@@ -42,15 +47,17 @@ class _KfdNode:
     simds_per_cu: int
 
 
-class Amd:
-    name = "amd"
-    pci_vendor = "1002"
+class AmdDriver(DrmDriver):
+    kernel_drivers = (_DRIVER,)
+    wedged_lines = (r"GPU Recovery Failed: -?\d+",)
+    lists_only_working_sensors = True  # which matters, since amdgpu sends no event for a failed reset
 
-    def __init__(self) -> None:
+    def __init__(self, vendor: VendorSpec, options: DriverOptions, cdi_dir: Path | None) -> None:
+        super().__init__(vendor, options, cdi_dir)
         self._info: drm.DriverAnswers[firmware.FirmwareInfo] = drm.DriverAnswers()
 
-    def find(self, files: HostFiles, devices: list[PciDevice]) -> list[Gpu]:
-        """Returns a GPU for each undivided card and each partition. Adds problems to `files.problems`."""
+    def discover(self, files: HostFiles, devices: list[PciDevice]) -> Inventory:
+        """Returns a GPU for each undivided card and each partition."""
         kfd = _kfd_nodes(files)
         links = drm.by_path_links(files)
         # Every partition but the first is a platform device. Spare devices exist too, which kfd omits.
@@ -88,23 +95,24 @@ class Amd:
                         files, device, card, parts, {nodes[-1]: (device.address, nodes), **platform}
                     )
                     if not first:
-                        files.problems.append(f"{device.address}: kfd does not list all its partitions")
+                        files.report(device.address, "kfd does not list all its partitions")
                     continue
                 gpus.append(card)
                 if not (first and compute):
                     lack = "kfd does not list it" if compute else f"{KFD} is missing"
-                    files.problems.append(f"{device.address}: {lack}, so it serves graphics and video only")
+                    files.report(device.address, f"{lack}, so it serves graphics and video only")
         for slot in sorted({node.slot for node in kfd} - {device.address[:-2] for device in devices}):
-            files.problems.append(f"{slot}.0: kfd lists a GPU that is not on the PCI bus")
-        return [
+            files.report(f"{slot}.0", "kfd lists a GPU that is not on the PCI bus")
+        with_links = (
             replace(
                 gpu, by_path=drm.links_to(gpu.device_nodes, links), device_nodes=gpu.device_nodes + compute
             )
             for gpu in gpus
-        ]
+        )
+        return Inventory(tuple(with_links))
 
-    def health(self, card: HostFiles) -> HealthReading:
-        """Reads a card's RAS error counts and bad memory pages. `card` is rooted at its sysfs folder."""
+    def read_health(self, card: HostFiles) -> HealthReading:
+        """Reads a card's RAS error counts and bad memory pages."""
         # The files are named aca_BLOCK where the kernel reads the errors through ACA.
         blocks = {
             name: card.table(f"/ras/{name}", ": ") for name in card.names("/ras", r".+_err_count|aca_.+")
@@ -121,10 +129,36 @@ class Amd:
         states = dict(entry for flag, entry in _BAD_PAGES.items() if flag in flags)
         return HealthReading(states, counts=counts, complete=complete)
 
+    def read_totals(self, card: HostFiles, gpu: Gpu) -> Utilization:
+        percent = card.number("/gpu_busy_percent")
+        memory = None if gpu.integrated else card.number("/mem_info_vram_used")
+        return Utilization(memory, None if percent is None else min(1.0, percent / 100))
+
+    def correct_usage(
+        self,
+        files: HostFiles,
+        gpu: Gpu,
+        open_files: OpenFiles,
+        of_card: Utilization,
+        summed: Utilization,
+        pods: dict[str, Utilization],
+    ) -> tuple[Utilization, dict[str, Utilization]]:
+        """Corrects the figures of pods that use ROCm, whose work goes through /dev/kfd."""
+        for pod, opened in open_files.items():
+            pids = {fdinfo.parts[-3] for node, fdinfo in opened if node == KFD}
+            if not (pids and KFD in gpu.device_nodes):
+                continue
+            if of_card.busy != 0:  # such work shows in no engine's time
+                pods[pod], summed = replace(pods[pod], busy=None), replace(summed, busy=None)
+            if gpu.link_group:  # fdinfo then counts what the pod has on the linked GPUs too
+                pods[pod] = replace(pods[pod], memory_bytes=_kfd_memory(files, gpu, pids))
+                summed = replace(summed, memory_bytes=None)
+        return summed, pods
+
     def _card(self, files: HostFiles, device: PciDevice, kfd: _KfdNode | None, nodes: tuple[str, ...]) -> Gpu:
         by_profile = f"amd.com/{_profile(files, device)}"
         card = replace(
-            device.as_gpu(self.name, _DRIVER),
+            device.as_gpu(self.vendor.name, _DRIVER),
             product=products.product_name(files, device),
             driver_version=driver_version(files, _DRIVER),
             uuid=files.text(f"{device.path}/unique_id"),
@@ -132,7 +166,9 @@ class Amd:
             integrated=products.is_apu(device),
             device_nodes=nodes,
             plugin=DevicePluginIdentity(
-                "amd.com/gpu", device.address, by_profile if GPU_RESOURCE.fullmatch(by_profile) else ""
+                "amd.com/gpu",
+                device.address,
+                by_profile if re.fullmatch(self.vendor.resource_pattern, by_profile) else "",
             ),
         )
         if not kfd:
@@ -164,7 +200,7 @@ class Amd:
         return traits
 
 
-def kfd_memory(files: HostFiles, gpu: Gpu, pids: Iterable[str]) -> int | None:
+def _kfd_memory(files: HostFiles, gpu: Gpu, pids: Iterable[str]) -> int | None:
     """Returns the bytes that these processes have allocated on the GPU through ROCm, or None if unknown."""
     for number in files.names(_TOPOLOGY, r"\d+"):
         minor = _properties(files, f"{_TOPOLOGY}/{number}").get("drm_render_minor")
@@ -218,9 +254,9 @@ def _partitions(
     for part in parts:
         name = gpu_name(device.address, f"part{part.function}")
         if part.function in partitions:
-            files.problems.append(f"{name}: kfd lists it twice; {part.render_node} is left out")
+            files.report(name, f"kfd lists it twice; {part.render_node} is left out")
         elif part.render_node not in owners:
-            files.problems.append(f"{name}: its device node {part.render_node} is missing")
+            files.report(name, f"its device node {part.render_node} is missing")
         else:
             owner, nodes = owners[part.render_node]
             partitions[part.function] = replace(

@@ -4,6 +4,7 @@ from gpuherd.host.files import HostFiles
 from gpuherd.host.pci import PciDevice
 from gpuherd.vendors import product_names
 
+_AMDGPU_IDS = ("/opt/amdgpu/share/libdrm/amdgpu.ids", "/usr/share/libdrm/amdgpu.ids")
 MI300A = "1002:74a0"
 _UNLISTED_NAME = "AMD Radeon Graphics"  # libdrm's answer for a card that is not in its list
 
@@ -75,7 +76,7 @@ def labelled_name(files: HostFiles, device: PciDevice) -> str | None:
     """Returns the name that AMD's labeller gives. The labeller asks libdrm, which does not read pci.ids."""
     if name := _marketing_name(files, device):
         return name
-    return _UNLISTED_NAME if product_names.has_amdgpu_ids(files) else None
+    return _UNLISTED_NAME if any(map(files.exists, _AMDGPU_IDS)) else None
 
 
 def _marketing_name(files: HostFiles, device: PciDevice) -> str | None:
@@ -86,4 +87,5 @@ def _marketing_name(files: HostFiles, device: PciDevice) -> str | None:
     revision = files.number(f"{device.path}/revision", 16) or 0
     if name := _PRODUCTS.get(device_id) or _PRODUCTS.get(f"{device_id}/{revision:02x}"):
         return f"AMD {name}"
-    return product_names.from_amdgpu_ids(files, device_id, revision)
+    # In libdrm's list, the PCI revision tells a chip's products apart.
+    return product_names.look_up(files, _AMDGPU_IDS, rf"^{device_id},\s+{revision:02x},\s+(.+)")

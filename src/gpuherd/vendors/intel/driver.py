@@ -1,18 +1,21 @@
 """Finds Intel's GPUs under i915 and xe, and reads their health."""
 
 from functools import partial
+from pathlib import Path
 
 from msgspec.structs import replace
 
 from gpuherd.apis.gpuherd.faults import HealthReading
-from gpuherd.apis.gpuherd.gpu import DevicePluginIdentity, Gpu
+from gpuherd.apis.gpuherd.gpu import DevicePluginIdentity, Gpu, Inventory
 from gpuherd.host import drm
 from gpuherd.host.files import HostFiles
 from gpuherd.host.pci import DISPLAY_CLASS, PciDevice, driver_version
+from gpuherd.vendors.driver import DriverOptions
+from gpuherd.vendors.drm.driver import DrmDriver
 from gpuherd.vendors.intel.memory import local_memory
 from gpuherd.vendors.product_names import from_pci_ids
+from gpuherd.vendors.spec import VendorSpec
 
-_DRIVERS = ("i915", "xe")
 _SURVIVABILITY = "/survivability_mode"  # under xe, the file is there only while the card is in that mode
 _SURVIVING = "it is in survivability mode, and needs its firmware flashed"
 # The kernel names no Intel GPU. These names take precedence over the node's pci.ids, which may be old or
@@ -35,21 +38,22 @@ _PRODUCTS = {
 }
 
 
-class Intel:
-    name = "intel"
-    pci_vendor = "8086"
+class IntelDriver(DrmDriver):
+    kernel_drivers = ("i915", "xe")
+    wedged_lines = (r"CRITICAL: Xe has declared device \S+ as wedged.*", "Failed to reset chip")
+    reset_lines = ("Resetting chip for .*",)
 
-    def __init__(self) -> None:
+    def __init__(self, vendor: VendorSpec, options: DriverOptions, cdi_dir: Path | None) -> None:
+        super().__init__(vendor, options, cdi_dir)
         self._memory: drm.DriverAnswers[int] = drm.DriverAnswers()
 
-    def find(self, files: HostFiles, devices: list[PciDevice]) -> list[Gpu]:
-        """Returns the GPUs among `devices`. Adds problems to `files.problems`."""
+    def discover(self, files: HostFiles, devices: list[PciDevice]) -> Inventory:
         links = drm.by_path_links(files)
         gpus = (self._read(files, device, links) for device in devices if device.base_class == DISPLAY_CLASS)
-        return [gpu for gpu in gpus if gpu]
+        return Inventory(tuple(gpu for gpu in gpus if gpu))
 
-    def health(self, card: HostFiles) -> HealthReading:
-        """Checks whether a card is in survivability mode. `card` is rooted at its sysfs folder."""
+    def read_health(self, card: HostFiles) -> HealthReading:
+        """Checks whether a card is in survivability mode."""
         return HealthReading(
             {"survivability": _SURVIVING} if card.exists(_SURVIVABILITY) else {}, complete=True
         )
@@ -57,17 +61,17 @@ class Intel:
     def _read(self, files: HostFiles, device: PciDevice, links: dict[str, str]) -> Gpu | None:
         names = drm.drm_names(files, device.path)
         driver = device.driver or ("i915" if names else None)
-        if driver not in _DRIVERS:
-            files.problems.append(device.driver_problem(*_DRIVERS))
+        if driver not in self.kernel_drivers:
+            files.problems.append(device.driver_problem(*self.kernel_drivers))
             return None
         if files.number(f"{device.path}/sriov_numvfs"):
             return None  # its virtual functions are the GPUs
         nodes = drm.drm_nodes(files, device.path)
         if not nodes:
-            surviving = files.exists(device.path + _SURVIVABILITY)
-            files.problems.append(
-                f"{device.address}: {_SURVIVING}" if surviving else drm.no_nodes_problem(device.address)
-            )
+            if files.exists(device.path + _SURVIVABILITY):
+                files.report(device.address, _SURVIVING)
+            else:
+                files.problems.append(drm.no_nodes_problem(device.address))
             return None
 
         card = f"/sys/class/drm/{names[0]}"
@@ -85,7 +89,7 @@ class Intel:
                 if not integrated:
                     memory_error = f"the DRM query on {nodes[-1]} failed ({error.strerror})"
         return replace(
-            device.as_gpu(self.name, driver),
+            device.as_gpu(self.vendor.name, driver),
             product=_PRODUCTS.get(device.id) or from_pci_ids(files, device.id, "Intel"),
             serial=None if device.physical_function else files.text(f"{device.path}/serial_number"),
             driver_version=driver_version(files, driver),

@@ -11,7 +11,7 @@ import msgspec
 from msgspec.structs import replace
 
 from gpuherd.apis.cdi import CdiSpec, ContainerEdits, Hook, Mount
-from gpuherd.apis.gpuherd.gpu import GKE_ROOT
+from gpuherd.apis.external.gpu_operator import GKE_ROOT
 from gpuherd.host.files import HostFiles
 from gpuherd.util.documents import parse_documents
 from gpuherd.util.subprocess import ChildError, run_child

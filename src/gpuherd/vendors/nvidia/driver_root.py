@@ -7,15 +7,15 @@ from dataclasses import dataclass
 
 import msgspec
 
+from gpuherd.apis.external.gpu_operator import NVIDIA_DRIVER_ROOTS
 from gpuherd.apis.gpuherd.faults import HealthReading
-from gpuherd.apis.gpuherd.gpu import NVIDIA_DRIVER_ROOTS
 from gpuherd.host.files import HostFiles
 from gpuherd.util.codec import decode
 from gpuherd.util.subprocess import ChildError, python_command, run_child, stream_lines
+from gpuherd.vendors.driver import DEFAULT_TIMEOUT, DriverOptions
 from gpuherd.vendors.nvidia.nvml_report import NvmlReport
 
 LIBRARY = "libnvidia-ml.so.1"
-DEFAULT_TIMEOUT = 120.0  # without persistence mode, a large node takes tens of seconds to wake its GPUs
 WATCH_SILENCE = 20.0  # once it has started, the watch prints a line each second
 
 _MULTIARCH = f"{platform.machine()}-linux-gnu"
@@ -32,18 +32,9 @@ _LIBRARY_FOLDERS = (
 _PROGRAM_FOLDERS = ("/usr/bin", "/usr/local/bin", "/bin", "/usr/sbin", "/sbin", "/run/current-system/sw/bin")
 
 
-@dataclass(frozen=True)
-class NvidiaOptions:
-    """The user's settings for NVIDIA's software on a node. The folders are as the node sees them."""
-
-    driver_root: str | None = None
-    toolkit_dir: str | None = None
-    timeout: float = DEFAULT_TIMEOUT  # for one run of NVML or of nvidia-ctk
-
-    @property
-    def roots(self) -> tuple[str, ...]:
-        """The folders under which to look for the driver, in order."""
-        return (self.driver_root,) if self.driver_root else NVIDIA_DRIVER_ROOTS
+def roots_to_search(options: DriverOptions) -> tuple[str, ...]:
+    """Returns the directories under which to look for the driver, in order."""
+    return (options.driver_root,) if options.driver_root else NVIDIA_DRIVER_ROOTS
 
 
 @dataclass(frozen=True)
@@ -57,9 +48,9 @@ class NvidiaDriverRoot:
     timeout: float = DEFAULT_TIMEOUT
 
     @classmethod
-    def find(cls, files: HostFiles, options: NvidiaOptions) -> "NvidiaDriverRoot | None":
-        """Returns the installation under the first of `options.roots` that has NVML, or None."""
-        for root in (root.rstrip("/") for root in options.roots):
+    def find(cls, files: HostFiles, options: DriverOptions) -> "NvidiaDriverRoot | None":
+        """Returns the installation under the first of `roots_to_search` that has NVML, or None."""
+        for root in (root.rstrip("/") for root in roots_to_search(options)):
             under_root = HostFiles(files.local(root))  # absolute links resolve within this root
             for folder in _LIBRARY_FOLDERS:
                 if under_root.exists(path := f"{folder}/{LIBRARY}"):

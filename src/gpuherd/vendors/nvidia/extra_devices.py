@@ -1,7 +1,6 @@
 """Finds the devices that NVIDIA's plugin can add to GPUs: GPUDirect Storage, MOFED, GDRCopy and IMEX."""
 
 from gpuherd.apis.cdi import ContainerEdits, DeviceNode, Mount
-from gpuherd.apis.gpuherd.gpu import NvidiaExtras
 from gpuherd.host.files import HostFiles
 from gpuherd.vendors.nvidia.driver_root import NvidiaDriverRoot
 
@@ -10,8 +9,8 @@ _GDS_FILES = ("/run/udev", "/etc/cufile.json")
 _READ_ONLY = ("ro", "nosuid", "nodev", "bind")
 
 
-def find_extras(files: HostFiles, driver: NvidiaDriverRoot) -> NvidiaExtras:
-    """Returns the container edits for each kind of extra device that the node has."""
+def find_extras(files: HostFiles, driver: NvidiaDriverRoot) -> dict[str, dict[str, ContainerEdits]]:
+    """Returns the edits of the node's extra devices, by their CDI class and name in NVIDIA's plugin."""
 
     def nodes(folder: str, pattern: str) -> tuple[DeviceNode, ...]:
         """Returns the matching device nodes of both the node and the driver container.
@@ -29,15 +28,15 @@ def find_extras(files: HostFiles, driver: NvidiaDriverRoot) -> NvidiaExtras:
         )
 
     gds = nodes("/dev", r"nvidia-fs\d*")
-    return NvidiaExtras(
-        gds=ContainerEdits(device_nodes=gds, mounts=_gds_mounts(files, driver) if gds else ()),
-        mofed=ContainerEdits(device_nodes=nodes("/dev/infiniband", r"uverbs\d+|rdma_cm")),
-        gdrcopy=ContainerEdits(device_nodes=nodes("/dev", "gdrdrv")),
-        imex_channels={
+    return {
+        "gds": {"all": ContainerEdits(device_nodes=gds, mounts=_gds_mounts(files, driver) if gds else ())},
+        "mofed": {"all": ContainerEdits(device_nodes=nodes("/dev/infiniband", r"uverbs\d+|rdma_cm"))},
+        "gdrcopy": {"all": ContainerEdits(device_nodes=nodes("/dev", "gdrdrv"))},
+        "imex-channel": {
             node.path.removeprefix(f"{_IMEX}/channel"): ContainerEdits(device_nodes=(node,))
             for node in nodes(_IMEX, r"channel\d+")
         },
-    )
+    }
 
 
 def _gds_mounts(files: HostFiles, driver: NvidiaDriverRoot) -> tuple[Mount, ...]:

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from gpuherd.apis.gpuherd.gpu import GKE_ROOT
+from gpuherd.apis.external.gpu_operator import GKE_ROOT
 from gpuherd.host.files import HostFiles
 from gpuherd.vendors.nvidia.driver_root import NvidiaDriverRoot
 

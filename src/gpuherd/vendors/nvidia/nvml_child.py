@@ -13,6 +13,7 @@ from typing import Any
 
 import pynvml as nvml
 
+from gpuherd.apis.gpuherd.problems import Problem, ProblemCode
 from gpuherd.util.codec import encode
 from gpuherd.vendors.nvidia.nvml_report import SWITCH, MigDevice, NvmlGpu, NvmlReport
 
@@ -42,7 +43,8 @@ def read_report() -> NvmlReport:
         try:
             gpus.append(_read_gpu(nvml.nvmlDeviceGetHandleByIndex(index)))
         except nvml.NVMLError as error:
-            problems.append(f"NVML cannot read its GPU number {index}: {error}")
+            code: ProblemCode = "GpuUnreachable" if error.value == nvml.NVML_ERROR_GPU_IS_LOST else "Other"
+            problems.append(Problem(cause=f"NVML cannot read its GPU number {index}: {error}", code=code))
     version = nvml.nvmlSystemGetDriverVersion()
     return NvmlReport(driver_version=version, gpus=tuple(gpus), problems=tuple(problems))
 

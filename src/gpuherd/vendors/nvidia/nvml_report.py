@@ -2,6 +2,7 @@
 
 from msgspec import field
 
+from gpuherd.apis.gpuherd.problems import Problem
 from gpuherd.util.codec import Record
 
 
@@ -32,7 +33,7 @@ class NvmlGpu(Record, frozen=True):
 class NvmlReport(Record, frozen=True):
     driver_version: str
     gpus: tuple[NvmlGpu, ...]
-    problems: tuple[str, ...]
+    problems: tuple[Problem, ...]
 
 
 SWITCH = "nvswitch"

@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from gpuherd.apis.cdi import CdiSpec, ContainerEdits, merge_edits
 from gpuherd.apis.gpuherd.gpu import Gpu
+from gpuherd.apis.gpuherd.problems import Problem
 from gpuherd.host.drm import drm_nodes
 from gpuherd.host.files import HostFiles
 from gpuherd.util.documents import MAX_BYTES
@@ -48,32 +49,30 @@ class Toolkit:
 
     def with_edits(
         self, files: HostFiles, driver: NvidiaDriverRoot, paths: list[Path], gpus: list[Gpu]
-    ) -> list[Gpu]:
-        """Returns the GPUs, each with `toolkit_edits` from a current spec, or else with a `spec_error`."""
+    ) -> Iterator[tuple[Gpu, Problem | None]]:
+        """Yields each GPU with `toolkit_edits` from a current spec, or else with why it has none."""
         saved = list(_read_specs(files, paths))
 
         def from_spec(gpu: Gpu) -> ContainerEdits | None:
             return _first_current(files, gpu, *_entries(saved, gpu), self._generated.get(gpu.uuid))
 
         lacking = [gpu for gpu in gpus if not from_spec(gpu)]
-        failure = self._generate(files, driver, lacking) if lacking else ""
-        result = []
+        cause, fix = self._generate(files, driver, lacking) if lacking else ("", "")
         for gpu in gpus:
             last_resort = self._driver_only and merge_edits(
                 [self._driver_only, ContainerEdits(device_nodes=gpu.nodes)]
             )
             if edits := from_spec(gpu) or _first_current(files, gpu, last_resort):
-                result.append(replace(gpu, toolkit_edits=edits))
+                yield replace(gpu, toolkit_edits=edits), None
             else:
-                result.append(replace(gpu, spec_error=f"it has no current CDI spec, and {failure}"))
-        return result
+                yield gpu, Problem(gpu.name, f"it has no current CDI spec, and {cause}", fix, "NotOffered")
 
-    def _generate(self, files: HostFiles, driver: NvidiaDriverRoot, gpus: list[Gpu]) -> str:
+    def _generate(self, files: HostFiles, driver: NvidiaDriverRoot, gpus: list[Gpu]) -> tuple[str, str]:
         """Runs nvidia-ctk. Returns the cause and the fix to report for any GPU that still has no spec."""
         fixes = fixes_for(files, driver)
         if not (ctk := self.find_ctk(files)):
             where = f"in {self._toolkit_dir}" if self._toolkit_dir else "on the node"
-            return f"nvidia-ctk is not installed {where}; {fixes.no_toolkit}"
+            return f"nvidia-ctk is not installed {where}", fixes.no_toolkit
         try:
             self._keep(ctk.generate(files, driver), gpus)
         except ChildError as error:
@@ -83,8 +82,8 @@ class Toolkit:
                     cards = {gpu.address for gpu in report.gpus}
                     readable = [gpu for gpu in gpus if gpu.pci_address in cards]
                     self._generate_for_readable(files, driver, ctk, readable)
-            return f"{error}; {fixes.toolkit_fails}"
-        return f"nvidia-ctk made none that matches it; {fixes.toolkit_fails}"
+            return str(error), fixes.toolkit_fails
+        return "nvidia-ctk made none that matches it", fixes.toolkit_fails
 
     def _generate_for_readable(
         self, files: HostFiles, driver: NvidiaDriverRoot, ctk: NvidiaCtk, readable: list[Gpu]
@@ -113,7 +112,7 @@ def _read_specs(files: HostFiles, paths: list[Path]) -> Iterator[CdiSpec]:
             with path.open("rb") as file:
                 yield from parse_specs(file.read(MAX_BYTES + 1))
         except (OSError, ValueError) as error:
-            files.problems.append(f"{files.on_node(str(path))}: not a usable CDI spec: {error}")
+            files.report(files.on_node(str(path)), f"not a usable CDI spec: {error}")
 
 
 def _entries(specs: list[CdiSpec], gpu: Gpu) -> list[ContainerEdits]:

@@ -76,7 +76,7 @@ def collect(
         try:
             features = readers[source](files)
         except (OSError, ValueError) as error:
-            files.problems.append(str(error))
+            files.report("", str(error))
         collected.sources[source] = _report(
             built_in_labels(source, features, settings.sources), features, files
         )
@@ -91,7 +91,8 @@ def collect(
 
 
 def _report(labels: dict[str, str], features: Features, files: FeatureReader) -> SourceReport:
-    return SourceReport(labels, features, next(iter(files.problems), files.missing), bool(files.problems))
+    failure = files.problems[0].message if files.problems else files.missing
+    return SourceReport(labels, features, failure, bool(files.problems))
 
 
 def _local(files: FeatureReader, now: datetime, collected: CollectedFeatures) -> SourceReport:
@@ -142,7 +143,7 @@ def _rule_files(files: FeatureReader) -> Iterator[tuple[str, list[Any]]]:
             try:
                 documents = normalize(parse_documents(files.whole(path) or b""), keep=ALL)
             except ValueError as error:
-                files.problems.append(f"{path}: {error}")
+                files.report(path, str(error))
                 continue
             yield (
                 path,

@@ -52,7 +52,7 @@ class FeatureReader(HostFiles):
             with (gzip.open if packed else open)(self.local(path), "rb") as file:
                 content: bytes = file.read(MAX_BYTES + 1)
         except (OSError, EOFError, zlib.error) as error:
-            self.problems.append(f"{path}: cannot be read: {getattr(error, 'strerror', None) or error}")
+            self.report(path, f"cannot be read: {getattr(error, 'strerror', None) or error}")
             return None
         return content
 

@@ -47,7 +47,7 @@ def _first_config(files: FeatureReader, paths: Iterable[str]) -> bytes:
     for path in filter(None, paths):
         content = files.whole(path, packed=path.endswith(".gz")) or b""
         if len(content) > MAX_BYTES:  # a real one has about 300 KB
-            files.problems.append(f"{path}: larger than {MAX_BYTES // 2**20} MiB")
+            files.report(path, f"larger than {MAX_BYTES // 2**20} MiB")
         elif content:
             return content
     return b""

@@ -5,9 +5,8 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from gpuherd.apis.gpuherd.gpu import Gpu
-from gpuherd.labels.key_validation import as_value
-
-Labels = dict[str, str]
+from gpuherd.apis.k8s.label_values import as_value
+from gpuherd.vendors.spec import Labels
 
 _PREFIX = "amd.com/gpu."
 # The operator's rule lists device IDs, since a Radeon has the class of any display adapter.

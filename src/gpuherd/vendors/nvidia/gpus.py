@@ -1,0 +1,140 @@
+"""Turns NVML's report into GPUs: cards and MIG devices, with their device nodes and NVLink groups."""
+
+import re
+from collections.abc import Iterator
+
+from msgspec.structs import replace
+
+from gpuherd.apis.cdi import DeviceNode
+from gpuherd.apis.gpuherd.gpu import DevicePluginIdentity, Gpu, gpu_name
+from gpuherd.apis.gpuherd.problems import Problem
+from gpuherd.host import drm
+from gpuherd.host.files import HostFiles
+from gpuherd.host.pci import PciDevice
+from gpuherd.vendors.nvidia.driver_root import NvidiaDriverRoot
+from gpuherd.vendors.nvidia.fixes import fixes_for
+from gpuherd.vendors.nvidia.nvml_report import MigDevice, NvmlGpu, NvmlReport
+from gpuherd.vendors.nvidia.vgpu import vgpu_traits
+
+KERNEL_DRIVER = "nvidia"
+_UVM = "/dev/nvidia-uvm"
+_SHARED_NODES = ("/dev/nvidiactl", _UVM, "/dev/nvidia-uvm-tools", "/dev/nvidia-modeset")
+
+
+def describe_gpus(
+    files: HostFiles, driver: NvidiaDriverRoot, cards: dict[str, PciDevice], report: NvmlReport
+) -> Iterator[tuple[Gpu, NvmlGpu]]:
+    """Yields each GPU with its card's report. A card with MIG on and no MIG device is yielded too."""
+    groups = _link_groups(report.gpus)
+    links = drm.by_path_links(files)
+    shared = tuple(node for node in _SHARED_NODES if files.exists(driver.dev_root + node))
+    for nvml_gpu in sorted(report.gpus, key=lambda gpu: gpu.address):
+        card = cards.get(nvml_gpu.address) or PciDevice(
+            nvml_gpu.address, "", nvml_gpu.pci_id, "0302", KERNEL_DRIVER, None, None
+        )
+        nodes = (f"/dev/nvidia{nvml_gpu.minor}", *shared)
+        gpu = replace(
+            card.as_gpu("nvidia", KERNEL_DRIVER),
+            product=nvml_gpu.name,
+            driver_version=report.driver_version,
+            uuid=nvml_gpu.uuid,
+            serial=nvml_gpu.uuid,
+            memory_bytes=nvml_gpu.memory_bytes,
+            integrated=nvml_gpu.memory_bytes is None,
+            device_nodes=nodes,
+            node_sources=tuple(_under(driver.dev_root, path) for path in nodes),
+            plugin=_plugin_names(nvml_gpu.uuid),
+            traits=nvml_gpu.traits
+            | (vgpu_traits(files, card.path) if card.path else {})
+            | {"card.product": nvml_gpu.name, "card.memory": str(nvml_gpu.memory_bytes or "")},
+        )
+        if nvml_gpu.mig_devices is None:
+            dri = drm.drm_nodes(files, card.path) if card.path else ()
+            whole = replace(
+                gpu,
+                link_group=groups.get(nvml_gpu.address),
+                device_nodes=gpu.device_nodes + dri,
+                by_path=drm.links_to(dri, links),
+            )
+            yield whole, nvml_gpu
+        elif nvml_gpu.mig_devices:
+            for device in nvml_gpu.mig_devices:
+                yield _mig_gpu(files, driver, gpu, nvml_gpu.minor, device), nvml_gpu
+        else:
+            files.report(nvml_gpu.address, "MIG is on, and no MIG device has been made")
+            yield gpu, nvml_gpu
+
+
+def why_cuda_would_fail(
+    files: HostFiles, driver: NvidiaDriverRoot, gpu: Gpu, card: NvmlGpu
+) -> Problem | None:
+    """Returns why CUDA could not start on the GPU, with the fix, or None.
+
+    NVML works in both of these cases, so nothing else would show them before a pod has started.
+    """
+    if not files.exists(uvm := driver.dev_root + _UVM):
+        cause, fix = f"{uvm} is missing", fixes_for(files, driver).no_uvm
+    elif card.fabric_problem:
+        cause, fix = card.fabric_problem, fixes_for(files, driver).fabric_not_ready
+    else:
+        return None
+    return Problem(gpu.name, f"{cause}, so CUDA would fail", fix, "NotOffered")
+
+
+def _under(dev_root: str, path: str) -> DeviceNode:
+    return DeviceNode(path=path, host_path=dev_root + path if dev_root else None, permissions="rw")
+
+
+def _mig_gpu(files: HostFiles, driver: NvidiaDriverRoot, parent: Gpu, minor: int, device: MigDevice) -> Gpu:
+    minors = files.table("/proc/driver/nvidia-caps/mig-minors")
+    instance = f"gpu{minor}/gi{device.gpu_instance}"
+    capabilities = (f"{instance}/access", f"{instance}/ci{device.compute_instance}/access")
+    nodes = tuple(_capability_node(files, driver, minors[name]) for name in capabilities if name in minors)
+    profile = device.name.partition(" MIG ")[2]
+    return replace(
+        parent,
+        name=gpu_name(parent.pci_address, f"mig-{device.gpu_instance}-{device.compute_instance}"),
+        type="partition",
+        product=device.name,
+        profile=profile or None,
+        uuid=device.uuid,
+        memory_bytes=device.memory_bytes,
+        device_nodes=parent.device_nodes + tuple(node.path for node in nodes),
+        node_sources=parent.node_sources + nodes,
+        plugin=_plugin_names(device.uuid, profile),
+        traits=parent.traits | device.traits,
+    )
+
+
+def _capability_node(files: HostFiles, driver: NvidiaDriverRoot, minor: str) -> DeviceNode:
+    """Returns the device node of a MIG capability, with its numbers if the runtime has to create it.
+
+    The driver makes such a node only in the /dev of the process that first uses it, so it may not exist.
+    """
+    path = f"/dev/nvidia-caps/nvidia-cap{minor}"
+    if not files.exists(driver.dev_root + path) and minor.isdecimal():
+        devices = files.text("/proc/devices") or ""
+        if major := re.search(r"^ *([0-9]+) nvidia-caps$", devices, re.MULTILINE):
+            return DeviceNode(path=path, permissions="rw", type="c", major=int(major[1]), minor=int(minor))
+    return _under(driver.dev_root, path)
+
+
+def _plugin_names(uuid: str, profile: str = "") -> DevicePluginIdentity:
+    return DevicePluginIdentity(
+        resource="nvidia.com/gpu",
+        device_id=uuid,
+        profile_resource=profile and f"nvidia.com/mig-{profile.replace('+', '.')}",
+        shared_suffix=".shared",
+        variable="NVIDIA_VISIBLE_DEVICES",
+    )
+
+
+def _link_groups(gpus: tuple[NvmlGpu, ...]) -> dict[str, str]:
+    """Returns each linked GPU's NVLink group, by PCI address. A group is named after its lowest address."""
+    islands: list[set[str]] = []
+    for gpu in gpus:
+        joined = {gpu.address, *gpu.peers}
+        apart = [island for island in islands if not island & joined]
+        islands = [*apart, joined.union(*(island for island in islands if island & joined))]
+    groups = [island & {gpu.address for gpu in gpus} for island in islands]
+    return {address: f"nvlink-{min(group)}" for group in groups if len(group) > 1 for address in group}
