@@ -19,7 +19,7 @@ from gpuherd.lab.control_plane import free_ports
 from gpuherd.lab.gpu_models import FakeGpu, a100, flex_170, mi210
 from gpuherd.lab.lab import Lab, LabSpec
 from gpuherd.lab.node import LabNode
-from gpuherd.lab.nvidia import uuid_of
+from gpuherd.lab.vendors.nvidia.driver import uuid_of
 from gpuherd.lab.workdir import SERVICE_ADDRESS
 from soak.http_proxy import HttpProxy
 from soak.record import CAPACITY, Gpu, Machine

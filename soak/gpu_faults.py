@@ -8,7 +8,7 @@ from dataclasses import replace
 from datetime import datetime
 from functools import partial
 
-from gpuherd.lab.nvidia import uuid_of
+from gpuherd.lab.vendors.nvidia.driver import uuid_of
 from soak import api, convergence
 from soak.api import Api
 from soak.cluster import Cluster

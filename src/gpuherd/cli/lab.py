@@ -17,9 +17,9 @@ from gpuherd.lab.faults import KINDS
 from gpuherd.lab.gpu_models import DEFAULT_NODES, EIGHT_GPUS
 from gpuherd.lab.lab import CONTAINERD_2_VARIABLE, KUBERNETES, Lab, LabSpec, state_dir, why_no_kubelets
 from gpuherd.lab.node import LabNode
-from gpuherd.lab.nvidia_layouts import DEFAULT_LAYOUT, LAYOUTS
 from gpuherd.lab.process import Process
 from gpuherd.lab.teardown import MARKER, take_down
+from gpuherd.lab.vendors.nvidia.layouts import DEFAULT_LAYOUT, LAYOUTS
 from gpuherd.util.errors import HerdError, InputError
 from gpuherd.util.quantity import Quantity
 

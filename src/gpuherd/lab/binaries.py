@@ -111,7 +111,7 @@ def nvml_stand_in() -> Path:
 
     nvml.c is compiled against NVIDIA's own header, with the machine's compiler or else with tcc.
     """
-    source = Path(__file__).with_name("nvml.c")
+    source = Path(__file__).parent / "vendors/nvidia/nvml.c"
 
     def build(folder: Path) -> None:
         header = next(from_conda([NVML_HEADER], lambda _: None).glob("targets/*/include/nvml.h"))

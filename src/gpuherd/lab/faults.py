@@ -4,77 +4,60 @@ import re
 import socket
 import struct
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
+from functools import partial
 
 from gpuherd.lab.gpu_models import FakeGpu
-from gpuherd.lab.hardware import FakeMachine, sysfs_folder
+from gpuherd.lab.hardware import FakeMachine
+from gpuherd.lab.sysfs import increment_counter
+from gpuherd.lab.vendors.base import FakeDriver
+from gpuherd.lab.vendors.registry import DRIVERS
 from gpuherd.util.errors import InputError
 
-Change = Callable[[FakeMachine, FakeGpu], None]
-
 _NETLINK_KOBJECT_UEVENT = 15
+_NUMBER = "[1-9][0-9]{0,3}"  # what the N in an event's name stands for
 
-
-def _in_sysfs(folder: str, **files: object) -> Change:
-    return lambda machine, card: machine.fs.write(f"{sysfs_folder(card)}/{folder}", **files)
-
-
-def _in_nvml(**facts: object) -> Change:
-    return lambda machine, card: machine.nvidia.set(card, **facts)
-
-
-def _counted(path: str, key: str) -> Change:
-    def count(machine: FakeMachine, card: FakeGpu) -> None:
-        folder, _, name = f"{sysfs_folder(card)}/{path}".rpartition("/")
-        text = (machine.fs.root / folder / name).read_text().rstrip()
-        machine.fs.write(folder, **{name: re.sub(rf"(?<={key} )\d+", lambda n: str(int(n[0]) + 1), text)})
-
-    return count
-
-
-def _heat(machine: FakeMachine, card: FakeGpu) -> None:
-    (_in_nvml(temperature=96) if card.driver == "nvidia" else _in_sysfs("hwmon/hwmon0", temp1_input=107_000))(
-        machine, card
-    )
-
-
-def _unreachable(machine: FakeMachine, card: FakeGpu) -> None:
-    if card.driver == "nvidia":
-        machine.nvidia.set(card, error=15)
-        return
-    folder = machine.fs.root / sysfs_folder(card)
-    for path in (*folder.glob("hwmon/*/temp*_input"), *folder.glob("ras/*_err_count")):
-        path.write_text("")
-
-
-def _ecc_error(machine: FakeMachine, card: FakeGpu) -> None:
-    machine.nvidia.set(card, ecc_errors=int(machine.nvidia.get(card, "ecc_errors")) + 1)
-
-
-_ANY = ("i915", "xe", "amdgpu", "nvidia")
-# By signal: the drivers that can show it, and how. XIDs and uevents are not files, so they are not here.
-CHANGES: dict[str, tuple[tuple[str, ...], Change]] = {
-    "lost": (_ANY, lambda machine, card: machine.unplug([card])),
-    "driver-lost": (_ANY, FakeMachine.unbind),
-    "pcie-fatal": (_ANY, _counted("aer_dev_fatal", "TOTAL_ERR_FATAL")),
-    "pcie-nonfatal": (_ANY, _counted("aer_dev_nonfatal", "TOTAL_ERR_NONFATAL")),
-    "pcie-correctable": (_ANY, _counted("aer_dev_correctable", "TOTAL_ERR_COR")),
-    "temperature": (_ANY, _heat),
-    "survivability": (("i915", "xe"), _in_sysfs("", survivability_mode="Runtime")),
-    "ras-uncorrected": (("amdgpu",), _counted("ras/umc_err_count", "ue:")),
-    "ras-deferred": (("amdgpu",), _counted("ras/umc_err_count", "de:")),
-    "ras-corrected": (("amdgpu",), _counted("ras/umc_err_count", "ce:")),
-    "bad-page-failed": (("amdgpu",), _in_sysfs("ras", gpu_vram_bad_pages="0x0001a2b3 : 0x00001000 : F")),
-    "bad-page-pending": (("amdgpu",), _in_sysfs("ras", gpu_vram_bad_pages="0x0001a2b3 : 0x00001000 : P")),
-    "unreachable": (("nvidia", "amdgpu"), _unreachable),
-    "recovery-action": (("nvidia",), _in_nvml(recovery_action=1)),
-    "ecc-uncorrected": (("nvidia",), _ecc_error),
-    "remap-failed": (("nvidia",), _in_nvml(remap_failed=1)),
-    "remap-pending": (("nvidia",), _in_nvml(remap_pending=1)),
+_PCIE_ERRORS = {
+    "pcie-fatal": increment_counter("aer_dev_fatal", "TOTAL_ERR_FATAL"),
+    "pcie-nonfatal": increment_counter("aer_dev_nonfatal", "TOTAL_ERR_NONFATAL"),
+    "pcie-correctable": increment_counter("aer_dev_correctable", "TOTAL_ERR_COR"),
 }
-UEVENTS = {"wedged": "rebind,bus-reset", "reset": "none"}
-KINDS = (*CHANGES, *UEVENTS, "xid-N")
+_PCI_FAULTS = ("lost", "driver-lost", *_PCIE_ERRORS)  # a card can have these under any simulated driver
+
+
+def _kinds(drivers: Collection[FakeDriver | type[FakeDriver]]) -> tuple[str, ...]:
+    """Returns the faults that any of the drivers can show, each once, with the events last."""
+    changes = [kind for driver in drivers for kind in driver.changes]
+    events = [kind for driver in drivers for kind in driver.events]
+    return tuple(dict.fromkeys([*_PCI_FAULTS, *changes, *events]))
+
+
+def _is_among(kind: str, kinds: Iterable[str]) -> bool:
+    return any(re.fullmatch(re.escape(listed).replace("N", _NUMBER), kind) for listed in kinds)
+
+
+def _change_files(kind: str, machine: FakeMachine, card: FakeGpu) -> None:
+    if kind == "lost":
+        machine.unplug([card])
+    elif kind == "driver-lost":
+        machine.unbind(card)
+    elif kind in _PCIE_ERRORS:
+        _PCIE_ERRORS[kind](machine.fs, card)
+    else:
+        machine.driver_of(card).changes[kind](machine.fs, card)
+
+
+def _drivers_with_change(kind: str) -> tuple[str, ...]:
+    able = [driver for driver in DRIVERS if kind in _PCI_FAULTS or kind in driver.changes]
+    return tuple(name for driver in able for name in driver.names)
+
+
+KINDS = _kinds(DRIVERS)
+# By signal: the drivers that can show it, and how. Events are not files, so they are not here.
+CHANGES = {
+    kind: (drivers, partial(_change_files, kind)) for kind in KINDS if (drivers := _drivers_with_change(kind))
+}
 
 
 def inject(machine: FakeMachine, card: FakeGpu, kind: str, send_uevent: Callable[[str, str], None]) -> None:
@@ -83,26 +66,18 @@ def inject(machine: FakeMachine, card: FakeGpu, kind: str, send_uevent: Callable
     Raises InputError if the card cannot show it. `send_uevent` takes a device's path under /sys, and the
     recovery methods.
     """
-    xid = re.fullmatch("xid-([1-9][0-9]{0,3})", kind)
-    if not (xid or kind in CHANGES or kind in UEVENTS):
-        raise InputError(f"there is no fault {kind!r}; choose from {', '.join(KINDS)}")
-    drivers = ("nvidia",) if xid else CHANGES[kind][0] if kind in CHANGES else ("i915", "xe", "amdgpu")
-    if card.driver not in drivers:
+    kinds = _kinds(machine.drivers.values())
+    if not _is_among(kind, kinds):
+        raise InputError(f"there is no fault {kind!r}; choose from {', '.join(kinds)}")
+    driver = machine.driver_of(card)
+    if card.driver not in machine.drivers or not _is_among(kind, _kinds([driver])):
         raise InputError(f"a GPU under {card.driver} cannot have the fault {kind}")
     if not machine.is_plugged(card) or not (machine.is_bound(card) or kind == "lost"):
         raise InputError("the GPU is gone or has no driver; `gpuherd lab mend` brings it back")
-    if xid:
-        slot = card.address.rpartition(".")[0]
-        machine.kernel_log.write(f"NVRM: Xid (PCI:{slot}): {xid[1]}, pid=4242, name=python, simulated")
-        machine.nvidia.raise_xid(card, int(xid[1]))
-        if kind == "xid-79":  # it has fallen off the bus, so NVML cannot reach it either
-            _unreachable(machine, card)
-    elif kind in CHANGES:
-        CHANGES[kind][1](machine, card)
+    if _is_among(kind, driver.events):
+        driver.emit_event(card, kind, lambda methods: send_uevent(machine.unique_device_path(card), methods))
     else:
-        outcome = "needs recovery" if kind == "wedged" else "but recovered through reset"
-        machine.kernel_log.write(f"{card.driver} {card.address}: [drm] device wedged, {outcome}")
-        send_uevent(machine.unique_device_path(card), UEVENTS[kind])
+        _change_files(kind, machine, card)
 
 
 def mend(machine: FakeMachine, card: FakeGpu, *, swap: bool = False) -> None:

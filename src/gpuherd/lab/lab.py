@@ -17,10 +17,10 @@ from gpuherd.lab.binaries import Binaries, Progress
 from gpuherd.lab.control_plane import SCHEDULER_CLIENT, free_ports, start_control_plane
 from gpuherd.lab.gpu_models import DEFAULT_NODES, FakeGpu
 from gpuherd.lab.node import LabNode
-from gpuherd.lab.nvidia_layouts import DEFAULT_LAYOUT
-from gpuherd.lab.nvidia_software import RealSoftware
 from gpuherd.lab.process import Process
 from gpuherd.lab.teardown import MARKER, take_down, taken_down_on_exit
+from gpuherd.lab.vendors.nvidia.layouts import DEFAULT_LAYOUT
+from gpuherd.lab.vendors.nvidia.software import RealSoftware
 from gpuherd.lab.workdir import DRA_GATES, FORMAT_VERSION, NAMESPACE, SERVICE_ADDRESS, LabConfig, LabDirectory
 from gpuherd.util.codec import encode
 from gpuherd.util.errors import InputError

@@ -14,10 +14,10 @@ from typing import Any, TypeVar
 from gpuherd.lab.api_client import ApiClient
 from gpuherd.lab.binaries import Binaries
 from gpuherd.lab.linux import enter_network
-from gpuherd.lab.nvidia_layouts import DEFAULT_LAYOUT
 from gpuherd.lab.pki import Authority
 from gpuherd.lab.process import Process, wait_until
 from gpuherd.lab.teardown import MARKER
+from gpuherd.lab.vendors.nvidia.layouts import DEFAULT_LAYOUT
 from gpuherd.util.codec import Record, decode
 from gpuherd.util.errors import HerdError
 from gpuherd.util.subprocess import python_command

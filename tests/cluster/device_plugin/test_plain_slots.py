@@ -10,9 +10,9 @@ import pytest
 
 from gpuherd.lab.fake_fs import COMPUTE_MAJOR
 from gpuherd.lab.gpu_models import GIB, Mig, a100, flex_170, mi210
-from gpuherd.lab.hardware import sysfs_folder
-from gpuherd.lab.nvidia import uuid_of
 from gpuherd.lab.process import wait_until
+from gpuherd.lab.sysfs import sysfs_folder
+from gpuherd.lab.vendors.nvidia.driver import uuid_of
 from tests.cluster.conftest import module_lab
 from tests.support.cluster.queries import (
     add_pool,

@@ -8,8 +8,8 @@ import pytest
 
 from gpuherd.lab.gpu_models import EIGHT_GPUS
 from gpuherd.lab.lab import Lab, LabSpec
-from gpuherd.lab.nvidia_layouts import LAYOUTS
 from gpuherd.lab.process import wait_until
+from gpuherd.lab.vendors.nvidia.layouts import LAYOUTS
 from tests.cluster.conftest import need_root
 from tests.support.cluster.installs import built_image
 from tests.support.cluster.queries import wait_finding, wait_healthy

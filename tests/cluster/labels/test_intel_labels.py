@@ -5,9 +5,9 @@ from dataclasses import replace
 import pytest
 
 from gpuherd.lab.gpu_models import flex_170
-from gpuherd.lab.hardware import sysfs_folder
 from gpuherd.lab.lab import Lab
 from gpuherd.lab.process import wait_until
+from gpuherd.lab.sysfs import sysfs_folder
 from tests.support.cluster.plans import sharing_plan
 from tests.support.cluster.queries import add_pool, patch
 from tests.support.cluster.slots import FRACTIONAL, allocatable

@@ -6,8 +6,8 @@ import pytest
 
 from gpuherd.apis.external.nfd import FOLDER, PREFIX
 from gpuherd.lab.gpu_models import a100, mi210
-from gpuherd.lab.nvidia import uuid_of
 from gpuherd.lab.process import wait_until
+from gpuherd.lab.vendors.nvidia.driver import uuid_of
 from tests.support.builders.migration import helm_release, mounting, plain_object, variables, workload
 from tests.support.cluster.queries import findings, listed_gpus
 from tests.support.cluster.slots import Team, devices, registering, wait_allocatable

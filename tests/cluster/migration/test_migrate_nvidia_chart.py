@@ -5,8 +5,8 @@ import json
 import pytest
 
 from gpuherd.lab.gpu_models import a100
-from gpuherd.lab.nvidia import uuid_of
 from gpuherd.lab.process import wait_until
+from gpuherd.lab.vendors.nvidia.driver import uuid_of
 from gpuherd.util.errors import HerdError
 from tests.support.builders.migration import mounting, plain_object, variables
 from tests.support.cluster.slots import Team, wait_allocatable

@@ -26,7 +26,7 @@ from gpuherd.kubelet.dra_checkpoint import claim_users, prepared_claims
 from gpuherd.kubelet.proto.device_plugin_pb2 import CDIDevice, ContainerAllocateResponse
 from gpuherd.lab import cpus
 from gpuherd.lab.gpu_models import flex_170, mi210
-from gpuherd.lab.hardware import sysfs_folder
+from gpuherd.lab.sysfs import sysfs_folder
 from gpuherd.labels.source_reports import gpu_sources
 from gpuherd.labels.worker.features.collect import CUSTOM_RULES, FEATURE_FILES, collect
 from gpuherd.node_state.checkpoint import Checkpoint, CheckpointStore

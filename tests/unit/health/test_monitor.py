@@ -26,7 +26,7 @@ from gpuherd.health.taints import with_health
 from gpuherd.host.uevents import parse_wedged_event
 from gpuherd.lab import faults
 from gpuherd.lab.gpu_models import GIB, Mig, a100, flex_170, mi210
-from gpuherd.lab.hardware import sysfs_folder
+from gpuherd.lab.sysfs import sysfs_folder
 from gpuherd.node_state.checkpoint import CheckpointStore
 from gpuherd.node_state.discovery import Discovery
 from gpuherd.node_state.inventory import InventoryCache

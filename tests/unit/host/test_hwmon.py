@@ -7,7 +7,7 @@ import pytest
 from gpuherd.host.files import HostFiles
 from gpuherd.host.hwmon import TemperatureReader
 from gpuherd.lab.gpu_models import GIB, FakeGpu
-from gpuherd.lab.hardware import sysfs_folder
+from gpuherd.lab.sysfs import sysfs_folder
 from tests.support.helpers import driver_of, scan
 
 B580 = FakeGpu("0000:03:00.0", "8086:e20b", "xe", 12 * GIB)

@@ -9,7 +9,7 @@ import pytest
 
 from gpuherd.apis.gpuherd.gpu_pool import PoolSettings
 from gpuherd.lab.gpu_models import GIB, FakeGpu, mi210
-from gpuherd.lab.hardware import sysfs_folder
+from gpuherd.lab.sysfs import sysfs_folder
 from gpuherd.labels.source_reports import gpu_sources
 from gpuherd.node_state.discovery import Discovery
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 from gpuherd.apis.gpuherd.gpu_pool import PoolSettings
 from gpuherd.apis.gpuherd.label_settings import MasterSettings
 from gpuherd.lab.gpu_models import GIB, FakeGpu, Mig, a100, flex_170, iris_xe, mi210
-from gpuherd.lab.hardware import sysfs_folder
+from gpuherd.lab.sysfs import sysfs_folder
 from gpuherd.labels.client.preview import preview_labels
 from gpuherd.labels.key_validation import is_value
 from gpuherd.labels.source_reports import gpu_sources, keep_last_known

@@ -17,7 +17,7 @@ from gpuherd.apis.k8s.core import Node, NodeSpec, NodeStatus
 from gpuherd.apis.k8s.meta import ObjectMeta
 from gpuherd.apis.k8s.taints import Taint
 from gpuherd.lab.gpu_models import GIB, a100, flex_170, iris_xe
-from gpuherd.lab.hardware import sysfs_folder
+from gpuherd.lab.sysfs import sysfs_folder
 from gpuherd.labels.device_plugin import device_plugin_metadata
 from gpuherd.labels.node_patch import (
     EVERYTHING,

@@ -7,7 +7,7 @@ import pytest
 
 from gpuherd.host.files import HostFiles
 from gpuherd.lab.gpu_models import FakeGpu, a100, flex_170, mi210
-from gpuherd.lab.hardware import sysfs_folder
+from gpuherd.lab.sysfs import sysfs_folder
 from gpuherd.node_state import discovery
 from gpuherd.vendors.amd.driver import AmdDriver
 from tests.support.helpers import messages, scan

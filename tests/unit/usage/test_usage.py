@@ -32,7 +32,7 @@ from gpuherd.eviction.planner import NodeTaints, may_evict, plan_evictions
 from gpuherd.host.processes import Processes, pod_in
 from gpuherd.lab import gpu_processes
 from gpuherd.lab.gpu_models import GIB, FakeGpu, Mig, a100, flex_170, iris_xe, mi210
-from gpuherd.lab.hardware import sysfs_folder
+from gpuherd.lab.sysfs import sysfs_folder
 from gpuherd.node_state.checkpoint import ActivePluginConfig, CheckpointStore
 from gpuherd.node_state.discovery import Discovery
 from gpuherd.node_state.inventory import InventoryCache

@@ -10,8 +10,8 @@ import pytest
 import yaml
 
 from gpuherd.lab.gpu_models import Mig, a100, flex_170
-from gpuherd.lab.nvidia_layouts import LAYOUTS
 from gpuherd.lab.process import wait_until
+from gpuherd.lab.vendors.nvidia.layouts import LAYOUTS
 from gpuherd.node_state import discovery
 from gpuherd.node_state.discovery import Discovery
 from gpuherd.util.backoff import Backoff

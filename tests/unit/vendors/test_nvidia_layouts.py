@@ -7,7 +7,7 @@ import pytest
 from gpuherd.apis.gpuherd.herd_node import HerdNodeSpec
 from gpuherd.device_plugin.container_edits import edits_without_cdi, monitoring_edits
 from gpuherd.lab.gpu_models import Mig, a100, h100
-from gpuherd.lab.nvidia_layouts import LAYOUTS
+from gpuherd.lab.vendors.nvidia.layouts import LAYOUTS
 from gpuherd.node_state.discovery import Discovery
 from gpuherd.pools.gpu_status import MAX_TEXT
 from gpuherd.util.codec import encode

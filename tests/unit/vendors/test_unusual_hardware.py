@@ -11,7 +11,7 @@ from gpuherd.apis.gpuherd.herd_node import HerdNode
 from gpuherd.apis.k8s.meta import ObjectMeta, find_condition
 from gpuherd.diagnostics.doctor.nodes import _reported
 from gpuherd.lab.gpu_models import GIB, FakeGpu, Mig, a100, flex_170, mi210
-from gpuherd.lab.hardware import sysfs_folder
+from gpuherd.lab.sysfs import sysfs_folder
 from gpuherd.node_state.discovery import Discovery
 from gpuherd.util.quantity import Quantity
 from tests.support.helpers import run, run_json, scan

@@ -13,11 +13,11 @@ import yaml
 from gpuherd.lab.binaries import nvml_stand_in
 from gpuherd.lab.fake_fs import FakeFs
 from gpuherd.lab.gpu_models import FakeGpu
-from gpuherd.lab.nvidia_layouts import ALTERNATIVES, NvidiaLayout
+from gpuherd.lab.vendors.nvidia.layouts import ALTERNATIVES, NvidiaLayout
 from gpuherd.util.errors import InputError
 
 _NVML = "libnvidia-ml.so"
-_CTK_STAND_IN = Path(__file__).with_name("nvidia_ctk.py")
+_CTK_STAND_IN = Path(__file__).with_name("ctk.py")
 _NVIDIA_SMI = """\
 #!/bin/sh
 # Simulates `nvidia-smi -L`. As the real one does, it lists the GPUs whose device nodes it finds.
@@ -84,7 +84,7 @@ def install_toolkit(fs: FakeFs, layout: NvidiaLayout, real: RealSoftware) -> Non
 
 
 def configure_mock_nvml(
-    tree: FakeFs, layout: NvidiaLayout, version: str, gpus: Sequence[tuple[FakeGpu, str, int]]
+    fs: FakeFs, layout: NvidiaLayout, version: str, gpus: Sequence[tuple[FakeGpu, str, int]]
 ) -> None:
     """Writes the configuration of NVIDIA's mock NVML. `gpus` has each card, its UUID and minor number."""
     devices = [
@@ -100,9 +100,7 @@ def configure_mock_nvml(
     ]
     system = {"driver_version": version, "nvml_version": f"12.{version}", "num_devices": len(devices)}
     config = {"version": "1.0", "system": system, "devices": devices}
-    tree.write(
-        os.path.normpath(f"{layout.libraries}/../../config"), **{"config.yaml": yaml.safe_dump(config)}
-    )
+    fs.write(os.path.normpath(f"{layout.libraries}/../../config"), **{"config.yaml": yaml.safe_dump(config)})
 
 
 def _install_program(fs: FakeFs, path: str, program: Path | str) -> None:

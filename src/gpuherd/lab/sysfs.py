@@ -1,0 +1,30 @@
+"""A simulated card's folder in sysfs, and the changes to its files by which faults show."""
+
+import re
+from collections.abc import Callable
+
+from gpuherd.lab.fake_fs import FakeFs
+from gpuherd.lab.gpu_models import FakeGpu
+
+Change = Callable[[FakeFs, FakeGpu], None]
+
+
+def sysfs_folder(card: FakeGpu) -> str:
+    """Returns the card's folder, relative to the machine's root."""
+    return f"sys/devices/pci{card.address[:7]}/{card.address}"
+
+
+def write_files(folder: str, **files: object) -> Change:
+    """Returns a change that writes `files` into `folder`, which is relative to the card's folder."""
+    return lambda fs, card: fs.write(f"{sysfs_folder(card)}/{folder}", **files)
+
+
+def increment_counter(path: str, key: str) -> Change:
+    """Returns a change that adds one to the number after `key` in the card's file `path`."""
+
+    def increment(fs: FakeFs, card: FakeGpu) -> None:
+        folder, _, name = f"{sysfs_folder(card)}/{path}".rpartition("/")
+        text = (fs.root / folder / name).read_text().rstrip()
+        fs.write(folder, **{name: re.sub(rf"(?<={key} )\d+", lambda n: str(int(n[0]) + 1), text)})
+
+    return increment

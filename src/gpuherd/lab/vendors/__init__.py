@@ -1,0 +1,1 @@
+"""Simulated kernel drivers: one module or package for each GPU vendor."""

@@ -1,0 +1,1 @@
+"""NVIDIA's simulated driver, NVML and container toolkit."""
