@@ -13,7 +13,8 @@ from typing import Any
 import uvloop
 
 from bench.fleet.machine import CopiedFeatures, Original
-from gpuherd.agent.main import Agent
+from gpuherd.agent.features import setup_features
+from gpuherd.agent.reconciler import AgentReconciler
 from gpuherd.apis.gpuherd.herd_node import HerdNode
 from gpuherd.cli.agent import agent as agent_command
 from gpuherd.dra.agent.server import plugin_dir
@@ -21,6 +22,7 @@ from gpuherd.health.agent.monitor import HealthMonitor
 from gpuherd.kube.client import Client
 from gpuherd.kube.credentials import Credentials, RestConfig
 from gpuherd.node_state.lock import AgentLock
+from gpuherd.node_state.manager import AgentManager
 from gpuherd.node_state.options import AgentOptions
 from gpuherd.util.codec import Record, decode
 from gpuherd.util.tasks import run_until_stopped
@@ -41,29 +43,30 @@ class _NoReadings(HealthMonitor):
         pass
 
 
-class _FleetAgent(Agent):
-    def __init__(
-        self, options: AgentOptions, client: Client, credentials: Credentials, original: Original
-    ) -> None:
-        with AgentLock(plugin_dir(options.kubelet_dir)) as lock:  # not kept: a fleet would run out of files
-            lock.try_acquire()
-            super().__init__(options, client, credentials, lock)
-        self._health_monitor = _NoReadings()
-        self._features = CopiedFeatures(original, options.node_name)
-        self._inventory.discovered = original.inventory(options.node_name)
-        self._inventory.scanned.set()
-        self._inventory_changed()
-
-    async def run(self) -> None:
-        async with asyncio.TaskGroup() as tasks:
-            for part in (self._permissions, self._herd_nodes, self._slices.informer):
-                tasks.create_task(part.run())
-            tasks.create_task(self._reconcile_forever())
-            await self._slices.informer.synced.wait()
-            self._changed.set()
-
+class _AlwaysRegistered(AgentReconciler):
     def _registration_error(self, node: HerdNode) -> tuple[str, float]:
         return "", 0.0
+
+
+async def _run_agent(
+    options: AgentOptions, client: Client, credentials: Credentials, original: Original
+) -> None:
+    with AgentLock(plugin_dir(options.kubelet_dir)) as lock:  # not kept: a fleet would run out of files
+        lock.try_acquire()
+        manager = AgentManager(options, client, credentials, lock)
+    features = setup_features(manager)._replace(
+        health_monitor=_NoReadings(), labels=CopiedFeatures(original, options.node_name)
+    )
+    reconciler = _AlwaysRegistered(manager, features)
+    manager.inventory.discovered = original.inventory(options.node_name)
+    manager.inventory.scanned.set()
+    manager.inventory_changed()
+    slices = features.dra.slices.informer
+    async with asyncio.TaskGroup() as tasks:
+        for part in (manager.permissions, manager.herd_nodes, slices, reconciler):
+            tasks.create_task(part.run())
+        await slices.synced.wait()
+        manager.wake()
 
 
 def _options(node: str, folder: Path) -> AgentOptions:
@@ -77,7 +80,7 @@ def _options(node: str, folder: Path) -> AgentOptions:
 async def _run_one(node: str, access: RestConfig, original: Original, folder: Path) -> None:
     credentials = Credentials(lambda: access)
     async with Client(credentials, f"agent {node}") as client:
-        await _FleetAgent(_options(node, folder / node), client, credentials, original).run()
+        await _run_agent(_options(node, folder / node), client, credentials, original)
 
 
 async def _run_all(path: Path, plan: AgentsPlan) -> None:

@@ -1,12 +1,12 @@
 """Builds the rows of `gpuherd get gpus`, which show who holds each GPU of the cluster."""
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Iterator
-from typing import NamedTuple
+from collections.abc import Collection, Iterable
 
 from msgspec import field
 from msgspec.structs import replace
 
+from gpuherd.accounting import allocations
 from gpuherd.accounting.availability import Reason, availability
 from gpuherd.accounting.capacity import consumed_capacity, gpu_capacity
 from gpuherd.apis.checkpoint import DeviceGrant
@@ -15,7 +15,6 @@ from gpuherd.apis.gpuherd.herd_node import GpuStatus, HerdNode, ShownHealth
 from gpuherd.apis.k8s.core import Pod
 from gpuherd.apis.k8s.resource import MEMORY, MILLICORES, SHARES, ResourceClaim
 from gpuherd.apis.k8s.taints import Taint
-from gpuherd.placement.node_allocations import recorded_allocations
 from gpuherd.util.codec import Record
 
 
@@ -43,35 +42,15 @@ class GpuAllocationRow(Record, frozen=True):
     taints: tuple[Taint, ...]
 
 
-class Holding(NamedTuple):
-    """One grant, and the pods that have it. A claim can have several pods, or none."""
-
-    node: str
-    grant: DeviceGrant
-    pods: tuple[str, ...]  # each as namespace/name
-
-
-def holdings(
-    nodes: Collection[HerdNode], claims: Iterable[ResourceClaim], device_plugin_pods: Iterable[Pod] = ()
-) -> Iterator[Holding]:
-    """Yields every grant of a GPU, from both claims and device plugin slots."""
-    for claim in claims:
-        users = tuple(f"{claim.metadata.namespace}/{pod.name}" for pod in claim.pods)
-        yield from (Holding(result.pool, DeviceGrant.of(result), users) for result in claim.gpus)
-    yield from (
-        Holding(node, grant, (pod.key,)) for node, pod, grant in _slot_grants(nodes, device_plugin_pods)
-    )
-
-
 def allocation_rows(
     nodes: Collection[HerdNode], claims: Iterable[ResourceClaim], device_plugin_pods: Iterable[Pod] = ()
 ) -> list[GpuAllocationRow]:
     """Returns a row for each GPU of these nodes, with its holders and the amounts that they take."""
     grants: dict[tuple[str, str], list[DeviceGrant]] = defaultdict(list)
     pods: dict[tuple[str, str], set[str]] = defaultdict(set)
-    for node, grant, users in holdings(nodes, claims, device_plugin_pods):
-        grants[node, grant.gpu].append(grant)
-        pods[node, grant.gpu].update(users)
+    for allocation in allocations.of_cluster(nodes, claims, device_plugin_pods):
+        grants[allocation.node, allocation.gpu].append(allocation.grant)
+        pods[allocation.node, allocation.gpu].update(allocation.pods)
     return [
         GpuAllocationRow(
             node=node.name,
@@ -117,23 +96,3 @@ def without_totals(gpus: Iterable[GpuAllocationRow]) -> list[GpuAllocationRow]:
 
 def _consumed(grants: Iterable[DeviceGrant], gpu: GpuStatus) -> Counter[str]:
     return consumed_capacity(grants, gpu_capacity(gpu.memory_bytes, gpu.max_shares or 1))
-
-
-def _slot_grants(nodes: Iterable[HerdNode], pods: Iterable[Pod]) -> Iterator[tuple[str, Pod, DeviceGrant]]:
-    by_node = defaultdict(list)
-    for pod in pods:
-        by_node[pod.spec.node_name].append(pod)
-    for node in nodes:
-        whole = node.status.device_plugin.slots == "Plain" and node.spec.max_shares == 1
-        for allocation in recorded_allocations(node, by_node[node.name])[0]:
-            for gpu, reservation in allocation.reservations.items():
-                amounts = {
-                    SHARES: reservation.shares,
-                    MEMORY: reservation.memory,
-                    MILLICORES: reservation.millicores,
-                }
-                yield (
-                    node.name,
-                    allocation.pod,
-                    DeviceGrant("", gpu, {} if whole or reservation.whole else amounts),
-                )

@@ -1,4 +1,4 @@
-"""Finds which pods hold which of a node's GPUs, through claims or through slots."""
+"""Joins a node's allocations with their pods, and says which fields of pods and claims that needs."""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from datetime import datetime
@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
+from gpuherd.accounting import allocations
 from gpuherd.apis.gpuherd.herd_node import HerdNode
 from gpuherd.apis.k8s.core import Pod, PodSpec
 from gpuherd.apis.k8s.pod_groups import with_group_members
@@ -51,24 +52,21 @@ def gpu_holders(
     `pods` is keyed by namespace/name. A pod that has only admin access or a monitoring resource holds
     nothing.
     """
-    for claim in with_group_members(claims, on_node):
-        named = ((pods.get(f"{claim.metadata.namespace}/{pod.name}"), pod.uid) for pod in claim.pods)
-        users = [pod for pod, uid in named if pod and pod.metadata.uid == uid]
-        for result in claim.gpus if users else ():
-            if result.pool != node.name or result.admin_access:
-                continue
-            if EXTENDED_CLAIM in claim.metadata.annotations:
-                yield from (GpuHolder(pod, result.device) for pod in users)
-                continue
+    for grant, keys, node_name, claim, result in allocations.of_claims(with_group_members(claims, on_node)):
+        if node_name != node.name or grant.admin or not (claim and result):
+            continue
+        uids = {consumer.uid for consumer in claim.pods}  # another pod may have taken a consumer's name
+        if not (users := [pods[key] for key in keys if key in pods and pods[key].metadata.uid in uids]):
+            continue
+        if EXTENDED_CLAIM in claim.metadata.annotations:
+            yield from (GpuHolder(pod, grant.gpu) for pod in users)
+        else:
             arrived = min(datetime.fromisoformat(pod.status.start_time or _NOT_YET) for pod in users)
-            yield from (
-                GpuHolder(pod, result.device, claim, claim.tolerations(result), arrived) for pod in users
-            )
+            yield from (GpuHolder(pod, grant.gpu, claim, claim.tolerations(result), arrived) for pod in users)
     if node.status.device_plugin.slots:
-        for allocation in node_allocations.recorded_allocations(
-            node, (pod for pod in on_node if pod.spec.containers)
-        )[0]:
-            yield from (GpuHolder(allocation.pod, gpu) for gpu in allocation.reservations)
+        with_slots = {pod.key: pod for pod in on_node if pod.spec.containers}
+        for allocation in allocations.of_slots(node, with_slots.values()):
+            yield from (GpuHolder(with_slots[key], allocation.gpu) for key in allocation.pods)
 
 
 def strip_pod(pod: Pod) -> Pod | None:

@@ -1,6 +1,6 @@
 """Hands a node over from its agent to a new agent, so that no call of the kubelet goes unanswered.
 
-A kubelet rejects a pod for good if no device plugin answers for it. So in an upgrade both agents run:
+A kubelet rejects a pod permanently if no device plugin answers for it. So in an upgrade both agents run:
 
 1. The new agent connects to the old agent's socket, and reads what the old agent has registered.
 2. The new agent registers the same. It now receives the kubelet's calls, and holds them back.
@@ -16,7 +16,6 @@ import asyncio
 import logging
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, closing, suppress
-from pathlib import Path
 
 from gpuherd.device_plugin.agent.manager import DevicePluginManager
 from gpuherd.device_plugin.agent.server import DISCONNECT_DELAY, SlotHandler
@@ -52,17 +51,16 @@ class Handover:
 
     def __init__(
         self,
-        folder: Path,
         lock: AgentLock,
         dra: DraPlugin,
         device_plugins: DevicePluginManager,
-        calls: SlotHandler,
+        handler: SlotHandler,
     ) -> None:
-        self._socket = folder / "handover.sock"
+        self._socket = lock.directory / "handover.sock"
         self._lock = lock
         self._dra = dra
         self._device_plugins = device_plugins
-        self._handler = calls
+        self._handler = handler
 
     async def take_over(self) -> None:
         """Takes the kubelet's calls, and then the lock, from the running agent.

@@ -7,10 +7,10 @@ from gpuherd.apis.gpuherd.gpu_pool import Unsized
 from gpuherd.apis.gpuherd.herd_node import GpuStatus
 from gpuherd.apis.gpuherd.placement import GpuAssignment, GpuReservations, Placement
 from gpuherd.apis.k8s.core import Pod
-from gpuherd.device_plugin.container_edits import masked_tiles
 from gpuherd.device_plugin.slots import by_device_id, device_of
 from gpuherd.placement.annotations import annotated_placement
 from gpuherd.placement.requests import GpuResources, container_requests
+from gpuherd.vendors.intel.tiles import masked_tiles
 
 
 class VendorAssignment(NamedTuple):

@@ -6,8 +6,10 @@ from typing import NamedTuple
 
 from msgspec.structs import asdict
 
+from gpuherd.accounting import allocations
+from gpuherd.accounting.allocations import GpuAllocation
 from gpuherd.accounting.capacity import consumed_capacity, gpu_capacity
-from gpuherd.accounting.gpu_rows import GpuAllocationRow, Holding, allocation_rows, holdings
+from gpuherd.accounting.gpu_rows import GpuAllocationRow, allocation_rows
 from gpuherd.apis.gpuherd.gpu import GpuType, gpu_name
 from gpuherd.apis.gpuherd.gpu_cordon import GpuCordon, PendingPod
 from gpuherd.apis.gpuherd.herd_node import GpuStatus, HerdNode, Mode, ServingMode
@@ -113,9 +115,9 @@ def build_description(target: GpuRef, objects: NodeObjects) -> Description:
     herd_node = objects.herd_node
     gpus = target.gpus({herd_node.name: herd_node})
     held = [
-        holding
-        for holding in holdings([herd_node], objects.claims, objects.device_plugin_pods)
-        if holding.node == herd_node.name
+        allocation
+        for allocation in allocations.of_cluster([herd_node], objects.claims, objects.device_plugin_pods)
+        if allocation.node == herd_node.name
     ]
     totals = {
         row.name: row for row in allocation_rows([herd_node], objects.claims, objects.device_plugin_pods)
@@ -157,8 +159,8 @@ def build_description(target: GpuRef, objects: NodeObjects) -> Description:
     )
 
 
-def _reservations(gpu: GpuStatus, held: Iterable[Holding]) -> Iterator[Reservation]:
-    for _, grant, pods in (holding for holding in held if holding.grant.gpu == gpu.name):
+def _reservations(gpu: GpuStatus, held: Iterable[GpuAllocation]) -> Iterator[Reservation]:
+    for grant, pods, *_ in (allocation for allocation in held if allocation.gpu == gpu.name):
         amounts = consumed_capacity([grant], gpu_capacity(gpu.memory_bytes, gpu.max_shares or 1))
         yield Reservation(
             pods=tuple(sorted(pods)),

@@ -6,7 +6,6 @@ import struct
 import sys
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
-from functools import partial
 
 from gpuherd.lab.gpu_models import FakeGpu
 from gpuherd.lab.hardware import FakeMachine
@@ -48,16 +47,7 @@ def _change_files(kind: str, machine: FakeMachine, card: FakeGpu) -> None:
         machine.driver_of(card).changes[kind](machine.fs, card)
 
 
-def _drivers_with_change(kind: str) -> tuple[str, ...]:
-    able = [driver for driver in DRIVERS if kind in _PCI_FAULTS or kind in driver.changes]
-    return tuple(name for driver in able for name in driver.names)
-
-
 KINDS = _kinds(DRIVERS)
-# By signal: the drivers that can show it, and how. Events are not files, so they are not here.
-CHANGES = {
-    kind: (drivers, partial(_change_files, kind)) for kind in KINDS if (drivers := _drivers_with_change(kind))
-}
 
 
 def inject(machine: FakeMachine, card: FakeGpu, kind: str, send_uevent: Callable[[str, str], None]) -> None:

@@ -14,14 +14,15 @@ class AgentLock:
     Entering the context does not acquire the lock.
     """
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, directory: Path) -> None:
         self.held = False
+        self.directory = directory  # the agent's own, which also has its checkpoint
         try:
-            folder.mkdir(parents=True, exist_ok=True)
-            self._file = (folder / "lock").open("w")
+            directory.mkdir(parents=True, exist_ok=True)
+            self._file = (directory / "lock").open("w")
         except OSError as error:
             raise HerdError(
-                f"cannot use {folder}: {error.strerror}; the agent needs root, or --kubelet-dir"
+                f"cannot use {directory}: {error.strerror}; the agent needs root, or --kubelet-dir"
             ) from error
 
     def __enter__(self) -> Self:

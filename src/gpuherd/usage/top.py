@@ -8,9 +8,9 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Literal, NamedTuple, TypeVar
 
+from gpuherd.accounting.allocations import GpuAllocation
 from gpuherd.accounting.availability import health_of
-from gpuherd.accounting.gpu_rows import Holding
-from gpuherd.accounting.memory_shares import MemoryShare, reserved, total_reserved
+from gpuherd.accounting.memory_shares import reserved, total_reserved
 from gpuherd.apis.gpuherd.herd_node import HerdNode, ShownHealth
 from gpuherd.apis.gpuherd.usage import FORMAT_VERSION, GpuUse, PodUse, UsageReport
 from gpuherd.util.codec import Record
@@ -98,7 +98,7 @@ class TopReport(NamedTuple):
 
 def build_top_report(
     nodes: Collection[HerdNode],
-    held: Iterable[Holding],
+    held: Iterable[GpuAllocation],
     reports: Mapping[str, UsageReport],
     namespace: str = "",
 ) -> TopReport:
@@ -106,10 +106,10 @@ def build_top_report(
 
     With a `namespace`, only its pods count. A GPU's measured figures still cover all that use the GPU.
     """
-    shares: dict[tuple[str, str], list[MemoryShare]] = defaultdict(list)
-    for node_name, grant, users in held:
-        if not grant.admin:
-            shares[node_name, grant.gpu].append(MemoryShare.of(grant, users))
+    shares: dict[tuple[str, str], list[GpuAllocation]] = defaultdict(list)
+    for allocation in held:
+        if not allocation.grant.admin:
+            shares[allocation.node, allocation.gpu].append(allocation)
     gpus, pods = [], []
     for node in sorted(nodes, key=lambda node: node.name):
         report = reports.get(node.name, _NO_REPORT)
@@ -149,7 +149,7 @@ def build_top_report(
 
 
 def _pod_rows(
-    node: str, gpu: str, whole: int | None, shares: list[MemoryShare], seen: list[PodUse]
+    node: str, gpu: str, whole: int | None, shares: list[GpuAllocation], seen: list[PodUse]
 ) -> list[PodRow]:
     uses = {f"{pod.namespace}/{pod.name}": pod for pod in seen}
     rows = []

@@ -5,7 +5,8 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from datetime import datetime
 
-from gpuherd.accounting.memory_shares import MemoryShare, pods_over_share, reserved
+from gpuherd.accounting.allocations import GpuAllocation
+from gpuherd.accounting.memory_shares import pods_over_share, reserved
 from gpuherd.apis.gpuherd.gpu import Gpu, gpu_name
 from gpuherd.apis.gpuherd.gpu_pool import PoolSettings
 from gpuherd.apis.gpuherd.usage import (
@@ -122,7 +123,7 @@ class UsageTracker:
         self,
         gpus: Iterable[Gpu],
         measured: Mapping[str, GpuMeasurement],
-        shares: Collection[MemoryShare],
+        shares: Collection[GpuAllocation],
         names: Mapping[str, tuple[str, str]],
         settings: PoolSettings,
         now: Instant,
@@ -178,7 +179,7 @@ class UsageTracker:
 
 
 def _present(
-    shares: Iterable[MemoryShare], uses: Mapping[str, Utilization]
+    shares: Iterable[GpuAllocation], uses: Mapping[str, Utilization]
 ) -> Iterator[tuple[str, Utilization]]:
     """Yields the use of each of a GPU's holders, and of any other pod that is seen to use the GPU."""
     holders = {pod for share in shares for pod in share.pods}

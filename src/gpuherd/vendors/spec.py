@@ -1,17 +1,25 @@
 """What every program knows of a GPU vendor. Nothing here does I/O."""
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from types import MappingProxyType
 from typing import NamedTuple
 
-from gpuherd.apis.cdi import CdiSpec
+from gpuherd.apis.cdi import CdiSpec, ContainerEdits
 from gpuherd.apis.gpuherd.faults import Severity
-from gpuherd.apis.gpuherd.gpu import Inventory
+from gpuherd.apis.gpuherd.gpu import Gpu, Inventory
 from gpuherd.apis.gpuherd.gpu_pool import PoolSettings
 from gpuherd.apis.gpuherd.herd_node import HerdNodeSpec
 
 Labels = dict[str, str]
+
+
+class AssignedGpu(NamedTuple):
+    """A GPU that a container gets, or some of its tiles."""
+
+    gpu: Gpu
+    tiles: tuple[int, ...] = ()  # none for the whole GPU
+    composite: bool = False  # the container's programs see the GPU as one device, and not one for each tile
 
 
 class PluginCdiSpec(NamedTuple):
@@ -72,6 +80,10 @@ class VendorSpec:
     ) -> Inventory:
         """Returns the node's inventory with those of the pool's settings applied that are for this vendor."""
         return inventory
+
+    def container_edits(self, assigned: Sequence[AssignedGpu]) -> ContainerEdits:
+        """Returns what a container with these of the vendor's GPUs needs besides each GPU's own `edits`."""
+        return ContainerEdits()
 
     def record_pause(self, spec: HerdNodeSpec, node_labels: Mapping[str, str]) -> HerdNodeSpec:
         """Returns `spec` with a record of whether the vendor's operator has paused the GPUs' clients."""

@@ -92,7 +92,7 @@ def test_the_agent_stays_unready_and_says_why(lab, verb, resource):
         wait_readiness(port, 503, words)
         wait_logged(node.agent, words)
         assert wait_condition(lab, "herdnode/a", "Ready", "False", "MissingPermission")["message"] == words
-    wait_readiness(port, 503, "no kubelet has registered the agent; is its folder var/lib/kubelet?")
+    wait_readiness(port, 503, "no kubelet has registered the agent; is its directory var/lib/kubelet?")
 
 
 @pytest.mark.long

@@ -41,14 +41,11 @@ def oversell():
 
 def show_all_gpus():
     """A fractional pod's CDI file has every GPU of the node."""
-    write, merged = fractional.FractionalAllocator._write_files, fractional.merge_edits
+    write, real = fractional.FractionalAllocator._write_files, fractional.container_edits
 
     def with_all(self, *arguments):
-        override(
-            fractional,
-            "merge_edits",
-            lambda edits: merged([*edits, *(g.edits for g in self._inventory.usable.values())]),
-        )
+        everything = list(map(fractional.AssignedGpu, self._inventory.usable.values()))
+        override(fractional, "container_edits", lambda _, links: real(everything, links))
         return write(self, *arguments)
 
     override(fractional.FractionalAllocator, "_write_files", with_all)

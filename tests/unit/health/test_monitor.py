@@ -121,7 +121,7 @@ async def test_each_signal_is_found_on_its_own_card_only_and_states_end_when_men
     machine, start, driver, monkeypatch
 ):
     monkeypatch.setattr(monitor, "_UNREACHABLE_AFTER", 1.0)
-    kinds = [kind for kind, (able, _) in faults.CHANGES.items() if driver in able]
+    kinds = [*faults._PCI_FAULTS, *machine.drivers[driver].changes]
     well, *others = (MAKERS[driver](f"0000:{bus + 16:02x}:00.0") for bus in range(len(kinds) + 1))
     cards = dict(zip(kinds, others, strict=True))
     machine.plug(well, *others)

@@ -27,7 +27,6 @@ from gpuherd.apis.k8s.meta import ObjectMeta, condition
 from gpuherd.apis.k8s.workloads import DaemonSet, Deployment, NodeConstraints
 from gpuherd.cli.migrate_output import PlanReport, as_data, write_files
 from gpuherd.device_plugin.adoption import VendorAssignment, adopted_placement
-from gpuherd.device_plugin.container_edits import masked_tiles
 from gpuherd.device_plugin.slots import HeldSlots, list_slots
 from gpuherd.diagnostics.install_state import InstallState
 from gpuherd.labels.autoscaler import autoscaler_metadata
@@ -49,6 +48,7 @@ from gpuherd.pools.gpu_status import gpu_statuses
 from gpuherd.util.codec import from_builtins
 from gpuherd.util.digest import digest
 from gpuherd.util.errors import HerdError, InputError
+from gpuherd.vendors.intel.tiles import masked_tiles
 from gpuherd.vendors.plugin_cdi import plugin_cdi_specs, unrecoverable_cdi_kinds
 from tests.support.builders.migration import helm_release, mounting, variables, workload
 from tests.support.golden import check_golden_json

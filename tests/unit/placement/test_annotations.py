@@ -5,17 +5,19 @@ import json
 import pytest
 from msgspec.structs import replace
 
+from gpuherd.apis.cdi import ContainerEdits
 from gpuherd.apis.gpuherd.herd_node import HerdNode, HerdNodeSpec, HerdNodeStatus, PluginStatus
 from gpuherd.apis.gpuherd.placement import GpuAssignment, GpuReservation, PodPlacement
 from gpuherd.apis.k8s.core import PodStatus
 from gpuherd.apis.k8s.meta import ObjectMeta
 from gpuherd.device_plugin.admission import admit
-from gpuherd.device_plugin.container_edits import tile_mask
 from gpuherd.placement.annotations import PLACEMENT, annotated_placement, annotations_for
 from gpuherd.placement.gas_labels import GasNodePolicy
 from gpuherd.placement.node_allocations import build_node_allocations, recorded_allocations, strip_pod
 from gpuherd.placement.preemption import plan_preemption
 from gpuherd.placement.requests import parse_gpu_request
+from gpuherd.vendors.container_edits import container_edits
+from gpuherd.vendors.spec import AssignedGpu
 from tests.support.helpers import asking, card, gpu, pod
 
 GPUS = [card(number, tiles=2) for number in range(2)]
@@ -43,9 +45,9 @@ def naming(**containers):
 def test_tile_masks(cards, tiles, per_card, composite, mask):
     annotated = pod(notes={"gas-container-cards": cards, "gas-container-tiles": tiles})
     placement = annotated_placement(annotated, [card(1), card(2)]) or {"main": ()}
-    env = tile_mask(
-        placement["main"], {f"gpu{bus}": gpu(bus, tiles=per_card) for bus in (1, 2)}, composite
-    ).env
+    gpus = {f"gpu{bus}": gpu(bus, tiles=per_card) for bus in (1, 2)}
+    assigned = [AssignedGpu(gpus[each.gpu], each.tiles, composite) for each in placement["main"]]
+    env = container_edits(assigned, ContainerEdits()).env
     assert dict(entry.split("=") for entry in env).get("ZE_AFFINITY_MASK") == mask
 
 

@@ -9,10 +9,11 @@ from types import SimpleNamespace
 import pytest
 from msgspec.structs import replace
 
-from gpuherd.accounting import memory_shares
-from gpuherd.accounting.gpu_rows import Holding
+from gpuherd.accounting import allocations
+from gpuherd.accounting.allocations import GpuAllocation
 from gpuherd.accounting.holders import GpuHolder
-from gpuherd.accounting.memory_shares import MemoryShare, pods_over_share
+from gpuherd.accounting.memory_shares import pods_over_share
+from gpuherd.apis.checkpoint import DeviceGrant
 from gpuherd.apis.gpuherd.gpu import gpu_name
 from gpuherd.apis.gpuherd.gpu_breaker import GpuBreakerSpec
 from gpuherd.apis.gpuherd.herd_node import HerdNode, HerdNodeSpec, HerdNodeStatus
@@ -161,6 +162,10 @@ def test_with_a_process_that_cannot_be_traced_no_pod_is_said_to_use_nothing():
     )
     assert by_pod(sample, {1: A, 2: A, 3: ""}, [A, B]) == {A: Utilization(8, 0.75), B: Utilization(0, 0.0)}
     assert by_pod(sample, {1: A, 2: A, 3: None}, [A, B]) == {A: Utilization(8, 0.75), B: Utilization()}
+
+
+def allocation_of(gpu, pods, memory):
+    return GpuAllocation(DeviceGrant("", gpu, {} if memory is None else {"memory": memory}), pods)
 
 
 class Node:
@@ -333,7 +338,9 @@ async def test_a_stuck_driver_hides_no_other_gpu(node, monkeypatch):
     ],
 )
 def test_who_exceeds_a_share(held, used, over):
-    assert pods_over_share([MemoryShare("g", tuple(pods), memory) for memory, pods in held], used, 16) == over
+    assert (
+        pods_over_share([allocation_of("g", tuple(pods), memory) for memory, pods in held], used, 16) == over
+    )
 
 
 def test_stakes_by_each_way():
@@ -344,12 +351,11 @@ def test_stakes_by_each_way():
         claim("x", grant()),
     ]
     users = {one.id.uid: [A] for one in claims[:3]}
-    assert [stake.memory_bytes for stake in memory_shares.of_claims(claims, users)] == [5, None]
+    assert [stake.memory_bytes for stake in allocations.of_prepared_claims(claims, users)] == [5, None]
     placed = [PodPlacement(A, {"one": (GpuAssignment("g"),), "two": (GpuAssignment("g"),)})]
-    assert [memory_shares.of_slots(placed, shares) for shares in (1, 4)] == [
-        [MemoryShare("g", (A,), None)],
-        [MemoryShare("g", (A,), 0)],
-    ]
+    for shares, memory in ((1, None), (4, 0)):
+        (held,) = allocations.of_placements(placed, shares)
+        assert (held.gpu, held.pods, held.memory_bytes) == ("g", (A,), memory)
 
 
 def history(*uses, on_overuse="Report"):
@@ -361,7 +367,7 @@ def history(*uses, on_overuse="Report"):
         ledger.record(
             [one],
             measured,
-            [MemoryShare(one.name, (A,), 4)],
+            [allocation_of(one.name, (A,), 4)],
             {A: ("ns", "a")},
             HerdNodeSpec(overuse_seconds=20, on_overuse=on_overuse),
             now,
@@ -433,7 +439,7 @@ def test_sums_say_when_some_use_is_unknown():
         for name in ("heard", "silent")
     ]
     share = replace(grant(memory=8), gpu=one.name)
-    held = [Holding("heard", share, ("ns/a", "ns/b")), Holding("silent", share, ("ns/c",))]
+    held = [GpuAllocation(share, ("ns/a", "ns/b"), "heard"), GpuAllocation(share, ("ns/c",), "silent")]
     pods = (
         PodUse(A, "ns", "a", one.name, memory_bytes=3),
         PodUse(B, "other", "stranger", one.name, memory_bytes=1),

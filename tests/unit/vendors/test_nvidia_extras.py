@@ -2,12 +2,14 @@
 
 import pytest
 
+from gpuherd.apis.cdi import ContainerEdits
 from gpuherd.apis.gpuherd.herd_node import HerdNodeSpec
-from gpuherd.device_plugin.container_edits import edits_without_cdi
 from gpuherd.lab.gpu_models import a100, mi210
 from gpuherd.node_state.discovery import Discovery
+from gpuherd.vendors.container_edits import container_edits
 from gpuherd.vendors.plugin_cdi import plugin_cdi_specs, unrecoverable_cdi_kinds
 from gpuherd.vendors.pool_settings import apply_pool_settings
+from gpuherd.vendors.spec import AssignedGpu
 
 GDS = ["/dev/nvidia-fs0", "/dev/nvidia-fs1"]
 MOFED = ["/dev/infiniband/rdma_cm", "/dev/infiniband/uverbs0"]
@@ -60,7 +62,7 @@ def test_gpudirect_storage_comes_with_its_files(machine):
 def test_nvidias_runtime_is_told_by_variables(machine):
     settings = {"mode": "DevicePlugin", "nvidia_runtime": True, "nvidia_imex_channels": (0,)}
     nvidia, _ = inventory_with(machine, ALL, **settings).gpus
-    assert set(edits_without_cdi([nvidia], through_links=False).env) >= {
+    assert set(container_edits([AssignedGpu(nvidia)], ContainerEdits(), "allocate").env) >= {
         "NVIDIA_GDS=enabled",
         "NVIDIA_MOFED=enabled",
         "NVIDIA_GDRCOPY=enabled",

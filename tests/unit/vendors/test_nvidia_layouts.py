@@ -4,14 +4,16 @@ from dataclasses import replace
 
 import pytest
 
+from gpuherd.apis.cdi import ContainerEdits
 from gpuherd.apis.gpuherd.herd_node import HerdNodeSpec
-from gpuherd.device_plugin.container_edits import edits_without_cdi, monitoring_edits
 from gpuherd.lab.gpu_models import Mig, a100, h100
 from gpuherd.lab.vendors.nvidia.layouts import LAYOUTS
 from gpuherd.node_state.discovery import Discovery
 from gpuherd.pools.gpu_status import MAX_TEXT
 from gpuherd.util.codec import encode
+from gpuherd.vendors.container_edits import container_edits, monitoring_edits
 from gpuherd.vendors.pool_settings import apply_pool_settings
+from gpuherd.vendors.spec import AssignedGpu
 from tests.support.helpers import GIB, scan
 
 CARD, NAME = h100("0000:18:00.0", 0), "gpu-0000-18-00-0"
@@ -80,7 +82,7 @@ def test_the_toolkit_may_be_anywhere(machine, given):
 def test_without_cdi_the_nodes_come_from_the_driver_container_too(machine):
     machine.fs.remove(install(machine, "operator").toolkit)
     gpu = scan(machine)[0][NAME]
-    for edits in (edits_without_cdi([gpu], through_links=False), monitoring_edits([gpu])):
+    for edits in (container_edits([AssignedGpu(gpu)], ContainerEdits(), "allocate"), monitoring_edits([gpu])):
         assert all(machine.fs.local(node.host_path or node.path).exists() for node in edits.device_nodes)
         assert "/dev/nvidia-uvm" in [node.path for node in edits.device_nodes]
 
@@ -138,7 +140,10 @@ def test_a_mig_device_needs_no_capability_node_on_the_node(machine):
     assert gpu.problem is None
     made = [(node.path, node.type, node.major, node.minor) for node in gpu.edits.device_nodes if node.major]
     assert made == [(f"/dev/nvidia-caps/nvidia-cap{minor}", "c", 122, minor) for minor in (12, 13)]
-    assert not any("caps" in node.path for node in edits_without_cdi([gpu], through_links=False).device_nodes)
+    assert not any(
+        "caps" in node.path
+        for node in container_edits([AssignedGpu(gpu)], ContainerEdits(), "allocate").device_nodes
+    )
 
 
 @pytest.mark.parametrize(

@@ -9,13 +9,12 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from gpuherd.apis.cdi import ContainerEdits, merge_edits
+from gpuherd.apis.cdi import ContainerEdits
 from gpuherd.apis.gpuherd.placement import AdmittedPod, GpuReservations, PodPlacement
 from gpuherd.apis.k8s.core import Pod
 from gpuherd.device_plugin.admission import AdmissionResult, admit
 from gpuherd.device_plugin.agent.pod_lookup import PodLookup
 from gpuherd.device_plugin.agent.server import AllocateResult
-from gpuherd.device_plugin.container_edits import is_composite, tile_mask
 from gpuherd.kubelet.cdi import RUNTIME_LAG, CdiFiles
 from gpuherd.kubelet.device_checkpoint import SHARE_KIND, PodDeviceEntry
 from gpuherd.node_state.checkpoint import ActivePluginConfig, CheckpointStore
@@ -24,6 +23,9 @@ from gpuherd.placement.node_allocations import allocation_from_annotations
 from gpuherd.placement.requests import container_requests, resources_per_gpu
 from gpuherd.util.backoff import Backoff
 from gpuherd.util.errors import HerdError
+from gpuherd.vendors.container_edits import container_edits
+from gpuherd.vendors.intel.tiles import is_composite
+from gpuherd.vendors.spec import AssignedGpu
 
 log = logging.getLogger(__name__)
 
@@ -248,8 +250,9 @@ class FractionalAllocator:
             if assignments and all(assignment.gpu in usable for assignment in assignments):
                 gpus = [usable[assignment.gpu] for assignment in assignments]
                 links = self._files.by_path(_OWNER + uid, container, gpus, self._serving.settings.by_path)
-                mask = tile_mask(assignments, usable, container in record.composite)
-                devices[name] = merge_edits([*(gpu.edits for gpu in gpus), links, mask])
+                composite = container in record.composite
+                assigned = [AssignedGpu(usable[each.gpu], each.tiles, composite) for each in assignments]
+                devices[name] = container_edits(assigned, links)
         return self._files.write_spec(_OWNER + uid, SHARE_KIND, devices)
 
     def _forget(self, uids: Iterable[str]) -> None:

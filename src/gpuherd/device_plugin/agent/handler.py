@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 
 from gpuherd.device_plugin.agent.manager import DevicePluginManager
 from gpuherd.device_plugin.agent.server import AllocateResult
-from gpuherd.device_plugin.container_edits import monitoring_edits
 from gpuherd.device_plugin.slots import (
     device_of,
     devices_in_service,
@@ -17,6 +16,7 @@ from gpuherd.node_state.checkpoint import ActivePluginConfig
 from gpuherd.node_state.inventory import InventoryCache
 from gpuherd.node_state.runtime_check import RuntimeCheck
 from gpuherd.util.errors import HerdError
+from gpuherd.vendors.container_edits import monitoring_edits
 from gpuherd.vendors.resources import GPU_RESOURCE
 
 

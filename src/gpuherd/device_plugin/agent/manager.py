@@ -162,8 +162,7 @@ class DevicePluginManager:
             return
         log.warning("the first scan is slow; no new pod is taken until it ends")
         self._first_scan_is_late = True
-        with suppress(HerdError):  # the error is reported when the scan ends
-            self.update()
+        self.try_update()
 
     async def after_scan(self) -> None:
         """Updates the slots and restores the containers' files after each scan of the node."""
@@ -207,8 +206,7 @@ class DevicePluginManager:
 
     def _before_registering(self) -> None:
         self.assignments.note_new_kubelet()
-        with suppress(HerdError):  # the next scan reports the error
-            self.update()
+        self.try_update()
 
     def held(self, gpus: Collection[GpuStatus], entries: Collection[PodDeviceEntry]) -> HeldSlots:
         return find_held_slots(entries, gpus, self._inventory.current.gpus, self._checkpoint.current.pods)
@@ -216,6 +214,11 @@ class DevicePluginManager:
     def sync(self, reported: HerdNodeStatus) -> None:
         """Runs `update` with the resources in the last report, which makes up for a lost checkpoint."""
         self.update(reported.device_plugin.resources)
+
+    def try_update(self) -> None:
+        """Runs `update`, and leaves any error for the next scan to report."""
+        with suppress(HerdError):
+            self.update()
 
     def update(self, reported: Sequence[str] = ()) -> None:
         """Rereads the kubelet's checkpoint, decides what to serve, and offers the resulting slots.

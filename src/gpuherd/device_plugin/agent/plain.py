@@ -4,20 +4,21 @@ import hashlib
 import logging
 from collections.abc import Iterable, Sequence
 
-from gpuherd.apis.cdi import ContainerEdits, merge_edits
+from gpuherd.apis.cdi import ContainerEdits
 from gpuherd.apis.gpuherd.gpu import Gpu
 from gpuherd.apis.gpuherd.gpu_pool import ByPath
 from gpuherd.apis.gpuherd.herd_node import GpuStatus, HerdNodeSpec
 from gpuherd.apis.gpuherd.placement import GpuAssignment, PodPlacement
 from gpuherd.apis.k8s.resource import DRIVER
 from gpuherd.device_plugin.agent.server import AllocateResult
-from gpuherd.device_plugin.container_edits import edits_without_cdi
 from gpuherd.device_plugin.slots import by_device_id, device_of
 from gpuherd.kubelet.cdi import CdiFiles
 from gpuherd.kubelet.device_checkpoint import PodDeviceEntry
 from gpuherd.node_state.inventory import InventoryCache
 from gpuherd.node_state.runtime_check import RuntimeCheck
 from gpuherd.util.errors import HerdError
+from gpuherd.vendors.container_edits import Delivery, container_edits
+from gpuherd.vendors.spec import AssignedGpu
 
 log = logging.getLogger(__name__)
 
@@ -46,8 +47,8 @@ class PlainAllocator:
         if settings.uses_nvidia_runtime(runtime_has_cdi=not self._runtime.problem):
             with_cdi = []
         # CRI-O refuses a privileged container any device that has another path on the node.
-        nodes = edits_without_cdi(gpus, through_links=self._runtime.name == "containerd")
-        edits = merge_edits([nodes, self._links(gpus, settings.by_path)])
+        delivery: Delivery = "allocate-by-links" if self._runtime.name == "containerd" else "allocate"
+        edits = container_edits(list(map(AssignedGpu, gpus)), self._links(gpus, settings.by_path), delivery)
         return AllocateResult(edits, tuple(f"{_KIND}={gpu.name}" for gpu in with_cdi), _names(ids, gpus))
 
     def pre_start(self, ids: Sequence[str], entries: Sequence[PodDeviceEntry], by_path: ByPath) -> None:

@@ -3,9 +3,10 @@
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
+from gpuherd.accounting import allocations
+from gpuherd.accounting.allocations import GpuAllocation
 from gpuherd.accounting.availability import Availability, availability
 from gpuherd.accounting.capacity import consumed_capacity, gpu_capacity
-from gpuherd.accounting.gpu_rows import Holding, holdings
 from gpuherd.apis.gpuherd.conditions import READY
 from gpuherd.apis.gpuherd.herd_node import GpuStatus, HerdNode
 from gpuherd.apis.k8s.core import Node
@@ -59,10 +60,10 @@ def mapped_nodes(cluster: Cluster, herd_nodes: Collection[HerdNode]) -> list[Map
     """Returns the map's entry for each of the HerdNodes that reports GPUs."""
     plugged = {herd_node.name for herd_node in herd_nodes if herd_node.status.device_plugin.slots}
     placed = (pod for pod in cluster.pods.values() if pod.spec.node_name in plugged and not pod.ended)
-    held: dict[tuple[str, str], list[Holding]] = defaultdict(list)
+    held: dict[tuple[str, str], list[GpuAllocation]] = defaultdict(list)
     claims = with_group_members(cluster.claims.values(), cluster.pods.values())
-    for holding in holdings(herd_nodes, claims, filter(None, map(strip_pod, placed))):
-        held[holding.node, holding.grant.gpu].append(holding)
+    for allocation in allocations.of_cluster(herd_nodes, claims, filter(None, map(strip_pod, placed))):
+        held[allocation.node, allocation.grant.gpu].append(allocation)
     rules = list(filter(selects_our_driver, cluster.rules.values()))
 
     def mapped(herd_node: HerdNode) -> MappedNode:
@@ -103,7 +104,11 @@ def _taints(gpu: GpuStatus, report: HerdNode, rules: Iterable[DeviceTaintRule]) 
 
 
 def _gpu(
-    gpu: GpuStatus, herd_node: HerdNode, taints: Sequence[Taint], held: Sequence[Holding], node_closed: str
+    gpu: GpuStatus,
+    herd_node: HerdNode,
+    taints: Sequence[Taint],
+    held: Sequence[GpuAllocation],
+    node_closed: str,
 ) -> MappedGpu:
     ours = herd_node.spec.serves and not exclusion(herd_node.spec, gpu.pci_id or "", gpu.vendor)
     known = availability(herd_node, gpu)
@@ -114,13 +119,15 @@ def _gpu(
         closed = "it is out of service" if taints or known.reason else ""
     max_shares = gpu.max_shares or herd_node.spec.max_shares  # a GPU out of service reports none
     whole = gpu_capacity(gpu.memory_bytes, max_shares)
-    left = measure_fragmentation([holding.grant for holding in held], whole, closed)
+    left = measure_fragmentation([allocation.grant for allocation in held], whole, closed)
     if not ours:
         left = left._replace(free=0, stranded=0, why_stranded="")
     holders = (
-        MappedHolder(holding.pods, part, used[MEMORY], used[MILLICORES], used[SHARES], holding.grant.admin)
-        for holding, part in zip(held, left.parts, strict=True)
-        for used in [consumed_capacity([holding.grant], whole)]
+        MappedHolder(
+            allocation.pods, part, used[MEMORY], used[MILLICORES], used[SHARES], allocation.grant.admin
+        )
+        for allocation, part in zip(held, left.parts, strict=True)
+        for used in [consumed_capacity([allocation.grant], whole)]
     )
     return MappedGpu(
         name=gpu.name,

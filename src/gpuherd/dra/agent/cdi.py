@@ -3,11 +3,13 @@
 import re
 from collections.abc import Iterable, Mapping
 
-from gpuherd.apis.cdi import ContainerEdits, merge_edits
+from gpuherd.apis.cdi import ContainerEdits
 from gpuherd.apis.checkpoint import PreparedClaim
 from gpuherd.apis.gpuherd.gpu import Gpu
 from gpuherd.apis.k8s.resource import DRIVER
 from gpuherd.kubelet.cdi import CdiFiles
+from gpuherd.vendors.container_edits import container_edits
+from gpuherd.vendors.spec import AssignedGpu
 
 KIND = f"{DRIVER}/claim"
 
@@ -55,9 +57,8 @@ class ClaimFiles(CdiFiles):
             names = [grant.gpu for grant in claim.grants if grant.request == request]
             if all(name in gpus for name in names):
                 by_path = self.link_folder(claim.id.uid, request, links[request])
-                devices[claim.request_key(request)] = merge_edits(
-                    [*(gpus[name].edits for name in names), by_path]
-                )
+                assigned = [AssignedGpu(gpus[name]) for name in names]
+                devices[claim.request_key(request)] = container_edits(assigned, by_path)
         for index, grant in enumerate(claim.grants):
             if edits := devices.get(claim.request_key(grant.request)):
                 # CDI requires every device to have at least one edit.

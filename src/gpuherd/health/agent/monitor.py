@@ -43,7 +43,6 @@ class HealthMonitor:
         checkpoint: CheckpointStore,
         health: HealthStore,
         rescan: Callable[[], None],
-        on_usage: Callable[[Mapping[str, UsageSample]], None] = lambda _: None,
         usage_interval: float = 0.0,
     ) -> None:
         self.changed = asyncio.Event()  # set when the settings or the hardware change
@@ -51,6 +50,7 @@ class HealthMonitor:
         self._inventory = inventory
         self._health = health
         self._rescan = rescan
+        self._usage_handlers: list[Callable[[Mapping[str, UsageSample]], None]] = []
         self._bindings = DriverBindingTracker()
         self._kernel_events = KernelEvents(root, inventory.drivers.values(), checkpoint, health)
         self._libraries = [
@@ -61,13 +61,21 @@ class HealthMonitor:
                 health,
                 self._bindings,
                 self._observe,
-                on_usage,
+                self._pass_usage_on,
                 usage_interval,
             )
             for driver in inventory.drivers.values()
             if driver.monitor
         ]
         self._read_sources: set[tuple[str, str]] = set()  # the (card, source) pairs that have been read
+
+    def add_usage_handler(self, handler: Callable[[Mapping[str, UsageSample]], None]) -> None:
+        """Adds a handler for the samples of usage that the vendors' libraries give, by UUID."""
+        self._usage_handlers.append(handler)
+
+    def _pass_usage_on(self, samples: Mapping[str, UsageSample]) -> None:
+        for handler in self._usage_handlers:
+            handler(samples)
 
     async def run(self) -> None:
         polls: dict[str, asyncio.Task[None]] = {}

@@ -45,9 +45,17 @@ class HealthStore:
         self.last_xids: dict[str, int] = {}  # by card
         self.source_errors: dict[str, str] = {}  # why something cannot be watched, by source
         self.released: Collection[str] = ()  # the cards that their vendor's library must not open now
-        self._on_change = on_change
+        self._handlers = [on_change]
         self._last_events: dict[tuple[str, str], tuple[str, float]] = {}  # by card and signal: source, time
         self._logged_at: dict[tuple[str, str], float] = {}
+
+    def add_handler(self, handler: Callable[[], None]) -> None:
+        """Adds a handler, which is called when a fault, a recovery time or a source's error has changed."""
+        self._handlers.append(handler)
+
+    def _on_change(self) -> None:
+        for handler in self._handlers:
+            handler()
 
     def reload(self) -> None:
         """Reloads the cards from the checkpoint, which another agent may have written."""

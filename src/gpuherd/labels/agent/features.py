@@ -16,6 +16,7 @@ from gpuherd.apis.gpuherd.herd_node import HerdNode
 from gpuherd.host.files import HostFiles
 from gpuherd.labels.feature_scan import FeatureScan
 from gpuherd.labels.source_reports import filtered, gpu_sources, keep_last_known
+from gpuherd.node_state.manager import AgentManager
 from gpuherd.util.backoff import Backoff
 from gpuherd.util.codec import decode, encode
 from gpuherd.util.digest import digest
@@ -117,6 +118,16 @@ class FeatureReporter:
                 with suppress(OSError):
                     fingerprint.append((name, files.local(f"{folder}/{name}").stat().st_ctime_ns))
         return fingerprint
+
+
+def setup(manager: AgentManager) -> FeatureReporter:
+    """Registers the scan of the node's features, which begins only once `report` has been called."""
+    options = manager.options
+    reporter = FeatureReporter(
+        options.root, options.node_name, options.worker_settings or "", options.scan_interval, manager.wake
+    )
+    manager.add_task("reading the node's features", reporter.run)
+    return reporter
 
 
 def _decoded(output: bytes) -> FeatureScan:

@@ -9,8 +9,8 @@ from datetime import UTC, datetime
 from functools import partial
 from typing import NamedTuple
 
-from gpuherd.accounting import memory_shares
-from gpuherd.accounting.memory_shares import MemoryShare
+from gpuherd.accounting import allocations
+from gpuherd.accounting.allocations import GpuAllocation
 from gpuherd.apis.gpuherd.gpu import Gpu
 from gpuherd.apis.gpuherd.herd_node import HerdNodeSpec
 from gpuherd.apis.gpuherd.usage import GpuMeasurement, UnreservedUse, UsageSample
@@ -56,7 +56,7 @@ class UsageSampler:
     ) -> None:
         self.tracker = UsageTracker()
         self.gpus: tuple[Gpu, ...] = ()  # these three are from the same sample as the tracker's report
-        self.shares: list[MemoryShare] = []
+        self.shares: list[GpuAllocation] = []
         self.measured: dict[str, GpuMeasurement] = {}
         self._root = options.root
         self._kubelet_dir = options.kubelet_dir
@@ -101,7 +101,7 @@ class UsageSampler:
 
     async def sample(self) -> None:
         """Measures every GPU once, and records the result in the tracker."""
-        gpus, held, now = self._inventory.current.gpus, self._memory_shares(), time.monotonic()
+        gpus, held, now = self._inventory.current.gpus, self._allocations(), time.monotonic()
         self._from_libraries = {
             uuid: heard
             for uuid, heard in self._from_libraries.items()
@@ -121,22 +121,19 @@ class UsageSampler:
         self.tracker.record(gpus, measured, held, scan.names, settings, Instant(datetime.now(UTC), now))
         self.gpus, self.shares, self.measured = gpus, held, measured
 
-    def _memory_shares(self) -> list[MemoryShare]:
+    def _allocations(self) -> list[GpuAllocation]:
         checkpoint, serving = self._checkpoint.current, self._device_plugins.serving
         if not serving:
-            return (
-                memory_shares.of_claims(checkpoint.claims.values(), claim_users(self._kubelet_dir))
-                if checkpoint.claims
-                else []
-            )
+            users = claim_users(self._kubelet_dir) if checkpoint.claims else {}
+            return allocations.of_prepared_claims(checkpoint.claims.values(), users)
         if serving.settings.fractional:
-            return memory_shares.of_fractional_pods(checkpoint.pods)
+            return allocations.of_admitted_pods(checkpoint.pods)
         assignments = self._device_plugins.assignments
         started = (entry for entry in assignments.entries if assignments.has_folder(entry.pod_uid))
-        return memory_shares.of_slots(placements(started, serving.gpus), serving.settings.max_shares)
+        return allocations.of_placements(placements(started, serving.gpus), serving.settings.max_shares)
 
     def _scan_processes(
-        self, held: list[MemoryShare], by_fdinfo: list[Gpu], listed: set[int]
+        self, held: list[GpuAllocation], by_fdinfo: list[Gpu], listed: set[int]
     ) -> _ProcessScan:
         names = {gpu.name for gpu in by_fdinfo}
         pids = self._processes.of_pods({pod for share in held for pod in share.pods})

@@ -4,8 +4,8 @@ from collections.abc import Collection
 from contextlib import suppress
 from typing import NamedTuple
 
+from gpuherd.accounting import allocations
 from gpuherd.accounting.client.read import read_holders
-from gpuherd.accounting.gpu_rows import holdings
 from gpuherd.apis.gpuherd.names import AGENT_ACCOUNT, CHART_OBJECTS, COMPONENT_LABEL
 from gpuherd.apis.gpuherd.usage import ROUTE, UsageReport
 from gpuherd.apis.k8s.manifests import ClusterRoleBinding, ProgramPod
@@ -40,7 +40,10 @@ async def install_namespace(client: Client) -> str:
 async def read_usage(client: Client, own_namespace: str, selector: str, namespace: str) -> UsageSnapshot:
     """Returns the report for `gpuherd top`. A node whose agent cannot be read shows only reservations."""
     nodes, claims, pods = await read_holders(client, selector, namespace)
-    nodes, held = [node for node in nodes if node.status.gpus], list(holdings(nodes, claims, pods))
+    nodes, held = (
+        [node for node in nodes if node.status.gpus],
+        list(allocations.of_cluster(nodes, claims, pods)),
+    )
     if namespace:
         used = {holding.node for holding in held}
         nodes = [node for node in nodes if node.name in used]

@@ -1,13 +1,14 @@
 """Intel's names and labels."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from types import MappingProxyType
 
-from gpuherd.apis.cdi import build_spec
+from gpuherd.apis.cdi import ContainerEdits, build_spec
 from gpuherd.apis.gpuherd.gpu import Inventory
 from gpuherd.apis.gpuherd.gpu_pool import PoolSettings
 from gpuherd.vendors.intel.labels import intel_labels
-from gpuherd.vendors.spec import Labels, PluginCdiSpec, VendorSpec
+from gpuherd.vendors.intel.tiles import tile_mask
+from gpuherd.vendors.spec import AssignedGpu, Labels, PluginCdiSpec, VendorSpec
 
 _CDI_KIND = "intel.cdi.k8s.io/gpu"
 
@@ -28,6 +29,9 @@ class Intel(VendorSpec):
 
     def node_labels(self, inventory: Inventory, pool: PoolSettings, machine: str) -> Labels:
         return intel_labels((gpu.pci_class, gpu.pci_id) for gpu in inventory.gpus)
+
+    def container_edits(self, assigned: Sequence[AssignedGpu]) -> ContainerEdits:
+        return tile_mask(assigned)
 
     def plugin_cdi_specs(self, cdi_ids: Collection[str], inventory: Inventory) -> list[PluginCdiSpec]:
         usable = {gpu.plugin.device_id: gpu for gpu in inventory.gpus if not gpu.problem}
