@@ -1,6 +1,5 @@
 """`gpuherd describe`."""
 
-import asyncio
 import re
 from collections.abc import Iterable, Iterator
 from datetime import datetime
@@ -11,7 +10,7 @@ from gpuherd.apis.k8s.meta import Condition
 from gpuherd.cli import options
 from gpuherd.cli.get import health_of
 from gpuherd.cli.output import print_data, print_wrapped, size
-from gpuherd.diagnostics.client.describe import read_node_objects, saved_node_objects
+from gpuherd.diagnostics.client.describe import read_node_objects
 from gpuherd.diagnostics.describe import (
     CordonRow,
     Description,
@@ -22,6 +21,7 @@ from gpuherd.diagnostics.describe import (
 )
 from gpuherd.health.gpu_selector import GpuSelector, match_gpus
 from gpuherd.kube.credentials import Credentials
+from gpuherd.snapshot.read import read_from
 from gpuherd.snapshot.saved import FileSource
 from gpuherd.util.codec import to_builtins
 from gpuherd.util.errors import InputError
@@ -54,10 +54,8 @@ def describe(
     """
     name = name_of(words)
     node = name.partition("/")[0]
-    if files:
-        objects = saved_node_objects(FileSource(files), node)
-    else:
-        objects = asyncio.run(read_node_objects(Credentials.find(kubeconfig, context), node))
+    origin = FileSource.with_herd_nodes(files) if files else Credentials.find(kubeconfig, context)
+    objects = read_from(origin, lambda source: read_node_objects(source, node))
     if not objects:
         raise InputError(f"there is no node {node!r}; `gpuherd get gpus` lists them")
     [target] = match_gpus(GpuSelector((name,)), {node: objects.herd_node}, ())

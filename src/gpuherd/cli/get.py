@@ -59,7 +59,7 @@ def gpus(
     """
     namespace = "" if all_namespaces else namespace or ""
     if files:
-        rows = FileSource(files).gpus(selector, namespace)
+        rows = FileSource.with_herd_nodes(files).gpus(selector, namespace)
     else:
         rows = asyncio.run(read_gpus(Credentials.find(kubeconfig, context), selector, namespace))
     if output in ("json", "yaml"):

@@ -10,7 +10,7 @@ from gpuherd.cli.output import print_wrapped, printable
 from gpuherd.diagnostics.client.map.build import build_map
 from gpuherd.diagnostics.client.map.page import render_page
 from gpuherd.diagnostics.map.fleet import FleetMap
-from gpuherd.snapshot.source import whole_cluster
+from gpuherd.snapshot.read import whole_cluster
 from gpuherd.util.errors import InputError
 from gpuherd.util.text import abbreviate, pluralize
 

@@ -1,79 +1,122 @@
-"""What `get` and `describe` read of a dump or of saved objects."""
+"""Reading objects from a dump or from saved manifests, in place of a cluster."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from typing import Self
 
 from gpuherd.accounting.gpu_rows import GpuAllocationRow, allocation_rows, for_namespace
 from gpuherd.apis.gpuherd.gpu_cordon import GpuCordon
 from gpuherd.apis.gpuherd.herd_node import HerdNode
 from gpuherd.apis.gpuherd.names import NOT_INSTALLED
-from gpuherd.apis.k8s import core
 from gpuherd.apis.k8s.core import Node
-from gpuherd.apis.k8s.core_full import Pod
+from gpuherd.apis.k8s.core_full import Pod, Workload
 from gpuherd.apis.k8s.meta import ApiObject
 from gpuherd.apis.k8s.pod_groups import with_group_members
 from gpuherd.apis.k8s.resource import ResourceClaim
+from gpuherd.apis.k8s.versions import KubeVersion
 from gpuherd.placement.node_allocations import strip_pod
-from gpuherd.snapshot.dumps.dump import K
+from gpuherd.scheduler_sim.cluster import ESSENTIAL
+from gpuherd.snapshot.dumps.dump import Dump
 from gpuherd.snapshot.files import SHAPES, read_files
 from gpuherd.snapshot.label_selectors import parse_selector
+from gpuherd.snapshot.source import K, ListErrors, Query
 from gpuherd.util.errors import HerdError, InputError
 
 
 class FileSource:
-    """Serves objects from files in place of a cluster. An object in a plain file overrides the dump's."""
+    """An `ObjectSource` of saved objects. `overrides` come from plain files, and replace the dump's."""
 
-    def __init__(self, files: Sequence[str]) -> None:
-        self._dump, file_objects = read_files(files, {**SHAPES, GpuCordon.kind: GpuCordon})
-        self._objects = [
-            file_object.within(self._dump.manifest.namespace if self._dump else "default")
-            for file_object in file_objects
-        ]
-        if self._dump and not self._dump.serves(HerdNode):
-            raise HerdError(NOT_INSTALLED)
-        if not (self._dump or self.of(HerdNode)):
+    def __init__(self, dump: Dump | None, overrides: Sequence[ApiObject] = ()) -> None:
+        self._dump = dump
+        self._overrides = overrides
+
+    @classmethod
+    def with_herd_nodes(cls, files: Sequence[str]) -> Self:
+        """Reads the files for `get` or `describe`. Raises HerdError if the HerdNodes are missing."""
+        dump, file_objects = read_files(files, {**SHAPES, GpuCordon.kind: GpuCordon})
+        namespace = dump.manifest.namespace if dump else "default"
+        source = cls(dump, [file_object.within(namespace).found for file_object in file_objects])
+        source._require_installed()
+        if not (dump or source._of(HerdNode)):
             raise InputError(f"{', '.join(files)}: there is no HerdNode in it; `gpuherd dump` saves them")
-        self.require(HerdNode)
-
-    def of(self, kind: type[K]) -> list[K]:
-        file_objects = (
-            file_object.found for file_object in self._objects if isinstance(file_object.found, kind)
-        )
-        return list(
-            {obj.key: obj for obj in (*(self._dump.of(kind) if self._dump else ()), *file_objects)}.values()
-        )
-
-    def list_errors(self, *kinds: type[ApiObject]) -> dict[str, str]:
-        return self._dump.list_errors(kind.kind for kind in kinds) if self._dump else {}
-
-    def require(self, kind: type[ApiObject]) -> None:
-        """Raises HerdError if there is a dump, and the kind could not be listed for it."""
-        if self._dump:
-            self._dump.require(kind.kind)
-
-    def claims(self) -> list[ResourceClaim]:
-        return with_group_members(self.of(ResourceClaim), self.of(Pod))
-
-    def device_plugin_pods(self) -> list[core.Pod]:
-        """Returns the pods that ask for GPUs from a device plugin and have not ended."""
-        return [pod for whole in self.of(Pod) if not whole.ended and (pod := strip_pod(whole))]
+        source._require(HerdNode.kind)
+        return source
 
     def gpus(self, selector: str = "", namespace: str = "") -> list[GpuAllocationRow]:
         """Returns the rows of `get gpus`, for the nodes that match the label selector."""
-        nodes = self.of(HerdNode)
+        nodes = self._of(HerdNode)
         if selector:
-            chosen = self._labelled(selector)
+            chosen = self._node_names(selector)
             nodes = [node for node in nodes if node.name in chosen]
-        self.require(ResourceClaim)
+        self._require(ResourceClaim.kind)
         if any(node.status.device_plugin.slots for node in nodes):
-            self.require(Pod)
-        return for_namespace(allocation_rows(nodes, self.claims(), self.device_plugin_pods()), namespace)
+            self._require(Pod.kind)
+        pods = self._of(Pod)
+        claims = with_group_members(self._of(ResourceClaim), pods)
+        device_plugin_pods = [pod for whole in pods if not whole.ended and (pod := strip_pod(whole))]
+        return for_namespace(allocation_rows(nodes, claims, device_plugin_pods), namespace)
 
-    def _labelled(self, selector: str) -> set[str]:
+    def _node_names(self, selector: str) -> set[str]:
         try:
             parsed = parse_selector(selector)
         except ValueError as error:
             raise InputError(f"--selector: {error}") from None
-        self.require(Node)
-        if not (self._dump or self.of(Node)):
+        self._require(Node.kind)
+        if not (self._dump or self._of(Node)):
             raise InputError("--selector: the files have no Node, whose labels it goes by")
-        return {node.name for node in self.of(Node) if parsed.matches(node.metadata.labels)}
+        return {node.name for node in self._of(Node) if parsed.matches(node.metadata.labels)}
+
+    def _of(self, kind: type[K]) -> list[K]:
+        dumped = self._dump.of(kind) if self._dump else []
+        if overrides := [obj for obj in self._overrides if isinstance(obj, kind)]:
+            return list({obj.key: obj for obj in (*dumped, *overrides)}.values())
+        return dumped
+
+    def _require(self, *kinds: str) -> None:
+        if self._dump:
+            self._dump.require(*kinds)
+
+    def _require_installed(self) -> None:
+        if self._dump and not self._dump.serves(HerdNode):
+            raise HerdError(NOT_INSTALLED)
+
+    @property
+    def saved_at(self) -> datetime | None:
+        return self._dump.manifest.time if self._dump else None
+
+    async def version(self) -> KubeVersion | None:
+        return KubeVersion.parse(self._dump.manifest.server_version) if self._dump else None
+
+    async def feature_gates(self) -> Mapping[str, bool]:
+        return self._dump.manifest.feature_gates if self._dump else {}
+
+    async def list(self, query: Query[K], errors: ListErrors) -> list[K]:
+        if self._dump:
+            errors.update(self._dump.list_errors([query.kind.kind]))
+        return [
+            obj
+            for obj in self._of(query.kind)
+            if query.namespace in ("", obj.metadata.namespace) and query.matches(obj)
+        ]
+
+    async def find(self, kind: type[K], name: str, namespace: str = "") -> K | None:
+        self._require(kind.kind)
+        return _named(self._of(kind), name, namespace)
+
+    async def find_workload(self, kind: str, name: str, namespace: str) -> Workload | None:
+        """Looks only in the dump, since `overrides` do not record a workload's kind."""
+        self._require(kind)
+        workload = _named(self._dump.objects.get(kind, ()), name, namespace) if self._dump else None
+        return workload if isinstance(workload, Workload) else None
+
+    async def require_installed(self) -> None:
+        self._require_installed()
+
+    def require_essentials(self, errors: ListErrors) -> None:
+        self._require(*(kind.kind for kind in ESSENTIAL if kind.kind in errors))
+
+
+def _named(objects: Sequence[K], name: str, namespace: str) -> K | None:
+    return next(
+        (obj for obj in objects if obj.name == name and namespace in ("", obj.metadata.namespace)), None
+    )

@@ -9,7 +9,7 @@ from click.testing import CliRunner
 from gpuherd.cli.main import gpuherd
 from gpuherd.lab.image import IMAGE
 from gpuherd.lab.process import wait_until
-from gpuherd.snapshot.source import whole_cluster
+from gpuherd.snapshot.read import whole_cluster
 from tests.cluster.conftest import only
 from tests.support.cluster.tenant import WAIT, request
 from tests.support.helpers import run

@@ -23,8 +23,8 @@ from gpuherd.scheduler_sim.simulator import Simulator
 from gpuherd.snapshot.dumps.dump import PLURALS
 from gpuherd.snapshot.dumps.format import MANIFEST, objects_file
 from gpuherd.snapshot.files import read_files
+from gpuherd.snapshot.read import whole_cluster
 from gpuherd.snapshot.saved import FileSource
-from gpuherd.snapshot.source import whole_cluster
 from gpuherd.snapshot.targets import Target
 from gpuherd.util.codec import encode
 from gpuherd.util.documents import normalize, parse_documents
@@ -72,7 +72,13 @@ def answers(file):
     solver = Simulator(cluster.with_assumed_nodes(), Scheduler.of(cluster), dra.MEMORY)
     subject = find(Target.parse(["pod/it-0"]), "default", True, solver.cluster, [])
     answer = explain(subject, solver, every_device=True)
-    encode([answer, mapped_nodes(cluster, list(cluster.herd_nodes.values())), FileSource([file]).gpus()])
+    encode(
+        [
+            answer,
+            mapped_nodes(cluster, list(cluster.herd_nodes.values())),
+            FileSource.with_herd_nodes([file]).gpus(),
+        ]
+    )
     return answer
 
 

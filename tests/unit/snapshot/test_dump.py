@@ -20,8 +20,8 @@ from gpuherd.snapshot.dumps.dump import PLURALS, SHAPES
 from gpuherd.snapshot.dumps.format import MANIFEST, MAX_BYTES, Manifest, objects_file
 from gpuherd.snapshot.dumps.write import DumpWriter
 from gpuherd.snapshot.label_selectors import parse_selector
+from gpuherd.snapshot.read import whole_cluster
 from gpuherd.snapshot.saved import FileSource
-from gpuherd.snapshot.source import whole_cluster
 from gpuherd.snapshot.targets import Target
 from gpuherd.util.codec import decode, encode
 from gpuherd.util.errors import HerdError, InputError
@@ -252,7 +252,7 @@ def test_get_counts_the_pods_of_device_plugins_and_narrows_as_it_does_live(tmp_p
         return dra.thing("HerdNode", name, spec={"mode": "DevicePlugin"}, status=status)
 
     user = json.loads(line_of(slot_pod(nodeName="a")))
-    saved = FileSource(
+    saved = FileSource.with_herd_nodes(
         [dumped(tmp_path, [dra.node("a", {"zone": "x"}), dra.node("b"), *map(report, "ab"), user])]
     )
     assert [(gpu.node, gpu.pods) for gpu in saved.gpus()] == [("a", ["team/pod"]), ("b", [])]
@@ -261,7 +261,7 @@ def test_get_counts_the_pods_of_device_plugins_and_narrows_as_it_does_live(tmp_p
 
 def test_get_says_so_if_gpuherd_was_not_installed(tmp_path):
     with pytest.raises(HerdError, match="not installed"):
-        FileSource([dumped(tmp_path, not_served=(objects_file("herdnodes"),))])
+        FileSource.with_herd_nodes([dumped(tmp_path, not_served=(objects_file("herdnodes"),))])
 
 
 def test_selectors_are_read_as_kubectl_has_them():

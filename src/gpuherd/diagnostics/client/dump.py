@@ -26,7 +26,7 @@ from gpuherd.scheduler_sim.cluster import KINDS
 from gpuherd.snapshot.dumps.dump import PLURALS
 from gpuherd.snapshot.dumps.format import FORMAT, Manifest, objects_file
 from gpuherd.snapshot.dumps.write import DumpWriter
-from gpuherd.snapshot.listing import each_object, forbidden
+from gpuherd.snapshot.live import each_object, forbidden
 from gpuherd.util.codec import encode
 
 _SETTINGS = (

@@ -11,7 +11,8 @@ from gpuherd.scheduler_sim.equivalence import equivalence_key
 from gpuherd.scheduler_sim.selectors import CelCache, InvalidSelectorError, UnknownTypeError
 from gpuherd.scheduler_sim.simulator import Simulator
 from gpuherd.scheduler_sim.worker.cel_process import CelProcess
-from gpuherd.snapshot.live import read_through
+from gpuherd.snapshot.live import LiveSource
+from gpuherd.snapshot.read import read_whole_cluster
 from gpuherd.util.errors import HerdError
 from gpuherd.vendors.resources import waits_for_gpus
 
@@ -27,7 +28,7 @@ async def read_mode_waits(client: Client) -> dict[str, ModeObstacle] | str:
         unplaced = await client.list(ListOptions(Pod, fields="spec.nodeName=,status.phase=Pending"))
         if not any(waits_for_gpus(pod) and pod.unschedulable for pod in unplaced):
             return {}
-        cluster = await read_through(client)
+        cluster = await read_whole_cluster(LiveSource(client))
     except (KubeError, HerdError) as error:
         return str(error)
     by_shape: dict[Hashable, ModeObstacle | None] = {}

@@ -1,6 +1,5 @@
 """The entry point of `gpuherd why`, which reads files, a live or dumped cluster, or both, and answers."""
 
-import asyncio
 from dataclasses import dataclass, field, replace
 
 from gpuherd.apis.gpuherd.herd_node import HerdNode
@@ -18,6 +17,7 @@ from gpuherd.scheduler_sim.simulator import Simulator
 from gpuherd.scheduler_sim.worker.cel_process import CelProcess
 from gpuherd.snapshot.dumps.dump import Dump
 from gpuherd.snapshot.files import FileObject, overlaid, read_files
+from gpuherd.snapshot.read import read_cluster, read_from
 from gpuherd.snapshot.targets import Subject, Target
 from gpuherd.util.errors import InputError
 
@@ -97,8 +97,4 @@ def _read(
     ):
         target = None
     namespaces = {file_object.found.metadata.namespace for file_object in file_objects} - {""} | {namespace}
-    if isinstance(source, Dump):
-        return source.cluster(target, namespaces)
-    from gpuherd.snapshot.live import read_cluster  # aiohttp is slow to load, and a file needs none
-
-    return asyncio.run(read_cluster(source, target, namespaces))
+    return read_from(source, lambda objects: read_cluster(objects, target, namespaces))
