@@ -11,8 +11,9 @@ from gpuherd.apis.gpuherd import rbac
 from gpuherd.apis.gpuherd.label_settings import MasterSettings
 from gpuherd.apis.gpuherd.names import COMPONENT_LABEL, PROGRAMS, Program
 from gpuherd.apis.gpuherd.rbac import Permission
-from gpuherd.apis.k8s.manifests import DaemonSet, Deployment, ProgramContainer, ServiceAccount, Workload
+from gpuherd.apis.k8s.manifests import ServiceAccount
 from gpuherd.apis.k8s.meta import ApiObject
+from gpuherd.apis.k8s.workloads import Container, DaemonSet, Deployment, Workload
 from gpuherd.modes.obstacles import ModeObstacle
 from gpuherd.util.codec import decode
 from gpuherd.util.errors import HerdError
@@ -41,7 +42,7 @@ class Component:
     workload: Workload | None  # None if the program runs outside the cluster, or not at all
 
     @property
-    def container(self) -> ProgramContainer | None:
+    def container(self) -> Container | None:
         containers = self.workload.spec.template.spec.containers if self.workload else ()
         return next((container for container in containers if container.name == self.program), None)
 

@@ -10,8 +10,10 @@ from msgspec import field
 from msgspec.structs import replace
 
 from gpuherd.apis.gpuherd.herd_node import HerdNode
+from gpuherd.apis.k8s import workloads
 from gpuherd.apis.k8s.core import Event
 from gpuherd.apis.k8s.core_full import ContainerStatus, Pod, PodSpec, PodStatus, WorkloadStatus
+from gpuherd.apis.k8s.manifests import ConfigMap, Service
 from gpuherd.apis.k8s.meta import ApiObject
 from gpuherd.apis.k8s.resource import EXTENDED_CLAIM
 from gpuherd.explain.scheduled_pods import QUOTED_REASONS
@@ -79,6 +81,10 @@ def redacted(obj: ApiObject) -> ApiObject | None:
             )
             spec = replace(spec, template=_template(spec.template), job_template=job)
             return replace(obj, spec=spec, status=WorkloadStatus(conditions))
+        case workloads.Workload():
+            return replace(obj, spec=_install_spec(obj.spec))
+        case ConfigMap() | Service():
+            return type(obj)(metadata=metadata)
         case Event(reason=reason) if reason in REFUSALS:
             return replace(obj, message=_quota_only(obj.message))
         case Event() if not obj.from_gpuherd:
@@ -88,6 +94,17 @@ def redacted(obj: ApiObject) -> ApiObject | None:
             # A kubelet's settings can hold credentials, in staticPodURLHeader for one.
             return replace(obj, spec=replace(spec, profile=replace(spec.profile, snippet=LEFT_OUT)))
     return obj
+
+
+def _install_spec(spec: workloads.WorkloadSpec) -> workloads.WorkloadSpec:
+    """Keeps only what `status` and `doctor` read of a workload of gpuherd's own install."""
+    pod = spec.template.spec
+    containers = tuple(
+        workloads.Container(container.name, container.image, args=container.args, ports=container.ports)
+        for container in pod.containers
+    )
+    kept = workloads.PodSpec(containers=containers, service_account_name=pod.service_account_name)
+    return workloads.WorkloadSpec(workloads.PodTemplate(kept), spec.replicas)
 
 
 def _annotations(annotations: dict[str, str]) -> dict[str, str]:

@@ -8,9 +8,10 @@ from gpuherd.apis.gpuherd.gpu_pool import GpuPool
 from gpuherd.apis.gpuherd.herd_node import HerdNode
 from gpuherd.apis.gpuherd.names import MADE_BY_CONTROLLER, release_of
 from gpuherd.apis.k8s.core import Lease
-from gpuherd.apis.k8s.manifests import SUPPORTING_KINDS, Crd, DaemonSet, Deployment
+from gpuherd.apis.k8s.manifests import SUPPORTING_KINDS, Crd
 from gpuherd.apis.k8s.meta import ApiObject, find_condition
 from gpuherd.apis.k8s.resource import DRIVER, DeviceClass, ResourceClaim, ResourceSlice
+from gpuherd.apis.k8s.workloads import DaemonSet, Deployment
 from gpuherd.diagnostics.install_state import InstallState
 from gpuherd.pools.intel_plugin import source_of
 from gpuherd.util.cpuset import CPU_DRIVER

@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from gpuherd.apis.gpuherd.label_settings import MasterSettings
-from gpuherd.apis.k8s.workloads import Service
+from gpuherd.apis.k8s.manifests import Service
 from gpuherd.diagnostics.doctor.findings import Finding
 from gpuherd.migration.cluster_state import ClusterState
 from gpuherd.migration.components import PLUGINS, ComponentKind, StackComponent

@@ -11,8 +11,7 @@ from gpuherd.apis.gpuherd.label_settings import MasterSettings
 from gpuherd.apis.gpuherd.names import Program
 from gpuherd.apis.k8s.core import Node
 from gpuherd.apis.k8s.core_full import Namespace
-from gpuherd.apis.k8s.manifests import AdmissionPolicy
-from gpuherd.apis.k8s.workloads import Service
+from gpuherd.apis.k8s.manifests import AdmissionPolicy, Service
 from gpuherd.diagnostics.install_state import Component, InstallState
 from gpuherd.labels.evaluation import in_merge_order
 from gpuherd.labels.rules import ParsedRule

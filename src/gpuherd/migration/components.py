@@ -68,7 +68,7 @@ class StackComponent:
 
     @property
     def runs(self) -> bool:
-        return self.workload.spec.replicas > 0
+        return self.workload.spec.replicas != 0
 
     @cached_property
     def env(self) -> dict[str, str]:

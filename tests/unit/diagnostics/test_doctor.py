@@ -15,18 +15,11 @@ from gpuherd.apis.gpuherd.gpu_pool import GpuPool, GpuPoolSpec
 from gpuherd.apis.gpuherd.herd_node import HerdNode, HerdNodeSpec
 from gpuherd.apis.gpuherd.names import COMPONENT_LABEL, UNINSTALL_ANNOTATION
 from gpuherd.apis.gpuherd.problems import Problem
+from gpuherd.apis.k8s import workloads
 from gpuherd.apis.k8s.core import Lease, LeaseSpec, Node, NodeInfo, NodeStatus, Pod, PodSpec, PodStatus
-from gpuherd.apis.k8s.manifests import (
-    Crd,
-    Deployment,
-    ProgramTemplate,
-    ProgramTemplateSpec,
-    RoleBinding,
-    ServiceAccount,
-    WorkloadSpec,
-    WorkloadStatus,
-)
+from gpuherd.apis.k8s.manifests import Crd, RoleBinding, ServiceAccount
 from gpuherd.apis.k8s.meta import ObjectMeta
+from gpuherd.apis.k8s.workloads import Deployment, PodTemplate, WorkloadSpec, WorkloadStatus
 from gpuherd.cli import doctor, status
 from gpuherd.diagnostics.doctor import install, nodes
 from gpuherd.diagnostics.doctor.checks import diagnose
@@ -150,7 +143,7 @@ def test_a_program_that_is_missing_or_there_twice():
 def test_an_upgrade_that_is_stuck_behind_ready_old_pods(phase, named):
     metadata = ObjectMeta("new", "gpus", labels={COMPONENT_LABEL: "controller"})
     workload = Deployment(
-        metadata, WorkloadSpec(ProgramTemplate(ProgramTemplateSpec(())), 1), WorkloadStatus(ready_replicas=1)
+        metadata, WorkloadSpec(PodTemplate(workloads.PodSpec()), 1), WorkloadStatus(ready_replicas=1)
     )
     found = install.unready_components(survey_of(workload, Pod(metadata, PodSpec(), PodStatus(phase=phase))))
     assert [one.code for one in found if one.code != "NotInstalled"] == named

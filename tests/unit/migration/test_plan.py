@@ -108,7 +108,7 @@ def plan_of(nodes, *parts, reports=None, **more):
     account = manifests.ServiceAccount(
         metadata=ObjectMeta("c", labels={"app.kubernetes.io/component": "controller"})
     )
-    kinds = (manifests.Deployment, manifests.DaemonSet, manifests.AdmissionPolicy, manifests.PolicyBinding)
+    kinds = (Deployment, DaemonSet, manifests.AdmissionPolicy, manifests.PolicyBinding)
     install = InstallState({kind: [] for kind in kinds} | {manifests.ServiceAccount: [account]})
     reports = reports or [report(one.name) for one in nodes]
     fleet = ClusterState(

@@ -11,7 +11,9 @@ import pytest
 from msgspec.structs import replace
 
 from gpuherd.apis.k8s.core_full import WORKLOADS, Pod
+from gpuherd.apis.k8s.manifests import ConfigMap, Service
 from gpuherd.apis.k8s.versions import KubeVersion
+from gpuherd.apis.k8s.workloads import DaemonSet
 from gpuherd.diagnostics.client.dump import line_of, workload_shape
 from gpuherd.diagnostics.client.logs import by_interest
 from gpuherd.explain.client.why import WhyOptions, answer
@@ -106,6 +108,26 @@ def test_a_pod_or_a_template_keeps_only_what_places_it(kind):
     assert "nvidia.com/gpu" in kept
     assert "card0" in kept
     assert json.loads(kept)["kind"] == kind
+
+
+def test_a_workload_of_the_install_keeps_only_what_doctor_reads():
+    kept = {"name": "agent", "image": "gpuherd", "args": ["--no-labels"], "ports": [{"containerPort": 80}]}
+    container = kept | {"command": [SECRET], "env": [{"name": "TOKEN", "value": SECRET}]}
+    pod = {
+        "containers": [container],
+        "initContainers": [container],
+        "volumes": [{"name": SECRET}],
+        "serviceAccountName": "agent",
+    }
+    found = dra.thing("DaemonSet", "it", "apps/v1", spec={"template": {"spec": pod}})
+    spec = json.loads(line_of(decode(json.dumps(found), DaemonSet)))["spec"]
+    assert spec == {"template": {"spec": {"containers": [kept], "serviceAccountName": "agent"}}}
+
+
+@pytest.mark.parametrize("kind", [ConfigMap, Service])
+def test_a_config_map_or_a_service_keeps_only_its_metadata(kind):
+    found = dra.thing(kind.kind, "it", "v1", data={"token": SECRET}, spec={"externalName": SECRET})
+    assert list(json.loads(line_of(decode(json.dumps(found), kind)))) == ["apiVersion", "kind", "metadata"]
 
 
 def test_what_a_container_or_its_runtime_said_is_left_out():

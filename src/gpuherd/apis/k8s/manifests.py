@@ -1,10 +1,9 @@
-"""The kinds that an install is made of, as far as `status`, `doctor` and `uninstall` read them."""
+"""The kinds that an install has besides its workloads, as far as gpuherd reads them."""
 
 from typing import Any
 
 from msgspec import field
 
-from gpuherd.apis.gpuherd.names import HEALTH_PORT
 from gpuherd.apis.k8s.core import Secret
 from gpuherd.apis.k8s.meta import ApiObject
 from gpuherd.util.codec import Record
@@ -12,90 +11,6 @@ from gpuherd.util.codec import Record
 _RBAC = "rbac.authorization.k8s.io/v1"
 _ADMISSION = "admissionregistration.k8s.io/v1"
 _MONITORING = "monitoring.coreos.com/v1"
-
-
-class ContainerPort(Record, frozen=True):
-    container_port: int
-    name: str = ""
-
-
-class ProgramContainer(Record, frozen=True):
-    name: str
-    image: str = ""
-    args: tuple[str, ...] = ()
-    ports: tuple[ContainerPort, ...] = ()
-
-
-class ProgramTemplateSpec(Record, frozen=True):
-    containers: tuple[ProgramContainer, ...]
-    service_account_name: str = "default"
-
-
-class ProgramTemplate(Record, frozen=True):
-    spec: ProgramTemplateSpec
-
-
-class WorkloadSpec(Record, frozen=True):
-    template: ProgramTemplate
-    replicas: int | None = None  # a Deployment's
-
-
-class WorkloadStatus(Record, frozen=True):
-    ready_replicas: int = 0
-    updated_replicas: int = 0
-    desired_number_scheduled: int = 0
-    updated_number_scheduled: int = 0
-    number_ready: int = 0
-
-
-class ProgramPodSpec(ProgramTemplateSpec, frozen=True):
-    node_name: str = ""
-
-
-class ProgramPod(ApiObject, frozen=True):
-    """A pod of one of gpuherd's own programs."""
-
-    api_version = "v1"
-    kind = "Pod"
-    plural = "pods"
-
-    spec: ProgramPodSpec
-
-    @property
-    def health_port(self) -> int:
-        ports = (port for container in self.spec.containers for port in container.ports)
-        return next((port.container_port for port in ports if port.name == "health"), HEALTH_PORT)
-
-
-class Workload(ApiObject, frozen=True):
-    """A DaemonSet or a Deployment. The properties count the pods of either kind."""
-
-    api_version = "apps/v1"
-
-    spec: WorkloadSpec
-    status: WorkloadStatus = WorkloadStatus()
-
-    @property
-    def desired(self) -> int:
-        return self.spec.replicas or self.status.desired_number_scheduled
-
-    @property
-    def ready(self) -> int:
-        return self.status.ready_replicas or self.status.number_ready
-
-    @property
-    def up_to_date(self) -> int:
-        return self.status.updated_replicas or self.status.updated_number_scheduled
-
-
-class DaemonSet(Workload, frozen=True):
-    kind = "DaemonSet"
-    plural = "daemonsets"
-
-
-class Deployment(Workload, frozen=True):
-    kind = "Deployment"
-    plural = "deployments"
 
 
 class ServiceAccount(ApiObject, frozen=True):
@@ -110,16 +25,30 @@ class ResourceQuota(ApiObject, frozen=True):
     plural = "resourcequotas"
 
 
+class ServicePort(Record, frozen=True):
+    port: int
+
+
+class ServiceSpec(Record, frozen=True):
+    selector: dict[str, str] = field(default_factory=dict)
+    ports: tuple[ServicePort, ...] = ()
+    external_name: str = ""
+
+
 class Service(ApiObject, frozen=True):
     api_version = "v1"
     kind = "Service"
     plural = "services"
+
+    spec: ServiceSpec = ServiceSpec()
 
 
 class ConfigMap(ApiObject, frozen=True):
     api_version = "v1"
     kind = "ConfigMap"
     plural = "configmaps"
+
+    data: dict[str, str] = field(default_factory=dict)
 
 
 class Role(ApiObject, frozen=True):

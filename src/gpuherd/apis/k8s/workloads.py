@@ -1,8 +1,9 @@
-"""Other projects' workloads, with the fields that `gpuherd migrate` reads."""
+"""Workloads: gpuherd's own, and those of the stack that `gpuherd migrate` replaces. No daemon reads them."""
 
 from msgspec import field
 
-from gpuherd.apis.k8s import core_full, manifests
+from gpuherd.apis.gpuherd.names import HEALTH_PORT
+from gpuherd.apis.k8s import core_full
 from gpuherd.apis.k8s.core import EnvVar
 from gpuherd.apis.k8s.meta import ApiObject
 from gpuherd.apis.k8s.selectors import NodeSelectorTerm
@@ -15,11 +16,17 @@ class VolumeMount(Record, frozen=True):
     sub_path: str = ""
 
 
+class ContainerPort(Record, frozen=True):
+    container_port: int = 0
+    name: str = ""
+
+
 class Container(Record, frozen=True):
     name: str
     image: str = ""
     command: tuple[str, ...] = ()
     args: tuple[str, ...] = ()
+    ports: tuple[ContainerPort, ...] = ()
     env: tuple[EnvVar, ...] = ()
     volume_mounts: tuple[VolumeMount, ...] = ()
 
@@ -102,6 +109,7 @@ class PodSpec(NodeConstraints, frozen=True):
     containers: tuple[Container, ...] = ()
     init_containers: tuple[Container, ...] = ()
     volumes: tuple[Volume, ...] = ()
+    service_account_name: str = "default"
 
 
 class TemplateMeta(Record, frozen=True):
@@ -115,13 +123,36 @@ class PodTemplate(Record, frozen=True):
 
 class WorkloadSpec(Record, frozen=True):
     template: PodTemplate
-    replicas: int = 1
+    replicas: int | None = None  # a Deployment's
+
+
+class WorkloadStatus(Record, frozen=True):
+    ready_replicas: int = 0
+    updated_replicas: int = 0
+    desired_number_scheduled: int = 0
+    updated_number_scheduled: int = 0
+    number_ready: int = 0
 
 
 class Workload(ApiObject, frozen=True):
+    """A kind with one pod template. The properties count the pods of a DaemonSet or a Deployment."""
+
     api_version = "apps/v1"
 
     spec: WorkloadSpec
+    status: WorkloadStatus = WorkloadStatus()
+
+    @property
+    def desired(self) -> int:
+        return self.spec.replicas or self.status.desired_number_scheduled
+
+    @property
+    def ready(self) -> int:
+        return self.status.ready_replicas or self.status.number_ready
+
+    @property
+    def up_to_date(self) -> int:
+        return self.status.updated_replicas or self.status.updated_number_scheduled
 
 
 class DaemonSet(Workload, frozen=True):
@@ -140,19 +171,21 @@ class Job(Workload, frozen=True):
     plural = "jobs"
 
 
-class ConfigMap(manifests.ConfigMap, frozen=True):
-    data: dict[str, str] = field(default_factory=dict)
+class ProgramPodSpec(Record, frozen=True):
+    containers: tuple[Container, ...]
+    node_name: str = ""
 
 
-class ServicePort(Record, frozen=True):
-    port: int
+class ProgramPod(ApiObject, frozen=True):
+    """A pod of one of gpuherd's own programs."""
 
+    api_version = "v1"
+    kind = "Pod"
+    plural = "pods"
 
-class ServiceSpec(Record, frozen=True):
-    selector: dict[str, str] = field(default_factory=dict)
-    ports: tuple[ServicePort, ...] = ()
-    external_name: str = ""
+    spec: ProgramPodSpec
 
-
-class Service(manifests.Service, frozen=True):
-    spec: ServiceSpec = ServiceSpec()
+    @property
+    def health_port(self) -> int:
+        ports = (port for container in self.spec.containers for port in container.ports)
+        return next((port.container_port for port in ports if port.name == "health"), HEALTH_PORT)

@@ -14,8 +14,9 @@ from gpuherd.apis.gpuherd.gpu_cordon import GpuCordon
 from gpuherd.apis.gpuherd.gpu_pool import GpuPool
 from gpuherd.apis.k8s.core import Lease, Secret
 from gpuherd.apis.k8s.core_full import WORKLOADS
-from gpuherd.apis.k8s.manifests import SUPPORTING_KINDS, Crd, DaemonSet, Deployment
+from gpuherd.apis.k8s.manifests import SUPPORTING_KINDS, Crd
 from gpuherd.apis.k8s.meta import ApiObject
+from gpuherd.apis.k8s.workloads import DaemonSet, Deployment
 from gpuherd.diagnostics.client.install_state import own_selections
 from gpuherd.diagnostics.client.logs import save_logs
 from gpuherd.diagnostics.redaction import BareWorkload, redacted

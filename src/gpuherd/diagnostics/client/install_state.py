@@ -18,14 +18,13 @@ from gpuherd.apis.k8s.manifests import (
     AdmissionPolicy,
     ClusterRoleBinding,
     Crd,
-    DaemonSet,
-    Deployment,
     PolicyBinding,
     RoleBinding,
     ServiceAccount,
 )
 from gpuherd.apis.k8s.meta import ApiObject
 from gpuherd.apis.k8s.resource import DRIVER, ResourceClaim, ResourceSlice, SliceSummary
+from gpuherd.apis.k8s.workloads import DaemonSet, Deployment
 from gpuherd.diagnostics.client.mode_waits import read_mode_waits
 from gpuherd.diagnostics.install_state import Component, InstallState, NotListedError
 from gpuherd.kube.access_review import is_allowed

@@ -15,11 +15,10 @@ from gpuherd.apis.k8s.manifests import (
     AdmissionPolicy,
     ClusterRoleBinding,
     Crd,
-    Deployment,
     PolicyBinding,
     RoleBinding,
-    Workload,
 )
+from gpuherd.apis.k8s.workloads import Deployment, Workload
 from gpuherd.diagnostics.doctor.findings import Finding
 from gpuherd.diagnostics.install_state import InstallState
 from gpuherd.util.text import some_of

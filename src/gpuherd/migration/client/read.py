@@ -13,18 +13,10 @@ from gpuherd.apis.external.nfd import NODE_LABEL, WORKER_ANNOTATION, NodeFeature
 from gpuherd.apis.gpuherd.gpu_pool import GpuPool
 from gpuherd.apis.gpuherd.herd_node import HerdNode
 from gpuherd.apis.gpuherd.names import release_of
-from gpuherd.apis.k8s import manifests
 from gpuherd.apis.k8s.core import UNENDED_PODS, Node, Pod, Secret
 from gpuherd.apis.k8s.core_full import Namespace
-from gpuherd.apis.k8s.workloads import (
-    ConfigMap,
-    ConstrainedPod,
-    DaemonSet,
-    Deployment,
-    Job,
-    Service,
-    Workload,
-)
+from gpuherd.apis.k8s.manifests import AdmissionPolicy, ConfigMap, PolicyBinding, Service, ServiceAccount
+from gpuherd.apis.k8s.workloads import ConstrainedPod, DaemonSet, Deployment, Job, Workload
 from gpuherd.diagnostics.client.install_state import read_install
 from gpuherd.kube.client import Client, ListOptions
 from gpuherd.kube.errors import ApiError
@@ -36,13 +28,7 @@ from gpuherd.migration.helm import Release, read_release
 from gpuherd.placement.requests import ALLOW, DENY
 from gpuherd.util.errors import HerdError, InputError
 
-_INSTALL = (
-    manifests.Deployment,
-    manifests.DaemonSet,
-    manifests.ServiceAccount,
-    manifests.AdmissionPolicy,
-    manifests.PolicyBinding,
-)
+_INSTALL = (Deployment, DaemonSet, ServiceAccount, AdmissionPolicy, PolicyBinding)
 
 
 async def read_cluster_state(client: Client) -> ClusterState:

@@ -8,7 +8,8 @@ from gpuherd.accounting import allocations
 from gpuherd.accounting.client.read import read_holders
 from gpuherd.apis.gpuherd.names import AGENT_ACCOUNT, CHART_OBJECTS, COMPONENT_LABEL
 from gpuherd.apis.gpuherd.usage import ROUTE, UsageReport
-from gpuherd.apis.k8s.manifests import ClusterRoleBinding, ProgramPod
+from gpuherd.apis.k8s.manifests import ClusterRoleBinding
+from gpuherd.apis.k8s.workloads import ProgramPod
 from gpuherd.kube.batch import for_each
 from gpuherd.kube.client import Client, ListOptions
 from gpuherd.kube.errors import ApiError, KubeError
