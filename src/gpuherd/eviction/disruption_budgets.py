@@ -5,8 +5,8 @@ from collections.abc import Collection, Iterable
 from gpuherd.apis.k8s.core import DisruptionBudget, Pod
 
 
-def check_disruption_budgets(pods: Collection[Pod], budgets: Iterable[DisruptionBudget]) -> str:
-    """Returns why a budget forbids evicting all the pods together, or an empty string."""
+def check_disruption_budgets(pods: Collection[Pod], budgets: Iterable[DisruptionBudget]) -> str | None:
+    """Returns why a budget forbids evicting all the pods together, or None if none does."""
     for budget in budgets:
         selector, allowed = budget.spec.selector, budget.status.disruptions_allowed
         # A pod that is not ready takes nothing from a budget.
@@ -14,4 +14,4 @@ def check_disruption_budgets(pods: Collection[Pod], budgets: Iterable[Disruption
         if needed > allowed:
             together = f"{needed} pods share a claim and must go together"
             return f"{together}, but the disruption budget {budget.name} lets {allowed} go"
-    return ""
+    return None

@@ -182,7 +182,7 @@ class Client:
         await self._call("POST", _path_of(pod) + "/binding", Record, body=body)
 
     async def evict(self, pod: Pod, *, dry_run: bool = False) -> None:
-        """Evicts a pod within its disruption budgets. A pod that is already gone is no error."""
+        """Posts an Eviction. Callers use `eviction.evict_pod`, which interprets the answer."""
         options = {"preconditions": {"uid": pod.metadata.uid}, "dryRun": ["All"] if dry_run else []}
         body = {
             "apiVersion": "policy/v1",
@@ -190,11 +190,7 @@ class Client:
             "metadata": {"name": pod.name},
             "deleteOptions": options,
         }
-        try:
-            await self._call("POST", _path_of(pod) + "/eviction", Record, body=body)
-        except ApiError as error:
-            if not error.not_found:
-                raise
+        await self._call("POST", _path_of(pod) + "/eviction", Record, body=body)
 
     async def review(self, api_version: str, kind: str, spec: object, status: type[T]) -> T:
         """Posts a review, such as a SubjectAccessReview, and returns its status. Nothing is stored."""

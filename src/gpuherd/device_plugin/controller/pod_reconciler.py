@@ -8,6 +8,7 @@ from gpuherd.apis.gpuherd.placement import Placement, PodPlacement
 from gpuherd.apis.k8s.core import Node, Pod
 from gpuherd.extender.controller.cache import SchedulerCache
 from gpuherd.kube.events import emit_event
+from gpuherd.kube.eviction import evict_pod
 from gpuherd.kube.manager import Manager
 from gpuherd.placement.annotations import PROTECTED, annotated_placement, annotations_for
 from gpuherd.placement.fit import matches_request
@@ -86,7 +87,7 @@ class PodPlacementReconciler:
         if pod.status.phase == "Pending":  # a running pod was admitted once, whatever the agent reports now
             message = f"evicted, since it fits on none of the GPUs of node {pod.spec.node_name}: {refusal}"
             await emit_event(self._leader_client(), pod, "NoGpuFits", message)
-            await self._leader_client().evict(pod)
+            (await evict_pod(self._leader_client(), pod)).raise_if_refused()
 
     async def _correct(self, pod: Pod, placement: Placement, herd_node: HerdNode) -> None:
         names = {assignment.gpu for assignments in placement.values() for assignment in assignments}

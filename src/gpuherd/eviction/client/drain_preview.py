@@ -16,7 +16,7 @@ from gpuherd.eviction.planner import NodeTaints, plan_evictions
 from gpuherd.health.gpu_selector import GpuRef
 from gpuherd.kube.batch import for_each
 from gpuherd.kube.client import Client, ListOptions
-from gpuherd.kube.errors import ApiError
+from gpuherd.kube.eviction import EvictionOutcome, evict_pod
 
 
 async def preview_drain(
@@ -58,12 +58,11 @@ async def preview_drain(
                 )
 
     async def ask(key: str) -> None:
-        try:
-            await client.evict(pods[key], dry_run=True)
-        except ApiError as error:
-            if not error.forbidden:  # the controller evicts, so the caller need not be allowed to
-                node, pod = by_pod[key]
-                by_pod[key] = node, replace(pod, stage="Blocked", message=error.budget or str(error))
+        result = await evict_pod(client, pods[key], dry_run=True)
+        # The controller evicts, so the caller need not be allowed to.
+        if result.outcome not in (EvictionOutcome.EVICTED, EvictionOutcome.FORBIDDEN):
+            node, pod = by_pod[key]
+            by_pod[key] = node, replace(pod, stage="Blocked", message=result.message)
 
     await for_each([key for key, (_, pod) in by_pod.items() if pod.stage == "Due"], ask)
     return sorted(by_pod.values(), key=lambda entry: (entry[0], entry[1].gpu, entry[1].pod))

@@ -20,8 +20,8 @@ from gpuherd.eviction.disruption_budgets import check_disruption_budgets
 from gpuherd.eviction.planner import Origin, PlannedEviction
 from gpuherd.health.taints import desired_taints
 from gpuherd.kube.client import ListOptions
-from gpuherd.kube.errors import ApiError
 from gpuherd.kube.events import emit_event
+from gpuherd.kube.eviction import EvictionOutcome, EvictionResult, evict_pod
 from gpuherd.kube.manager import Manager
 from gpuherd.util.backoff import Backoff
 
@@ -157,16 +157,17 @@ class Evictor:
         group = [eviction for eviction in group if again_at[eviction.holder.pod.key] < _NEVER]
         if first.cause.dry_run:
             for move in group:
-                refusal = await self._request(move.holder.pod, dry_run=True)
-                attempts[_key(move)] = _Attempt(
-                    "Reported", refusal and f"its eviction would be refused: {refusal}"
-                )
+                result = await self._request(move.holder.pod, dry_run=True)
+                message = "" if result.evicted else f"its eviction would be refused: {result.message}"
+                attempts[_key(move)] = _Attempt("Reported", message)
             return
         left_to_kubernetes = (
             first.cause.evicted_by_kubernetes and first.holder.claim and _key(group[0]) not in attempts
         )
         if (claim := first.holder.shared_claim) and CLOSED_ANNOTATION not in claim.metadata.annotations:
-            if not left_to_kubernetes and not await self._may_all_go(node, group):
+            # Otherwise a pod could be evicted in vain, only to wait for a claim that another cannot leave.
+            if not left_to_kubernetes and (refusal := await self._group_refusal(group)):
+                self._block(node, group, refusal)
                 return
             await self._mark(claim, f"{node}/{first.holder.gpu}")
         for move in group:
@@ -178,46 +179,34 @@ class Evictor:
 
     async def _evict(self, node: str, eviction: PlannedEviction) -> None:
         pod = eviction.holder.pod
-        if refusal := await self._request(pod):
-            self._block(node, [eviction], refusal)
+        if not (result := await self._request(pod)).evicted:
+            self._block(node, [eviction], result.message)
             return
         self._attempts[node][_key(eviction)] = _Attempt("Terminating")
         self.evictions[eviction.cause.origin] += 1
         await emit_event(self._leader_client(), pod, "GpuEviction", f"evicted, since {eviction.why}")
 
-    async def _request(self, pod: Pod, *, dry_run: bool = False) -> str:
-        """Requests an eviction, and returns the server's reason for refusing it, or an empty string."""
-        try:
-            await self._leader_client().evict(pod, dry_run=dry_run)
-        except ApiError as error:
-            if error.is_conflict_or_gone:
-                raise  # another pod has its name, as the cache is about to show
-            return error.budget or str(error)
-        return ""
+    async def _request(self, pod: Pod, *, dry_run: bool = False) -> EvictionResult:
+        result = await evict_pod(self._leader_client(), pod, dry_run=dry_run)
+        if result.outcome is EvictionOutcome.CONFLICT:
+            result.raise_if_refused()  # another pod has its name, as the cache is about to show
+        return result
 
-    async def _may_all_go(self, node: str, group: list[PlannedEviction]) -> bool:
-        """Returns whether all the group's pods can be evicted, and marks the group as blocked if not.
-
-        Otherwise a pod could be evicted in vain, only to wait for a claim that another pod cannot leave.
-        """
-        pods, refusal = [eviction.holder.pod for eviction in group], ""
+    async def _group_refusal(self, group: list[PlannedEviction]) -> str | None:
+        """Returns why the group's pods cannot all be evicted, or None if they can."""
+        pods = [eviction.holder.pod for eviction in group]
         for pod in pods:
-            if refusal := await self._request(pod, dry_run=True):
-                if len(pods) > 1:
-                    refusal = f"pod {pod.name}, of those that share its claim, cannot go: {refusal}"
-                break
+            if (result := await self._request(pod, dry_run=True)).evicted:
+                continue
+            if len(pods) == 1:
+                return result.message
+            return f"pod {pod.name}, of those that share its claim, cannot go: {result.message}"
         client, namespace = self._leader_client(), pods[0].metadata.namespace
-        if (
-            not refusal
-            and len(pods) > 1
-            and (budgets := await client.list(ListOptions(DisruptionBudget, namespace)))
-        ):
-            refusal = check_disruption_budgets(
+        if len(pods) > 1 and (budgets := await client.list(ListOptions(DisruptionBudget, namespace))):
+            return check_disruption_budgets(
                 [await client.get(Pod, pod.name, namespace) for pod in pods], budgets
             )
-        if refusal:
-            self._block(node, group, refusal)
-        return not refusal
+        return None
 
     def _block(self, node: str, group: list[PlannedEviction], refusal: str) -> None:
         attempts = self._attempts[node]

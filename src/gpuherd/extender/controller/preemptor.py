@@ -14,8 +14,9 @@ from gpuherd.apis.k8s.core import Pod
 from gpuherd.extender.controller.cache import SchedulerCache
 from gpuherd.extender.protocol import PreemptArgs, PreemptResult, Victim, Victims
 from gpuherd.kube.client import Client
-from gpuherd.kube.errors import ApiError, KubeError
+from gpuherd.kube.errors import KubeError
 from gpuherd.kube.events import emit_event
+from gpuherd.kube.eviction import evict_pod
 from gpuherd.kube.workqueue import WorkQueue
 from gpuherd.placement.node_allocations import PodAllocation
 from gpuherd.placement.preemption import PreemptionPlan, plan_preemption
@@ -173,10 +174,9 @@ class Preemptor:
         Asking first means that no pod is evicted in vain because a disruption budget protects another.
         """
         try:
-            await self._client.evict(victim, dry_run=True)
+            return (await evict_pod(self._client, victim, dry_run=True)).evicted
         except KubeError:
             return False
-        return True
 
     def _nominate(self, pod: Pod, node: str, plan: PreemptionPlan) -> None:
         leaving = [*plan.victims, *(other for other in self._cache.pods_on(node) if other.ending)]
@@ -191,12 +191,11 @@ class Preemptor:
         # A victim's owner may have no right to know the other pod's name.
         cause = f"preempted by pod {pod.metadata.uid}, which has a higher priority, for a GPU of node {node}"
         for victim in plan.victims:
-            try:
-                await self._leader_client().evict(victim)
-            except ApiError:  # a budget allowed each of its pods to go, but not all of them
+            result = await evict_pod(self._leader_client(), victim)
+            if not result.evicted:  # a budget allowed each of its pods to go, but not all of them
                 self._cache.nominated.forget(pod.metadata.uid)
                 self._refusals[node] = time.monotonic() + _LEFT_ALONE
-                raise
+                result.raise_if_refused()
             await emit_event(self._leader_client(), victim, "Preempted", cause)
         if plan.victims:
             message = f"preempting {len(plan.victims)} pod(s) of lower priority for a GPU of node {node}"

@@ -6,10 +6,11 @@ from dataclasses import replace
 from gpuherd.apis.gpuherd.herd_node import HerdNode
 from gpuherd.apis.gpuherd.label_settings import MasterSettings
 from gpuherd.apis.gpuherd.migration import RETURNING
-from gpuherd.apis.k8s.core import Node, Pod
+from gpuherd.apis.k8s.core import Node
 from gpuherd.apis.k8s.resource import ResourceClaim
 from gpuherd.kube.client import Client, ListOptions
 from gpuherd.kube.errors import ApiError
+from gpuherd.kube.eviction import EvictionOutcome, evict_pod
 from gpuherd.labels.evaluation import evaluate
 from gpuherd.labels.node_patch import NodeMetadata, node_patches, owned_keys, tracked_by
 from gpuherd.labels.ownership import adopted_metadata, adopted_record, restore_ownership
@@ -103,7 +104,7 @@ class Rollback:
                 for rollback_risk in risks
                 if rollback_risk.uncounted or (self._drain and not uncounted_only)
             ]
-            named, hindrance = some_of("pod", [pod.key for pod in pods]), ""
+            named = some_of("pod", [pod.key for pod in pods])
             if pods and not self._drain:
                 raise HerdError(f"the old stack would not count {named}; pass --drain")
             if pods and uncounted_only and not node.spec.unschedulable:
@@ -114,24 +115,18 @@ class Rollback:
                 raise HerdError(
                     f"{some_of('pod', successors)} came in place of an evicted one; stop its owner"
                 )
+            refusals = []
             for pod in (pod for pod in pods if pod.metadata.uid not in evicted):
-                if not (refusal := await self._evict(pod)):
-                    evicted.add(pod.metadata.uid)
-                hindrance = hindrance or refusal
-            return f"{named} to leave: {hindrance}".removesuffix(": ") if pods else ""
+                result = await evict_pod(self._client, pod)
+                if result.outcome is EvictionOutcome.BLOCKED_BY_BUDGET:
+                    refusals.append(result.message)
+                    continue
+                result.raise_if_refused()
+                evicted.add(pod.metadata.uid)
+                self._runner.progress(f"{pod.spec.node_name}: evicted pod {pod.key}")
+            return ": ".join([f"{named} to leave", *refusals[:1]]) if pods else ""
 
         await self._runner.wait(name, gone, "run this again")
-
-    async def _evict(self, pod: Pod) -> str:
-        """Evicts the pod. Returns its disruption budget's objection, or "" if it was evicted."""
-        try:
-            await self._client.evict(pod)
-        except ApiError as error:
-            if not error.budget:
-                raise
-            return error.budget
-        self._runner.progress(f"{pod.spec.node_name}: evicted pod {pod.key}")
-        return ""
 
     async def _cordon(self, node: Node, *, on: bool) -> None:
         patch = {

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from gpuherd.apis.gpuherd.rollout import NODE_UPDATE_ANNOTATION, NodeUpdate
 from gpuherd.apis.k8s.core import UNENDED_PODS, Node, Pod
 from gpuherd.kube.client import Client, ListOptions
-from gpuherd.kube.errors import ApiError
+from gpuherd.kube.eviction import evict_pod
 from gpuherd.kube.informer import Informer
 from gpuherd.profiles.rollout import NodeRollout, must_leave
 from gpuherd.util.codec import encode
@@ -52,21 +52,22 @@ class NodeUpdater:
         else:
             await self._record(node, replace(update, stage="Apply"))
 
-    async def _drain(self, node: Node, update: NodeUpdate) -> str:
-        """Evicts the pods that must leave. Returns what the drain waits for, or "" if it is complete."""
+    async def _drain(self, node: Node, update: NodeUpdate) -> str | None:
+        """Evicts the pods that must leave. Returns what the drain waits for, or None if it is complete."""
         list_options = ListOptions(Pod, fields=f"spec.nodeName={node.name},{UNENDED_PODS}")
         pods = [
             pod
             for pod in await self._leader_client().list(list_options)
             if must_leave(pod, update, self._namespace)
         ]
-        refusal = ""
+        if not pods:
+            return None
+        refusals = []
         for pod in (pod for pod in pods if not pod.ending):
-            try:
-                await self._leader_client().evict(pod)
-            except ApiError as error:
-                refusal = refusal or f"; {pod.key}: {error.budget or error}"
-        return f"waiting for {some_of('pod', sorted(pod.key for pod in pods))}{refusal}" if pods else ""
+            if not (result := await evict_pod(self._leader_client(), pod)).evicted:
+                refusals.append(f"{pod.key}: {result.message}")
+        waiting = f"waiting for {some_of('pod', sorted(pod.key for pod in pods))}"
+        return "; ".join([waiting, *refusals[:1]])
 
     async def _record(
         self, node: Node, update: NodeUpdate | None, spec: dict[str, object] | None = None
