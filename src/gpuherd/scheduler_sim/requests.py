@@ -9,7 +9,6 @@ from gpuherd.apis.k8s.core import PodClaim
 from gpuherd.apis.k8s.core_full import Pod
 from gpuherd.apis.k8s.meta import ApiObject
 from gpuherd.apis.k8s.resource import (
-    CLASSIC_ANNOTATION,
     MAX_CONSUMERS,
     DeviceClaim,
     DeviceClass,
@@ -245,13 +244,7 @@ def _requests(
 
 def _refusals(request: ResolvedRequest, cluster: Cluster) -> Iterator[FailureReason]:
     """Yields the request's problems that no node can cure. Even an unreached alternative needs its class."""
-    if CLASSIC_ANNOTATION in request.source.metadata.annotations:
-        yield FailureReason(
-            ReasonCode.INVALID_REQUEST,
-            f"{request.source.kind} {request.source.name} is written for resource.k8s.io/v1alpha2, which "
-            "Kubernetes has not served since 1.31; state its parameters as requests with selectors",
-        )
-    elif (name := request.spec.device_class_name) not in cluster.classes:
+    if (name := request.spec.device_class_name) not in cluster.classes:
         yield FailureReason(
             ReasonCode.CLASS_MISSING,
             f"request {request.label} names the class {name}, which does not exist",

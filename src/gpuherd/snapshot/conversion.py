@@ -3,8 +3,6 @@
 from collections.abc import Iterator
 from typing import Any
 
-from gpuherd.apis.k8s.resource import CLASSIC_ANNOTATION
-
 DRA_GROUP = "resource.k8s.io"
 DRA_VERSIONS = ("v1", "v1beta2", "v1beta1", "v1alpha3")  # the newest first
 
@@ -27,7 +25,10 @@ def upgrade(api_version: str, kind: str, manifest: dict[str, Any]) -> None:
     if api_version.startswith(_EVENTS):
         manifest |= {"involvedObject": manifest.get("regarding", {}), "message": manifest.get("note", "")}
     elif api_version == _CLASSIC:
-        _upgrade_classic(kind, manifest)
+        raise ValueError(
+            f"it is written for {_CLASSIC}, which Kubernetes has not served since 1.31; "
+            f"rewrite it for {DRA_GROUP}/v1, with a claim's parameters as requests with selectors"
+        )
     elif api_version in _FLAT and kind == "ResourceSlice":
         for device in _at(manifest, "spec", "devices"):
             device |= next(_at(device, "basic"), {})
@@ -40,18 +41,6 @@ def upgrade(api_version: str, kind: str, manifest: dict[str, Any]) -> None:
             if "firstAvailable" not in request:
                 moved = {key: request.pop(key) for key in list(request) if key not in ("name", "exactly")}
                 request.setdefault("exactly", moved)
-
-
-def _upgrade_classic(kind: str, manifest: dict[str, Any]) -> None:
-    if kind not in _CLAIM_SPECS:
-        raise ValueError(f"{_CLASSIC} ended with Kubernetes 1.30, and only its claims can be read")
-    for spec in _at(manifest, *_CLAIM_SPECS[kind]):
-        exactly = {"deviceClassName": spec.get("resourceClassName", "")}
-        spec.clear()
-        spec["devices"] = {"requests": [{"name": "device", "exactly": exactly}]}
-    for metadata in _at(manifest, "metadata"):
-        metadata["annotations"] = {CLASSIC_ANNOTATION: ""}
-    manifest.pop("status", None)
 
 
 def _at(value: Any, *path: str) -> Iterator[dict[str, Any]]:

@@ -159,12 +159,23 @@ def test_the_text_fits_one_screen_and_keeps_control_characters_out():
     assert sum(line.split()[:3:2] == ["gpu", "Tainted"] for line in whole.splitlines()) == 40
 
 
+def test_a_claim_of_v1alpha2_is_refused_with_its_name(tmp_path):
+    old = dra.thing("ResourceClaim", "old", "resource.k8s.io/v1alpha2", spec={"resourceClassName": "gpu"})
+    with pytest.raises(InputError, match=r"ResourceClaim old: it is written for resource\.k8s\.io/v1alpha2"):
+        why(tmp_path, json.dumps(old))
+
+
 def test_every_published_object_is_understood(samples):
     """Each claim gets a verdict against a cluster that has every class."""
     seen = 0
     for path in sorted(samples.glob("dra/*/*.yaml")):
         documents = [one for one in yaml.safe_load_all(path.read_text()) if one]
         documents = [item for one in documents for item in one.get("items", [one])]
+        if any(one["apiVersion"].endswith("v1alpha2") for one in documents):
+            with pytest.raises(InputError, match="v1alpha2, which Kubernetes has not served"):
+                read_files([str(path)])
+            seen += len(documents)
+            continue
         _, filed = read_files([str(path)])
         assert [(one.kind, one.found.name) for one in filed] == [
             (one["kind"], one["metadata"]["name"]) for one in documents
@@ -178,6 +189,6 @@ def test_every_published_object_is_understood(samples):
                 objects = [SLICE, *(dra.device_class(name, "true") for name in names), document]
                 said = dra.ask(objects, f"{kind}/{found.name}")
                 assert said.schedulable is not None
-                assert (said.cause == ("InvalidRequest",)) == document["apiVersion"].endswith("v1alpha2")
-                assert said.funnels or said.cause == ("InvalidRequest",) or not requests
+                assert said.cause != ("InvalidRequest",)
+                assert said.funnels or not requests
     assert seen > 70

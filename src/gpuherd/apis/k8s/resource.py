@@ -319,7 +319,3 @@ class DeviceClass(ApiObject, frozen=True):
     plural = "deviceclasses"
 
     spec: DeviceClassSpec = DeviceClassSpec()
-
-
-# On a converted claim of v1alpha2, whose parameters only its driver could read.
-CLASSIC_ANNOTATION = "gpuherd.io/classic-dra"
