@@ -80,7 +80,7 @@ def shallow(data: bytes | msgspec.Raw) -> bytes:
 
 
 def from_builtins(data: object, type_: type[T]) -> T:
-    return msgspec.convert(data, type_, dec_hook=_read_quantity)
+    return msgspec.convert(data, type_, dec_hook=_decode_custom)
 
 
 def place_and_cause(error: Exception) -> str:
@@ -103,10 +103,12 @@ def defaults_of(type_: type[Record]) -> tuple[tuple[str, object], ...]:
 
 @cache
 def _decoder(type_: type[Any]) -> msgspec.json.Decoder[Any]:
-    return msgspec.json.Decoder(type_, dec_hook=_read_quantity)
+    return msgspec.json.Decoder(type_, dec_hook=_decode_custom)
 
 
-def _read_quantity(type_: type[Any], value: object) -> Quantity:
+def _decode_custom(type_: type[Any], value: object) -> object:
+    if type_ is object:  # msgspec takes this for a custom type too
+        return value
     if type_ is not Quantity or type(value) not in (str, int, float):
         raise TypeError(f"expected a {type_.__name__}, got {type(value).__name__}")
     return _quantity(value)
