@@ -292,5 +292,5 @@ def _path_of(seen: ApiObject) -> str:
 def _parse(data: bytes | msgspec.Raw, type_: type[T]) -> T:
     try:
         return decode_stored(data, type_)
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+    except msgspec.DecodeError as error:
         raise KubeError(f"the API server's answer is not a {type_.__name__}: {error}") from error

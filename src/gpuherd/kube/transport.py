@@ -132,7 +132,7 @@ def _action(method: str, path: str, query: Mapping[str, str]) -> tuple[str, str]
 def _refusal(response: aiohttp.ClientResponse, body: bytes) -> ApiError:
     try:
         status = decode(body, Status)
-    except (msgspec.DecodeError, UnicodeDecodeError):  # plain text, or a proxy's page
+    except msgspec.DecodeError:  # plain text, or a proxy's page
         status = Status(message=f"{response.status}: {' '.join(body[:200].decode(errors='replace').split())}")
     seconds = response.headers.get("Retry-After", "")
     return ApiError(replace(status, code=response.status), float(seconds) if seconds.isdecimal() else 0.0)

@@ -51,10 +51,9 @@ def decode_stored(data: bytes | msgspec.Raw, type_: type[T]) -> T:
     """
     try:
         return decode(data, type_)
-    except (_TooDeepError, msgspec.ValidationError) as error:
-        if isinstance(error, msgspec.ValidationError) and "got `null`" not in str(error):
-            raise
-    return decode(encode(without_nulls(msgspec.json.decode(shallow(data)))), type_)
+    except (_TooDeepError, msgspec.ValidationError):
+        pass  # an error that has another cause comes again below
+    return decode(encode(without_nulls(decode(shallow(data), object))), type_)
 
 
 def without_nulls(value: Any) -> Any:

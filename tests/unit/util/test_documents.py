@@ -1,5 +1,7 @@
+import msgspec
 import pytest
 
+from gpuherd.apis.k8s.core import Node
 from gpuherd.snapshot.files import SHAPES
 from gpuherd.snapshot.manifests import read_objects
 from gpuherd.util.codec import decode_stored
@@ -49,6 +51,13 @@ def alias_bomb():
 def test_refusals_name_the_cause(content, cause):
     with pytest.raises(ValueError, match=cause):
         parse_documents(content)
+
+
+def test_a_null_is_dropped_from_a_stored_object_but_another_error_stays():
+    text = b'{"metadata": {"name": "a", "labels": null}, "spec": {"unschedulable": %s}}'
+    assert decode_stored(text % b"true", Node).spec.unschedulable
+    with pytest.raises(msgspec.ValidationError, match="unschedulable"):
+        decode_stored(text % b"3", Node)
 
 
 def test_only_what_is_nested_too_deep_is_dropped_from_a_stored_object():
