@@ -1,19 +1,24 @@
 """`gpuherd top`."""
 
 import asyncio
+import os
 import shutil
 import signal
+import sys
+import termios
 import time
-from collections.abc import Awaitable, Callable
+import tty
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import get_args
 
 import click
+from rich.console import Console
 from rich.text import Text
 
 from gpuherd.cli import options
 from gpuherd.cli.output import print_data, print_error, print_table, printable, table_lines, wrapped
-from gpuherd.cli.screen import full_screen, is_interactive
 from gpuherd.cli.top_columns import OVER_SHARE, Row, cells, urgency
 from gpuherd.kube.client import Client
 from gpuherd.kube.credentials import Credentials
@@ -22,6 +27,8 @@ from gpuherd.usage.client.read import UsageSnapshot, install_namespace, read_usa
 from gpuherd.usage.top import View
 from gpuherd.util.codec import to_builtins
 from gpuherd.util.tasks import run_until_stopped, wait_for_event
+
+Draw = Callable[[list[Text]], None]
 
 _KEYS: dict[str, View] = {"g": "gpus", "n": "nodes", "p": "pods", "s": "namespaces"}
 _SHORTEST_PAUSE = 3.0
@@ -67,7 +74,7 @@ def top(
             own = gpuherd_namespace or await install_namespace(client)
             read = partial(read_usage, client, own, selector, "" if all_namespaces else namespace or "")
             reading = await read()
-            if once or no_headers or output in ("json", "yaml") or not is_interactive():
+            if once or no_headers or output in ("json", "yaml") or not _is_interactive():
                 _print(view, reading, output, headers=not no_headers)
             else:
                 await _Live(view, reading, wide=output == "wide").run(read)
@@ -110,7 +117,7 @@ class _Live:
 
     async def run(self, read: Callable[[], Awaitable[UsageSnapshot]]) -> None:
         asyncio.get_running_loop().add_signal_handler(signal.SIGWINCH, self._changed.set)
-        with full_screen(self._pressed) as draw:
+        with _full_screen(self._pressed) as draw:
             async with asyncio.TaskGroup() as tasks:
                 refreshing = tasks.create_task(self._refresh(read))
                 while self._view:
@@ -152,3 +159,26 @@ class _Live:
         more = len(rows) - len(shown)
         rest = f"and {more} more; --once prints them all" if more > 0 else ""
         return [*head, *body, Text(rest, "dim")]
+
+
+def _is_interactive() -> bool:
+    return sys.stdout.isatty() and os.environ.get("TERM") != "dumb"
+
+
+@contextmanager
+def _full_screen(on_key: Callable[[str], None]) -> Iterator[Draw]:
+    """Takes over the terminal, and yields a function that draws lines on it.
+
+    `on_key` is called with each key that is pressed. The terminal is restored, whatever ends the view.
+    """
+    console = Console()
+    with ExitStack() as stack:
+        if sys.stdin.isatty():
+            keys, loop = sys.stdin.fileno(), asyncio.get_running_loop()
+            stack.callback(termios.tcsetattr, keys, termios.TCSAFLUSH, termios.tcgetattr(keys))
+            tty.setcbreak(keys)
+            # No more input means that the terminal has gone.
+            loop.add_reader(keys, lambda: on_key(os.read(keys, 1).decode(errors="replace") or "q"))
+            stack.callback(loop.remove_reader, keys)
+        screen = stack.enter_context(console.screen())
+        yield lambda lines: screen.update(Text("\n", no_wrap=True, overflow="ellipsis").join(lines))

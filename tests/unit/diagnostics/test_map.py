@@ -13,8 +13,7 @@ from gpuherd.apis.checkpoint import DeviceGrant
 from gpuherd.apis.k8s.resource import DRIVER
 from gpuherd.apis.k8s.taints import CORDON, DRAIN
 from gpuherd.diagnostics.client.map.build import build_map
-from gpuherd.diagnostics.map.fragmentation import WHOLE, measure_fragmentation
-from gpuherd.diagnostics.map.nodes import mapped_nodes
+from gpuherd.diagnostics.map.nodes import WHOLE, mapped_nodes, measure_fragmentation
 from gpuherd.diagnostics.map.pending_pods import pending_groups
 from gpuherd.util.codec import to_builtins
 from gpuherd.util.errors import InputError

@@ -1,6 +1,6 @@
 """Reading a cluster for `status`, `doctor` and `uninstall`."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -25,14 +25,22 @@ from gpuherd.apis.k8s.manifests import (
 from gpuherd.apis.k8s.meta import ApiObject
 from gpuherd.apis.k8s.resource import DRIVER, ResourceClaim, ResourceSlice, SliceSummary
 from gpuherd.apis.k8s.workloads import DaemonSet, Deployment
-from gpuherd.diagnostics.client.mode_waits import read_mode_waits
 from gpuherd.diagnostics.install_state import Component, InstallState, NotListedError
 from gpuherd.kube.access_review import is_allowed
 from gpuherd.kube.client import Client, ListOptions
-from gpuherd.kube.errors import ApiError
+from gpuherd.kube.errors import ApiError, KubeError
+from gpuherd.modes.obstacles import ModeObstacle, ModeObstacles
+from gpuherd.scheduler_sim.equivalence import equivalence_key
+from gpuherd.scheduler_sim.selectors import CelCache, InvalidSelectorError, UnknownTypeError
+from gpuherd.scheduler_sim.simulator import Simulator
+from gpuherd.scheduler_sim.worker.cel_process import CelProcess
+from gpuherd.snapshot.live import LiveSource
+from gpuherd.snapshot.read import read_whole_cluster
 from gpuherd.util.cpuset import CPU_DRIVER
 from gpuherd.util.errors import HerdError
+from gpuherd.vendors.resources import waits_for_gpus
 
+_MOST_SHAPES = 50  # of distinct pods, each of which takes a simulation of the whole cluster
 _FOR_ALL = (Crd, Deployment, DaemonSet, ServiceAccount, Lease, GpuPool, HerdNode)
 _FIELDS: dict[type[ApiObject], list[str]] = {
     Crd: [f"metadata.name={crd['metadata']['name']}" for crd in crds()],
@@ -79,7 +87,7 @@ async def read_for_doctor(client: Client) -> InstallState:
         Pod,
     )
     install = _if_installed(await read_install(client, (*_FOR_ALL, *more)))
-    install.waits = await read_mode_waits(client)
+    install.waits = await _mode_waits(client)
     with suppress(NotListedError):  # the checks report what could not be listed
         install.objects[TenantPod] = await _pods_in_user_namespaces(client, install.of(HerdNode))
     with suppress(NotListedError):
@@ -134,3 +142,32 @@ async def _missing(client: Client, component: Component) -> list[Permission] | s
         if not error.forbidden:
             raise
         return str(error)
+
+
+async def _mode_waits(client: Client) -> dict[str, ModeObstacle] | str:
+    """Returns, by pod key, the mode obstacle of each pod that has one, or why the cluster could not be read.
+
+    If no pod is waiting, this costs one request.
+    """
+    try:
+        unplaced = await client.list(ListOptions(Pod, fields="spec.nodeName=,status.phase=Pending"))
+        if not any(waits_for_gpus(pod) and pod.unschedulable for pod in unplaced):
+            return {}
+        cluster = await read_whole_cluster(LiveSource(client))
+    except (KubeError, HerdError) as error:
+        return str(error)
+    by_shape: dict[Hashable, ModeObstacle | None] = {}
+    waits = {}
+    with CelProcess() as cel:
+        simulator = Simulator.of(cluster, CelCache(cel))
+        obstacles = ModeObstacles(simulator)
+        for pod in (pod for pod in cluster.pods.values() if waits_for_gpus(pod) and pod.unschedulable):
+            if (shape := equivalence_key(pod, simulator)) not in by_shape and len(by_shape) < _MOST_SHAPES:
+                by_shape[shape] = None
+                # `why` explains a selector that cannot work.
+                with suppress(InvalidSelectorError, UnknownTypeError):
+                    if simulator.simulate(pod).verdict is False:
+                        by_shape[shape] = obstacles.of(pod)
+            if obstacle := by_shape.get(shape):
+                waits[pod.key] = obstacle
+    return waits

@@ -1,12 +1,14 @@
 """Each node's GPUs: their state, their holders, and what is left of them."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 from gpuherd.accounting import allocations
 from gpuherd.accounting.allocations import GpuAllocation
 from gpuherd.accounting.availability import Availability, availability
 from gpuherd.accounting.capacity import consumed_capacity, gpu_capacity
+from gpuherd.apis.checkpoint import DeviceGrant
 from gpuherd.apis.gpuherd.conditions import READY
 from gpuherd.apis.gpuherd.herd_node import GpuStatus, HerdNode
 from gpuherd.apis.k8s.core import Node
@@ -14,12 +16,27 @@ from gpuherd.apis.k8s.meta import Timestamp, find_condition
 from gpuherd.apis.k8s.pod_groups import with_group_members
 from gpuherd.apis.k8s.resource import MEMORY, MILLICORES, SHARES
 from gpuherd.apis.k8s.taints import CORDON, DRAIN, DeviceTaintRule, Taint
-from gpuherd.diagnostics.map.fragmentation import measure_fragmentation
 from gpuherd.health.taints import applies, selects_our_driver, unreported_rules
 from gpuherd.placement.node_allocations import strip_pod
 from gpuherd.pools.gpu_status import exclusion
 from gpuherd.scheduler_sim.cluster import Cluster
 from gpuherd.util.codec import Record
+
+WHOLE = 1000
+
+_RUN_OUT = {
+    SHARES: "all its shares are taken",
+    MILLICORES: "all its millicores are reserved, so only a pod that asks for none can come",
+}
+
+
+class GpuFragmentation(NamedTuple):
+    """How one GPU divides into reserved, free and stranded parts, in thousandths of the GPU."""
+
+    parts: tuple[int, ...]  # what each grant reserves
+    free: int = 0
+    stranded: int = 0
+    why_stranded: str = ""
 
 
 class MappedHolder(Record, frozen=True):
@@ -164,3 +181,28 @@ def _state(known: Availability, taints: Sequence[Taint], held: bool, node_closed
     if keys:
         return "Tainted"
     return "Not offered" if known.reason else "Healthy"
+
+
+def measure_fragmentation(
+    grants: Sequence[DeviceGrant], whole: Mapping[str, int], closed: str
+) -> GpuFragmentation:
+    """Divides a GPU into what each grant reserves and the rest, which is either free or stranded.
+
+    The measure is the first of memory, millicores and shares that the GPU's holders ask for. `closed` says
+    why the GPU takes no new pod, if it is out of service.
+    """
+    used = consumed_capacity(grants, whole)
+    measure = next((name for name in (MEMORY, MILLICORES) if name in whole and used[name]), SHARES)
+    parts, total = [], 0
+    for grant in grants:  # rounded as a running sum, so that three thirds leave nothing
+        before, total = total, total + consumed_capacity([grant], whole)[measure]
+        parts.append(_thousandths(total, whole[measure]) - _thousandths(before, whole[measure]))
+    rest = WHOLE - sum(parts)
+    why = closed or next((words for name, words in _RUN_OUT.items() if used[name] >= whole[name]), "")
+    return (
+        GpuFragmentation(tuple(parts), 0, rest, why) if rest and why else GpuFragmentation(tuple(parts), rest)
+    )
+
+
+def _thousandths(amount: int, whole: int) -> int:
+    return min(WHOLE, round(WHOLE * amount / whole))
