@@ -12,7 +12,7 @@ from gpuherd.eviction.client.drain_preview import preview_drain
 from gpuherd.health.client.selection import select_gpus
 from gpuherd.health.gpu_selector import GpuSelector
 from gpuherd.kube.client import Client
-from gpuherd.util.text import some_of
+from gpuherd.util.text import abbreviate
 
 
 @click.command()
@@ -55,7 +55,7 @@ async def drain(
     names = await create_cordons(client, targets, herd_nodes, drain=True, reason=reason)
     if wait:
         with steps() as progress:
-            progress(printable(f"Draining {some_of('target', list(map(str, targets))).partition(' ')[2]}"))
+            progress(printable(f"Draining {abbreviate(list(map(str, targets)))}"))
             try:
                 await wait_for_cordons(client, names, seconds, lambda text: progress(printable(text)))
             except asyncio.CancelledError:

@@ -204,7 +204,9 @@ async def apply(
         if any(component.selects(node, {MIGRATION: DONE}) for node in moved)
     ]
     if commands := [
-        *dict.fromkeys(keep_off(component) for component in staying if not component.switches),
+        *dict.fromkeys(
+            filter(None, (keep_off(component) for component in staying if not component.switches))
+        ),
         *switch_off(staying),
     ]:
         click.echo("The old parts still run there, unused. Stop them before a kubelet restarts:")

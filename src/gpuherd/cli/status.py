@@ -9,7 +9,7 @@ import click
 from gpuherd.cli import options
 from gpuherd.cli.output import on_screen, print_data, print_error, print_table, print_wrapped, printable
 from gpuherd.diagnostics.client.install_state import read_for_status
-from gpuherd.diagnostics.install_state import InstallState
+from gpuherd.diagnostics.install_state import InstallState, Unread
 from gpuherd.diagnostics.status import ComponentRow, Summary, summarise
 from gpuherd.kube.client import Client
 from gpuherd.kube.credentials import Credentials
@@ -34,7 +34,7 @@ def status(output: str | None, kubeconfig: str | None, context: str | None) -> N
     else:
         _print(summary, None if output == "wide" else on_screen(_ROWS))
     if forbidden_kinds := [
-        kind.plural for kind, listed in install.objects.items() if isinstance(listed, str)
+        kind.plural for kind, listed in install.objects.items() if isinstance(listed, Unread)
     ]:
         print_error(f"This is not the whole picture: you may not list {', '.join(forbidden_kinds)}.")
 

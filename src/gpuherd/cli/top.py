@@ -88,7 +88,8 @@ def _print(view: View, reading: UsageSnapshot, output: str | None, *, headers: b
         print_data({"items": to_builtins(rows), "notice": reading.notice or None}, output)
         return
     if rows:
-        print_table(_table(view, rows, wide=output == "wide")[not headers :])
+        table = _table(view, rows, wide=output == "wide")
+        print_table(table if headers else table[1:])
     else:
         print_error(_nothing(view))
     if reading.notice:
@@ -108,7 +109,8 @@ class _Live:
     """The full-screen view, which rereads the usage and redraws until the user quits."""
 
     def __init__(self, view: View, reading: UsageSnapshot, *, wide: bool) -> None:
-        self._view: View | None = view  # None: the user has quit
+        self._view = view
+        self._quit = False
         self._reading = reading
         self._wide = wide
         self._read_at = time.strftime("%H:%M:%S")
@@ -120,13 +122,15 @@ class _Live:
         with _full_screen(self._pressed) as draw:
             async with asyncio.TaskGroup() as tasks:
                 refreshing = tasks.create_task(self._refresh(read))
-                while self._view:
+                while not self._quit:
                     draw(self._lines(self._view, *shutil.get_terminal_size()))
                     await wait_for_event(self._changed, None)
                 refreshing.cancel()
 
     def _pressed(self, key: str) -> None:
-        self._view = None if key == "q" else self._view and _KEYS.get(key, self._view)
+        if key == "q":
+            self._quit = True
+        self._view = _KEYS.get(key, self._view)
         self._changed.set()
 
     async def _refresh(self, read: Callable[[], Awaitable[UsageSnapshot]]) -> None:

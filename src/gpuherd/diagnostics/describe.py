@@ -16,7 +16,7 @@ from gpuherd.apis.gpuherd.herd_node import GpuStatus, HerdNode, Mode, ServingMod
 from gpuherd.apis.k8s.core import Event, Pod
 from gpuherd.apis.k8s.meta import Condition
 from gpuherd.apis.k8s.resource import MEMORY, MILLICORES, SHARES, ResourceClaim
-from gpuherd.apis.k8s.taints import DeviceTaintRule, Taint
+from gpuherd.apis.k8s.taints import ALL_GPUS, DeviceTaintRule, Taint
 from gpuherd.health.gpu_selector import GpuRef
 from gpuherd.health.taints import covers, unreported_rules
 from gpuherd.util.codec import Record
@@ -195,7 +195,7 @@ def _event_rows(target: GpuRef, gpus: Sequence[GpuStatus], events: Iterable[Even
 
     Every such Event is about the Node, so only its message shows which GPU it means.
     """
-    names = {"all its GPUs", *(gpu.name for gpu in gpus), *(gpu_name(gpu.card) for gpu in gpus)}
+    names = {ALL_GPUS, *(gpu.name for gpu in gpus), *(gpu_name(gpu.card) for gpu in gpus)}
     mention = re.compile(rf"(?<![\w-])({'|'.join(map(re.escape, names))})(?![\w-])")
     own = (
         event

@@ -26,9 +26,16 @@ class NotListedError(HerdError):
     """Raised for something that could not be read, so that no check mistakes it for being absent."""
 
 
-def _known(entry: T | str) -> T:
-    if isinstance(entry, str):
-        raise NotListedError(entry)
+@dataclass(frozen=True)
+class Unread:
+    """Takes the place of something that could not be read."""
+
+    reason: str
+
+
+def _known(entry: T | Unread) -> T:
+    if isinstance(entry, Unread):
+        raise NotListedError(entry.reason)
     return entry
 
 
@@ -82,14 +89,14 @@ class Component:
 class InstallState:
     """Holds what was read of an install.
 
-    An entry that could not be read holds the reason as a string, and its accessor raises NotListedError.
+    An entry that could not be read is an `Unread`, and its accessor raises NotListedError.
     """
 
-    objects: dict[type[ApiObject], Sequence[ApiObject] | str] = field(default_factory=dict)
+    objects: dict[type[ApiObject], Sequence[ApiObject] | Unread] = field(default_factory=dict)
     # The permissions that each service account lacks, by namespace and account.
-    missing: dict[tuple[str, str], list[Permission] | str] = field(default_factory=dict)
+    missing: dict[tuple[str, str], list[Permission] | Unread] = field(default_factory=dict)
 
-    waits: dict[str, ModeObstacle] | str = field(default_factory=dict)  # by pod
+    waits: dict[str, ModeObstacle] | Unread = field(default_factory=dict)  # by pod
 
     def mode_waits(self) -> dict[str, ModeObstacle]:
         return _known(self.waits)

@@ -11,6 +11,7 @@ from gpuherd.apis.gpuherd.names import NOT_INSTALLED
 from gpuherd.apis.k8s.core import Node
 from gpuherd.diagnostics.doctor.findings import Finding
 from gpuherd.diagnostics.doctor.install import APPLY_AGAIN, is_enforced
+from gpuherd.diagnostics.install_state import Unread
 from gpuherd.kubelet.runtime_info import RuntimeInfo
 from gpuherd.migration.cluster_state import ClusterState
 from gpuherd.migration.components import PLUGINS, ComponentKind, is_true
@@ -37,9 +38,11 @@ def of_cluster(cluster: ClusterState) -> Iterator[Finding]:
         )
         yield Finding("NoPolicy", message, APPLY_AGAIN)
     for release in cluster.releases:
-        if isinstance(release, str):
+        if isinstance(release, Unread):
             fix = "see to it that the release's postDeleteCleanup is false, and pass --ignore PruneHook"
-            yield Finding("PruneHook", f"NFD's chart may have a hook that prunes labels: {release}", fix)
+            yield Finding(
+                "PruneHook", f"NFD's chart may have a hook that prunes labels: {release.reason}", fix
+            )
         elif switch := release.prune_switch:
             fix = shlex.join(release.upgrade(f"{switch}=false"))
             message = (

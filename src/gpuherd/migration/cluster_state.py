@@ -12,7 +12,7 @@ from gpuherd.apis.gpuherd.names import Program
 from gpuherd.apis.k8s.core import Node
 from gpuherd.apis.k8s.core_full import Namespace
 from gpuherd.apis.k8s.manifests import AdmissionPolicy, Service
-from gpuherd.diagnostics.install_state import Component, InstallState
+from gpuherd.diagnostics.install_state import Component, InstallState, Unread
 from gpuherd.labels.evaluation import in_merge_order
 from gpuherd.labels.rules import ParsedRule
 from gpuherd.migration.components import ComponentKind, StackComponent
@@ -28,7 +28,7 @@ class ClusterState:
     components: Sequence[StackComponent] = ()
     intel_objects: Sequence[GpuDevicePlugin] = ()
     services: Sequence[Service] = ()  # in GAS's namespace
-    releases: Sequence[Release | str] = ()  # the releases that installed NFD, or why one is unknown
+    releases: Sequence[Release | Unread] = ()  # the releases that installed NFD, or why one is unknown
     rules: Sequence[ParsedRule] = ()
     features: Mapping[str, Sequence[NodeFeature]] = field(default_factory=dict)  # by node; not NFD's workers'
     namespaces: Mapping[str, Namespace] = field(default_factory=dict)

@@ -65,8 +65,8 @@ def _preparing(plan: MigrationPlan, nodes: Sequence[str], folder: str) -> Iterat
             f"`migrate apply` sets {POOL_LABEL} on them. Give new nodes that label too."
         )
     no_extender = "extender" in plan.values and not (controller and controller.has_flag("--extender-address"))
-    for gas in cluster.of_kind(ComponentKind.GAS)[: int(no_extender)]:
-        yield _certificate(cluster, gas)
+    if no_extender:
+        yield _certificate(cluster, cluster.of_kind(ComponentKind.GAS)[0])
     if cluster.observe_only or no_extender or not controller or not has_settings(cluster, plan.values):
         text = "Give gpuherd the old stack's settings, and plan again. No node changes hands yet."
         values, workload = f"{folder}/{VALUES_FILE}", controller and controller.workload
@@ -227,10 +227,10 @@ def _retiring(cluster: ClusterState) -> Iterator[Instruction]:
         yield Instruction(text, list(dict.fromkeys(commands)))
 
 
-def keep_off(component: StackComponent) -> str:
-    """Returns the command that keeps a component's DaemonSet off moved nodes, or "" if that is done."""
+def keep_off(component: StackComponent) -> str | None:
+    """Returns the command that keeps a component's DaemonSet off moved nodes, or None if that is done."""
     if _leaves_moved_nodes(component) and KEPT_OFF in component.workload.metadata.labels:
-        return ""
+        return None
     spec = {
         "updateStrategy": {"type": "OnDelete", "rollingUpdate": None},  # a restart takes its resources away
         "template": {"spec": {"affinity": _affinity_for_unmoved_nodes(component)}},
@@ -238,14 +238,14 @@ def keep_off(component: StackComponent) -> str:
     return _patch(component.workload, spec, {KEPT_OFF: "true"})
 
 
-def _keep_off_in_values(component: StackComponent) -> str:
-    """Returns the Helm command that repeats `keep_off` in the values of an NVIDIA chart, or "".
+def _keep_off_in_values(component: StackComponent) -> str | None:
+    """Returns the Helm command that repeats `keep_off` in the values of an NVIDIA chart, or None.
 
     NVIDIA's charts set the affinity themselves, so an upgrade would try to undo the patch.
     """
     release = labelled_release(component.workload)
     if not (release and release.chart.metadata.name in _NVIDIA_CHARTS and keep_off(component)):
-        return ""
+        return None
     affinity = json.dumps(_affinity_for_unmoved_nodes(component), separators=(",", ":"))
     values = f"affinity={affinity}", 'updateStrategy={"type":"OnDelete"}'
     return shlex.join(release.upgrade(*values, flag="--set-json"))

@@ -41,8 +41,8 @@ def find_rollback_risks(
                 yield RollbackRisk(pod, reason, uncounted=False)
 
 
-def _why_uncounted(pod: Pod, herd_node: HerdNode, before: AdoptedKeys) -> str:
-    """Returns why the old stack would not count the pod's GPUs as held, or "" if it would."""
+def _why_uncounted(pod: Pod, herd_node: HerdNode, before: AdoptedKeys) -> str | None:
+    """Returns why the old stack would not count the pod's GPUs as held, or None if it would."""
     containers = pod.spec.all_containers
     asked = {
         name
@@ -56,7 +56,7 @@ def _why_uncounted(pod: Pod, herd_node: HerdNode, before: AdoptedKeys) -> str:
     if herd_node.status.device_plugin.slots == "Plain":
         listed = list_slots(herd_node.spec, herd_node.status.gpus, HeldSlots())
         resized = [name for name in of_gpus if before.resources[name] not in (0, len(listed.get(name, ())))]
-        return f"the old plugin divides {resized[0]} another way" if resized else ""
+        return f"the old plugin divides {resized[0]} another way" if resized else None
     if resources.INTEL_MILLICORES not in ",".join(before.nfd.values()):
         return "the old stack has no fractions, and cannot tell which GPU it has"
     if unknown := sorted(asked & {resources.MEMORY, resources.MILLICORES}) or [
@@ -68,7 +68,7 @@ def _why_uncounted(pod: Pod, herd_node: HerdNode, before: AdoptedKeys) -> str:
         for container in pod.spec.init_containers
     ):
         return "GAS does not count a sidecar's GPU"
-    return ""
+    return None
 
 
 def gas_corrections(

@@ -15,6 +15,7 @@ from gpuherd.apis.gpuherd.rollout import (
     DesiredProfile,
     NodeProfileStatus,
     NodeUpdate,
+    ProfileState,
     profile_digest,
 )
 from gpuherd.apis.k8s.core import Node, Pod
@@ -56,7 +57,7 @@ class NodeRollout(NamedTuple):
     update: NodeUpdate | None
     status: NodeProfileStatus | None
     answered: bool  # `status` was written for exactly this `desired`
-    error: str  # Failed, Refused or empty; the end of an update does not clear it
+    error: ProfileState | None  # Failed or Refused; the end of an update does not clear it
 
     @property
     def profile(self) -> str:
@@ -132,7 +133,7 @@ def node_rollout(node: Node, herd_node: HerdNode | None, entries: Mapping[str, P
     error = (
         report.state
         if report and report.state in _ERROR_STATES and report.about == profile_digest(desired)
-        else ""
+        else None
     )
     return NodeRollout(node, names, desired, held, update, report, answered, error)
 

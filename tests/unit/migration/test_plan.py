@@ -28,7 +28,7 @@ from gpuherd.apis.k8s.workloads import DaemonSet, Deployment, NodeConstraints
 from gpuherd.cli.migrate_output import PlanReport, as_data, write_files
 from gpuherd.device_plugin.adoption import VendorAssignment, adopted_placement
 from gpuherd.device_plugin.slots import HeldSlots, list_slots
-from gpuherd.diagnostics.install_state import InstallState
+from gpuherd.diagnostics.install_state import InstallState, Unread
 from gpuherd.labels.autoscaler import autoscaler_metadata
 from gpuherd.labels.node_patch import OWNED, NodeMetadata, node_patches, owned_keys
 from gpuherd.labels.ownership import adopted, restore_ownership, without_vendor_labellers
@@ -261,7 +261,7 @@ def test_an_object_of_intels_that_a_pool_follows_is_not_to_be_deleted():
             lambda: plan_of([node(labels={MIGRATION: DONE}, notes={ADOPTED: '{"version": 2}'})]),
         ),
         ("PruneHook", lambda: plan_of([], part({"name": "nfd-master", "args": ["-prune"]}))),
-        ("PruneHook", lambda: plan_of([], releases=["secrets is forbidden"])),
+        ("PruneHook", lambda: plan_of([], releases=[Unread("secrets is forbidden")])),
         (
             "CheckpointUnread",
             lambda: plan_of([node()], nvidia_plugin(), reports=[report("a", checkpoint_problem="garbled")]),
@@ -411,7 +411,7 @@ def test_a_daemon_set_keeps_its_own_affinity_and_is_patched_once():
         patched.selects(node(labels=labels)) for labels in ({"b": ""}, {"b": "", MIGRATION: DONE}, {})
     ] == [True, False, False]
     patched.workload.metadata.labels.update(patch["metadata"]["labels"])
-    assert (keep_off(patched), patched.is_meant_for(node(labels={"a": "", MIGRATION: DONE}))) == ("", True)
+    assert (keep_off(patched), patched.is_meant_for(node(labels={"a": "", MIGRATION: DONE}))) == (None, True)
 
 
 def test_files_that_were_edited_are_not_written_over(tmp_path):

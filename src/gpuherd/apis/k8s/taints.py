@@ -19,6 +19,8 @@ TOLERATIONS_ANNOTATION = "gpuherd.io/tolerations"  # for a pod with no claim to 
 CLOSED_ANNOTATION = "gpuherd.io/closed"
 CLOSED_LABEL = "gpuherd.io/closed"  # set with the annotation, so that such claims can be selected
 CLEAR_PREFIX = "clear.gpuherd.io/"  # on a HerdNode, before a card's name; the value is its fault's `since`
+# In the Event on a whole node's cordon, in place of a GPU's name. `describe` finds stored Events by this.
+ALL_GPUS = "all its GPUs"
 
 
 class Taint(Record, frozen=True):

@@ -25,7 +25,7 @@ from gpuherd.apis.k8s.manifests import (
 from gpuherd.apis.k8s.meta import ApiObject
 from gpuherd.apis.k8s.resource import DRIVER, ResourceClaim, ResourceSlice, SliceSummary
 from gpuherd.apis.k8s.workloads import DaemonSet, Deployment
-from gpuherd.diagnostics.install_state import Component, InstallState, NotListedError
+from gpuherd.diagnostics.install_state import Component, InstallState, NotListedError, Unread
 from gpuherd.kube.access_review import is_allowed
 from gpuherd.kube.client import Client, ListOptions
 from gpuherd.kube.errors import ApiError, KubeError
@@ -71,7 +71,7 @@ async def read_for_status(client: Client) -> InstallState:
     except ApiError as error:
         if not error.forbidden:
             raise
-        install.objects[TenantPod] = str(error)
+        install.objects[TenantPod] = Unread(str(error))
     return install
 
 
@@ -100,7 +100,7 @@ async def read_for_doctor(client: Client) -> InstallState:
     return install
 
 
-async def _pods_in_user_namespaces(client: Client, nodes: Iterable[HerdNode]) -> list[Pod] | str:
+async def _pods_in_user_namespaces(client: Client, nodes: Iterable[HerdNode]) -> list[Pod] | Unread:
     """Returns the pods in user namespaces that ask for devices, or why they could not be listed.
 
     No pod is listed unless some GPU is closed to such pods.
@@ -113,7 +113,7 @@ async def _pods_in_user_namespaces(client: Client, nodes: Iterable[HerdNode]) ->
     except ApiError as error:
         if not error.forbidden:
             raise
-        return str(error)
+        return Unread(str(error))
 
 
 def _if_installed(install: InstallState) -> InstallState:
@@ -122,16 +122,16 @@ def _if_installed(install: InstallState) -> InstallState:
     return install
 
 
-async def _list(client: Client, selections: Iterable[ListOptions[Any]]) -> Sequence[Any] | str:
+async def _list(client: Client, selections: Iterable[ListOptions[Any]]) -> Sequence[Any] | Unread:
     try:
         return [obj for list_options in selections for obj in await client.list_if_served(list_options)]
     except ApiError as error:
         if not error.forbidden:
             raise
-        return str(error)
+        return Unread(str(error))
 
 
-async def _missing(client: Client, component: Component) -> list[Permission] | str:
+async def _missing(client: Client, component: Component) -> list[Permission] | Unread:
     try:
         return [
             permission
@@ -141,10 +141,10 @@ async def _missing(client: Client, component: Component) -> list[Permission] | s
     except ApiError as error:
         if not error.forbidden:
             raise
-        return str(error)
+        return Unread(str(error))
 
 
-async def _mode_waits(client: Client) -> dict[str, ModeObstacle] | str:
+async def _mode_waits(client: Client) -> dict[str, ModeObstacle] | Unread:
     """Returns, by pod key, the mode obstacle of each pod that has one, or why the cluster could not be read.
 
     If no pod is waiting, this costs one request.
@@ -155,7 +155,7 @@ async def _mode_waits(client: Client) -> dict[str, ModeObstacle] | str:
             return {}
         cluster = await read_whole_cluster(LiveSource(client))
     except (KubeError, HerdError) as error:
-        return str(error)
+        return Unread(str(error))
     by_shape: dict[Hashable, ModeObstacle | None] = {}
     waits = {}
     with CelProcess() as cel:

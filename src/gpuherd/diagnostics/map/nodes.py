@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from enum import Enum, auto
 from typing import NamedTuple
 
 from gpuherd.accounting import allocations
@@ -37,6 +38,17 @@ class GpuFragmentation(NamedTuple):
     free: int = 0
     stranded: int = 0
     why_stranded: str = ""
+
+
+class _NodeState(Enum):
+    """Whether a node takes new pods. Other node taints do not count: pods are meant to tolerate them."""
+
+    SCHEDULABLE = auto()
+    CORDONED = auto()
+    DOWN = auto()
+
+
+_UNSCHEDULABLE = {_NodeState.CORDONED: "cordoned", _NodeState.DOWN: "down"}
 
 
 class MappedHolder(Record, frozen=True):
@@ -84,32 +96,31 @@ def mapped_nodes(cluster: Cluster, herd_nodes: Collection[HerdNode]) -> list[Map
     rules = list(filter(selects_our_driver, cluster.rules.values()))
 
     def mapped(herd_node: HerdNode) -> MappedNode:
-        closed = _why_closed(cluster.nodes.get(herd_node.name))
+        node_state = _node_state(cluster.nodes.get(herd_node.name))
         own = [rule for rule in rules if applies(rule, herd_node.name)]
         gpus = tuple(
-            _gpu(gpu, herd_node, _taints(gpu, herd_node, own), held[herd_node.name, gpu.name], closed)
+            _gpu(gpu, herd_node, _taints(gpu, herd_node, own), held[herd_node.name, gpu.name], node_state)
             for gpu in herd_node.status.gpus
         )
         mode: str = herd_node.spec.mode
         if herd_node.spec.fractional:
             mode += ", fractional"
         return MappedNode(
-            herd_node.name, herd_node.spec.pool, mode, gpus, tuple(_problems(herd_node, closed))
+            herd_node.name, herd_node.spec.pool, mode, gpus, tuple(_problems(herd_node, node_state))
         )
 
     return [mapped(herd_node) for herd_node in herd_nodes if herd_node.status.gpus]
 
 
-def _why_closed(node: Node | None) -> str:
-    """Returns "down", "cordoned" or "". Other node taints do not count: pods are meant to tolerate them."""
+def _node_state(node: Node | None) -> _NodeState:
     if node and node.down:
-        return "down"
-    return "cordoned" if node and node.spec.unschedulable else ""
+        return _NodeState.DOWN
+    return _NodeState.CORDONED if node and node.spec.unschedulable else _NodeState.SCHEDULABLE
 
 
-def _problems(herd_node: HerdNode, closed: str) -> Iterator[str]:
-    if closed:
-        yield f"The node is {closed}"
+def _problems(herd_node: HerdNode, node_state: _NodeState) -> Iterator[str]:
+    if node_state in _UNSCHEDULABLE:
+        yield f"The node is {_UNSCHEDULABLE[node_state]}"
     if (ready := find_condition(herd_node.status.conditions, READY)) and ready.status != "True":
         yield f"Not ready: {ready.message or ready.reason}"
     yield from herd_node.status.problems
@@ -125,13 +136,13 @@ def _gpu(
     herd_node: HerdNode,
     taints: Sequence[Taint],
     held: Sequence[GpuAllocation],
-    node_closed: str,
+    node_state: _NodeState,
 ) -> MappedGpu:
     ours = herd_node.spec.serves and not exclusion(herd_node.spec, gpu.pci_id or "", gpu.vendor)
     known = availability(herd_node, gpu)
-    state = _state(known, taints, bool(held), node_closed)
-    if node_closed:
-        closed = f"its node is {node_closed}"
+    state = _state(known, taints, bool(held), node_state)
+    if node_state in _UNSCHEDULABLE:
+        closed = f"its node is {_UNSCHEDULABLE[node_state]}"
     else:
         closed = "it is out of service" if taints or known.reason else ""
     max_shares = gpu.max_shares or herd_node.spec.max_shares  # a GPU out of service reports none
@@ -164,9 +175,9 @@ def _gpu(
     )
 
 
-def _state(known: Availability, taints: Sequence[Taint], held: bool, node_closed: str) -> str:
+def _state(known: Availability, taints: Sequence[Taint], held: bool, node_state: _NodeState) -> str:
     keys = {taint.key for taint in taints}
-    if node_closed == "down" and known.health in ("Healthy", "Unknown"):
+    if node_state is _NodeState.DOWN and known.health in ("Healthy", "Unknown"):
         return "Node down"
     if known.reason == "Recovering":
         return known.reason
@@ -176,7 +187,7 @@ def _state(known: Availability, taints: Sequence[Taint], held: bool, node_closed
         return "Node not ready"
     if DRAIN in keys:
         return "Draining" if held else "Drained"
-    if CORDON in keys or node_closed:
+    if CORDON in keys or node_state in _UNSCHEDULABLE:
         return "Cordoned"
     if keys:
         return "Tainted"

@@ -8,6 +8,7 @@ from gpuherd.accounting.client.read import list_own
 from gpuherd.apis.gpuherd.gpu_cordon import GpuCordon, GpuCordonSpec, PendingPod
 from gpuherd.apis.gpuherd.herd_node import HerdNode
 from gpuherd.apis.k8s.meta import ObjectMeta
+from gpuherd.apis.k8s.taints import ALL_GPUS
 from gpuherd.health.gpu_selector import GpuRef
 from gpuherd.kube.access_review import user_name
 from gpuherd.kube.batch import for_each, poll
@@ -48,9 +49,9 @@ async def create_cordons(
     async def write(cordon: GpuCordon) -> None:
         if not (earlier := present.get(cordon.name)):
             await client.create(cordon)
-            verb = "drained" if drain else "cordoned"
-            message = f"{by} has {verb} {cordon.spec.gpu or 'all its GPUs'}: {reason}".removesuffix(": ")
-            await emit_node_event(client, herd_nodes[cordon.spec.node], f"Gpu{verb.capitalize()}", message)
+            verb, event_reason = ("drained", "GpuDrained") if drain else ("cordoned", "GpuCordoned")
+            message = f"{by} has {verb} {cordon.spec.gpu or ALL_GPUS}: {reason}".removesuffix(": ")
+            await emit_node_event(client, herd_nodes[cordon.spec.node], event_reason, message)
         elif reason and reason != earlier.spec.reason:
             await client.merge_patch(earlier, {"spec": {"reason": reason, "by": by}})
 
@@ -88,7 +89,7 @@ async def delete_cordons(
     await for_each(cordons, lambda cordon: client.delete(cordon, any_version=True))
 
     async def note(target: GpuRef) -> None:
-        message = f"{by} has uncordoned {target.gpu or 'all its GPUs'}: {reason}".removesuffix(": ")
+        message = f"{by} has uncordoned {target.gpu or ALL_GPUS}: {reason}".removesuffix(": ")
         await emit_node_event(client, herd_nodes.get(target.node), "GpuUncordoned", message)
 
     await for_each(set(map(target_of, cordons)), note)

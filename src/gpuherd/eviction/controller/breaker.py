@@ -49,8 +49,8 @@ class BreakerReconciler:
     def enqueue(self) -> None:
         self._queue.add(BREAKER_NAME)
 
-    def refusal(self, node: str, cause: EvictionCause) -> str:
-        """Returns why pods may not yet be evicted for this cause, or an empty string.
+    def refusal(self, node: str, cause: EvictionCause) -> str | None:
+        """Returns why pods may not yet be evicted for this cause, or None if they may.
 
         Drains and DeviceTaintRules come from people, and are never held up.
         """
@@ -58,7 +58,7 @@ class BreakerReconciler:
             cause.origin in ("drain", "rule")
             or (cause.origin, cause.dry_run, f"{node}/{cause.source}") in self._admitted
         ):
-            return ""
+            return None
         if not self._informer.served:
             return "the cluster lacks the GpuBreaker CRD; see `gpuherd doctor`"
         circuit = self.status.report if cause.dry_run else self.status.evict

@@ -170,7 +170,10 @@ class EvictionCache:
             self._needed.set()  # for the Events on the faulty GPU's pods
         if node_taints and node_taints.herd_node.status.claims_with_fewer_gpus:
             self._needed.set()  # for the Events on those claims' pods
-        (self.nodes_to_evict_from.add if troubled else self.nodes_to_evict_from.discard)(node)
+        if troubled:
+            self.nodes_to_evict_from.add(node)
+        else:
+            self.nodes_to_evict_from.discard(node)
         self._holders_changed(node)
 
     def _taints(self, node: str) -> NodeTaints | None:

@@ -169,7 +169,7 @@ class Evictor:
             if not left_to_kubernetes and (refusal := await self._group_refusal(group)):
                 self._block(node, group, refusal)
                 return
-            await self._mark(claim, f"{node}/{first.holder.gpu}")
+            await self._close_claim(claim, node, first.holder.gpu)
         for move in group:
             if left_to_kubernetes:
                 later = time.monotonic() + _KUBERNETES_HEAD_START
@@ -235,17 +235,21 @@ class Evictor:
             if its_node == node and (
                 claim.key in staying or not (still_there and self._cache.has_evicting_taint(node, gpu))
             ):
-                await self._mark(claim, None)
+                await self._reopen_claim(claim)
 
-    async def _mark(self, claim: ResourceClaim, closed_on: str | None) -> None:
-        """Marks a claim as closed on the given NODE/GPU, or reopens it for None."""
-        marks = {
-            "uid": claim.metadata.uid,  # never a successor of the same name
-            "annotations": {CLOSED_ANNOTATION: closed_on},
-            "labels": {CLOSED_LABEL: closed_on and "true"},
-        }
+    async def _close_claim(self, claim: ResourceClaim, node: str, gpu: str) -> None:
+        await self._patch_claim(claim, {CLOSED_ANNOTATION: f"{node}/{gpu}"}, {CLOSED_LABEL: "true"})
+
+    async def _reopen_claim(self, claim: ResourceClaim) -> None:
+        await self._patch_claim(claim, {CLOSED_ANNOTATION: None}, {CLOSED_LABEL: None})
+
+    async def _patch_claim(
+        self, claim: ResourceClaim, annotations: dict[str, str | None], labels: dict[str, str | None]
+    ) -> None:
+        # With the UID, the patch never reaches a later claim of the same name.
+        metadata = {"uid": claim.metadata.uid, "annotations": annotations, "labels": labels}
         self._cache.claims.informer.store_write(
-            await self._leader_client().merge_patch(claim, {"metadata": marks})
+            await self._leader_client().merge_patch(claim, {"metadata": metadata})
         )
 
     def _finish(self, node: str) -> None:

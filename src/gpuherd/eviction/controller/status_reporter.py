@@ -189,7 +189,9 @@ class EvictionStatusReporter:
         for uid, (pod, notice) in reported.items():
             if uid in moving:
                 notices.setdefault(uid, (pod, notice))
-            elif notice.reason.startswith("GpuEviction") and self._cache.still_runs(pod):
+            elif notice.reason in ("GpuEvictionPending", "GpuEvictionBlocked") and self._cache.still_runs(
+                pod
+            ):
                 message = "it may stay after all, since the cause has passed"
                 await emit_event(
                     self._leader_client(),
@@ -220,9 +222,7 @@ def _pod_events(pending: list[EvictionStatus]) -> Iterator[tuple[Pod, _PodEvent]
             if not eviction.cause.dry_run:
                 yield eviction.holder.pod, _PodEvent(reason, f"{eviction.why}; {message}")
                 continue
-            outcome = "would be evicted" if wanted in ("Reported", "Tolerating") else "would stay"
+            would_evict = wanted in ("Reported", "Tolerating")
+            outcome = "would be evicted" if would_evict else "would stay"
             text = f"with onFault Evict it {outcome}: {eviction.why}; {message}".removesuffix("; ")
-            yield (
-                eviction.holder.pod,
-                _PodEvent("WouldEvict" if outcome != "would stay" else "WouldStay", text),
-            )
+            yield eviction.holder.pod, _PodEvent("WouldEvict" if would_evict else "WouldStay", text)

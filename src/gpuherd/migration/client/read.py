@@ -18,6 +18,7 @@ from gpuherd.apis.k8s.core_full import Namespace
 from gpuherd.apis.k8s.manifests import AdmissionPolicy, ConfigMap, PolicyBinding, Service, ServiceAccount
 from gpuherd.apis.k8s.workloads import ConstrainedPod, DaemonSet, Deployment, Job, Workload
 from gpuherd.diagnostics.client.install_state import read_install
+from gpuherd.diagnostics.install_state import Unread
 from gpuherd.kube.client import Client, ListOptions
 from gpuherd.kube.errors import ApiError
 from gpuherd.labels.feature_requests import RuleLimits
@@ -113,9 +114,9 @@ async def _with_config(client: Client, component: StackComponent) -> StackCompon
     return replace(component, config_maps=config_maps)
 
 
-async def _releases(client: Client, components: Iterable[StackComponent]) -> list[Release | str]:
+async def _releases(client: Client, components: Iterable[StackComponent]) -> list[Release | Unread]:
     """Returns each Helm release that has installed NFD, or the reason why it cannot be read."""
-    releases: list[Release | str] = []
+    releases: list[Release | Unread] = []
     of_nfd = (
         component
         for component in components
@@ -128,10 +129,10 @@ async def _releases(client: Client, components: Iterable[StackComponent]) -> lis
             latest = ListOptions(Secret, namespace, labels=f"owner=helm,name={name},status!=superseded")
             secrets = sorted(await client.list(latest), key=lambda secret: (len(secret.name), secret.name))
             releases.append(
-                read_release(secrets[-1]) if secrets else f"release {namespace}/{name} has no Secret"
+                read_release(secrets[-1]) if secrets else Unread(f"release {namespace}/{name} has no Secret")
             )
         except HerdError as error:
-            releases.append(str(error))
+            releases.append(Unread(str(error)))
     return releases
 
 

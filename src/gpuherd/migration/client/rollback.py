@@ -97,7 +97,7 @@ class Rollback:
         evicted: set[str] = set()
         first: set[str] = set()
 
-        async def gone(node: Node, report: HerdNode) -> str:
+        async def gone(node: Node, report: HerdNode) -> str | None:
             risks = await rollback_risks_on(self._client, node, report)
             pods = [
                 rollback_risk.pod
@@ -124,7 +124,7 @@ class Rollback:
                 result.raise_if_refused()
                 evicted.add(pod.metadata.uid)
                 self._runner.progress(f"{pod.spec.node_name}: evicted pod {pod.key}")
-            return ": ".join([f"{named} to leave", *refusals[:1]]) if pods else ""
+            return ": ".join([f"{named} to leave", *refusals[:1]]) if pods else None
 
         await self._runner.wait(name, gone, "run this again")
 
@@ -136,8 +136,8 @@ class Rollback:
         await self._client.merge_patch(node, patch)
         self._runner.progress(f"{node.name}: {'cordoned for the drain' if on else 'uncordoned'}")
 
-    async def _old_plugin(self, node: Node, herd_node: HerdNode) -> str:
-        """Returns what is still awaited before the old plugin serves the node, or "".
+    async def _old_plugin(self, node: Node, herd_node: HerdNode) -> str | None:
+        """Returns what is still awaited before the old plugin serves the node, or None.
 
         Even with `force`, a plugin that is running must get its registration with the kubelet back.
         """
@@ -154,8 +154,8 @@ class Rollback:
             missing = (set(plugin.rivals) if self._force else wanted) - set(plugin.settled)
         else:
             expected = plugin.rivals if self._force else wanted
-            return "its agent to report" if expected else ""
-        return f"the old plugin to offer {abbreviate(sorted(missing))}" if missing else ""
+            return "its agent to report" if expected else None
+        return f"the old plugin to offer {abbreviate(sorted(missing))}" if missing else None
 
     async def _annotate_for_gas(self, herd_node: HerdNode) -> None:
         plugin = herd_node.status.device_plugin
@@ -169,8 +169,8 @@ class Rollback:
             if record and (notes := gas_corrections(pod, record, herd_node, time.time_ns())):
                 await self._client.merge_patch_status(pod, {"metadata": {"annotations": notes}})
 
-    async def _nfd(self, node: Node, _: HerdNode) -> str:
-        """Returns a message that names the keys which NFD would not set yet, or "".
+    async def _nfd(self, node: Node, _: HerdNode) -> str | None:
+        """Returns a message that names the keys which NFD would not set yet, or None.
 
         NFD's master removes each key in its record that its workers' reports do not lead to.
         """
@@ -178,20 +178,20 @@ class Rollback:
         tracked, present = tracked_by(adopted_record(node).nfd), adopted_metadata(node)
         labels = present.labels.keys() & set(tracked.labels)
         missing = sorted((labels - given.labels.keys()) | (present.resources.keys() - given.resources.keys()))
-        return f"NFD to find {abbreviate(missing)} again" if missing else ""
+        return f"NFD to find {abbreviate(missing)} again" if missing else None
 
     async def _given_by_nfd(self, node: Node) -> NodeMetadata:
         features = (await node_features(self._client, node.name, of_workers=True)).get(node.name, [])
         return evaluate({}, features, self._cluster.rules, self._of_nfd, self._expand).metadata
 
-    async def _remove_own(self, node: Node, _: HerdNode) -> str:
-        """Removes gpuherd's own keys from a node that NFD will label again. Returns "" once that is done.
+    async def _remove_own(self, node: Node, _: HerdNode) -> str | None:
+        """Removes gpuherd's own keys from a node that NFD will label again. Returns None when that is done.
 
         gpuherd would never update those keys. A label that something selects on stays. NFD's keys get NFD's
         values back, since its master may not look at the node again for an hour.
         """
         if not adopted_record(node).nfd:
-            return ""
+            return None
         node_metadata, own = adopted_metadata(node), owned_keys(node).labels
         selected = {
             key: value
@@ -216,4 +216,4 @@ class Rollback:
             if not error.is_conflict_or_gone:
                 raise
             return "the Node to stay unchanged for a moment"
-        return ""
+        return None

@@ -47,12 +47,15 @@ class RollingRunner:
         if failures:
             raise HerdError(f"stopped with {len(done)} of {len(nodes)} done, at {failures[0]}")
 
-    async def wait(self, name: str, awaited: Callable[[Node, HerdNode], Awaitable[str]], advice: str) -> None:
-        """Polls until `awaited`, which says what is yet to happen, returns "".
+    async def wait(
+        self, name: str, awaited: Callable[[Node, HerdNode], Awaitable[str | None]], advice: str
+    ) -> None:
+        """Polls until `awaited`, which says what is yet to happen, returns None.
 
         Raises HerdError, with `advice`, when the time is up.
         """
-        remark_at, what = time.monotonic() + _USUAL_DELAY, ""
+        remark_at = time.monotonic() + _USUAL_DELAY
+        what: str | None = None
         async for _ in poll(self.seconds):
             if not (what := await awaited(*await self.read(name))):
                 return

@@ -62,7 +62,7 @@ class Takeover:
             name, lambda node: adopted(node, migration.resources, allowed, migration.pool_label)
         )
 
-        async def served(node: Node, herd_node: HerdNode) -> str:
+        async def served(node: Node, herd_node: HerdNode) -> str | None:
             return await _report(node, herd_node) or await self._serving(migration, herd_node, running)
 
         await runner.wait(name, served, _ADVICE)
@@ -84,21 +84,21 @@ class Takeover:
     async def settle(self, name: str) -> str:
         """Waits until a node that has moved has its metadata and offers its GPUs."""
 
-        async def awaited(node: Node, report: HerdNode) -> str:
+        async def awaited(node: Node, report: HerdNode) -> str | None:
             return self.unsettled(node, report)
 
         await self._runner.wait(name, awaited, "see `gpuherd doctor`")
         return "it had moved, and is well now"
 
-    def unsettled(self, node: Node, herd_node: HerdNode) -> str:
-        """Returns what a node that has moved still waits for, or ""."""
+    def unsettled(self, node: Node, herd_node: HerdNode) -> str | None:
+        """Returns what a node that has moved still waits for, or None."""
         if missing_report(herd_node):
             return _REPORT
         if keys := [difference.key for difference in self._unwritten(node, herd_node)]:
             return f"the controller to write {abbreviate(keys)}"
         offered = {gpu.resource for gpu in herd_node.status.gpus if gpu.max_shares and gpu.resource}
         absent = sorted(name for name in offered if not int(node.status.allocatable.get(name, 0)))
-        return f"the kubelet to offer {abbreviate(absent)}" if absent else ""
+        return f"the kubelet to offer {abbreviate(absent)}" if absent else None
 
     def _check(self, name: str, differences: Iterable[Difference]) -> None:
         if changes := self.unaccepted((name, difference) for difference in differences):
@@ -112,11 +112,13 @@ class Takeover:
             )
         )
 
-    async def _serving(self, migration: NodeMigration, herd_node: HerdNode, running: Sequence[Pod]) -> str:
-        """Returns what is still awaited before the agent serves the GPUs and has adopted the pods, or ""."""
+    async def _serving(
+        self, migration: NodeMigration, herd_node: HerdNode, running: Sequence[Pod]
+    ) -> str | None:
+        """Returns what the agent has yet to do to serve the GPUs and adopt the pods, or None."""
         plugin, ready = herd_node.status.device_plugin, find_condition(herd_node.status.conditions, READY)
         if not migration.pool:
-            return ""
+            return None
         if herd_node.spec.migration != "TakeOver":
             return f"the controller to put it in pool {migration.pool.name}"
         if not (ready and ready.status == "True" and plugin.slots):
@@ -126,7 +128,7 @@ class Takeover:
         uncounted = {pod.metadata.uid for pod in running} - {record.uid for record in plugin.placements}
         there = await self._gpu_pods(herd_node.name) if uncounted else []
         names = [pod.key for pod in there if pod.metadata.uid in uncounted and not pod.ending]
-        return f"its agent to adopt {some_of('pod', names)}" if names else ""
+        return f"its agent to adopt {some_of('pod', names)}" if names else None
 
     async def _gpu_pods(self, node: str) -> list[Pod]:
         return list(filter(None, map(strip_pod, await pods_on(self._runner.client, node))))
@@ -136,5 +138,5 @@ class Takeover:
         return {pod.metadata.uid for pod in await self._runner.client.list(failed)}
 
 
-async def _report(_: Node, report: HerdNode) -> str:
-    return _REPORT if missing_report(report) else ""
+async def _report(_: Node, report: HerdNode) -> str | None:
+    return _REPORT if missing_report(report) else None

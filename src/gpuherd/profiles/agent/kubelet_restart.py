@@ -9,6 +9,7 @@ import shlex
 import shutil
 import time
 from contextlib import suppress
+from enum import StrEnum
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -22,6 +23,13 @@ _ON_THE_HOST = ("nsenter", "--target=1", "--mount", "--pid", "--uts", "--ipc", "
 _ENV = {"PATH": "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"}
 _RELAUNCH_SECONDS = 5.0
 _LAUNCH_SECONDS = 30.0
+
+
+class ChangeOutcome(StrEnum):
+    """How a change ended. The helper writes the value as the target of the link `outcome`."""
+
+    KEPT = "kept"
+    UNDONE = "undone"
 
 
 class RestartOptions(NamedTuple):
@@ -69,9 +77,10 @@ class KubeletRestarter:
         return change
 
     @property
-    def outcome(self) -> str:
-        """`kept` or `undone` once the helper has finished, and "" until then."""
-        return self._link("outcome")
+    def outcome(self) -> ChangeOutcome | None:
+        """How the change ended, or None until the helper has finished."""
+        target = self._link("outcome")
+        return ChangeOutcome(target) if target else None
 
     @property
     def awaits_verdict(self) -> bool:
@@ -124,28 +133,31 @@ class KubeletRestarter:
         if time.monotonic() - self._launched < _RELAUNCH_SECONDS or self._helper_runs():
             return
         self._launched = time.monotonic()
-        if error := await self._launch():
+        try:
+            await self._launch()
+        except HerdError as error:
             if (self._change / "begun").exists() or self._helper_runs():
-                raise HerdError(f"the helper on the host cannot be started again: {error}")
+                raise HerdError(f"the helper on the host cannot be started again: {error}") from error
             self.decide("undo", f"the helper on the host cannot be started: {error}")
-            (self._change / "outcome").symlink_to("undone")
+            (self._change / "outcome").symlink_to(ChangeOutcome.UNDONE)
 
-    async def _launch(self) -> str:
-        """Starts the helper in the host's namespaces. Returns the error, or ""."""
+    async def _launch(self) -> None:
+        """Starts the helper in the host's namespaces. Raises HerdError if that fails."""
         command = (*_ON_THE_HOST, "/bin/sh", str(self._folder / "change.sh"), "launch")
         try:
             child = await asyncio.create_subprocess_exec(
                 *command, stdout=asyncio.subprocess.PIPE, stderr=asyncio.subprocess.STDOUT, env=_ENV
             )
         except OSError as error:
-            return f"nsenter: {error.strerror}"
+            raise HerdError(f"nsenter: {error.strerror}") from error
         try:
             output, _ = await asyncio.wait_for(child.communicate(), _LAUNCH_SECONDS)
         except TimeoutError:
             child.kill()
-            return f"no answer within {_LAUNCH_SECONDS:g} s"
-        last = output.decode(errors="replace").strip().rpartition("\n")[2]
-        return (last or f"exit code {child.returncode}") if child.returncode else ""
+            raise HerdError(f"no answer within {_LAUNCH_SECONDS:g} s") from None
+        if child.returncode:
+            last_line = output.decode(errors="replace").strip().rpartition("\n")[2]
+            raise HerdError(last_line or f"exit code {child.returncode}")
 
     def _write_helper(self, change: KubeletConfigChange) -> None:
         unit, command, seconds = self._restart
@@ -163,7 +175,7 @@ class KubeletRestarter:
                 return True
         return False
 
-    def _link(self, name: str) -> str:
+    def _link(self, name: str) -> str | None:
         with suppress(OSError):
             return str((self._change / name).readlink())
-        return ""
+        return None

@@ -20,6 +20,7 @@ from gpuherd.node_state.options import AgentOptions
 from gpuherd.profiles.agent.kubelet_process import KubeletProcess
 from gpuherd.profiles.agent.kubelet_restart import (
     FORMAT_VERSION,
+    ChangeOutcome,
     KubeletConfigChange,
     KubeletRestarter,
     RestartOptions,
@@ -163,7 +164,7 @@ class ProfileReconciler:
         Returns None if no change is under way.
         """
         change = self._files.last
-        if not change or self._files.outcome == "kept":
+        if not change or self._files.outcome is ChangeOutcome.KEPT:
             return None
         kubelet = self._kubelet.process()
         if self._files.outcome:
@@ -214,7 +215,7 @@ class ProfileReconciler:
 
         handing_back = desired.turn == change and not managers_are_off(new) and not self._files.outcome
         await self._sync_cpu_driver(kubelet, managers_are_off(file.settings), withdrawn=handing_back)
-        if self._files.outcome == "undone":
+        if self._files.outcome is ChangeOutcome.UNDONE:
             return _PassResult("Failed", f"{self._files.reason}; the old settings are back", change)
         self._check(profile, kubelet, machine)
         if desired.turn != change:
@@ -243,10 +244,9 @@ class ProfileReconciler:
         await self.cpus.sync(
             handed_over, cpus if handed_over and not (withdrawn or self._obstacle) else frozenset()
         )
-        error = ""
-        if handed_over and not self.cpus.offered:
-            error = self._obstacle or self.cpus.problem
-        return _PassResult("Refused", f"no CPU is offered: {error}") if error else _PassResult("Current")
+        if handed_over and not self.cpus.offered and (error := self._obstacle or self.cpus.problem):
+            return _PassResult("Refused", f"no CPU is offered: {error}")
+        return _PassResult("Current")
 
     def _check(self, profile: Profile | None, kubelet: _Kubelet, machine: HostInfo) -> None:
         """Raises InputError if the profile cannot be applied to this kubelet and machine."""
