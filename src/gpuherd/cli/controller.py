@@ -102,7 +102,7 @@ def controller(namespace: str | None, kubeconfig: str | None, context: str | Non
     settings = read_settings(flags.pop("master_settings") or "", MasterSettings)
     flags["labels"] = settings if flags["labels"] else None
     credentials = Credentials.find(kubeconfig, context)
-    namespace = namespace or credentials.access.namespace
+    namespace = namespace or credentials.config.namespace
     gc.set_threshold(20_000)  # the caches are large and have no cycles, so frequent collection is wasted
     run_until_stopped(
         run_controller(

@@ -29,9 +29,9 @@ _POOLS: dict[str, dict[str, object]] = {
     "DevicePlugin": {"mode": "DevicePlugin"},
     "Fractional": {"mode": "DevicePlugin", "fractional": True, "maxShares": 4},
 }
-_folder = click.option(
+_directory = click.option(
     "--dir",
-    "folder",
+    "directory",
     type=click.Path(file_okay=False, resolve_path=True, path_type=Path),
     default=lambda: state_dir() / "lab",
     envvar="GPUHERD_LAB",
@@ -46,15 +46,15 @@ def warn_if_no_kubelets() -> None:
         print_error(f"No kubelets ({reason}): pods will be placed on GPUs, but not started.")
 
 
-def _running(folder: Path) -> Lab:
-    if not (folder / MARKER).exists():
-        raise HerdError(f"no lab is up in {folder}; start one with `gpuherd lab up`")
-    return Lab(folder)
+def _running(directory: Path) -> Lab:
+    if not (directory / MARKER).exists():
+        raise HerdError(f"no lab is up in {directory}; start one with `gpuherd lab up`")
+    return Lab(directory)
 
 
-def _gpu(folder: Path, target: str) -> tuple[LabNode, str]:
-    lab, (name, _, gpu) = _running(folder), target.partition("/")
-    nodes = sorted(path.name for path in folder.glob("nodes/*"))
+def _gpu(directory: Path, target: str) -> tuple[LabNode, str]:
+    lab, (name, _, gpu) = _running(directory), target.partition("/")
+    nodes = sorted(path.name for path in directory.glob("nodes/*"))
     if name not in nodes or not gpu:
         raise InputError(f"{target!r} is not NODE/GPU with one of the lab's nodes: {', '.join(nodes)}")
     return lab.node(name), gpu
@@ -69,7 +69,7 @@ def lab() -> None:
 
 
 @lab.command()
-@_folder
+@_directory
 @click.option(
     "--kubernetes",
     default=KUBERNETES,
@@ -129,7 +129,7 @@ def lab() -> None:
     help="With --image: load the image into the nodes, but do not install the chart.",
 )
 def up(
-    folder: Path,
+    directory: Path,
     kubernetes: str,
     containerd_2: bool,
     mode: str,
@@ -168,33 +168,33 @@ def up(
         install=not no_install,
     )
     with steps() as progress:
-        started = Lab.up(folder, plan, progress)
+        started = Lab.up(directory, plan, progress)
         progress("The lab is up. To use it:")
     click.echo(f"export KUBECONFIG={shlex.quote(str(started.kubeconfig))}")
-    folders = shlex.quote(f"{started.binaries.kubectl_dir}:{started.binaries.helm_dir}")
-    click.echo(f'export PATH="$PATH":{folders}  # kubectl and helm, if you have none')
+    directories = shlex.quote(f"{started.binaries.kubectl_dir}:{started.binaries.helm_dir}")
+    click.echo(f'export PATH="$PATH":{directories}  # kubectl and helm, if you have none')
 
 
 @lab.command()
-@_folder
-def down(folder: Path) -> None:
+@_directory
+def down(directory: Path) -> None:
     """Stop the lab and delete all of it. Downloads stay cached.
 
     Example: gpuherd lab down
     """
-    print_error("The lab is down." if take_down(folder) else f"No lab is up in {folder}.")
+    print_error("The lab is down." if take_down(directory) else f"No lab is up in {directory}.")
 
 
 @lab.command(epilog=f"KIND is one of {', '.join(KINDS)}.")
 @click.argument("target", metavar="NODE/GPU")
 @click.argument("kind")
-@_folder
-def fault(target: str, kind: str, folder: Path) -> None:
+@_directory
+def fault(target: str, kind: str, directory: Path) -> None:
     """Make a simulated GPU show an error signal.
 
     Example: gpuherd lab fault nvidia/gpu-0000-07-00-0 xid-79
     """
-    node, gpu = _gpu(folder, target)
+    node, gpu = _gpu(directory, target)
     node.fault(gpu, kind)
     print_error(f"The simulated GPU now shows {kind}. `gpuherd get gpus` tells what came of it.")
 
@@ -202,13 +202,13 @@ def fault(target: str, kind: str, folder: Path) -> None:
 @lab.command()
 @click.argument("target", metavar="NODE/GPU")
 @click.option("--replace", is_flag=True, help="Replace the card with another one of the same model.")
-@_folder
-def mend(target: str, replace: bool, folder: Path) -> None:
+@_directory
+def mend(target: str, replace: bool, directory: Path) -> None:
     """Remove the errors of a simulated GPU, as a reset would.
 
     Example: gpuherd lab mend nvidia/gpu-0000-07-00-0
     """
-    node, gpu = _gpu(folder, target)
+    node, gpu = _gpu(directory, target)
     node.mend(gpu, swap=replace)
     print_error("The simulated GPU is well again.")
 
@@ -238,13 +238,13 @@ def _bytes(_: click.Context, __: click.Parameter, value: str) -> int:
     default=50,
     help="How busy the pod keeps each of its GPUs, in percent.",
 )
-@_folder
-def use(pod: str, namespace: str, memory: int, busy: int, folder: Path) -> None:
+@_directory
+def use(pod: str, namespace: str, memory: int, busy: int, directory: Path) -> None:
     """Simulate a running pod's use of its GPUs.
 
     Example: gpuherd lab use trainer --memory 6Gi --busy 80
     """
-    running_lab, name = _running(folder), pod.removeprefix("pod/")
+    running_lab, name = _running(directory), pod.removeprefix("pod/")
     gpus = asyncio.run(read_gpus(Credentials.find(str(running_lab.kubeconfig)), namespace=namespace))
     if not (held := [gpu for gpu in gpus if f"{namespace}/{name}" in gpu.pods]):
         raise InputError(f"no pod {name!r} holds a GPU in namespace {namespace}; see `gpuherd get gpus`")
@@ -259,22 +259,22 @@ def use(pod: str, namespace: str, memory: int, busy: int, folder: Path) -> None:
 
 
 @lab.command()
-@_folder
+@_directory
 @options.output
-def status(folder: Path, output: str | None) -> None:
+def status(directory: Path, output: str | None) -> None:
     """Show the lab's processes. Exits 1 unless all are running.
 
     Example: gpuherd lab status
     """
-    running_lab = _running(folder)
-    running = {process.name: process.running for process in Process.all(folder)}
+    running_lab = _running(directory)
+    running = {process.name: process.running for process in Process.all(directory)}
     facts = {
         "kubernetes": running_lab.config.kubernetes,
         "gates": list(running_lab.config.gates),
         "kubelets": running_lab.config.kubelets,
         "server": running_lab.server,
         "kubeconfig": str(running_lab.kubeconfig),
-        "logs": str(folder / "logs"),
+        "logs": str(directory / "logs"),
     }
     if output in ("json", "yaml"):
         print_data(

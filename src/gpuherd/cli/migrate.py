@@ -35,7 +35,7 @@ from gpuherd.migration.plan import MigrationPlan
 from gpuherd.util.errors import HerdError, InputError
 from gpuherd.util.text import pluralize, some_of
 
-_FOLDER = "migration"
+_DEFAULT_DIR = "migration"
 _PREPARE = "take the first steps of `gpuherd migrate plan`"
 
 _everything = click.option("--all", "everything", is_flag=True, help="Select every node.")
@@ -125,7 +125,11 @@ async def plan(
         (name, difference) for name in nodes for difference in plan.migrations[name].differences
     )
     report = migrate_output.PlanReport(
-        plan, nodes, blockers, changes, build_instructions(plan, nodes, changes, str(output_dir or _FOLDER))
+        plan,
+        nodes,
+        blockers,
+        changes,
+        build_instructions(plan, nodes, changes, str(output_dir or _DEFAULT_DIR)),
     )
     if output_dir:
         migrate_output.write_files(plan, output_dir, overwrite)
@@ -189,9 +193,9 @@ async def apply(
             if name not in plan.migrations
             and MIGRATION in cluster.nodes[name].metadata.labels
             and name in cluster.herd_nodes
-            and takeover.unsettled(cluster.nodes[name], cluster.herd_nodes[name])
+            and takeover.awaited_after_takeover(cluster.nodes[name], cluster.herd_nodes[name])
         ]
-        await runner.take([*unfinished, *due], takeover.move, parallel)
+        await runner.run([*unfinished, *due], takeover.take_over, parallel)
     moved = [
         cluster.nodes[name]
         for name in nodes
@@ -268,7 +272,7 @@ async def rollback(
     with progress_lines() as progress:
         runner = RollingRunner(client, lambda text: progress(printable(text)), seconds)
         back = Rollback(runner, cluster, expand, drain=drain, force=force)
-        await runner.take(off or [node.name for node in due], back.begin if off else back.give_back, parallel)
+        await runner.run(off or [node.name for node in due], back.begin if off else back.give_back, parallel)
     if off:
         print_wrapped(
             "Now let NVIDIA's operator start its plugin and labeller. gpuherd serves until they run:"

@@ -55,16 +55,16 @@ def as_data(report: PlanReport) -> dict[str, Any]:
     }
 
 
-def write_files(plan: MigrationPlan, folder: Path, overwrite: bool) -> None:
-    """Writes the plan's pools and chart values into `folder`.
+def write_files(plan: MigrationPlan, directory: Path, overwrite: bool) -> None:
+    """Writes the plan's pools and chart values into `directory`.
 
     Without `overwrite`, raises InputError and writes nothing if a file exists with other content.
     """
-    files = {folder / name: text.encode() for name, text in _files(plan).items()}
+    files = {directory / name: text.encode() for name, text in _files(plan).items()}
     for path, content in files.items():
         if not overwrite and path.exists() and path.read_bytes() != content:
             raise InputError(f"{path} is there already, with other content; pass --overwrite to replace it")
-    folder.mkdir(parents=True, exist_ok=True)
+    directory.mkdir(parents=True, exist_ok=True)
     for path, content in files.items():
         write_atomically(path, content)
 

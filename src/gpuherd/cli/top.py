@@ -114,7 +114,7 @@ class _Live:
         self._reading = reading
         self._wide = wide
         self._read_at = time.strftime("%H:%M:%S")
-        self._trouble = ""
+        self._read_error = ""
         self._changed = asyncio.Event()
 
     async def run(self, read: Callable[[], Awaitable[UsageSnapshot]]) -> None:
@@ -139,17 +139,17 @@ class _Live:
             await asyncio.sleep(max(_SHORTEST_PAUSE, _PAUSE_PER_SECOND * took))
             began = time.monotonic()
             try:
-                self._reading, self._read_at, self._trouble = await read(), time.strftime("%H:%M:%S"), ""
+                self._reading, self._read_at, self._read_error = await read(), time.strftime("%H:%M:%S"), ""
                 took = time.monotonic() - began
             except KubeError as error:
-                self._trouble = f"These figures are old: {error}"
+                self._read_error = f"These figures are old: {error}"
             self._changed.set()
 
     def _lines(self, view: View, width: int, height: int) -> list[Text]:
         keys = "  ".join(f"{key} {name}" for key, name in _KEYS.items())
         title = Text(f"gpuherd top  {self._read_at}    {keys}  q quit")
         title.highlight_words([f"{key} {name}" for key, name in _KEYS.items() if name == view], "reverse")
-        notice = printable(self._trouble or self._reading.notice)
+        notice = printable(self._read_error or self._reading.notice)
         head = [title, *(Text(line, "yellow") for line in wrapped(notice, width) if line), Text()]
         if not (rows := getattr(self._reading.report, view)):
             return [*head, Text(_nothing(view))]

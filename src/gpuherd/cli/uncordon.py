@@ -24,12 +24,12 @@ async def uncordon(
     """
     cordons = (await list_own(client, GpuCordon)).values()
     targets, herd_nodes = await select_gpus(client, choice, set(map(target_of, cordons)))
-    lifted = cordons_to_delete(targets, cordons, herd_nodes)
-    if lifted and not dry_run:
-        await delete_cordons(client, lifted, herd_nodes, reason)
-    freed = sorted(set(map(target_of, lifted)))
-    print_done(freed, "uncordoned", dry_run, output)
-    if not lifted:
+    to_delete = cordons_to_delete(targets, cordons, herd_nodes)
+    if to_delete and not dry_run:
+        await delete_cordons(client, to_delete, herd_nodes, reason)
+    uncordoned = sorted(set(map(target_of, to_delete)))
+    print_done(uncordoned, "uncordoned", dry_run, output)
+    if not to_delete:
         print_error("None of them is cordoned.")
-    for card, fault in faults_of(targets if choice.names else freed, herd_nodes).items():
+    for card, fault in faults_of(targets if choice.names else uncordoned, herd_nodes).items():
         print_error(f"{card} still has the fault {fault.kind}; `gpuherd clear` lifts that.")

@@ -67,7 +67,7 @@ def uninstall(
     if dry_run:
         return
     if not yes and sys.stdin.isatty():
-        click.confirm(printable(f"Remove these from {credentials.access.server}?"), abort=True, err=True)
+        click.confirm(printable(f"Remove these from {credentials.config.server}?"), abort=True, err=True)
     uncleared = asyncio.run(carry_out())
     print_error("gpuherd is removed.")
     if uncleared:

@@ -60,7 +60,7 @@ async def run_controller(options: ControllerOptions, credentials: Credentials) -
         lease = ObjectMeta(name=LEASE_NAME, namespace=options.namespace)
         manager = Manager(client, lease, _required_permissions(options))
         _setup_shared_informers(manager)
-        _setup_features(manager, options, credentials.access.server)
+        _setup_features(manager, options, credentials.config.server)
         async with serve_probes(options.health_address, manager.why_unready, manager.metrics):
             await manager.run()
 

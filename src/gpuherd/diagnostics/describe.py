@@ -172,8 +172,10 @@ def _reservations(gpu: GpuStatus, held: Iterable[GpuAllocation]) -> Iterator[Res
         )
 
 
-def _rule_taints(gpu: GpuStatus, report: HerdNode, rules: Iterable[DeviceTaintRule]) -> Iterator[RuleTaint]:
-    for rule in sorted(unreported_rules(gpu, report, rules), key=lambda rule: rule.name):
+def _rule_taints(
+    gpu: GpuStatus, herd_node: HerdNode, rules: Iterable[DeviceTaintRule]
+) -> Iterator[RuleTaint]:
+    for rule in sorted(unreported_rules(gpu, herd_node, rules), key=lambda rule: rule.name):
         yield RuleTaint(rule.name, rule.spec.taint)
 
 

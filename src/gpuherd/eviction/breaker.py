@@ -49,7 +49,7 @@ def uncordoned_faults(herd_node: HerdNode) -> set[str]:
     }
 
 
-def decide(circuit: Circuit, limits: GpuBreakerSpec, situation: BreakerInput, now: datetime) -> Circuit:
+def decide(circuit: Circuit, limits: GpuBreakerSpec, state: BreakerInput, now: datetime) -> Circuit:
     """Returns the circuit with more cards admitted for eviction, and opened if too many are faulty.
 
     `max_percent` also counts the faulty cards that are idle or still waiting. The rate limit thus gives time
@@ -57,18 +57,20 @@ def decide(circuit: Circuit, limits: GpuBreakerSpec, situation: BreakerInput, no
     evicted. An open circuit admits a card only while no admitted card is still faulty.
     """
     now = now.replace(microsecond=0)
-    circuit = replace(circuit, gpus=tuple(card for card in circuit.gpus if card in situation.still_faulty))
-    through = set(circuit.gpus)
-    waiting = [card for card in situation.wanted if card not in through]
-    most, faulty = max(1, situation.fleet * limits.max_percent // 100), {*situation.faulty, *situation.wanted}
-    if circuit.state == "Closed" and len(faulty) > most:
-        message = f"{len(faulty)} of {situation.fleet} GPUs are faulty, and the limit is {most}"
+    circuit = replace(circuit, gpus=tuple(card for card in circuit.gpus if card in state.still_faulty))
+    admitted = set(circuit.gpus)
+    waiting = [card for card in state.wanted if card not in admitted]
+    limit, faulty = max(1, state.fleet * limits.max_percent // 100), {*state.faulty, *state.wanted}
+    if circuit.state == "Closed" and len(faulty) > limit:
+        message = f"{len(faulty)} of {state.fleet} GPUs are faulty, and the limit is {limit}"
         circuit = replace(circuit, state="Open", since=now, message=message)
     if circuit.state == "Open":
-        waiting = [] if through else waiting[:1]
+        waiting = [] if admitted else waiting[:1]
     recent = tuple(moment for moment in circuit.recent if now - moment <= WINDOW)
-    if going := waiting[: max(0, limits.gpus_per_minute - len(recent))]:
-        return replace(circuit, gpus=(*circuit.gpus, *going), recent=(*recent, *[now] * len(going)))
+    if newly_admitted := waiting[: max(0, limits.gpus_per_minute - len(recent))]:
+        return replace(
+            circuit, gpus=(*circuit.gpus, *newly_admitted), recent=(*recent, *[now] * len(newly_admitted))
+        )
     return circuit
 
 
@@ -80,9 +82,11 @@ def admit_overuse(circuit: Circuit, limits: GpuBreakerSpec, wanted: Sequence[str
     now = now.replace(microsecond=0)
     if circuit.state == "Open":
         return replace(circuit, overused=())
-    through = tuple(pod for pod in circuit.overused if pod in wanted)
+    admitted = tuple(pod for pod in circuit.overused if pod in wanted)
     recent = tuple(moment for moment in circuit.recent if now - moment <= WINDOW)
     allowance = max(0, max(1, limits.gpus_per_minute // 2) - len(recent))
-    if going := [pod for pod in wanted if pod not in through][:allowance]:
-        return replace(circuit, overused=(*through, *going), recent=(*recent, *[now] * len(going)))
-    return replace(circuit, overused=through)
+    if newly_admitted := [pod for pod in wanted if pod not in admitted][:allowance]:
+        return replace(
+            circuit, overused=(*admitted, *newly_admitted), recent=(*recent, *[now] * len(newly_admitted))
+        )
+    return replace(circuit, overused=admitted)

@@ -17,7 +17,7 @@ from gpuherd.util.errors import HerdError
 
 Origin = Literal["fault", "drain", "rule", "overuse"]
 
-_NOT_IN_FORCE = "the node's agent has yet to take the GPU out of service"
+_TAINT_NOT_APPLIED = "the node's agent has yet to take the GPU out of service"
 _AGENT_BEHIND = "the node's agent has yet to confirm it"
 _CONFIRMED_FOR = timedelta(minutes=3)
 
@@ -73,7 +73,7 @@ class PlannedEviction(NamedTuple):
         if self.due > now:
             return "Tolerating", f"it tolerates {self.cause.taint} until {self.due:%Y-%m-%dT%H:%M:%SZ}"
         if not self.cause.taint_applied or (self.cause.until and self.cause.until < now):
-            return "Waiting", _AGENT_BEHIND if self.cause.origin == "overuse" else _NOT_IN_FORCE
+            return "Waiting", _AGENT_BEHIND if self.cause.origin == "overuse" else _TAINT_NOT_APPLIED
         return "Due", ""
 
 
@@ -139,29 +139,37 @@ def has_evicting_taint(node_taints: NodeTaints, name: str) -> bool:
 
 def _causes(node_taints: NodeTaints, name: str, gpu: GpuStatus | None) -> Iterator[EvictionCause]:
     herd_node, published = node_taints.herd_node, node_taints.published.get(name, ())
-    card, settled = gpu_name(gpu.card) if gpu else name, status_is_current(herd_node)
+    card, is_current = gpu_name(gpu.card) if gpu else name, status_is_current(herd_node)
 
-    def keeps_off(key: str) -> bool:
-        return settled and (gpu is None or any(taint.key == key for taint in gpu.taints))
+    def is_applied(key: str) -> bool:
+        return is_current and (gpu is None or any(taint.key == key for taint in gpu.taints))
 
     if herd_node.spec.on_fault != "Taint" and herd_node.spec.mode != "Observe":
-        rehearsal, taint = (
+        dry_run, taint = (
             herd_node.spec.on_fault == "Report",
             next((t for t in published if t.key == FAULT), None),
         )
-        native = bool(taint) and herd_node.spec.kubernetes_evicts
+        by_kubernetes = bool(taint) and herd_node.spec.kubernetes_evicts
         if gpu and (fault := gpu.fault):
             taint = Taint(FAULT, NO_SCHEDULE, fault.kind, fault.since)
-            words, in_force = f"has the fault {fault.kind}: {fault.message}", keeps_off(FAULT)
+            description, taint_applied = f"has the fault {fault.kind}: {fault.message}", is_applied(FAULT)
             yield EvictionCause(
-                "fault", taint, card, words, settled if rehearsal else in_force, native, rehearsal
+                "fault",
+                taint,
+                card,
+                description,
+                is_current if dry_run else taint_applied,
+                by_kubernetes,
+                dry_run,
             )
         elif taint and not gpu:  # the HerdNode is new, and the slice is all that there is to go by
-            yield EvictionCause("fault", taint, card, f"has the fault {taint.value}", True, native, rehearsal)
+            yield EvictionCause(
+                "fault", taint, card, f"has the fault {taint.value}", True, by_kubernetes, dry_run
+            )
     for cordon in node_taints.cordons:
         if cordon.spec.drain and cordon.spec.gpu in ("", name, card):
-            words = f"is being drained: {cordon.spec.reason}".removesuffix(": ")
-            yield EvictionCause("drain", cordon_taint(cordon), cordon.name, words, keeps_off(DRAIN))
+            description = f"is being drained: {cordon.spec.reason}".removesuffix(": ")
+            yield EvictionCause("drain", cordon_taint(cordon), cordon.name, description, is_applied(DRAIN))
     for rule in node_taints.rules:
         taint, by_scheduler = rule.spec.taint, not herd_node.status.device_plugin.slots
         # To the scheduler a card's name does not stand for its partitions.
@@ -171,12 +179,12 @@ def _causes(node_taints: NodeTaints, name: str, gpu: GpuStatus | None) -> Iterat
             and applies(rule, herd_node.name)
             and rule.spec.selector.device in names
         ):
-            words = f"has the taint {taint} from DeviceTaintRule {rule.name}"
+            description = f"has the taint {taint} from DeviceTaintRule {rule.name}"
             yield EvictionCause(
                 "rule",
                 taint,
                 rule.name,
-                words,
-                by_scheduler or keeps_off(taint.key),
+                description,
+                by_scheduler or is_applied(taint.key),
                 evicted_by_kubernetes=True,
             )

@@ -15,7 +15,7 @@ AT_ONCE = datetime.fromtimestamp(0, UTC)
 _LONGEST_TEXT = 8192
 
 
-class _Written(Toleration, frozen=True, forbid_unknown_fields=True):
+class _AnnotatedToleration(Toleration, frozen=True, forbid_unknown_fields=True):
     """A toleration from an annotation. No API server has validated it, so unknown fields are errors."""
 
     operator: Literal["", "Equal", "Exists"] = "Equal"
@@ -28,7 +28,7 @@ def tolerations_from_annotation(pod: Pod) -> Sequence[Toleration]:
     try:
         if len(text) > _LONGEST_TEXT:
             raise HerdError(f"it has more than {_LONGEST_TEXT} characters")
-        written = decode(text or "[]", tuple[_Written, ...] | _Written)  # type: ignore[arg-type]
+        written = decode(text or "[]", tuple[_AnnotatedToleration, ...] | _AnnotatedToleration)  # type: ignore[arg-type]
         listed: Sequence[Toleration] = written if isinstance(written, tuple) else (written,)
         if any(not toleration.key and toleration.operator != "Exists" for toleration in listed):
             raise HerdError("one with no key needs the operator Exists")
@@ -45,8 +45,8 @@ def eviction_time(
     `arrived` is when the pod reached its node, if a scheduler has placed it by these tolerations.
     """
     matching = [toleration for toleration in tolerations if toleration.names(taint)]
-    let_in = any(toleration.effect in ("", taint.effect) for toleration in matching)
-    if let_in and arrived and taint.time_added and arrived > taint.time_added:
+    tolerated = any(toleration.effect in ("", taint.effect) for toleration in matching)
+    if tolerated and arrived and taint.time_added and arrived > taint.time_added:
         return None  # the pod was placed in spite of the taint, and each replacement would be too
     seconds = [
         toleration.toleration_seconds for toleration in matching if toleration.effect in ("", NO_EXECUTE)

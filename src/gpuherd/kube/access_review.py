@@ -142,11 +142,13 @@ class PermissionCheck:
         while True:
             self._client.forbidden.clear()
             try:
-                self._note(await self._check())
+                self._set_result(await self._check())
             except KubeError as error:
                 log.warning("cannot check its permissions: %s", error)
                 if isinstance(error, ApiError) and error.forbidden:
-                    self._note("")  # a cluster may forbid reviews; each request then reports its own failure
+                    self._set_result(
+                        ""
+                    )  # a cluster may forbid reviews; each request then reports its own failure
                     return
                 await asyncio.sleep(backoff.next(error.retry_after))
                 continue
@@ -161,7 +163,7 @@ class PermissionCheck:
         self._user = self._user or await user_name(self._client)
         return describe_missing(self._user, missing, self._namespace)
 
-    def _note(self, missing: str) -> None:
+    def _set_result(self, missing: str) -> None:
         if missing and missing != self.refusal:
             log.error("not ready: %s; `gpuherd doctor` gives the fix", missing)
         elif self.refusal and not missing:

@@ -46,7 +46,7 @@ class RestConfig(Record, frozen=True):
 class LoadResult(Record, frozen=True):
     """The answer of the child process that loads a kubeconfig: a `RestConfig` or an error."""
 
-    access: RestConfig | None = None
+    config: RestConfig | None = None
     error: str = ""
 
 
@@ -56,7 +56,7 @@ class Credentials:
     def __init__(self, load: Callable[[], RestConfig]) -> None:
         self._load = load
         self._lock = asyncio.Lock()
-        self._adopt(load())
+        self._use(load())
 
     @classmethod
     def find(cls, kubeconfig: str | None = None, context: str | None = None) -> "Credentials":
@@ -76,22 +76,22 @@ class Credentials:
 
     async def authorization(self) -> str:
         """Returns the Authorization header's value, first renewing credentials that are about to expire."""
-        expires_at = self.access.expires_at
+        expires_at = self.config.expires_at
         if expires_at is not None and time.time() > expires_at - _EXPIRY_MARGIN:
-            await self.renew(self.access)
-        if self.access.token_file:
+            await self.renew(self.config)
+        if self.config.token_file:
             # The kubelet replaces the file when it likes, and reading costs less than tracking that.
             with suppress(OSError, ValueError):
-                if token := Path(self.access.token_file).read_text("utf-8-sig").strip():  # noqa: ASYNC240
+                if token := Path(self.config.token_file).read_text("utf-8-sig").strip():  # noqa: ASYNC240
                     self._authorization = f"Bearer {token}"
         return self._authorization
 
     async def renew(self, used: RestConfig) -> None:
         """Loads the credentials again, unless `used` has already been replaced."""
         async with self._lock:
-            if self.access is used:  # otherwise another request has renewed it meanwhile
+            if self.config is used:  # otherwise another request has renewed it meanwhile
                 try:
-                    self._adopt(await on_thread(self._load))
+                    self._use(await on_thread(self._load))
                 except InputError as error:
                     raise KubeError(f"cannot renew the credentials: {error}") from error
 
@@ -100,11 +100,11 @@ class Credentials:
 
         The context always verifies the server, whatever the kubeconfig says.
         """
-        return _tls_context(replace(self.access, ca=f"{self.access.ca}\n{pem}".strip(), insecure=False))
+        return _tls_context(replace(self.config, ca=f"{self.config.ca}\n{pem}".strip(), insecure=False))
 
-    def _adopt(self, config: RestConfig) -> None:
+    def _use(self, config: RestConfig) -> None:
         self.tls = _tls_context(config)
-        self.access = config
+        self.config = config
         self._authorization = config.authorization
 
 
@@ -137,9 +137,9 @@ def _from_kubeconfig(paths: list[str], context: str | None) -> RestConfig:
             raise InputError(f"{paths[0]}: loading it, or its exec plugin, did not finish") from error
         answer.seek(0)
         result = decode(answer.read(), LoadResult)
-    if not result.access:
+    if not result.config:
         raise InputError(result.error)
-    return result.access
+    return result.config
 
 
 def _tls_context(config: RestConfig) -> ssl.SSLContext:

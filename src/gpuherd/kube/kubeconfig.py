@@ -51,7 +51,7 @@ def load(paths: list[str], context_name: str) -> RestConfig:
         for path, file in files.items():
             for candidate in getattr(file, f"{kind}s") or ():
                 if candidate.name == name:
-                    return _anchored(getattr(candidate, kind) or {}, path.absolute().parent)
+                    return _with_absolute_paths(getattr(candidate, kind) or {}, path.absolute().parent)
         raise InputError(f"{where}: {kind}s: none is named {name!r}")
 
     context = entry("context", context_name)
@@ -78,12 +78,12 @@ def _read(path: str) -> _File:
         raise InputError(f"{path}: not a kubeconfig: {error}") from error
 
 
-def _anchored(entry: dict[str, Any], folder: Path) -> dict[str, Any]:
+def _with_absolute_paths(entry: dict[str, Any], directory: Path) -> dict[str, Any]:
     """Resolves an entry's relative paths against the folder of the file that names them."""
-    entry = entry | {key: str(folder / str(entry[key])) for key in _PATH_FIELDS if entry.get(key)}
+    entry = entry | {key: str(directory / str(entry[key])) for key in _PATH_FIELDS if entry.get(key)}
     plugin = entry.get("exec")
     if isinstance(plugin, dict) and os.sep in str(plugin.get("command")):
-        entry["exec"] = plugin | {"command": str(folder / str(plugin["command"]))}
+        entry["exec"] = plugin | {"command": str(directory / str(plugin["command"]))}
     return {key: value for key, value in entry.items() if value is not None}
 
 
@@ -126,7 +126,7 @@ def _contents(*paths: str | None) -> str:
 def main(descriptor: str, context: str, *paths: str) -> None:
     """Writes a `LoadResult` to the file descriptor that the parent process passed."""
     try:
-        result = LoadResult(access=load(list(paths), context))
+        result = LoadResult(config=load(list(paths), context))
     except InputError as error:
         result = LoadResult(error=str(error))
     except KeyboardInterrupt:

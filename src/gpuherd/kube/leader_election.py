@@ -45,7 +45,7 @@ class LeaderElector:
         self.identity = identity
         self._timing = timing or LeaseTiming()
         list_options = ListOptions(Lease, lease.namespace, fields=f"metadata.name={lease.name}")
-        self._leases = Informer(client, list_options, self._note_change)
+        self._leases = Informer(client, list_options, self._lease_changed)
         self._changed = asyncio.Event()
         self._changed_at = time.monotonic()
         self._last_seen: Lease | None = None
@@ -71,7 +71,7 @@ class LeaderElector:
                 tasks.create_task(self._leases.run())
                 await self._leases.synced.wait()
                 while True:
-                    while not await self._claim():
+                    while not await self._try_acquire_or_renew():
                         await wait_for_event(self._changed, self._timing.period * random.uniform(0.25, 0.5))
                     log.info("leading as %s", self.identity)
                     leading = tasks.create_task(lead())
@@ -86,7 +86,7 @@ class LeaderElector:
     def _lease(self) -> Lease | None:
         return next(iter(self._leases.items.values()), None)
 
-    def _note_change(self, lease: Lease) -> None:
+    def _lease_changed(self, lease: Lease) -> None:
         self._last_seen = lease  # even if deleted: its holder goes on until its own deadline
         self._changed_at = time.monotonic()
         if not lease.spec.holder_identity:
@@ -98,9 +98,9 @@ class LeaderElector:
             await asyncio.sleep(min(pause, self._held_until - time.monotonic()))
             if not self.leading:
                 return
-            pause = self._timing.period if await self._claim() else self._timing.period / 4
+            pause = self._timing.period if await self._try_acquire_or_renew() else self._timing.period / 4
 
-    async def _claim(self) -> bool:
+    async def _try_acquire_or_renew(self) -> bool:
         """Takes or renews the Lease if it is free, expired or ours, and returns whether that succeeded."""
         began = time.monotonic()
         spec = self._last_seen.spec if self._last_seen else LeaseSpec()

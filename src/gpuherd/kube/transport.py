@@ -35,7 +35,7 @@ class Transport:
         self._credentials = credentials
         self._requests = Counter[tuple[str, ...]]()
         self._session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(socket_factory=_probing_socket),
+            connector=aiohttp.TCPConnector(socket_factory=_keepalive_socket),
             headers={"User-Agent": f"gpuherd/{__version__} ({program})", "Accept": "application/json"},
             cookie_jar=aiohttp.DummyCookieJar(),
         )
@@ -71,7 +71,7 @@ class Transport:
         backoff = Backoff()
         for attempt in range(1, _ATTEMPTS + 1):
             authorization = await credentials.authorization()
-            config = credentials.access
+            config = credentials.config
             headers = {
                 "Content-Type": content_type,
                 **({"Authorization": authorization} if authorization else {}),
@@ -99,21 +99,21 @@ class Transport:
                             if response.connection and (unfinished := response.connection.transport):
                                 unfinished.abort()
                         return
-                    refusal = _refusal(response, await response.read())
+                    api_error = _api_error(response, await response.read())
             except (aiohttp.ClientError, OSError) as error:
                 cause = str(getattr(error, "os_error", error)) or "no answer in time"
                 raise UnreachableError(f"cannot reach the API server at {config.server}: {cause}") from error
             finally:
                 if not answered:  # also if the caller has cancelled the request
                     self._requests[*action, _NO_ANSWER] += 1
-            if refusal.code == HTTPStatus.UNAUTHORIZED and attempt == 1:
+            if api_error.code == HTTPStatus.UNAUTHORIZED and attempt == 1:
                 await credentials.renew(config)
-            elif 0 < refusal.retry_after <= _LONGEST_WAIT and not refusal.expired and attempt < _ATTEMPTS:
-                await asyncio.sleep(backoff.next(refusal.retry_after))
+            elif 0 < api_error.retry_after <= _LONGEST_WAIT and not api_error.expired and attempt < _ATTEMPTS:
+                await asyncio.sleep(backoff.next(api_error.retry_after))
             else:
-                if refusal.forbidden:
+                if api_error.forbidden:
                     self.forbidden.set()
-                raise refusal
+                raise api_error
 
 
 def _action(method: str, path: str, query: Mapping[str, str]) -> tuple[str, str]:
@@ -129,7 +129,7 @@ def _action(method: str, path: str, query: Mapping[str, str]) -> tuple[str, str]
     return _VERBS.get(method, method.lower()), "/".join(parts[:1] + parts[2:3])
 
 
-def _refusal(response: aiohttp.ClientResponse, body: bytes) -> ApiError:
+def _api_error(response: aiohttp.ClientResponse, body: bytes) -> ApiError:
     try:
         status = decode(body, Status)
     except msgspec.DecodeError:  # plain text, or a proxy's page
@@ -138,7 +138,7 @@ def _refusal(response: aiohttp.ClientResponse, body: bytes) -> ApiError:
     return ApiError(replace(status, code=response.status), float(seconds) if seconds.isdecimal() else 0.0)
 
 
-def _probing_socket(address: aiohttp.AddrInfoType) -> socket.socket:
+def _keepalive_socket(address: aiohttp.AddrInfoType) -> socket.socket:
     made = socket.socket(*address[:3])
     made.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     for option, value in _KEEPALIVE.items():

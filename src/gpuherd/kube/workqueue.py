@@ -21,21 +21,23 @@ class WorkQueue:
     def __init__(self, label: str, reconcile: Callable[[str], Awaitable[None]]) -> None:
         self._label = label
         self._reconcile = reconcile
-        self._ready: asyncio.Queue[str] = asyncio.Queue()  # the keys in `_due` that are not in `_held`
-        self._due: set[str] = set()
-        self._held: set[str] = set()
+        self._ready: asyncio.Queue[str] = (
+            asyncio.Queue()
+        )  # the keys in `_dirty` that are not in `_processing`
+        self._dirty: set[str] = set()
+        self._processing: set[str] = set()
         self._backoffs: dict[str, Backoff] = {}
         self._timers: dict[str, asyncio.TimerHandle] = {}
 
     @property
     def depth(self) -> int:
         """The number of keys that are due. A key that waits for its timer does not count."""
-        return len(self._due)
+        return len(self._dirty)
 
     def add(self, key: str) -> None:
-        if key not in self._due:
-            self._due.add(key)
-            if key not in self._held:
+        if key not in self._dirty:
+            self._dirty.add(key)
+            if key not in self._processing:
                 self._ready.put_nowait(key)
 
     def add_after(self, key: str, seconds: float) -> None:
@@ -54,8 +56,8 @@ class WorkQueue:
         """Runs one worker until cancelled."""
         while True:
             key = await self._ready.get()
-            self._due.discard(key)
-            self._held.add(key)
+            self._dirty.discard(key)
+            self._processing.add(key)
             try:
                 await self._reconcile(key)
                 self._backoffs.pop(key, None)
@@ -68,11 +70,11 @@ class WorkQueue:
                 log.exception("%s %s", self._label, key)
                 self.add_after(key, self._backoffs.setdefault(key, Backoff()).next())
             except asyncio.CancelledError:
-                self._due.add(key)  # unfinished, for the next time that we lead
+                self._dirty.add(key)  # unfinished, for the next time that we lead
                 raise
             finally:
-                self._held.discard(key)
-                if key in self._due:
+                self._processing.discard(key)
+                if key in self._dirty:
                     self._ready.put_nowait(key)
             await asyncio.sleep(0)  # a long run of keys with nothing to do must not starve the Lease
 

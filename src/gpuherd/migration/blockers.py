@@ -50,15 +50,15 @@ def of_cluster(cluster: ClusterState) -> Iterator[Finding]:
             )
             older = "before NFD 0.18 it cannot be switched off: uninstall only with --no-hooks"
             yield Finding("PruneHook", f"{message} ({older}, and pass --ignore PruneHook)", fix)
-    for part in cluster.of_kind(ComponentKind.NFD_MASTER):
-        if "prune" in part.flags:
+    for component in cluster.of_kind(ComponentKind.NFD_MASTER):
+        if "prune" in component.flags:
             where = [
-                part.workload.kind.lower(),
-                part.workload.name,
-                f"--namespace={part.workload.metadata.namespace}",
+                component.workload.kind.lower(),
+                component.workload.name,
+                f"--namespace={component.workload.metadata.namespace}",
             ]
             yield Finding(
-                "PruneHook", f"{part} prunes: it {_PRUNES}", shlex.join(["kubectl", "delete", *where])
+                "PruneHook", f"{component} prunes: it {_PRUNES}", shlex.join(["kubectl", "delete", *where])
             )
 
 
@@ -82,15 +82,15 @@ def idle_plugins(cluster: ClusterState, node: Node, offering: Collection[str]) -
     """
     herd_node = cluster.herd_nodes.get(node.name)
     present = {gpu.vendor for gpu in herd_node.status.gpus} if herd_node else set()
-    for vendor, role in PLUGINS.items():
-        for component in (candidate for candidate in cluster.of_kind(role) if candidate.selects(node)):
+    for vendor, kind in PLUGINS.items():
+        for component in (candidate for candidate in cluster.of_kind(kind) if candidate.selects(node)):
             if is_true(component.flags.get("wsl", "")):
                 yield Finding(
                     "Wsl", "gpuherd does not serve WSL's dxg", "leave these nodes with Intel's plugin"
                 )
             elif vendor not in offering and (vendor in present or component.switches):
                 fix = "wait until it does; if it never should, pass --ignore PluginIdle"
-                yield Finding("PluginIdle", f"{role} is meant to run there, and offers no GPU yet", fix)
+                yield Finding("PluginIdle", f"{kind} is meant to run there, and offers no GPU yet", fix)
 
 
 def of_node(node: Node, herd_node: HerdNode | None, needs_cdi: bool) -> Iterator[Finding]:

@@ -19,7 +19,7 @@ from gpuherd.util.errors import InputError
 # The name in a scheduler's own certificate, and that of kubeadm's CA, whose certificate GAS's scripts give
 # the scheduler.
 _CLIENT_NAMES = ("system:kube-scheduler", "kubernetes")
-_PLUGIN_FOLDER = "/var/lib/kubelet/device-plugins"
+_PLUGIN_DIR = "/var/lib/kubelet/device-plugins"
 _GAS_PORT = 9001
 
 
@@ -27,8 +27,8 @@ def chart_values(cluster: ClusterState) -> tuple[dict[str, Any], list[Finding]]:
     """Returns the values, and a blocker for each of NFD's configurations that cannot be read."""
     values: dict[str, Any] = {"observeOnly": False}
     findings = []
-    for side, role in (("worker", ComponentKind.NFD_WORKER), ("master", ComponentKind.NFD_MASTER)):
-        for component in [candidate for candidate in cluster.of_kind(role) if "prune" not in candidate.flags][
+    for side, kind in (("worker", ComponentKind.NFD_WORKER), ("master", ComponentKind.NFD_MASTER)):
+        for component in [candidate for candidate in cluster.of_kind(kind) if "prune" not in candidate.flags][
             :1
         ]:
             try:
@@ -38,8 +38,8 @@ def chart_values(cluster: ClusterState) -> tuple[dict[str, Any], list[Finding]]:
                 fix = f"mend it, or set the chart's labels.{side} by hand and pass --ignore SettingsUnread"
                 findings.append(Finding("SettingsUnread", str(error), fix))
     for component in cluster.of_kind(*PLUGINS.values()):
-        volume = component.volume_at(_PLUGIN_FOLDER)
-        if volume and posixpath.normpath(volume.host_path.path or _PLUGIN_FOLDER) != _PLUGIN_FOLDER:
+        volume = component.volume_at(_PLUGIN_DIR)
+        if volume and posixpath.normpath(volume.host_path.path or _PLUGIN_DIR) != _PLUGIN_DIR:
             values["devicePluginDir"] = volume.host_path.path
     for root in filter(None, map(driver_root, cluster.of_kind(ComponentKind.NVIDIA_PLUGIN))):
         values["nvidiaDriverRoot"] = root

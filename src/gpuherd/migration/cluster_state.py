@@ -34,8 +34,8 @@ class ClusterState:
     namespaces: Mapping[str, Namespace] = field(default_factory=dict)
     selectors: Mapping[str, Sequence[str]] = field(default_factory=dict)  # by label, what selects on it
 
-    def of_kind(self, *roles: ComponentKind) -> list[StackComponent]:
-        return [component for component in self.components if component.kind in roles]
+    def of_kind(self, *kinds: ComponentKind) -> list[StackComponent]:
+        return [component for component in self.components if component.kind in kinds]
 
     def features_of(self, node: str, settings: MasterSettings) -> list[NodeFeature]:
         """Returns the node's NodeFeatures that the settings allow, in the order in which NFD merges them."""

@@ -41,7 +41,7 @@ PER_NODE = (
 _OTHERS = re.compile("config-manager|mps-control|sandbox|validat|levelzero|topology-updater")
 # Patterns for a container's name, program or image. Several programs share an image, so the first match
 # counts.
-_SIGNS = {
+_PATTERNS = {
     r"nfd-master": ComponentKind.NFD_MASTER,
     r"nfd-worker": ComponentKind.NFD_WORKER,
     r"nfd-gc": ComponentKind.NFD_GC,
@@ -108,19 +108,21 @@ class StackComponent:
         labels.pop(MIGRATION, None)
         return self.workload.spec.template.spec.admits(node.name, labels)
 
-    def volume_at(self, folder: str) -> Volume | None:
-        return next((volume for path, volume, _ in self._mounts if path == posixpath.normpath(folder)), None)
+    def volume_at(self, directory: str) -> Volume | None:
+        return next(
+            (volume for path, volume, _ in self._mounts if path == posixpath.normpath(directory)), None
+        )
 
     @cached_property
     def files(self) -> dict[str, str]:
         """The text of each file that the pod has from a ConfigMap, by path."""
         files = {}
-        for folder, volume, sub_path in self._mounts:
+        for directory, volume, sub_path in self._mounts:
             data, items = self.config_maps.get(volume.config_map.name, {}), volume.config_map.items
             named = {item.path: data[item.key] for item in items if item.key in data} if items else data
             for name, text in named.items():
                 if sub_path in ("", name):
-                    files[folder if sub_path else posixpath.join(folder, name)] = text
+                    files[directory if sub_path else posixpath.join(directory, name)] = text
         return files
 
     @property
@@ -149,5 +151,7 @@ def find_components(workloads: Iterable[Workload]) -> Iterator[StackComponent]:
             if _OTHERS.search(f"{named} {container.image.rpartition('/')[2]}"):
                 continue
             fingerprint = f"{named} {container.image}"
-            if role := next((role for sign, role in _SIGNS.items() if re.search(sign, fingerprint)), None):
-                yield StackComponent(role, workload, container)
+            if kind := next(
+                (kind for pattern, kind in _PATTERNS.items() if re.search(pattern, fingerprint)), None
+            ):
+                yield StackComponent(kind, workload, container)

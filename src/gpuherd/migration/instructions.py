@@ -34,19 +34,19 @@ class Instruction(NamedTuple):
 
 
 def build_instructions(
-    plan: MigrationPlan, nodes: Sequence[str], changes: Sequence[MigrationChange], folder: str
+    plan: MigrationPlan, nodes: Sequence[str], changes: Sequence[MigrationChange], directory: str
 ) -> list[Instruction]:
-    """Returns the steps that are left for `nodes`. `folder` holds the files of pools and chart values."""
+    """Returns the steps that are left for `nodes`. `directory` holds the files of pools and chart values."""
     cluster = plan.cluster
     return [
-        *_preparing(plan, nodes, folder),
-        *_scheduler(cluster),
-        *_moving(plan, nodes, changes),
-        *_retiring(cluster),
+        *_preparation_steps(plan, nodes, directory),
+        *_scheduler_steps(cluster),
+        *_migration_steps(plan, nodes, changes),
+        *_removal_steps(cluster),
     ]
 
 
-def _preparing(plan: MigrationPlan, nodes: Sequence[str], folder: str) -> Iterator[Instruction]:
+def _preparation_steps(plan: MigrationPlan, nodes: Sequence[str], directory: str) -> Iterator[Instruction]:
     cluster, controller = plan.cluster, plan.cluster.component("controller")
     if any(
         migration.pool and not migration.pool_exists for migration in map(plan.migrations.__getitem__, nodes)
@@ -55,7 +55,14 @@ def _preparing(plan: MigrationPlan, nodes: Sequence[str], folder: str) -> Iterat
             "Make the pools. They offer nothing on a node that another plugin serves.",
             [
                 shlex.join(
-                    ["kubectl", "apply", "--server-side", "--force-conflicts", "-f", f"{folder}/{POOLS_FILE}"]
+                    [
+                        "kubectl",
+                        "apply",
+                        "--server-side",
+                        "--force-conflicts",
+                        "-f",
+                        f"{directory}/{POOLS_FILE}",
+                    ]
                 )
             ],
         )
@@ -66,10 +73,10 @@ def _preparing(plan: MigrationPlan, nodes: Sequence[str], folder: str) -> Iterat
         )
     no_extender = "extender" in plan.values and not (controller and controller.has_flag("--extender-address"))
     if no_extender:
-        yield _certificate(cluster, cluster.of_kind(ComponentKind.GAS)[0])
+        yield _certificate_step(cluster, cluster.of_kind(ComponentKind.GAS)[0])
     if cluster.observe_only or no_extender or not controller or not has_settings(cluster, plan.values):
         text = "Give gpuherd the old stack's settings, and plan again. No node changes hands yet."
-        values, workload = f"{folder}/{VALUES_FILE}", controller and controller.workload
+        values, workload = f"{directory}/{VALUES_FILE}", controller and controller.workload
         if workload and not release_of(workload):
             yield Instruction(f"{text} Render its chart with {values} too, and apply that as you did before.")
         else:
@@ -88,20 +95,31 @@ def _preparing(plan: MigrationPlan, nodes: Sequence[str], folder: str) -> Iterat
             yield Instruction(text, [shlex.join(upgrade)])
 
 
-def _certificate(cluster: ClusterState, gas: StackComponent) -> Instruction:
+def _certificate_step(cluster: ClusterState, gas: StackComponent) -> Instruction:
     text = (
         "Give gpuherd a certificate for the name of GAS's Service, in the Secret that the values name. "
         "A copy of GAS's will do, but if it was made by GAS's README, it holds the key of the cluster's CA."
     )
-    name, home = tls_secret(gas), gas.workload.metadata.namespace
+    name, gas_namespace = tls_secret(gas), gas.workload.metadata.namespace
     bare = json.dumps([{"op": "replace", "path": "/metadata", "value": {"name": name}}])
-    read = ["kubectl", "patch", "secret", name, "-n", home, "--dry-run=client", "-o", "yaml", "--type=json"]
+    read = [
+        "kubectl",
+        "patch",
+        "secret",
+        name,
+        "-n",
+        gas_namespace,
+        "--dry-run=client",
+        "-o",
+        "yaml",
+        "--type=json",
+    ]
     write = ["kubectl", "apply", "-n", cluster.namespace, "-f", "-"]
     copy = f"{shlex.join([*read, '-p', bare])} | {shlex.join(write)}"
-    return Instruction(text, [copy] if name and home != cluster.namespace else [])
+    return Instruction(text, [copy] if name and gas_namespace != cluster.namespace else [])
 
 
-def _scheduler(cluster: ClusterState) -> Iterator[Instruction]:
+def _scheduler_steps(cluster: ClusterState) -> Iterator[Instruction]:
     target = {"type": "ExternalName", "externalName": _extender(cluster)}
     for gas in (component for component in cluster.of_kind(ComponentKind.GAS) if component.runs):
         services = services_of(cluster, gas)
@@ -144,7 +162,7 @@ def rollback_instructions(cluster: ClusterState) -> Iterator[Instruction]:
         )
 
 
-def _moving(
+def _migration_steps(
     plan: MigrationPlan, nodes: Sequence[str], changes: Sequence[MigrationChange]
 ) -> Iterator[Instruction]:
     cluster = plan.cluster
@@ -173,7 +191,7 @@ def _moving(
         )
 
 
-def _retiring(cluster: ClusterState) -> Iterator[Instruction]:
+def _removal_steps(cluster: ClusterState) -> Iterator[Instruction]:
     """Yields the step that removes the old stack.
 
     NFD's master goes first, since it would take the loss of a worker for the loss of that node's features.
@@ -206,18 +224,18 @@ def _retiring(cluster: ClusterState) -> Iterator[Instruction]:
     commands += (
         _kubectl("delete", plugin) for plugin in cluster.intel_objects if plugin.metadata.uid not in followed
     )
-    for part in cluster.of_kind(*PER_NODE, ComponentKind.GAS):
+    for component in cluster.of_kind(*PER_NODE, ComponentKind.GAS):
         sources = (
             owner_reference
-            for owner_reference in part.workload.metadata.owner_references
+            for owner_reference in component.workload.metadata.owner_references
             if owner_reference.kind == GpuDevicePlugin.kind
         )
-        if not part.switches and all(owner.uid in followed for owner in sources):
-            own = labelled_release(part.workload)
+        if not component.switches and all(owner.uid in followed for owner in sources):
+            own = labelled_release(component.workload)
             if own and own.chart.metadata.name in _NVIDIA_CHARTS:
                 commands.append(_uninstall(own))  # or the release's next upgrade would make it anew
             else:
-                commands.append(_kubectl("delete", part.workload))
+                commands.append(_kubectl("delete", component.workload))
     if commands:
         text = "Once every node has moved, and you will not go back, remove the old stack."
         if cluster.of_kind(ComponentKind.NFD_MASTER):
@@ -251,15 +269,15 @@ def _keep_off_in_values(component: StackComponent) -> str | None:
     return shlex.join(release.upgrade(*values, flag="--set-json"))
 
 
-def _leaves_moved_nodes(part: StackComponent) -> bool:
-    terms = part.workload.spec.template.spec.terms
+def _leaves_moved_nodes(component: StackComponent) -> bool:
+    terms = component.workload.spec.template.spec.terms
     return bool(terms) and all(_NOT_MOVED in term.match_expressions for term in terms)
 
 
-def _affinity_for_unmoved_nodes(part: StackComponent) -> dict[str, object]:
+def _affinity_for_unmoved_nodes(component: StackComponent) -> dict[str, object]:
     narrowed = [
         replace(term, match_expressions=tuple(dict.fromkeys((*term.match_expressions, _NOT_MOVED))))
-        for term in part.workload.spec.template.spec.terms or [NodeSelectorTerm()]
+        for term in component.workload.spec.template.spec.terms or [NodeSelectorTerm()]
     ]
     required = {
         "requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": to_builtins(narrowed)}
@@ -291,8 +309,8 @@ def _uninstall(release: Release) -> str:
     return shlex.join(["helm", "uninstall", release.name, "-n", release.namespace, "--no-hooks"])
 
 
-def _is_of(part: StackComponent, release: Release) -> bool:
-    return release_of(part.workload) == (release.namespace, release.name)
+def _is_of(component: StackComponent, release: Release) -> bool:
+    return release_of(component.workload) == (release.namespace, release.name)
 
 
 def _extender(cluster: ClusterState) -> str:

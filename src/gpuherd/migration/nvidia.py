@@ -120,11 +120,11 @@ def _nvidia_config(node: Node, component: StackComponent) -> tuple[str, dict[str
     spec = component.workload.spec.template.spec
     managers = (env for env in map(env_of, (*spec.containers, *spec.init_containers)) if _SOURCE in env)
     for env in managers:
-        folder, label = posixpath.normpath(env[_SOURCE]), env.get("NODE_LABEL", _CONFIG_LABEL)
+        directory, label = posixpath.normpath(env[_SOURCE]), env.get("NODE_LABEL", _CONFIG_LABEL)
         files = {
             posixpath.basename(path): text
             for path, text in component.files.items()
-            if posixpath.dirname(path) == folder
+            if posixpath.dirname(path) == directory
         }
         wanted = node.metadata.labels.get(label, "")
         if name := wanted or env.get("DEFAULT_CONFIG", ""):

@@ -88,14 +88,14 @@ class MigrationPlan:
         configs = {name: config for name, node in cluster.nodes.items() if (config := self._plan_node(node))}
         self.pools, of_node = equivalent_pools(cluster, configs)
         for name, migration in self.migrations.items():
-            self._note(name, self._choose_pool(migration, of_node.get(name)))
+            self._add_blockers(name, self._choose_pool(migration, of_node.get(name)))
             herd_node, needs_cdi = (
                 cluster.herd_nodes.get(name),
                 migration.needs_cdi or bool(migration.pool and migration.pool.spec.fractional),
             )
-            self._note(name, blockers.of_node(migration.node, herd_node, needs_cdi))
+            self._add_blockers(name, blockers.of_node(migration.node, herd_node, needs_cdi))
             if missing := blockers.missing_report(herd_node):
-                self._note(name, [missing] if cluster.herd_nodes else [])
+                self._add_blockers(name, [missing] if cluster.herd_nodes else [])
             elif herd_node:
                 migration.differences = self.differences(migration, migration.node, herd_node)
         if any(pool.name == "default" for pool in self.pools):
@@ -153,7 +153,7 @@ class MigrationPlan:
         """Returns the DaemonSets, pools and pods that select on the difference's label."""
         return self.cluster.selectors.get(difference.key, ()) if difference.kind == "label" else ()
 
-    def _note(self, node: str, findings: Iterable[Finding]) -> None:
+    def _add_blockers(self, node: str, findings: Iterable[Finding]) -> None:
         self._findings += (finding._replace(nodes=(node,)) for finding in findings)
 
     def _plan_node(self, node: Node) -> list[PluginConfig]:
@@ -162,7 +162,9 @@ class MigrationPlan:
             resources = self._old_resources(node)
             tracked, untracked = nfd_record(node.metadata.annotations), untracked_labels(node)
         except HerdError as error:
-            self._note(node.name, [Finding("RecordUnread", str(error), "use the gpuherd that wrote it")])
+            self._add_blockers(
+                node.name, [Finding("RecordUnread", str(error), "use the gpuherd that wrote it")]
+            )
             return []
         by_vendor = {vendor: [name for name in resources if f"{vendor}.com/" in name] for vendor in PLUGINS}
         candidates = (
@@ -179,8 +181,8 @@ class MigrationPlan:
                 node, resources, needs_cdi=any(config.needs_cdi for config in configs), losses=losses
             )
             offering = [vendor for vendor, names in by_vendor.items() if names]
-            self._note(node.name, blockers.idle_plugins(self.cluster, node, offering))
-            self._note(node.name, (blocker for config in configs for blocker in config.blockers))
+            self._add_blockers(node.name, blockers.idle_plugins(self.cluster, node, offering))
+            self._add_blockers(node.name, (blocker for config in configs for blocker in config.blockers))
         return [config for config in configs if config.spec.mode == "DevicePlugin"]
 
     def _old_resources(self, node: Node) -> dict[str, int]:

@@ -42,15 +42,19 @@ def equivalent_pools(cluster: ClusterState, configs: Mapping[str, Sequence[Plugi
     groups, present = _groups(configs), {pool.name: pool for pool in cluster.pools}
     herd_nodes = cluster.herd_nodes.values()
     default_in_use = any(
-        report.spec.pool == DEFAULT
-        and report.status.gpus
-        and report.spec.serves
-        and report.name not in configs
-        for report in herd_nodes
+        herd_node.spec.pool == DEFAULT
+        and herd_node.status.gpus
+        and herd_node.spec.serves
+        and herd_node.name not in configs
+        for herd_node in herd_nodes
     )
     with_gpus = {
         *configs,
-        *(report.name for report in herd_nodes if report.status.gpus and report.name in cluster.nodes),
+        *(
+            herd_node.name
+            for herd_node in herd_nodes
+            if herd_node.status.gpus and herd_node.name in cluster.nodes
+        ),
     }
     pools: dict[str, GpuPool] = {}
 

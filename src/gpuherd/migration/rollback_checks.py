@@ -28,10 +28,12 @@ def find_rollback_risks(
 ) -> Iterator[RollbackRisk]:
     """Yields the risks for `pods`, the node's pods. `before` records what the old stack had offered."""
     records = {record.uid: record for record in herd_node.status.device_plugin.placements}
-    claimants = {user.uid for claim in with_group_members(claims, pods) if claim.gpus for user in claim.pods}
+    claim_pod_uids = {
+        user.uid for claim in with_group_members(claims, pods) if claim.gpus for user in claim.pods
+    }
     for pod in pods if before.resources else ():
         record = records.get(pod.metadata.uid)
-        if pod.metadata.uid in claimants:
+        if pod.metadata.uid in claim_pod_uids:
             yield RollbackRisk(pod, "it holds its GPU through a DRA claim", uncounted=True)
         elif record and not (record.adopted or record.refusal):
             if reason := _why_uncounted(pod, herd_node, before):
@@ -72,19 +74,22 @@ def _why_uncounted(pod: Pod, herd_node: HerdNode, before: AdoptedKeys) -> str | 
 
 
 def gas_corrections(
-    pod: Pod, record: PodPlacement, report: HerdNode, nanoseconds: int
+    pod: Pod, record: PodPlacement, herd_node: HerdNode, nanoseconds: int
 ) -> Mapping[str, str | None]:
     """Returns the annotations to patch so that GAS counts the pod correctly, or none if it already would.
 
     A reboot may have renumbered the pod's cards.
     """
     annotations, present = (
-        annotations_for(pod, record.containers, report.status.gpus, nanoseconds),
+        annotations_for(pod, record.containers, herd_node.status.gpus, nanoseconds),
         pod.metadata.annotations,
     )
 
-    def gist(text: str) -> list[set[str]]:
+    def per_container(text: str) -> list[set[str]]:
         return [set(segment.split(",")) for segment in text.split("|")] if text.strip("|") else []
 
-    same = all(gist(annotations.get(key, "")) == gist(present.get(key, "")) for key in (GAS_CARDS, GAS_TILES))
+    same = all(
+        per_container(annotations.get(key, "")) == per_container(present.get(key, ""))
+        for key in (GAS_CARDS, GAS_TILES)
+    )
     return {} if same or GAS_CARDS not in annotations else {GAS_TILES: None} | annotations

@@ -71,7 +71,7 @@ class NodeRollout(NamedTuple):
         """
         return bool(self.update and self.update.version > FORMAT_VERSION)
 
-    def says(self, *states: str) -> bool:
+    def agent_reports(self, *states: str) -> bool:
         """Returns whether the agent reports one of `states` for the current `desired`."""
         return bool(self.answered and self.status and self.status.state in states)
 
@@ -106,7 +106,7 @@ def node_rollout(node: Node, herd_node: HerdNode | None, entries: Mapping[str, P
     A node keeps its earlier profile while several profiles select it, or while its earlier or its new profile
     is frozen.
     """
-    earlier, report = (herd_node.spec.profile, herd_node.status.profile) if herd_node else (None, None)
+    earlier, status = (herd_node.spec.profile, herd_node.status.profile) if herd_node else (None, None)
     labels, update = node.metadata.labels, node_update_of(node)
     names = tuple(
         name
@@ -118,7 +118,7 @@ def node_rollout(node: Node, herd_node: HerdNode | None, entries: Mapping[str, P
     held = len(names) > 1 or any(parsed_profile.frozen for parsed_profile in concerned)
     if held:
         desired = earlier
-    elif names or update or (report.altered if report else earlier):
+    elif names or update or (status.altered if status else earlier):
         desired = entries[names[0]].desired if names else DesiredProfile()
         desired = replace(
             desired, retry=desired.retry + node.metadata.annotations.get(RETRY_ANNOTATION, "")[:64]
@@ -129,13 +129,13 @@ def node_rollout(node: Node, herd_node: HerdNode | None, entries: Mapping[str, P
         desired = replace(
             desired, turn=update.change if update else "", drained=bool(update and update.stage == "Apply")
         )
-    answered = bool(report and report.order == digest(desired))
+    answered = bool(status and status.order == digest(desired))
     error = (
-        report.state
-        if report and report.state in _ERROR_STATES and report.about == profile_digest(desired)
+        status.state
+        if status and status.state in _ERROR_STATES and status.about == profile_digest(desired)
         else None
     )
-    return NodeRollout(node, names, desired, held, update, report, answered, error)
+    return NodeRollout(node, names, desired, held, update, status, answered, error)
 
 
 def is_over(rollout: NodeRollout, stopped: Collection[str]) -> bool:
@@ -143,7 +143,7 @@ def is_over(rollout: NodeRollout, stopped: Collection[str]) -> bool:
 
     Once the agent may have begun the change, only the agent's report ends the update.
     """
-    update, report = rollout.update, rollout.status
+    update, status = rollout.update, rollout.status
     if not update or rollout.foreign_update:
         return False
     if update.stage != "Apply" and (
@@ -151,42 +151,46 @@ def is_over(rollout: NodeRollout, stopped: Collection[str]) -> bool:
     ):
         return True
     if not rollout.desired:
-        return not (report and report.state == "Applying")
-    if not (report and rollout.answered) or report.state in ("Applying", "Unknown"):
+        return not (status and status.state == "Applying")
+    if not (status and rollout.answered) or status.state in ("Applying", "Unknown"):
         return False
-    return report.change != update.change or report.state not in ("Releasing", "Ready")
+    return status.change != update.change or status.state not in ("Releasing", "Ready")
 
 
 def failed_profiles(rollouts: Iterable[NodeRollout]) -> set[str]:
     """Returns the profiles that some node has failed or refused. The empty name stands for no profile."""
-    return {member.profile for member in rollouts if member.error}
+    return {rollout.profile for rollout in rollouts if rollout.error}
 
 
 def next_updates(
-    rollouts: Collection[NodeRollout], stopped: Collection[str], most: int
+    rollouts: Collection[NodeRollout], stopped: Collection[str], max_unavailable: int
 ) -> list[tuple[Node, NodeUpdate]]:
-    """Returns the updates to begin, so that at most `most` nodes are being updated over all profiles.
+    """Returns the updates to begin, so that at most `max_unavailable` nodes of all profiles are updating.
 
     A node that would have to wait for CPU claims comes last.
     """
-    free = max(0, most - sum(bool(member.update or member.says("Applying")) for member in rollouts))
+    free = max(
+        0,
+        max_unavailable
+        - sum(bool(rollout.update or rollout.agent_reports("Applying")) for rollout in rollouts),
+    )
     due = [
         (
-            member.status.claims > 0,
-            member.node.name,
-            member.node,
-            NodeUpdate(FORMAT_VERSION, member.status.change, member.profile, "Release"),
+            rollout.status.claims > 0,
+            rollout.node.name,
+            rollout.node,
+            NodeUpdate(FORMAT_VERSION, rollout.status.change, rollout.profile, "Release"),
         )
-        for member in rollouts
-        if member.status
-        and member.says("Pending")
-        and not (member.update or member.held or member.profile in stopped)
-        if not member.node.down
+        for rollout in rollouts
+        if rollout.status
+        and rollout.agent_reports("Pending")
+        and not (rollout.update or rollout.held or rollout.profile in stopped)
+        if not rollout.node.down
     ]
     return [(node, update) for _, _, node, update in sorted(due, key=lambda entry: entry[:2])[:free]]
 
 
-def must_leave(pod: Pod, turn: NodeUpdate, own_namespace: str) -> bool:
+def must_leave(pod: Pod, update: NodeUpdate, own_namespace: str) -> bool:
     """Returns whether the drain must evict the pod.
 
     DaemonSets' pods, static pods and gpuherd's own stay. So does a pod that was created after the cordon: it
@@ -196,5 +200,5 @@ def must_leave(pod: Pod, turn: NodeUpdate, own_namespace: str) -> bool:
     return not (
         any(owner.kind in ("DaemonSet", "Node") for owner in metadata.owner_references)
         or (metadata.namespace == own_namespace and CHART_OBJECTS.partition("=")[0] in metadata.labels)
-        or metadata.creation_timestamp > turn.since
+        or metadata.creation_timestamp > update.since
     )

@@ -12,24 +12,24 @@ from gpuherd.profiles.rollout import NodeRollout, ParsedProfile
 from gpuherd.util.text import abbreviate, and_more, pluralize
 
 _MESSAGES = 100  # only this many nodes get a message, so that a fleet fits in one object
-_LACKS = 32
+_UNMET_REQUIREMENTS = 32
 _NAMES = 5
 
 
 def rollout_failure(
-    entry: ParsedProfile, rollouts: Sequence[NodeRollout], earlier: ProfileStatus
+    profile: ParsedProfile, rollouts: Sequence[NodeRollout], earlier: ProfileStatus
 ) -> RolloutFailure | None:
     """Returns the failure that stops the roll-out, if any. It stays until the profile's revision changes."""
-    if earlier.stopped and earlier.stopped.revision == entry.revision:
+    if earlier.stopped and earlier.stopped.revision == profile.revision:
         return earlier.stopped
-    for member in rollouts:
-        if member.status and member.error == "Failed" and not member.held:
-            return RolloutFailure(entry.revision, f"node {member.node.name}: {member.status.message}")
+    for rollout in rollouts:
+        if rollout.status and rollout.error == "Failed" and not rollout.held:
+            return RolloutFailure(profile.revision, f"node {rollout.node.name}: {rollout.status.message}")
     return None
 
 
 def profile_status(
-    entry: ParsedProfile,
+    profile: ParsedProfile,
     rollouts: Sequence[NodeRollout],
     drains: Mapping[str, str],
     earlier: ProfileStatus,
@@ -37,10 +37,10 @@ def profile_status(
 ) -> ProfileStatus:
     """Returns a profile's status. `drains` says what each node that is being drained waits for."""
     nodes = sorted(
-        (_progress(member, drains) for member in rollouts),
+        (_progress(rollout, drains) for rollout in rollouts),
         key=lambda node_progress: (node_progress.state == "Current", node_progress.name),
     )
-    stop = rollout_failure(entry, rollouts, earlier)
+    failure = rollout_failure(profile, rollouts, earlier)
     lacking = defaultdict[str, list[str]](list)
     for rollout in rollouts:
         for what in rollout.status.lacks if rollout.status else ():
@@ -50,30 +50,30 @@ def profile_status(
         for what, names in sorted(lacking.items())
     )
     return ProfileStatus(
-        conditions=set_transition_times(_conditions(entry, nodes, stop), earlier.conditions, now),
+        conditions=set_transition_times(_conditions(profile, nodes, failure), earlier.conditions, now),
         nodes=(*nodes[:_MESSAGES], *(replace(node, message="") for node in nodes[_MESSAGES:])),
-        lacks=tuple(lacks)[:_LACKS],
-        stopped=stop,
+        lacks=tuple(lacks)[:_UNMET_REQUIREMENTS],
+        stopped=failure,
     )
 
 
 def _progress(rollout: NodeRollout, drains: Mapping[str, str]) -> NodeProgress:
-    name, update, report = rollout.node.name, rollout.update, rollout.status
+    name, update, status = rollout.node.name, rollout.update, rollout.status
     if len(rollout.profiles) > 1:
         return NodeProgress(name, "Refused", f"several profiles select it: {abbreviate(rollout.profiles)}")
     if update and update.stage == "Drain":
         return NodeProgress(name, "Draining", drains.get(name, ""))
-    if update and update.stage == "Apply" and not rollout.says("Applying"):
+    if update and update.stage == "Apply" and not rollout.agent_reports("Applying"):
         return NodeProgress(name, "Applying")
     if rollout.held and not update:
         return NodeProgress(name, "Held", "it keeps its settings while a profile is paused or invalid")
-    if not (report and (rollout.answered or rollout.error)):
+    if not (status and (rollout.answered or rollout.error)):
         return NodeProgress(name, "Unknown", "waiting for its agent")
-    return NodeProgress(name, "Pending" if report.state == "Ready" else report.state, report.message)
+    return NodeProgress(name, "Pending" if status.state == "Ready" else status.state, status.message)
 
 
 def _conditions(
-    entry: ParsedProfile, nodes: Sequence[NodeProgress], stop: RolloutFailure | None
+    profile: ParsedProfile, nodes: Sequence[NodeProgress], failure: RolloutFailure | None
 ) -> list[Condition]:
     """Returns the conditions, which follow OpenShift's.
 
@@ -86,16 +86,16 @@ def _conditions(
         if node_progress.state == "Refused"
     ]
     true: tuple[str, ...] = ("Degraded",)
-    if entry.error:
-        reason, message = "ComponentCreationFailed", entry.error
-    elif stop:
-        reason, message = "RolledBack", f"{stop.message}; the roll-out has stopped"
+    if profile.error:
+        reason, message = "ComponentCreationFailed", profile.error
+    elif failure:
+        reason, message = "RolledBack", f"{failure.message}; the roll-out has stopped"
     elif refusals:
         reason, message = (
             "NodeRefused",
             refusals[0] + and_more(len(refusals)),
         )
-    elif entry.paused:
+    elif profile.paused:
         true, reason, message = (), "Paused", "its nodes keep their settings"
     elif behind:
         true, reason = ("Progressing",), "DeploymentStarting"

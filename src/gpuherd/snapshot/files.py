@@ -15,11 +15,11 @@ from gpuherd.apis.k8s.resource import ResourceClaim, ResourceClaimTemplate
 from gpuherd.scheduler_sim.cluster import KINDS, Cluster
 from gpuherd.snapshot.dumps.dump import Dump
 from gpuherd.snapshot.dumps.read import is_dump, read_dump
-from gpuherd.snapshot.manifests import MAX_JSON_BYTES, Shapes, read_objects
+from gpuherd.snapshot.manifests import MAX_JSON_BYTES, TypesByKind, read_objects
 from gpuherd.snapshot.validation import validate
 from gpuherd.util.errors import InputError
 
-SHAPES = {type_.kind: type_ for type_ in KINDS}
+TYPES = {type_.kind: type_ for type_ in KINDS}
 
 _NAMESPACED = (Pod, ResourceClaim, ResourceClaimTemplate, Event, Workload)
 _SUFFIXES = (".json", ".yaml", ".yml")
@@ -43,7 +43,7 @@ class FileObject(NamedTuple):
         return self._replace(found=replace(self.found, metadata=replace(metadata, namespace=right)))
 
 
-def read_files(paths: Sequence[str], shapes: Shapes = SHAPES) -> tuple[Dump | None, list[FileObject]]:
+def read_files(paths: Sequence[str], types: TypesByKind = TYPES) -> tuple[Dump | None, list[FileObject]]:
     """Returns the dump, if one of the files is a dump, and the objects of the other files."""
     dump: Dump | None = None
     file_objects = []
@@ -55,7 +55,7 @@ def read_files(paths: Sequence[str], shapes: Shapes = SHAPES) -> tuple[Dump | No
                 dump = read_dump(name, content)
                 continue
             try:
-                parsed = read_objects(content, shapes)
+                parsed = read_objects(content, types)
             except ValueError as error:
                 raise InputError(f"{name}: {error}") from None
             for kind, obj in parsed:

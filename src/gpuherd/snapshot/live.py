@@ -12,7 +12,7 @@ from gpuherd.kube.client import Client, ListOptions
 from gpuherd.kube.errors import ApiError, KubeError
 from gpuherd.scheduler_sim.cluster import ESSENTIAL
 from gpuherd.snapshot.conversion import DRA_GROUP, DRA_VERSIONS
-from gpuherd.snapshot.files import SHAPES
+from gpuherd.snapshot.files import TYPES
 from gpuherd.snapshot.manifests import from_json
 from gpuherd.snapshot.source import K, ListErrors, Query
 from gpuherd.util.errors import HerdError
@@ -67,7 +67,7 @@ class LiveSource:
 async def each_object(client: Client, list_options: ListOptions[K]) -> AsyncIterator[K]:
     """Yields the listed objects, read in the newest API version served and converted to the current shape."""
     kind = list_options.kind
-    if SHAPES.get(kind.kind) is not kind:
+    if TYPES.get(kind.kind) is not kind:
         async for obj in client.each(list_options):
             yield obj
         return
@@ -77,7 +77,7 @@ async def each_object(client: Client, list_options: ListOptions[K]) -> AsyncIter
         try:
             async for page in client.pages(replace(list_options, kind=served_as(kind, api_version))):
                 for raw in page.items or ():
-                    for _, parsed in from_json(raw, SHAPES, api_version, kind.kind):
+                    for _, parsed in from_json(raw, TYPES, api_version, kind.kind):
                         yield cast(K, parsed)
             return
         except ValueError as error:

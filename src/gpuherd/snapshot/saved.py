@@ -17,7 +17,7 @@ from gpuherd.apis.k8s.versions import KubeVersion
 from gpuherd.placement.node_allocations import strip_pod
 from gpuherd.scheduler_sim.cluster import ESSENTIAL
 from gpuherd.snapshot.dumps.dump import Dump
-from gpuherd.snapshot.files import SHAPES, read_files
+from gpuherd.snapshot.files import TYPES, read_files
 from gpuherd.snapshot.label_selectors import parse_selector
 from gpuherd.snapshot.source import K, ListErrors, Query
 from gpuherd.util.errors import HerdError, InputError
@@ -33,7 +33,7 @@ class FileSource:
     @classmethod
     def with_herd_nodes(cls, files: Sequence[str]) -> Self:
         """Reads the files for `get` or `describe`. Raises HerdError if the HerdNodes are missing."""
-        dump, file_objects = read_files(files, {**SHAPES, GpuCordon.kind: GpuCordon})
+        dump, file_objects = read_files(files, {**TYPES, GpuCordon.kind: GpuCordon})
         namespace = dump.manifest.namespace if dump else "default"
         source = cls(dump, [file_object.within(namespace).found for file_object in file_objects])
         source._require_installed()

@@ -19,7 +19,7 @@ class VolumeWaits:
     def __init__(self, client: Client, on_change: Callable[[ApiObject], None] = lambda _: None) -> None:
         unplaced = ListOptions(PodWithVolumes, fields="spec.nodeName=,status.phase=Pending")
         self._pods = Informer(client, unplaced, on_change, transform=_with_volume_claims)
-        self._claims = Informer(client, ListOptions(VolumeClaim), on_change, transform=_being_made)
+        self._claims = Informer(client, ListOptions(VolumeClaim), on_change, transform=_if_provisioning)
 
     @property
     def watching(self) -> bool:
@@ -46,7 +46,7 @@ def _with_volume_claims(pod: PodWithVolumes) -> PodWithVolumes | None:
     return PodWithVolumes(metadata=_identity(pod), spec=SpecWithVolumes(volumes=pod.spec.volumes))
 
 
-def _being_made(claim: VolumeClaim) -> VolumeClaim | None:
+def _if_provisioning(claim: VolumeClaim) -> VolumeClaim | None:
     if SELECTED_NODE not in claim.metadata.annotations or claim.status.phase != "Pending":
         return None
     return claim

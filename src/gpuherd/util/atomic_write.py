@@ -6,19 +6,19 @@ from pathlib import Path
 
 def write_atomically(path: Path, content: bytes, mode: int = 0o644) -> None:
     """Replaces the file by renaming a temporary one, and syncs both the file and its folder to disk."""
-    # The draft lies in the same folder, since containerd misses a file that is moved in from another.
-    draft = path.with_name(f".{path.name}.draft")
+    # The file is made in the same directory, since containerd misses a file that is moved in from another.
+    temporary = path.with_name(f".{path.name}.draft")
     try:
-        with open(draft, "wb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+        with open(temporary, "wb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
             file.write(content)
             file.flush()
             os.fsync(file.fileno())
-        draft.replace(path)
+        temporary.replace(path)
     except OSError:
-        draft.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)
         raise
-    folder = os.open(path.parent, os.O_RDONLY)
+    directory = os.open(path.parent, os.O_RDONLY)
     try:
-        os.fsync(folder)
+        os.fsync(directory)
     finally:
-        os.close(folder)
+        os.close(directory)

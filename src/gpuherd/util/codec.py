@@ -119,9 +119,9 @@ _quantity = lru_cache(maxsize=1024)(Quantity)  # a cluster has few different one
 def _write_quantity(value: object) -> str:
     if not isinstance(value, Quantity):
         raise TypeError(f"cannot write a {type(value).__name__} as JSON")
-    return _spelt(value)
+    return _quantity_text(value)
 
 
-_spelt = lru_cache(maxsize=1024)(Quantity.__str__)
+_quantity_text = lru_cache(maxsize=1024)(Quantity.__str__)
 
 _encoder = msgspec.json.Encoder(enc_hook=_write_quantity)

@@ -6,6 +6,7 @@ import os
 import re
 import socket
 import ssl
+from codecs import BOM_UTF8
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
@@ -38,20 +39,18 @@ class TlsKeyPair(NamedTuple):
     def read(cls, certificate: Path, key: Path, client_ca: Path) -> "TlsKeyPair":
         """Reads and validates the three files. Raises InputError."""
         try:
-            contents = (
-                path.read_bytes().removeprefix(b"\xef\xbb\xbf") for path in (certificate, key, client_ca)
-            )
-            identity = cls(*contents)
+            contents = (path.read_bytes().removeprefix(BOM_UTF8) for path in (certificate, key, client_ca))
+            key_pair = cls(*contents)
         except OSError as error:
             raise InputError(f"{error.filename}: {error.strerror}") from error
-        for path, content in ((certificate, identity.certificate), (client_ca, identity.client_ca)):
+        for path, content in ((certificate, key_pair.certificate), (client_ca, key_pair.client_ca)):
             if not certificates_in(content):
                 raise InputError(f"{path}: it holds no certificate in PEM form")
         try:
-            identity.context(mutual=True)
+            key_pair.context(mutual=True)
         except HerdError as error:
             raise InputError(f"{key}, {certificate} and {client_ca}: {error}") from error
-        return identity
+        return key_pair
 
     def context(self, *, mutual: bool) -> ssl.SSLContext:
         """Returns a server's TLS context. With `mutual`, clients need a certificate from `client_ca`."""
@@ -74,7 +73,7 @@ class TlsKeyPair(NamedTuple):
 class Listener:
     """An HTTPS listener that binds its port at once, and answers from when it has a key pair."""
 
-    def __init__(self, address: Address, identity: Callable[[], TlsKeyPair | None], *, mutual: bool) -> None:
+    def __init__(self, address: Address, key_pair: Callable[[], TlsKeyPair | None], *, mutual: bool) -> None:
         host, port = address
         both = not host and socket.has_dualstack_ipv6()
         try:
@@ -86,7 +85,7 @@ class Listener:
             raise HerdError(f"cannot listen on {host}:{port}: {error.strerror}") from error
         self.port: int = self._socket.getsockname()[1]
         self.serving: TlsKeyPair | None = None
-        self._identity = identity
+        self._key_pair = key_pair
         self._mutual = mutual
         self._runner: web.AppRunner | None = None
         self._server: asyncio.Server | None = None
@@ -98,14 +97,14 @@ class Listener:
 
     async def refresh(self) -> None:
         """Serves with the current key pair, if it has changed. Open connections keep their old one."""
-        identity = self._identity()
-        if identity and identity != self.serving and self._runner and self._runner.server:
-            context, old = identity.context(mutual=self._mutual), self._server
+        key_pair = self._key_pair()
+        if key_pair and key_pair != self.serving and self._runner and self._runner.server:
+            context, old = key_pair.context(mutual=self._mutual), self._server
             loop = asyncio.get_running_loop()
             self._server = await loop.create_server(
                 self._runner.server, sock=self._socket.dup(), ssl=context, backlog=1024
             )
-            self.serving = identity
+            self.serving = key_pair
             if old:
                 old.close()
 

@@ -64,13 +64,17 @@ class _Watchdog:
         while not self.ended.wait(self._limit / _CHECKS_PER_LIMIT):
             cpu = self._cpu_seconds()
             if cpu - self._cpu_at_answer > self._limit:
-                _say(f"the event loop has computed for {self._limit} s without a pause; ending the process")
+                _write_to_stderr(
+                    f"the event loop has computed for {self._limit} s without a pause; ending the process"
+                )
                 os.kill(os.getpid(), signal.SIGKILL)
             if cpu > cpu_before or self._waits_for_a_cpu_or_a_disk():
                 self._timer.set(self._limit)
                 warned = False
             elif not warned:
-                _say(f"the event loop is blocked; the process ends if that lasts for {self._limit} s")
+                _write_to_stderr(
+                    f"the event loop is blocked; the process ends if that lasts for {self._limit} s"
+                )
                 warned = True
             cpu_before = cpu
             self._loop.call_soon_threadsafe(self._answer)
@@ -90,7 +94,7 @@ class _Watchdog:
         return self._stat.read_text().rpartition(")")[2].split()[0] in ("R", "D")
 
 
-def _say(text: str) -> None:
+def _write_to_stderr(text: str) -> None:
     """Writes to standard error directly, since the stuck thread may hold the lock of `logging`."""
     with suppress(OSError):
         os.write(2, f"watchdog: {text}\n".encode())

@@ -18,7 +18,7 @@ from gpuherd.util.tasks import in_background
 
 # A wall-clock limit, for a stopped or blocked child. A child that computes ends itself much sooner.
 CALL_SECONDS = 120.0
-_KEPT_COMPLAINTS = 4096  # bytes, from the end
+_KEPT_STDERR = 4096  # bytes, from the end
 
 
 class OutOfTimeError(HerdError):
@@ -68,8 +68,8 @@ class Worker:
             # Native code crashes when it gets no memory.
             if child.returncode in (-signal.SIGSEGV, -signal.SIGABRT) or "MemoryError" in errors:
                 raise OutOfMemoryError from None
-            last_words = errors.strip().rpartition("\n")[2][:300] or f"exit code {child.returncode}"
-            raise ChildError(f"{self._label} cannot be run: {last_words}") from None
+            last_line = errors.strip().rpartition("\n")[2][:300] or f"exit code {child.returncode}"
+            raise ChildError(f"{self._label} cannot be run: {last_line}") from None
         finally:
             deadline.cancel()
         if isinstance(answer, HerdError):
@@ -96,8 +96,8 @@ class Worker:
 def _end_of(stream: IO[bytes]) -> str:
     kept = b""
     with stream:
-        while content := stream.read(_KEPT_COMPLAINTS):
-            kept = (kept + content)[-_KEPT_COMPLAINTS:]
+        while content := stream.read(_KEPT_STDERR):
+            kept = (kept + content)[-_KEPT_STDERR:]
     return kept.decode(errors="replace")
 
 

@@ -36,7 +36,7 @@ def yaml_documents(text: str) -> list[Any]:
         return list(yaml.load_all(text, _Loader))
     except yaml.MarkedYAMLError as error:
         _check_spaces(text)
-        raise ValueError(_complaint(error, text)) from error
+        raise ValueError(_describe_error(error, text)) from error
     except yaml.YAMLError as error:
         raise ValueError(str(error).splitlines()[0]) from error
 
@@ -64,7 +64,7 @@ def _outside_of_strings(text: str, places: Iterable[int]) -> Iterator[int]:
     return (place for place in places if place >= ends[bisect(starts, place) - 1])
 
 
-def _complaint(error: yaml.MarkedYAMLError, text: str) -> str:
+def _describe_error(error: yaml.MarkedYAMLError, text: str) -> str:
     """Describes a YAML error. It quotes at most one character, since a kubeconfig's lines hold secrets."""
     problem, mark = str(error.problem)[:300], error.problem_mark
     if mark and problem == "found character that cannot start any token":  # most often a tab

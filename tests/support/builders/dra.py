@@ -10,7 +10,7 @@ from gpuherd.scheduler_sim.cluster import Cluster, Scheduler
 from gpuherd.scheduler_sim.selectors import CelCache
 from gpuherd.scheduler_sim.simulator import Simulator
 from gpuherd.scheduler_sim.worker.cel.evaluator import CelEvaluator
-from gpuherd.snapshot.files import SHAPES, FileObject
+from gpuherd.snapshot.files import TYPES, FileObject
 from gpuherd.snapshot.manifests import read_objects
 from gpuherd.snapshot.targets import Target
 
@@ -110,7 +110,7 @@ def taint_rule(name, taint, **selector):
 
 def solver_of(objects, version="1.34.3", **gates):
     listed = json.dumps({"apiVersion": "v1", "kind": "List", "items": objects}).encode()
-    found = (FileObject("", *one).within("default").found for one in read_objects(listed, SHAPES))
+    found = (FileObject("", *one).within("default").found for one in read_objects(listed, TYPES))
     cluster = replace(Cluster().having(found), version=version and KubeVersion.parse(version), gates=gates)
     return Simulator(cluster.with_assumed_nodes(), Scheduler.of(cluster), MEMORY)
 

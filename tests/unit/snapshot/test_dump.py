@@ -14,11 +14,11 @@ from gpuherd.apis.k8s.core_full import WORKLOADS, Pod
 from gpuherd.apis.k8s.manifests import ConfigMap, Service
 from gpuherd.apis.k8s.versions import KubeVersion
 from gpuherd.apis.k8s.workloads import DaemonSet
-from gpuherd.diagnostics.client.dump import line_of, workload_shape
-from gpuherd.diagnostics.client.logs import by_interest
+from gpuherd.diagnostics.client.dump import line_of, workload_type
+from gpuherd.diagnostics.client.logs import by_usefulness
 from gpuherd.explain.client.why import WhyOptions, answer
 from gpuherd.snapshot.dumps import read, write
-from gpuherd.snapshot.dumps.dump import PLURALS, SHAPES
+from gpuherd.snapshot.dumps.dump import PLURALS, TYPES
 from gpuherd.snapshot.dumps.format import MANIFEST, MAX_BYTES, Manifest, objects_file
 from gpuherd.snapshot.dumps.write import DumpWriter
 from gpuherd.snapshot.label_selectors import parse_selector
@@ -43,7 +43,7 @@ def stored(found, namespace="ml"):
 
 def line(found):
     kind = found["kind"]
-    return line_of(decode(json.dumps(found), workload_shape(kind) if kind in WORKLOADS else SHAPES[kind]))
+    return line_of(decode(json.dumps(found), workload_type(kind) if kind in WORKLOADS else TYPES[kind]))
 
 
 def dumped(folder, objects=(), **manifest):
@@ -170,7 +170,7 @@ def test_the_logs_of_agents_in_trouble_come_before_the_other_agents():
         return decode(json.dumps(found), Pod)
 
     pods = [running("a"), running("b"), running("c", ready="False"), running("d", "controller")]
-    assert [log.pod.name for log in by_interest(pods, {"b"})] == ["d", "c", "b", "a"]
+    assert [log.pod.name for log in by_usefulness(pods, {"b"})] == ["d", "c", "b", "a"]
 
 
 def test_a_dump_is_private_even_where_it_replaces_a_public_file(tmp_path):

@@ -2,7 +2,7 @@ import msgspec
 import pytest
 
 from gpuherd.apis.k8s.core import Node
-from gpuherd.snapshot.files import SHAPES
+from gpuherd.snapshot.files import TYPES
 from gpuherd.snapshot.manifests import read_objects
 from gpuherd.util.codec import decode_stored
 from gpuherd.util.documents import MAX_BYTES, parse_documents
@@ -89,4 +89,4 @@ def test_a_no_break_space_in_a_value_or_a_comment_is_text():
 @pytest.mark.parametrize("kind", ["Pod.", ".Pod", "Pod,", '"Pod "'])
 def test_a_kind_with_a_stray_character_is_named(kind):
     with pytest.raises(ValueError, match=r"there is no kind '.*Pod.*', but there is Pod"):
-        read_objects(f"apiVersion: v1\nkind: {kind}\nmetadata: {{name: a}}".encode(), SHAPES)
+        read_objects(f"apiVersion: v1\nkind: {kind}\nmetadata: {{name: a}}".encode(), TYPES)

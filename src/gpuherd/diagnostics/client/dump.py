@@ -17,7 +17,7 @@ from gpuherd.apis.k8s.core_full import WORKLOADS
 from gpuherd.apis.k8s.manifests import SUPPORTING_KINDS, Crd
 from gpuherd.apis.k8s.meta import ApiObject
 from gpuherd.apis.k8s.workloads import DaemonSet, Deployment
-from gpuherd.diagnostics.client.install_state import own_selections
+from gpuherd.diagnostics.client.install_state import own_list_options
 from gpuherd.diagnostics.client.logs import save_logs
 from gpuherd.diagnostics.redaction import BareWorkload, redacted
 from gpuherd.kube.client import Client, ListOptions
@@ -78,7 +78,7 @@ async def take_dump(credentials: Credentials, path: Path) -> Manifest:
             gpuherd_version=__version__,
             time=began,
             server_version=f"{version}.{version.patch}",
-            namespace=credentials.access.namespace,
+            namespace=credentials.config.namespace,
             feature_gates=gates,
             not_served=tuple(not_served),
             unread=errors,
@@ -88,14 +88,14 @@ async def take_dump(credentials: Credentials, path: Path) -> Manifest:
 
 
 def _contents() -> Iterator[tuple[str, _Selections]]:
-    kinds: list[type[ApiObject]] = [*KINDS, *_SETTINGS, *map(workload_shape, WORKLOADS)]
+    kinds: list[type[ApiObject]] = [*KINDS, *_SETTINGS, *map(workload_type, WORKLOADS)]
     for kind in kinds:
         yield objects_file(kind.plural), [ListOptions(kind)]
     for kind in _INSTALL:
-        yield objects_file(kind.plural, "install"), own_selections(kind)
+        yield objects_file(kind.plural, "install"), own_list_options(kind)
 
 
-def workload_shape(kind: str) -> type[ApiObject]:
+def workload_type(kind: str) -> type[ApiObject]:
     """Returns the BareWorkload subclass with which workloads of this kind are listed."""
     return type(
         kind, (BareWorkload,), {"api_version": WORKLOADS[kind], "kind": kind, "plural": PLURALS[kind]}

@@ -40,7 +40,7 @@ from gpuherd.util.cpuset import CPU_DRIVER
 from gpuherd.util.errors import HerdError
 from gpuherd.vendors.resources import waits_for_gpus
 
-_MOST_SHAPES = 50  # of distinct pods, each of which takes a simulation of the whole cluster
+_MAX_SIMULATIONS = 50  # of distinct pods, each of which takes a simulation of the whole cluster
 _FOR_ALL = (Crd, Deployment, DaemonSet, ServiceAccount, Lease, GpuPool, HerdNode)
 _FIELDS: dict[type[ApiObject], list[str]] = {
     Crd: [f"metadata.name={crd['metadata']['name']}" for crd in crds()],
@@ -54,11 +54,11 @@ async def read_install(client: Client, kinds: Iterable[type[ApiObject]]) -> Inst
     """Reads, of each kind, the objects that concern gpuherd. A forbidden list is recorded and not raised."""
     install = InstallState()
     for kind in kinds:
-        install.objects[kind] = await _list(client, own_selections(kind))
+        install.objects[kind] = await _list(client, own_list_options(kind))
     return install
 
 
-def own_selections(kind: type[ApiObject]) -> list[ListOptions[ApiObject]]:
+def own_list_options(kind: type[ApiObject]) -> list[ListOptions[ApiObject]]:
     """Returns the list options that select the objects of this kind that concern gpuherd."""
     labels = CHART_OBJECTS if kind in (*SUPPORTING_KINDS, Deployment, DaemonSet, Pod) else ""
     return [ListOptions(kind, fields=fields, labels=labels) for fields in _FIELDS.get(kind, [""])]
@@ -156,18 +156,20 @@ async def _mode_waits(client: Client) -> dict[str, ModeObstacle] | Unread:
         cluster = await read_whole_cluster(LiveSource(client))
     except (KubeError, HerdError) as error:
         return Unread(str(error))
-    by_shape: dict[Hashable, ModeObstacle | None] = {}
+    by_equivalence: dict[Hashable, ModeObstacle | None] = {}
     waits = {}
     with CelProcess() as cel:
         simulator = Simulator.of(cluster, CelCache(cel))
         obstacles = ModeObstacles(simulator)
         for pod in (pod for pod in cluster.pods.values() if waits_for_gpus(pod) and pod.unschedulable):
-            if (shape := equivalence_key(pod, simulator)) not in by_shape and len(by_shape) < _MOST_SHAPES:
-                by_shape[shape] = None
+            if (equivalence := equivalence_key(pod, simulator)) not in by_equivalence and len(
+                by_equivalence
+            ) < _MAX_SIMULATIONS:
+                by_equivalence[equivalence] = None
                 # `why` explains a selector that cannot work.
                 with suppress(InvalidSelectorError, UnknownTypeError):
                     if simulator.simulate(pod).verdict is False:
-                        by_shape[shape] = obstacles.of(pod)
-            if obstacle := by_shape.get(shape):
+                        by_equivalence[equivalence] = obstacles.of(pod)
+            if obstacle := by_equivalence.get(equivalence):
                 waits[pod.key] = obstacle
     return waits

@@ -36,12 +36,14 @@ async def save_logs(client: Client, writer: DumpWriter) -> dict[str, str]:
         pods = await client.list(ListOptions(Pod, labels=CHART_OBJECTS))
     except KubeError as error:
         return {"logs": str(error)}
-    troubled: set[str] = set()
+    unhealthy: set[str] = set()
     with suppress(KubeError):  # the HerdNodes only decide the order
-        troubled = {
-            herd_node.name async for herd_node in client.each(ListOptions(HerdNode)) if _in_trouble(herd_node)
+        unhealthy = {
+            herd_node.name
+            async for herd_node in client.each(ListOptions(HerdNode))
+            if _is_unhealthy(herd_node)
         }
-    logs, errors = by_interest(pods, troubled), {}
+    logs, errors = by_usefulness(pods, unhealthy), {}
     if len(logs) > MAX_CONTAINERS:
         errors["logs"] = f"a dump has those of {MAX_CONTAINERS} containers, out of {len(logs)}"
 
@@ -62,15 +64,15 @@ async def save_logs(client: Client, writer: DumpWriter) -> dict[str, str]:
     return errors
 
 
-def by_interest(pods: Iterable[Pod], troubled_nodes: Collection[str]) -> list[ContainerLog]:
+def by_usefulness(pods: Iterable[Pod], unhealthy_nodes: Collection[str]) -> list[ContainerLog]:
     """Returns the pods' logs, the most useful first.
 
-    The agents come last. Among them, unready agents and agents on troubled nodes come first.
+    The agents come last. Among them, unready agents and agents on unhealthy nodes come first.
     """
 
     def rank(pod: Pod) -> tuple[bool, bool, bool, str]:
         agent = pod.metadata.labels.get(COMPONENT_LABEL) == "agent"
-        return agent, pod.ready, pod.spec.node_name not in troubled_nodes, pod.key
+        return agent, pod.ready, pod.spec.node_name not in unhealthy_nodes, pod.key
 
     return [
         ContainerLog(pod, container.name)
@@ -80,7 +82,7 @@ def by_interest(pods: Iterable[Pod], troubled_nodes: Collection[str]) -> list[Co
     ]
 
 
-def _in_trouble(herd_node: HerdNode) -> bool:
+def _is_unhealthy(herd_node: HerdNode) -> bool:
     ready = find_condition(herd_node.status.conditions, READY)
     return not (ready and ready.status == "True") or any(
         gpu.health != "Healthy" for gpu in herd_node.status.gpus

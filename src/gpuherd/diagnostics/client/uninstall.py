@@ -129,7 +129,7 @@ class Uninstall:
         """
 
         async def pending() -> list[str]:
-            nodes = await self._mark("true")  # each time, since nodes may join
+            nodes = await self._annotate_herd_nodes("true")  # each time, since nodes may join
             return sorted(node.name for node in nodes if node.status.conditions and not has_withdrawn(node))
 
         self._progress("Withdrawing the GPUs")
@@ -138,13 +138,13 @@ class Uninstall:
             await _refuse_if_allocated(self._client)
         except BaseException:
             self._progress("Offering the GPUs again; nothing was removed")
-            await self._mark(None)
+            await self._annotate_herd_nodes(None)
             raise
 
-    async def _mark(self, value: str | None) -> Sequence[HerdNode]:
+    async def _annotate_herd_nodes(self, value: str | None) -> Sequence[HerdNode]:
         nodes = await self._client.list_if_served(ListOptions(HerdNode))
-        unmarked = (node for node in nodes if node.metadata.annotations.get(UNINSTALL_ANNOTATION) != value)
-        await for_each(unmarked, partial(self._client.annotate, key=UNINSTALL_ANNOTATION, value=value))
+        outdated = (node for node in nodes if node.metadata.annotations.get(UNINSTALL_ANNOTATION) != value)
+        await for_each(outdated, partial(self._client.annotate, key=UNINSTALL_ANNOTATION, value=value))
         return nodes
 
     async def _delete(self, objects: Sequence[ApiObject], *, foreground: bool = False) -> None:
@@ -154,12 +154,12 @@ class Uninstall:
         async def pending() -> list[str]:
             present: list[ApiObject] = []
 
-            async def look(seen: ApiObject) -> None:
+            async def check(seen: ApiObject) -> None:
                 obj = await self._client.get(type(seen), seen.name, seen.metadata.namespace)
                 if obj.metadata.uid == seen.metadata.uid:
                     present.append(seen)
 
-            await for_each(remaining, look)
+            await for_each(remaining, check)
             remaining[:] = present
             return sorted(f"{obj.kind} {obj.key}" for obj in remaining)
 

@@ -46,7 +46,7 @@ def stale_crds(install_state: InstallState) -> Iterator[Finding]:
         name = wanted["metadata"]["name"]
         if name not in installed:
             yield Finding("StaleCRD", f"CRD {name} is missing", APPLY_CRDS)
-        elif lacking := sorted(_features(wanted["spec"]) - _features(installed[name])):
+        elif lacking := sorted(_schema_paths(wanted["spec"]) - _schema_paths(installed[name])):
             outermost = [path for path in lacking if not path.startswith(tuple(f"{x}." for x in lacking))]
             yield Finding(
                 "StaleCRD",
@@ -55,7 +55,7 @@ def stale_crds(install_state: InstallState) -> Iterator[Finding]:
             )
 
 
-def _features(crd: dict[str, Any]) -> set[str]:
+def _schema_paths(crd: dict[str, Any]) -> set[str]:
     """Returns the path of every field and enum value in the CRD's served versions."""
 
     def walk(schema: dict[str, Any], path: str) -> Iterator[str]:
@@ -85,16 +85,16 @@ def wrong_bindings(install: InstallState) -> Iterator[Finding]:
         ]
         bindings = [*install.part(program, ClusterRoleBinding), *install.part(program, RoleBinding)]
         for binding in bindings if accounts else ():
-            home = binding.metadata.namespace
+            binding_namespace = binding.metadata.namespace
             named = [
-                (subject.namespace or home, subject.name)
+                (subject.namespace or binding_namespace, subject.name)
                 for subject in binding.subjects
                 if subject.kind == "ServiceAccount"
             ]
             namespace, account = accounts[0]
             runs_as = f"the {program} runs as {namespace}/{account}"
-            if home and home not in dict(accounts):
-                message = f"RoleBinding {binding.name} is in namespace {home}, but {runs_as}"
+            if binding_namespace and binding_namespace not in dict(accounts):
+                message = f"RoleBinding {binding.name} is in namespace {binding_namespace}, but {runs_as}"
                 yield Finding("WrongBinding", message, f"delete it, and {APPLY_AGAIN}")
             elif set(named).isdisjoint(accounts):
                 whom = " and ".join(map("/".join, named)) or "no service account"
@@ -102,8 +102,8 @@ def wrong_bindings(install: InstallState) -> Iterator[Finding]:
                     {"subjects": [{"kind": "ServiceAccount", "name": account, "namespace": namespace}]}
                 )
                 command = ["kubectl", "patch", binding.kind.lower(), binding.name]
-                if home:
-                    command += ["-n", home]
+                if binding_namespace:
+                    command += ["-n", binding_namespace]
                 command += ["-p", patch]
                 yield Finding(
                     "WrongBinding",
@@ -179,21 +179,21 @@ def _unready(install: InstallState, part: str, workload: Workload) -> Iterator[F
     if workload.ready >= workload.desired and not unready:  # old pods can make up the count in an upgrade
         return
 
-    def tells_why(event: Event) -> bool:
+    def explains_failure(event: Event) -> bool:
         if event.reason == "FailedCreate":  # on the DaemonSet, or on the Deployment's ReplicaSet
             return len(pods) < workload.desired and event.involved_object.name.startswith(workload.name)
         return event.involved_object.uid in unready
 
     events = sorted(
-        filter(tells_why, install.of(Event)), key=lambda event: int(event.metadata.resource_version)
+        filter(explains_failure, install.of(Event)), key=lambda event: int(event.metadata.resource_version)
     )
     cause = events[-1].message if events else ""
     pod = unready.get(events[-1].involved_object.uid if events else "") or next(iter(unready.values()), None)
-    look = f"describe pod {pod}" if pod else f"describe {workload.kind.lower()} {workload.name}"
+    command = f"describe pod {pod}" if pod else f"describe {workload.kind.lower()} {workload.name}"
     if "probe failed" in cause or "restarting failed container" in cause:
-        look = f"logs {pod}"
+        command = f"logs {pod}"
     known = (fix for sign, fix in _POD_FIXES.items() if sign in cause.lower())
-    fix = next(known, "kubectl -n {namespace} " + look).format(namespace=namespace)
+    fix = next(known, "kubectl -n {namespace} " + command).format(namespace=namespace)
     total = max(workload.desired, workload.ready + len(unready))
     message = f"{workload.kind} {workload.key} has {workload.ready} of {total} pods ready"
     yield Finding("PodsUnready", f"{message}: {cause}" if cause else message, fix)

@@ -87,8 +87,8 @@ class MappedNode(Record, frozen=True):
 
 def mapped_nodes(cluster: Cluster, herd_nodes: Collection[HerdNode]) -> list[MappedNode]:
     """Returns the map's entry for each of the HerdNodes that reports GPUs."""
-    plugged = {herd_node.name for herd_node in herd_nodes if herd_node.status.device_plugin.slots}
-    placed = (pod for pod in cluster.pods.values() if pod.spec.node_name in plugged and not pod.ended)
+    with_slots = {herd_node.name for herd_node in herd_nodes if herd_node.status.device_plugin.slots}
+    placed = (pod for pod in cluster.pods.values() if pod.spec.node_name in with_slots and not pod.ended)
     held: dict[tuple[str, str], list[GpuAllocation]] = defaultdict(list)
     claims = with_group_members(cluster.claims.values(), cluster.pods.values())
     for allocation in allocations.of_cluster(herd_nodes, claims, filter(None, map(strip_pod, placed))):
@@ -127,8 +127,8 @@ def _problems(herd_node: HerdNode, node_state: _NodeState) -> Iterator[str]:
     yield from herd_node.status.unserved_gpus
 
 
-def _taints(gpu: GpuStatus, report: HerdNode, rules: Iterable[DeviceTaintRule]) -> tuple[Taint, ...]:
-    return *gpu.taints, *(rule.spec.taint for rule in unreported_rules(gpu, report, rules))
+def _taints(gpu: GpuStatus, herd_node: HerdNode, rules: Iterable[DeviceTaintRule]) -> tuple[Taint, ...]:
+    return *gpu.taints, *(rule.spec.taint for rule in unreported_rules(gpu, herd_node, rules))
 
 
 def _gpu(

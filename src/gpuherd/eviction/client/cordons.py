@@ -68,17 +68,17 @@ def cordons_to_delete(
     """
     whole_nodes = {target.node for target in targets if not target.gpu}
     chosen = {(target.node, gpu.name) for target in targets for gpu in target.gpus(herd_nodes)}
-    lifted = []
+    to_delete = []
     for cordon in cordons:
         target = target_of(cordon)
         covered = {(target.node, gpu.name) for gpu in target.gpus(herd_nodes)}
         if target.node in whole_nodes or target in targets or (covered and covered <= chosen):
-            lifted.append(cordon)
+            to_delete.append(cordon)
         elif covered & chosen:
             raise InputError(
                 f"all of {target} is cordoned; uncordon that, and cordon again what should stay so"
             )
-    return lifted
+    return to_delete
 
 
 async def delete_cordons(
@@ -88,11 +88,11 @@ async def delete_cordons(
     by = await user_name(client)
     await for_each(cordons, lambda cordon: client.delete(cordon, any_version=True))
 
-    async def note(target: GpuRef) -> None:
+    async def emit(target: GpuRef) -> None:
         message = f"{by} has uncordoned {target.gpu or ALL_GPUS}: {reason}".removesuffix(": ")
         await emit_node_event(client, herd_nodes.get(target.node), "GpuUncordoned", message)
 
-    await for_each(set(map(target_of, cordons)), note)
+    await for_each(set(map(target_of, cordons)), emit)
 
 
 async def wait_for_cordons(
@@ -103,9 +103,9 @@ async def wait_for_cordons(
     Raises HerdError on a timeout, if a cordon is deleted, or if all remaining pods tolerate the drain.
     """
     shown: dict[str, PendingPod] = {}
-    open_ones: list[GpuCordon] = []
-    silent: list[str] = []
-    remark_at = time.monotonic() + _USUAL_DELAY
+    unfinished: list[GpuCordon] = []
+    pending_nodes: list[str] = []
+    report_at = time.monotonic() + _USUAL_DELAY
     async for _ in poll(seconds):
         cordons = await list_own(client, GpuCordon)
         if missing := sorted(set(names) - cordons.keys()):
@@ -119,31 +119,30 @@ async def wait_for_cordons(
             if pod != shown.get(name) and pod.stage != "Due":
                 progress(f"pod {name} on {pod.gpu}: {describe_stage(pod)}")
             shown[name] = pod
-        open_ones = [
+        unfinished = [
             cordons[name]
             for name, status in statuses.items()
             if not status or status.state in ("Pending", "Draining")
         ]
-        if not open_ones:
+        if not unfinished:
             return
-        silent = sorted(
+        pending_nodes = sorted(
             {
                 cordon.spec.node
-                for cordon in open_ones
+                for cordon in unfinished
                 if not cordon.status or cordon.status.state == "Pending"
             }
         )
-        if silent and time.monotonic() > remark_at:
-            progress(
-                f"Waiting for the controller, or the agent of {some_of('node', silent)}; see `gpuherd doctor`"
-            )
-            remark_at = float("inf")
-        hopeless = all(cordon.status and cordon.status.state == "Draining" for cordon in open_ones)
-        if hopeless and all(pod.stage == "Staying" for pod in pods.values()):
+        if pending_nodes and time.monotonic() > report_at:
+            nodes = some_of("node", pending_nodes)
+            progress(f"Waiting for the controller, or the agent of {nodes}; see `gpuherd doctor`")
+            report_at = float("inf")
+        all_draining = all(cordon.status and cordon.status.state == "Draining" for cordon in unfinished)
+        if all_draining and all(pod.stage == "Staying" for pod in pods.values()):
             raise HerdError(f"the drain is tolerated for good by {some_of('pod', sorted(pods))}")
-    if silent:
+    if pending_nodes:
         raise HerdError(
-            f"it is recorded, but after {seconds:g} s not in effect on {some_of('node', silent)}; "
+            f"it is recorded, but after {seconds:g} s not in effect on {some_of('node', pending_nodes)}; "
             "see `gpuherd doctor`"
         )
     raise HerdError(f"after {seconds:g} s the drain goes on, waiting for {some_of('pod', sorted(shown))}")

@@ -70,13 +70,13 @@ class BreakerReconciler:
             self.status,
             after_resets(breaker) if breaker else GpuBreakerStatus(CLOSED, CLOSED),
         )
-        through: set[tuple[Origin, bool, str]] = {
+        admitted: set[tuple[Origin, bool, str]] = {
             *(("fault", False, card) for card in self.status.evict.gpus),
             *(("fault", True, card) for card in self.status.report.gpus),
             *(("overuse", False, pod) for pod in self.status.evict.overused),
         }
-        nodes = {card.partition("/")[0] for *_, card in through ^ self._admitted}
-        self._admitted = through
+        nodes = {card.partition("/")[0] for *_, card in admitted ^ self._admitted}
+        self._admitted = admitted
         switched = (before.evict.state, before.report.state) != (
             self.status.evict.state,
             self.status.report.state,
@@ -126,10 +126,10 @@ class BreakerReconciler:
             unknown = not herd_node.status.conditions
             return unknown or any(gpu.fault and gpu_name(gpu.card) == name for gpu in herd_node.status.gpus)
 
-        through = {*filter(still_faulty, circuit.gpus), *set(wanted).intersection(circuit.gpus)}
+        admitted = {*filter(still_faulty, circuit.gpus), *set(wanted).intersection(circuit.gpus)}
         counted = herd_nodes.values() if circuit.state == "Closed" and (faulty or wanted) else ()
         fleet = sum(len({gpu.card for gpu in herd_node.status.gpus}) for herd_node in counted)
-        decided = decide(circuit, breaker.spec, BreakerInput(fleet, faulty, wanted, through), now)
+        decided = decide(circuit, breaker.spec, BreakerInput(fleet, faulty, wanted, admitted), now)
         if not set(wanted).issubset(decided.gpus):
             self._schedule_next(decided, now)
         return decided

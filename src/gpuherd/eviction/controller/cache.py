@@ -111,7 +111,7 @@ class EvictionCache:
     async def run(self) -> None:
         """Starts the watches once they are needed, and sets `ready` when they have synced."""
         async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(self._spread_rules())
+            tasks.create_task(self._apply_wide_rules())
             await self._needed.wait()
             self._gpu_pods.needed.set()
             tasks.create_task(self.claims.informer.run())
@@ -122,7 +122,7 @@ class EvictionCache:
             for node in {*self.nodes_to_evict_from, *self.claims.values, *self._pods.values}:
                 self._holders_changed(node)
 
-    async def _spread_rules(self) -> None:
+    async def _apply_wide_rules(self) -> None:
         """Revisits every node when a rule that names no ResourceSlice pool changes.
 
         One pass, which yields between nodes, covers any number of such changes.
@@ -155,9 +155,9 @@ class EvictionCache:
     def node_changed(self, node: str) -> None:
         """Re-evaluates whether the node's taints may evict, and notifies the listeners."""
         node_taints = self._taints(node)
-        troubled = bool(node_taints and may_evict(node_taints))
+        might_evict = bool(node_taints and may_evict(node_taints))
         # Where a fault would evict, start the watches before the first fault.
-        if troubled or (
+        if might_evict or (
             node_taints
             and (node_taints.herd_node.spec.on_fault != "Taint" or node_taints.herd_node.status.overuse)
         ):
@@ -170,7 +170,7 @@ class EvictionCache:
             self._needed.set()  # for the Events on the faulty GPU's pods
         if node_taints and node_taints.herd_node.status.claims_with_fewer_gpus:
             self._needed.set()  # for the Events on those claims' pods
-        if troubled:
+        if might_evict:
             self.nodes_to_evict_from.add(node)
         else:
             self.nodes_to_evict_from.discard(node)

@@ -46,11 +46,11 @@ class _Attempt:
 
     stage: Stage
     message: str = ""
-    again_at: float = _NEVER
+    retry_at: float = _NEVER
     backoff: Backoff = field(default_factory=lambda: Backoff(first=2.0, limit=20.0))
 
 
-_UNTRIED = _Attempt("Due", again_at=0.0)
+_UNTRIED = _Attempt("Due", retry_at=0.0)
 
 
 class Evictor:
@@ -127,7 +127,7 @@ class Evictor:
         # A shared claim is free to move only once all its pods have left it.
         groups: dict[tuple[str, bool], dict[str, PlannedEviction]] = defaultdict(dict)
         for eviction in sorted(
-            due, key=lambda move: not move.cause.evicted_by_kubernetes
+            due, key=lambda eviction: not eviction.cause.evicted_by_kubernetes
         ):  # our own evictions overrule waiting
             holder = eviction.holder
             groups[(holder.shared_claim or holder.pod).metadata.uid, eviction.cause.dry_run][
@@ -149,17 +149,17 @@ class Evictor:
     async def _evict_group(self, node: str, group: list[PlannedEviction]) -> None:
         """Evicts one pod, or all the pods of a shared claim after closing the claim to new pods."""
         attempts, first = self._attempts[node], group[0]
-        again_at = {
-            eviction.holder.pod.key: attempts.get(_key(eviction), _UNTRIED).again_at for eviction in group
+        retry_at = {
+            eviction.holder.pod.key: attempts.get(_key(eviction), _UNTRIED).retry_at for eviction in group
         }
-        if min(again_at.values()) > time.monotonic() or not self._cache.is_current(first.cause.origin):
+        if min(retry_at.values()) > time.monotonic() or not self._cache.is_current(first.cause.origin):
             return
-        group = [eviction for eviction in group if again_at[eviction.holder.pod.key] < _NEVER]
+        group = [eviction for eviction in group if retry_at[eviction.holder.pod.key] < _NEVER]
         if first.cause.dry_run:
-            for move in group:
-                result = await self._request(move.holder.pod, dry_run=True)
+            for eviction in group:
+                result = await self._request(eviction.holder.pod, dry_run=True)
                 message = "" if result.evicted else f"its eviction would be refused: {result.message}"
-                attempts[_key(move)] = _Attempt("Reported", message)
+                attempts[_key(eviction)] = _Attempt("Reported", message)
             return
         left_to_kubernetes = (
             first.cause.evicted_by_kubernetes and first.holder.claim and _key(group[0]) not in attempts
@@ -170,12 +170,12 @@ class Evictor:
                 self._block(node, group, refusal)
                 return
             await self._close_claim(claim, node, first.holder.gpu)
-        for move in group:
+        for eviction in group:
             if left_to_kubernetes:
                 later = time.monotonic() + _KUBERNETES_HEAD_START
-                attempts[_key(move)] = _Attempt("Waiting", "Kubernetes is to delete it", later)
-            elif _key(move) in map(_key, self._due(node)):  # the taint may have been lifted meanwhile
-                await self._evict(node, move)
+                attempts[_key(eviction)] = _Attempt("Waiting", "Kubernetes is to delete it", later)
+            elif _key(eviction) in map(_key, self._due(node)):  # the taint may have been lifted meanwhile
+                await self._evict(node, eviction)
 
     async def _evict(self, node: str, eviction: PlannedEviction) -> None:
         pod = eviction.holder.pod
@@ -211,8 +211,8 @@ class Evictor:
     def _block(self, node: str, group: list[PlannedEviction], refusal: str) -> None:
         attempts = self._attempts[node]
         backoff = attempts.get(_key(group[0]), _Attempt("Blocked")).backoff
-        again_at = time.monotonic() + backoff.next()
-        attempts |= {_key(eviction): _Attempt("Blocked", refusal, again_at, backoff) for eviction in group}
+        retry_at = time.monotonic() + backoff.next()
+        attempts |= {_key(eviction): _Attempt("Blocked", refusal, retry_at, backoff) for eviction in group}
 
     async def _reopen_claims(self, node: str) -> None:
         """Reopens the closed claims that have left the tainted GPU or no longer have to leave it.
@@ -260,7 +260,7 @@ class Evictor:
             for status in pending
             if status.eviction.due and status.stage == "Tolerating"
         ]
-        waits += [max(attempt.again_at - time.monotonic(), _RETRY_SECONDS) for attempt in attempts.values()]
+        waits += [max(attempt.retry_at - time.monotonic(), _RETRY_SECONDS) for attempt in attempts.values()]
         waits += [_RETRY_SECONDS for status in pending if status.stage == "Due"]
         if waits and min(waits) < _NEVER:
             self._queue.add_after(node, min(*waits, _LONGEST_WAIT))

@@ -50,12 +50,14 @@ class EvictionStatusReporter:
     def node_changed(self, name: str) -> None:
         """Queues the node if it has something to report, or was reported on earlier."""
         herd_node = self._cache.herd_nodes.items.get(name)
-        news = herd_node and (herd_node.status.overuse or any(gpu.fault for gpu in herd_node.status.gpus))
+        has_faults = herd_node and (
+            herd_node.status.overuse or any(gpu.fault for gpu in herd_node.status.gpus)
+        )
         fewer_gpus = herd_node and herd_node.status.claims_with_fewer_gpus
         reported = any(
             name in by_node for by_node in (self._faults, self._pods, self._overuse, self._fewer_gpus)
         )
-        if news or fewer_gpus or reported or self._cache.cordons.get(name):
+        if has_faults or fewer_gpus or reported or self._cache.cordons.get(name):
             self.queue.add(name)
 
     async def _reconcile(self, name: str) -> None:
@@ -75,14 +77,14 @@ class EvictionStatusReporter:
         await self._emit_eviction_events(name)
 
     def _cordon_status(self, cordon: GpuCordon, herd_node: HerdNode | None) -> GpuCordonStatus:
-        order = cordon_taint(cordon), cordon.spec.gpu
+        desired = cordon_taint(cordon), cordon.spec.gpu
         # The last status stays while the agent catches up with another change, or a watch is down.
         unknown = cordon.status if herd_node and cordon.status else GpuCordonStatus("Pending")
         if not (
             herd_node
             and herd_node.spec.serves
             and status_is_current(herd_node)
-            and order in ((taint.taint, taint.gpu) for taint in herd_node.spec.taints)
+            and desired in ((taint.taint, taint.gpu) for taint in herd_node.spec.taints)
             and (not cordon.spec.gpu or any(covers(cordon.spec.gpu, gpu) for gpu in herd_node.status.gpus))
         ):
             return unknown
@@ -101,8 +103,8 @@ class EvictionStatusReporter:
         )[:_PODS_LISTED]
         return GpuCordonStatus("Draining" if pods else "Drained", len(pods), tuple(listed))
 
-    async def _emit_node_fault_events(self, node: Node, report: HerdNode) -> None:
-        faults = {gpu_name(gpu.card): gpu.fault for gpu in report.status.gpus if gpu.fault}
+    async def _emit_node_fault_events(self, node: Node, herd_node: HerdNode) -> None:
+        faults = {gpu_name(gpu.card): gpu.fault for gpu in herd_node.status.gpus if gpu.fault}
         reported = self._faults.get(node.name, {})
         for card, fault in reported.items():
             if card not in faults or faults[card].since != fault.since:
@@ -181,17 +183,15 @@ class EvictionStatusReporter:
 
     async def _emit_eviction_events(self, node: str) -> None:
         pending, reported = self._evictor.staged(node), self._pods.get(node, {})
-        notices = {pod.metadata.uid: (pod, notice) for pod, notice in _pod_events(pending)}
-        for uid, (pod, notice) in notices.items():
-            if uid not in reported or reported[uid][1] != notice:
-                await emit_event(self._leader_client(), pod, *notice)
-        moving = {status.eviction.holder.pod.metadata.uid for status in pending}
-        for uid, (pod, notice) in reported.items():
-            if uid in moving:
-                notices.setdefault(uid, (pod, notice))
-            elif notice.reason in ("GpuEvictionPending", "GpuEvictionBlocked") and self._cache.still_runs(
-                pod
-            ):
+        events = {pod.metadata.uid: (pod, event) for pod, event in _pod_events(pending)}
+        for uid, (pod, event) in events.items():
+            if uid not in reported or reported[uid][1] != event:
+                await emit_event(self._leader_client(), pod, *event)
+        pending_uids = {status.eviction.holder.pod.metadata.uid for status in pending}
+        for uid, (pod, event) in reported.items():
+            if uid in pending_uids:
+                events.setdefault(uid, (pod, event))
+            elif event.reason in ("GpuEvictionPending", "GpuEvictionBlocked") and self._cache.still_runs(pod):
                 message = "it may stay after all, since the cause has passed"
                 await emit_event(
                     self._leader_client(),
@@ -199,10 +199,10 @@ class EvictionStatusReporter:
                     "GpuEvictionCancelled",
                     message,
                     warning=False,
-                    occasion=notice,
+                    occasion=event,
                 )
-        self._pods[node] = notices
-        if not notices:
+        self._pods[node] = events
+        if not events:
             del self._pods[node]
 
 

@@ -51,8 +51,10 @@ class EvictionSummary:
                 EVICTION_BLOCKED, True, "PodCannotGo", f"{_some(first, len(blocked))}: {blocked[first]}"
             )
         if pool.spec.on_fault == "Report":
-            going = sorted({entry.eviction.holder.pod.key for entry in pending if entry.stage == "Reported"})
-            would = [f"{_some(going[0], len(going))} would be evicted"] if going else []
+            reported = sorted(
+                {entry.eviction.holder.pod.key for entry in pending if entry.stage == "Reported"}
+            )
+            would = [f"{_some(reported[0], len(reported))} would be evicted"] if reported else []
             if status.report.state == "Open":
                 would.append(f"the breaker would be open: {status.report.message}")
             if would:

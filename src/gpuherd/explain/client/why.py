@@ -85,7 +85,7 @@ def _credentials(options: WhyOptions, file_objects: list[FileObject]) -> Credent
 def _usual_namespace(source: Dump | Credentials | None) -> str:
     if isinstance(source, Dump):
         return source.manifest.namespace
-    return source.access.namespace if source else "default"
+    return source.config.namespace if source else "default"
 
 
 def _read(

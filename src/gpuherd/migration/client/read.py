@@ -39,7 +39,7 @@ async def read_cluster_state(client: Client) -> ClusterState:
     components = [await _with_config(client, component) for component in find_components(workloads)]
     pools = await client.list_if_served(ListOptions(GpuPool))
     rules, admit = await client.list_if_served(ListOptions(NodeFeatureRule)), RuleLimits().admit
-    homes = {
+    gas_namespaces = {
         component.workload.metadata.namespace
         for component in components
         if component.kind == ComponentKind.GAS
@@ -53,7 +53,11 @@ async def read_cluster_state(client: Client) -> ClusterState:
         pools=pools,
         components=components,
         intel_objects=await client.list_if_served(ListOptions(GpuDevicePlugin)),
-        services=[service for home in homes for service in await client.list(ListOptions(Service, home))],
+        services=[
+            service
+            for namespace in gas_namespaces
+            for service in await client.list(ListOptions(Service, namespace))
+        ],
         releases=await _releases(client, components),
         rules=[
             admit(entry)

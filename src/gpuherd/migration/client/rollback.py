@@ -34,13 +34,15 @@ async def rollback_risks_on(client: Client, node: Node, herd_node: HerdNode | No
     if not herd_node:
         return []
     pods = await pods_on(client, node.name)
-    homes = {
+    namespaces = {
         pod.metadata.namespace
         for pod in pods
         if pod.spec.resource_claims or pod.status.extended_resource_claim_status
     }
     claims = [
-        claim for home in homes for claim in await client.list_if_served(ListOptions(ResourceClaim, home))
+        claim
+        for namespace in namespaces
+        for claim in await client.list_if_served(ListOptions(ResourceClaim, namespace))
     ]
     return list(find_rollback_risks(herd_node, adopted_record(node), pods, claims))
 
@@ -60,7 +62,7 @@ class Rollback:
         self._expand = expand
         self._drain = drain
         self._force = force
-        self._of_nfd = from_builtins(
+        self._nfd_settings = from_builtins(
             chart_values(cluster)[0].get("labels", {}).get("master", {}), MasterSettings
         )
 
@@ -76,17 +78,19 @@ class Rollback:
         """Runs a node's whole rollback, including `begin`. Returns the outcome to print."""
         runner = self._runner
         await self.begin(name)
-        await runner.wait(name, self._old_plugin, _ADVICE)
+        await runner.wait(name, self._awaited_from_old_plugin, _ADVICE)
         # The replacement of a pod that is evicted now gets its GPU from the old plugin.
         await self._evict_at_risk(name, uncounted_only=False)
         if self._cluster.nfd_runs and not self._force:
             await runner.wait(
-                name, self._nfd, "see that its worker runs there, and run this again, or pass --force"
+                name,
+                self._awaited_from_nfd,
+                "see that its worker runs there, and run this again, or pass --force",
             )
         await runner.wait(name, self._remove_own, "run this again")
         if _CORDONED in (node := await self._client.get(Node, name)).metadata.annotations:
             await self._cordon(node, on=False)
-        await runner.change(name, restore_ownership)
+        await runner.patch_metadata(name, restore_ownership)
         return "given back"
 
     async def _evict_at_risk(self, name: str, *, uncounted_only: bool) -> None:
@@ -97,8 +101,8 @@ class Rollback:
         evicted: set[str] = set()
         first: set[str] = set()
 
-        async def gone(node: Node, report: HerdNode) -> str | None:
-            risks = await rollback_risks_on(self._client, node, report)
+        async def evict_and_check(node: Node, herd_node: HerdNode) -> str | None:
+            risks = await rollback_risks_on(self._client, node, herd_node)
             pods = [
                 rollback_risk.pod
                 for rollback_risk in risks
@@ -111,9 +115,9 @@ class Rollback:
                 await self._cordon(node, on=True)  # or their replacements would be scheduled here
                 return f"{named} to leave"
             first.update(() if first else (pod.metadata.uid for pod in pods))
-            if successors := [pod.key for pod in pods if pod.metadata.uid not in first]:
+            if replacements := [pod.key for pod in pods if pod.metadata.uid not in first]:
                 raise HerdError(
-                    f"{some_of('pod', successors)} came in place of an evicted one; stop its owner"
+                    f"{some_of('pod', replacements)} came in place of an evicted one; stop its owner"
                 )
             refusals = []
             for pod in (pod for pod in pods if pod.metadata.uid not in evicted):
@@ -126,7 +130,7 @@ class Rollback:
                 self._runner.progress(f"{pod.spec.node_name}: evicted pod {pod.key}")
             return ": ".join([f"{named} to leave", *refusals[:1]]) if pods else None
 
-        await self._runner.wait(name, gone, "run this again")
+        await self._runner.wait(name, evict_and_check, "run this again")
 
     async def _cordon(self, node: Node, *, on: bool) -> None:
         patch = {
@@ -136,7 +140,7 @@ class Rollback:
         await self._client.merge_patch(node, patch)
         self._runner.progress(f"{node.name}: {'cordoned for the drain' if on else 'uncordoned'}")
 
-    async def _old_plugin(self, node: Node, herd_node: HerdNode) -> str | None:
+    async def _awaited_from_old_plugin(self, node: Node, herd_node: HerdNode) -> str | None:
         """Returns what is still awaited before the old plugin serves the node, or None.
 
         Even with `force`, a plugin that is running must get its registration with the kubelet back.
@@ -166,10 +170,10 @@ class Rollback:
         }
         for pod in await pods_on(self._client, herd_node.name) if records else ():
             record = records.get(pod.metadata.uid)
-            if record and (notes := gas_corrections(pod, record, herd_node, time.time_ns())):
-                await self._client.merge_patch_status(pod, {"metadata": {"annotations": notes}})
+            if record and (annotations := gas_corrections(pod, record, herd_node, time.time_ns())):
+                await self._client.merge_patch_status(pod, {"metadata": {"annotations": annotations}})
 
-    async def _nfd(self, node: Node, _: HerdNode) -> str | None:
+    async def _awaited_from_nfd(self, node: Node, _: HerdNode) -> str | None:
         """Returns a message that names the keys which NFD would not set yet, or None.
 
         NFD's master removes each key in its record that its workers' reports do not lead to.
@@ -182,7 +186,7 @@ class Rollback:
 
     async def _given_by_nfd(self, node: Node) -> NodeMetadata:
         features = (await node_features(self._client, node.name, of_workers=True)).get(node.name, [])
-        return evaluate({}, features, self._cluster.rules, self._of_nfd, self._expand).metadata
+        return evaluate({}, features, self._cluster.rules, self._nfd_settings, self._expand).metadata
 
     async def _remove_own(self, node: Node, _: HerdNode) -> str | None:
         """Removes gpuherd's own keys from a node that NFD will label again. Returns None when that is done.

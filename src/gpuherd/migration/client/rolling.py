@@ -24,7 +24,7 @@ class RollingRunner:
         self.progress = progress
         self.seconds = seconds
 
-    async def take(self, nodes: Sequence[str], work: Callable[[str], Awaitable[str]], at_once: int) -> None:
+    async def run(self, nodes: Sequence[str], work: Callable[[str], Awaitable[str]], at_once: int) -> None:
         """Runs `work` on each node, `at_once` at a time. `work` returns the outcome to print.
 
         After a node has failed no other node is begun, and HerdError is raised once the running ones end.
@@ -54,20 +54,20 @@ class RollingRunner:
 
         Raises HerdError, with `advice`, when the time is up.
         """
-        remark_at = time.monotonic() + _USUAL_DELAY
+        report_at = time.monotonic() + _USUAL_DELAY
         what: str | None = None
         async for _ in poll(self.seconds):
             if not (what := await awaited(*await self.read(name))):
                 return
-            if time.monotonic() > remark_at:
+            if time.monotonic() > report_at:
                 self.progress(f"{name}: waiting for {what}")
-                remark_at = float("inf")
+                report_at = float("inf")
         raise HerdError(f"gave up after {self.seconds:g} s waiting for {what}; {advice}")
 
     async def read(self, name: str) -> tuple[Node, HerdNode]:
         return await self.client.get(Node, name), await self.client.get(HerdNode, name)
 
-    async def change(self, name: str, changed: Callable[[Node], Node]) -> Node:
+    async def patch_metadata(self, name: str, changed: Callable[[Node], Node]) -> Node:
         """Writes the labels and annotations of `changed(node)` in one patch, and retries on a conflict.
 
         The patch applies only to the version of the Node that it was worked out from.

@@ -42,15 +42,15 @@ class Takeover:
             if not difference.is_accepted(self._accepted, bool(plan.selected_by(difference)))
         )
 
-    async def move(self, name: str) -> str:
+    async def take_over(self, name: str) -> str:
         """Moves one node, and waits until gpuherd serves it. Returns the outcome to print.
 
         Raises HerdError for a change that was not accepted, or if a GPU pod fails during the move.
         """
         if name not in self._plan.migrations:
-            return await self.settle(name)
+            return await self.wait_until_served(name)
         runner, migration, labeller = self._runner, self._plan.migrations[name], self._plan.labeller
-        await runner.wait(name, _report, "see `gpuherd doctor`")
+        await runner.wait(name, _awaited_report, "see `gpuherd doctor`")
         self._check(
             name, self._plan.differences(migration, *await runner.read(name))
         )  # the plan may be old by now
@@ -58,20 +58,22 @@ class Takeover:
             pod for pod in await self._gpu_pods(name) if pod.status.phase == "Running" and migration.pool
         ]
         allowed = labeller.settings.extra_label_ns
-        await runner.change(
+        await runner.patch_metadata(
             name, lambda node: adopted(node, migration.resources, allowed, migration.pool_label)
         )
 
         async def served(node: Node, herd_node: HerdNode) -> str | None:
-            return await _report(node, herd_node) or await self._serving(migration, herd_node, running)
+            return await _awaited_report(node, herd_node) or await self._awaited_from_agent(
+                migration, herd_node, running
+            )
 
         await runner.wait(name, served, _ADVICE)
-        node, report = await runner.read(name)
+        node, herd_node = await runner.read(name)
         # Check again: the differences now come from the real report, and none has been written yet.
-        self._check(name, self._unwritten(node, report))
+        self._check(name, self._unwritten(node, herd_node))
         await runner.set_phase(node, DONE)
 
-        await self.settle(name)
+        await self.wait_until_served(name)
         ended = {pod.metadata.uid for pod in running} & await self._failed(name)
         if lost := [pod.key for pod in running if pod.metadata.uid in ended]:
             raise HerdError(f"it has moved, but {some_of('pod', lost)} failed meanwhile")
@@ -81,16 +83,16 @@ class Takeover:
             else "labels moved"
         )
 
-    async def settle(self, name: str) -> str:
+    async def wait_until_served(self, name: str) -> str:
         """Waits until a node that has moved has its metadata and offers its GPUs."""
 
-        async def awaited(node: Node, report: HerdNode) -> str | None:
-            return self.unsettled(node, report)
+        async def awaited(node: Node, herd_node: HerdNode) -> str | None:
+            return self.awaited_after_takeover(node, herd_node)
 
         await self._runner.wait(name, awaited, "see `gpuherd doctor`")
         return "it had moved, and is well now"
 
-    def unsettled(self, node: Node, herd_node: HerdNode) -> str | None:
+    def awaited_after_takeover(self, node: Node, herd_node: HerdNode) -> str | None:
         """Returns what a node that has moved still waits for, or None."""
         if missing_report(herd_node):
             return _REPORT
@@ -104,15 +106,16 @@ class Takeover:
         if changes := self.unaccepted((name, difference) for difference in differences):
             raise HerdError(f"{changes[0]}, which was not in the plan; pass --accept={changes[0].key}")
 
-    def _unwritten(self, node: Node, report: HerdNode) -> list[Difference]:
+    def _unwritten(self, node: Node, herd_node: HerdNode) -> list[Difference]:
         labeller = self._plan.labeller
         return list(
             labeller.unwritten(
-                node, labeller.metadata(report, self._plan.cluster.features_of(node.name, labeller.settings))
+                node,
+                labeller.metadata(herd_node, self._plan.cluster.features_of(node.name, labeller.settings)),
             )
         )
 
-    async def _serving(
+    async def _awaited_from_agent(
         self, migration: NodeMigration, herd_node: HerdNode, running: Sequence[Pod]
     ) -> str | None:
         """Returns what the agent has yet to do to serve the GPUs and adopt the pods, or None."""
@@ -138,5 +141,5 @@ class Takeover:
         return {pod.metadata.uid for pod in await self._runner.client.list(failed)}
 
 
-async def _report(_: Node, report: HerdNode) -> str | None:
-    return _REPORT if missing_report(report) else None
+async def _awaited_report(_: Node, herd_node: HerdNode) -> str | None:
+    return _REPORT if missing_report(herd_node) else None

@@ -53,12 +53,12 @@ class KubeletConfigChange(Record, frozen=True):
 class KubeletRestarter:
     """Manages the files of a change, and the helper that carries the change out.
 
-    `folder` must have the same path on the host.
+    `directory` must have the same path on the host.
     """
 
-    def __init__(self, folder: Path, kubelet_dir: Path, restart: RestartOptions) -> None:
-        self._folder = folder.absolute()
-        self._change = self._folder / "change"
+    def __init__(self, directory: Path, kubelet_dir: Path, restart: RestartOptions) -> None:
+        self._directory = directory.absolute()
+        self._change = self._directory / "change"
         self._kubelet_dir = kubelet_dir.absolute()
         self._restart = restart
         self._launched = -_RELAUNCH_SECONDS
@@ -100,7 +100,7 @@ class KubeletRestarter:
         `old` is the drop-in's present text, and `checkpoints` names the kubelet's checkpoints to remove.
         """
         self.clear()
-        draft = self._folder / "draft"
+        draft = self._directory / "draft"
         draft.mkdir(parents=True)
         files = {"record.json": encode(change).decode(), "old": old, "new": change.new}
         for name, text in (files | {"checkpoints": " ".join(checkpoints) + "\n"}).items():
@@ -112,7 +112,7 @@ class KubeletRestarter:
 
     def clear(self) -> None:
         """Removes the recorded change."""
-        draft = self._folder / "draft"
+        draft = self._directory / "draft"
         shutil.rmtree(draft, ignore_errors=True)
         with suppress(FileNotFoundError):
             self._change.rename(draft)  # half a change would look like a new one
@@ -143,7 +143,7 @@ class KubeletRestarter:
 
     async def _launch(self) -> None:
         """Starts the helper in the host's namespaces. Raises HerdError if that fails."""
-        command = (*_ON_THE_HOST, "/bin/sh", str(self._folder / "change.sh"), "launch")
+        command = (*_ON_THE_HOST, "/bin/sh", str(self._directory / "change.sh"), "launch")
         try:
             child = await asyncio.create_subprocess_exec(
                 *command, stdout=asyncio.subprocess.PIPE, stderr=asyncio.subprocess.STDOUT, env=_ENV
@@ -164,11 +164,11 @@ class KubeletRestarter:
         values = {"drop_in": change.drop_in, "kubelet_dir": self._kubelet_dir, "seconds": seconds}
         values |= {"unit": unit if "." in unit else f"{unit}.service", "restart_command": command}
         lines = "".join(f"{name}={shlex.quote(str(value))}\n" for name, value in values.items())
-        write_atomically(self._folder / "settings", lines.encode(), mode=0o600)
-        write_atomically(self._folder / "change.sh", Path(__file__).with_suffix(".sh").read_bytes())
+        write_atomically(self._directory / "settings", lines.encode(), mode=0o600)
+        write_atomically(self._directory / "change.sh", Path(__file__).with_suffix(".sh").read_bytes())
 
     def _helper_runs(self) -> bool:
-        with (self._folder / "lock").open("a") as lock:
+        with (self._directory / "lock").open("a") as lock:
             try:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:

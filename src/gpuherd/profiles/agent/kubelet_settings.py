@@ -78,21 +78,21 @@ class KubeletSettings:
 
     def drop_in(self, kubelet: KubeletProcess) -> DropIn:
         """Returns gpuherd's drop-in, from the kubelet's `--config-dir` or else the configured folder."""
-        folder, files = (kubelet.config_dir or self._config_dir or "").rstrip("/"), HostFiles(self._root)
-        if not (folder.startswith("/") and files.local(folder).is_dir()):
+        directory, files = (kubelet.config_dir or self._config_dir or "").rstrip("/"), HostFiles(self._root)
+        if not (directory.startswith("/") and files.local(directory).is_dir()):
             return DropIn("", "")
         try:
             return DropIn(
-                f"{folder}/{DROP_IN}", files.local(f"{folder}/{DROP_IN}").read_text(errors="replace")
+                f"{directory}/{DROP_IN}", files.local(f"{directory}/{DROP_IN}").read_text(errors="replace")
             )
         except FileNotFoundError:
-            return DropIn(f"{folder}/{DROP_IN}", "")
+            return DropIn(f"{directory}/{DROP_IN}", "")
 
     def later_files(self, drop_in: DropIn) -> dict[str, Settings]:
         """Returns, by path, the settings of the files that sort after `drop_in` and so override it."""
-        folder, files = drop_in.path.rpartition("/")[0], HostFiles(self._root)
+        directory, files = drop_in.path.rpartition("/")[0], HostFiles(self._root)
         by_file: dict[str, Settings] = {}
-        for path in (f"{folder}/{name}" for name in files.names(folder, r".*\.conf") if name > DROP_IN):
+        for path in (f"{directory}/{name}" for name in files.names(directory, r".*\.conf") if name > DROP_IN):
             with suppress(ValueError):
                 first, *_ = parse_documents((files.text(path) or "").encode())
                 by_file[path] = first if isinstance(first, dict) else {}

@@ -47,7 +47,7 @@ log = logging.getLogger(__name__)
 
 _WHILE_CHANGING = 0.5  # seconds between passes
 _MAX_TEXT = 1000
-_NO_FOLDER = (
+_NO_DROP_IN_DIR = (
     "the kubelet has no drop-in folder; make one, and start the kubelet with --config-dir=/FOLDER, "
     "or name the one that your distribution gives it in the chart's performanceProfiles.kubeletConfigDir"
 )
@@ -117,45 +117,45 @@ class ProfileReconciler:
         self.cpus.claims.recover_from_kubelet()
         try:
             while True:
-                desired, ordered = self._desired, self._has_spec
+                desired, has_spec = self._desired, self._has_spec
                 try:
-                    if not (finding := await self._continue_change()):
+                    if not (result := await self._continue_change()):
                         await self.cpus.sync(None, None)  # pinning does not wait for the API server
-                        finding = await self._inspect(desired) if ordered else None
+                        result = await self._inspect(desired) if has_spec else None
                 except InputError as error:
-                    finding = _PassResult("Refused", str(error))
+                    result = _PassResult("Refused", str(error))
                 except (HerdError, OSError) as error:
-                    finding = _PassResult("Unknown", str(error))
-                if finding and ordered:
-                    self._set_status(desired, finding)
-                changing = finding and finding.state == "Applying"
+                    result = _PassResult("Unknown", str(error))
+                if result and has_spec:
+                    self._set_status(desired, result)
+                changing = result and result.state == "Applying"
                 await wait_for_event(self._wake, _WHILE_CHANGING if changing else self._options.scan_interval)
         finally:
             self.cpus.close()
 
-    def _set_status(self, desired: DesiredProfile | None, finding: _PassResult) -> None:
+    def _set_status(self, desired: DesiredProfile | None, result: _PassResult) -> None:
         offered, before = self.cpus.offered, self.status
         if (
-            finding.state == "Unknown"
+            result.state == "Unknown"
             and before
             and (before.state, before.about) == ("Failed", profile_digest(desired))
         ):
             # Stay Failed, or the roll-out would go on.
-            finding = _PassResult(before.state, before.message, before.change)
-        report = NodeProfileStatus(
+            result = _PassResult(before.state, before.message, before.change)
+        status = NodeProfileStatus(
             digest(desired),
             profile_digest(desired),
-            finding.state,
-            finding.message[:_MAX_TEXT],
-            finding.change,
+            result.state,
+            result.message[:_MAX_TEXT],
+            result.change,
             self._altered,
             before.cpus if before and offered is None else format_cpus(cpu.id for cpu in offered or ()),
             len(self.cpus.claims.prepared),
             self._unmet_requirements,
         )
-        self.status = report if desired or self._altered or finding.state == "Applying" else None
-        if self.status and not (before and (before.state, before.message) == (report.state, report.message)):
-            log.info("profile: %s", ": ".join(filter(None, (report.state, report.message))))
+        self.status = status if desired or self._altered or result.state == "Applying" else None
+        if self.status and not (before and (before.state, before.message) == (status.state, status.message)):
+            log.info("profile: %s", ": ".join(filter(None, (status.state, status.message))))
         self._on_change()
 
     async def _continue_change(self) -> _PassResult | None:
@@ -208,10 +208,10 @@ class ProfileReconciler:
         if (last := self._files.last) and last.id != change:
             self._files.clear()
         if as_text(new) == file.text:
-            finding = await self._sync_cpu_driver(kubelet, managers_are_off(new))
+            result = await self._sync_cpu_driver(kubelet, managers_are_off(new))
             keys = differences(new, kubelet.running)
             self._check(profile, kubelet, machine)
-            return _PassResult("Refused", _overridden(keys)) if keys else finding
+            return _PassResult("Refused", _overridden(keys)) if keys else result
 
         handing_back = desired.turn == change and not managers_are_off(new) and not self._files.outcome
         await self._sync_cpu_driver(kubelet, managers_are_off(file.settings), withdrawn=handing_back)
@@ -251,7 +251,7 @@ class ProfileReconciler:
     def _check(self, profile: Profile | None, kubelet: _Kubelet, machine: HostInfo) -> None:
         """Raises InputError if the profile cannot be applied to this kubelet and machine."""
         if not kubelet.file.path:
-            raise InputError(_NO_FOLDER)
+            raise InputError(_NO_DROP_IN_DIR)
         if profile:
             check_processor(profile, machine.processor)
             new = drop_in(profile)

@@ -29,19 +29,19 @@ class NodeUpdater:
         self._leader_client = leader_client
         self._namespace = namespace
 
-    async def begin(self, node: Node, turn: NodeUpdate) -> None:
+    async def begin(self, node: Node, update: NodeUpdate) -> None:
         """Records the update on the Node, which approves the agent's change."""
-        await self._record(node, turn)
+        await self._record(node, update)
 
-    async def end(self, node: Node, turn: NodeUpdate) -> None:
+    async def end(self, node: Node, update: NodeUpdate) -> None:
         """Removes the update's record, and uncordons the node unless someone else had cordoned it."""
-        await self._record(node, None, {"unschedulable": None} if turn.cordoned else {})
+        await self._record(node, None, {"unschedulable": None} if update.cordoned else {})
         self.drains.pop(node.name, None)
 
     async def advance(self, rollout: NodeRollout, update: NodeUpdate) -> None:
         """Takes the next step while the agent reports Ready: cordons, evicts, or moves on to Apply."""
         node = rollout.node
-        if update.stage == "Apply" or not rollout.says("Ready"):
+        if update.stage == "Apply" or not rollout.agent_reports("Ready"):
             return
         if update.stage == "Release" or not node.spec.unschedulable:
             since = (datetime.now(UTC) + _SCHEDULER_LAG).strftime("%Y-%m-%dT%H:%M:%SZ")

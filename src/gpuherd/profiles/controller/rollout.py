@@ -92,12 +92,12 @@ class RolloutReconciler:
             return self._profiles
 
     async def _reconcile(self, _: str) -> None:
-        entries = await self._current()
+        parsed_profiles = await self._current()
         while self._due:
             name = self._due.pop()
             self._rollouts.pop(name, None)
             if node := self._nodes.items.get(name):
-                rollout = node_rollout(node, self._herd_nodes.items.get(name), entries)
+                rollout = node_rollout(node, self._herd_nodes.items.get(name), parsed_profiles)
                 if rollout.desired or rollout.update or rollout.profiles:
                     self._rollouts[name] = rollout
         rollouts, profiles = list(self._rollouts.values()), dict(self.informer.items)
@@ -106,19 +106,23 @@ class RolloutReconciler:
             for name in rollout.profiles:
                 of_profile[name].append(rollout)
 
-        ours = {name: entry for name, entry in entries.items() if not entry.desired.foreign}
-        stops = {
+        ours = {
+            name: parsed_profile
+            for name, parsed_profile in parsed_profiles.items()
+            if not parsed_profile.desired.foreign
+        }
+        failed = {
             name
             for name, parsed_profile in ours.items()
             if rollout_failure(parsed_profile, of_profile[name], profiles[name].status)
         }
         unreported: KubeError | None = None
-        for name, entry in ours.items():
+        for name, parsed_profile in ours.items():
             try:
-                await self._report(profiles[name], entry, of_profile[name])
+                await self._report(profiles[name], parsed_profile, of_profile[name])
             except KubeError as error:  # raised later, so that no node stays cordoned for it
                 unreported = error
-        stopped = stops | failed_profiles(rollouts)
+        stopped = failed | failed_profiles(rollouts)
         for rollout in rollouts:
             if rollout.update and is_over(rollout, stopped):
                 await self._updater.end(rollout.node, rollout.update)
@@ -133,14 +137,16 @@ class RolloutReconciler:
         await asyncio.sleep(_PAUSE)
 
     async def _report(
-        self, profile: PerformanceProfile, entry: ParsedProfile, rollouts: list[NodeRollout]
+        self, profile: PerformanceProfile, parsed_profile: ParsedProfile, rollouts: list[NodeRollout]
     ) -> None:
         """Writes a profile's status if it has changed.
 
         Under OpenShift's own CRD the server drops gpuherd's additional fields. `_stored_as` remembers what
         was kept, so that the same status is not written again and again.
         """
-        status = profile_status(entry, rollouts, self._updater.drains, profile.status, datetime.now(UTC))
+        status = profile_status(
+            parsed_profile, rollouts, self._updater.drains, profile.status, datetime.now(UTC)
+        )
         if status != profile.status and self._stored_as.get(profile.name) != (status, profile.status):
             stored = self.informer.store_write(
                 await self._leader_client().json_patch(profile, {"/status": status})

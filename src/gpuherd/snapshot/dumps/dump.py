@@ -14,12 +14,12 @@ from gpuherd.util.errors import HerdError
 K = TypeVar("K", bound=ApiObject)
 
 # The type to decode, for each kind that commands read from a dump. A dump's other files are for people.
-SHAPES: dict[str, type[ApiObject]] = {
+TYPES: dict[str, type[ApiObject]] = {
     **{type_.kind: type_ for type_ in KINDS},
     GpuCordon.kind: GpuCordon,
     **dict.fromkeys(WORKLOADS, Workload),
 }
-PLURALS = {kind: f"{kind.lower()}s" if kind in WORKLOADS else type_.plural for kind, type_ in SHAPES.items()}
+PLURALS = {kind: f"{kind.lower()}s" if kind in WORKLOADS else type_.plural for kind, type_ in TYPES.items()}
 
 
 class NotInDumpError(HerdError):

@@ -32,6 +32,6 @@ class Manifest(Versioned, frozen=True):
     unread: dict[str, str] = field(default_factory=dict)  # why a file is missing, by its name
 
 
-def objects_file(plural: str, folder: str = "objects") -> str:
+def objects_file(plural: str, directory: str = "objects") -> str:
     """Returns the path, within a dump, of the file that holds one kind's objects."""
-    return f"{folder}/{plural}.jsonl"
+    return f"{directory}/{plural}.jsonl"

@@ -10,7 +10,7 @@ from typing import IO, cast
 
 from gpuherd.apis.k8s.meta import ApiObject
 from gpuherd.apis.k8s.versions import KubeVersion
-from gpuherd.snapshot.dumps.dump import PLURALS, SHAPES, Dump
+from gpuherd.snapshot.dumps.dump import PLURALS, TYPES, Dump
 from gpuherd.snapshot.dumps.format import (
     FORMAT,
     MANIFEST,
@@ -127,7 +127,7 @@ def _objects(path: str, file: IO[bytes], ordinals: Iterator[int]) -> Iterator[Ap
     """Yields the objects of one file. `ordinals` is shared by all files, to limit the total number of
     objects.
     """
-    type_ = SHAPES[_KINDS[path]]
+    type_ = TYPES[_KINDS[path]]
     for number, line in enumerate(iter(lambda: file.readline(MAX_LINE_BYTES + 1), b""), 1):
         if next(ordinals) > MAX_OBJECTS:
             raise _RefusedError(f"it has more than {MAX_OBJECTS} objects, which is the most for a dump")

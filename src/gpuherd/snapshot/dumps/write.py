@@ -65,15 +65,15 @@ class DumpWriter:
 
     def finish(self, manifest: Manifest) -> None:
         """Packs the manifest and the files, and atomically puts the archive at the dump's path."""
-        descriptor, draft = mkstemp(prefix=".gpuherd-dump-", dir=self._path.parent)  # its mode is 0600
+        descriptor, temporary = mkstemp(prefix=".gpuherd-dump-", dir=self._path.parent)  # its mode is 0600
         try:
             with os.fdopen(descriptor, "wb") as opened:
                 self._pack(manifest, opened)
                 opened.flush()
                 os.fsync(descriptor)
-            Path(draft).replace(self._path)
+            Path(temporary).replace(self._path)
         finally:
-            Path(draft).unlink(missing_ok=True)
+            Path(temporary).unlink(missing_ok=True)
 
     def _write(self, content: bytes) -> None:
         if self._spool.tell() + len(content) > _ROOM:
