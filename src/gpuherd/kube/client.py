@@ -152,10 +152,8 @@ class Client:
     async def merge_patch(self, seen: K, patch: Mapping[str, Any], *, unchanged: bool = False) -> K:
         """Applies a merge patch. With `unchanged`, it fails if the object has changed since `seen`."""
         if unchanged:
-            patch = {
-                **patch,
-                "metadata": {**patch["metadata"], "resourceVersion": seen.metadata.resource_version},
-            }
+            metadata = {**patch.get("metadata", {}), "resourceVersion": seen.metadata.resource_version}
+            patch = {**patch, "metadata": metadata}
         return await self._call("PATCH", _path_of(seen), type(seen), body=patch)
 
     async def merge_patch_status(self, seen: K, patch: Mapping[str, Any], *, unchanged: bool = False) -> K:
