@@ -71,6 +71,7 @@ class Informer(Generic[K]):
         self._client = client
         self.list_options = list_options
         self._handlers = [handler] if handler else []
+        self._indexes: list[Index[K]] = []
         self._recheck_absent = recheck_absent
         self._transform = transform
         self._compact = compact
@@ -89,7 +90,9 @@ class Informer(Generic[K]):
 
     def add_index(self, values_of: Callable[[K], Iterable[str]]) -> "Index[K]":
         """Returns an index of the objects by some values, such as their nodes. Call this before `run`."""
-        return Index(self, values_of)
+        index = Index(self, values_of)
+        self._indexes.append(index)
+        return index
 
     @property
     def connected(self) -> bool:
@@ -162,6 +165,8 @@ class Informer(Generic[K]):
         """Removes an object that we have deleted, ahead of its watch event. No handler is called."""
         if self.items.get(deleted.key) is deleted:
             del self.items[deleted.key]
+            for index in self._indexes:
+                index.remove(deleted)
 
     def _handle(self, error: KubeError) -> float:
         """Prepares the next attempt after an error, and returns the least time to wait."""
@@ -324,15 +329,23 @@ class Index(Generic[K]):
         items = self.informer.items
         return [items[key] for key in sorted(self._keys.get(value, ())) if key in items]
 
+    def remove(self, obj: K) -> None:
+        """Removes an object that has left the informer's cache. No handler is called."""
+        for value in self._values_of(obj):
+            self._discard(value, obj.key)
+
     def _update(self, changed: K) -> None:
         is_present = self.informer.items.get(changed.key) is changed  # else it is an old or a deleted form
         for value in self._values_of(changed):
-            keys = self._keys.setdefault(value, set())
             if is_present:
-                keys.add(changed.key)
+                self._keys.setdefault(value, set()).add(changed.key)
             else:
-                keys.discard(changed.key)
-            if not keys:
-                del self._keys[value]
+                self._discard(value, changed.key)
             for handler in self._handlers:
                 handler(value)
+
+    def _discard(self, value: str, key: str) -> None:
+        if keys := self._keys.get(value):
+            keys.discard(key)
+            if not keys:
+                del self._keys[value]
