@@ -61,7 +61,7 @@ def reset(output: str | None, kubeconfig: str | None, context: str | None) -> No
         async with Client(Credentials.find(kubeconfig, context), "cli") as client:
             resets = (breaker := await _read(client)).spec.resets + 1
             await client.merge_patch(breaker, {"spec": {"resets": resets}})
-            message = f"{await user_name(client)} has reset it"
+            message = f"{await user_name(client)} has reset the breaker"
             await emit_event(
                 client, breaker, "BreakerReset", message, warning=False, occasion=datetime.now(UTC)
             )
@@ -74,7 +74,7 @@ def reset(output: str | None, kubeconfig: str | None, context: str | None) -> No
 
     _print(updated := asyncio.run(carry_out()), output)
     if after_resets(updated).evict.state == "Open":
-        print_error("It has opened again. Mend the faults, raise its maxPercent, or use `gpuherd drain`.")
+        print_error("The breaker has opened again. Fix the faults, raise maxPercent, or use `gpuherd drain`.")
 
 
 async def _read(client: Client) -> GpuBreaker:
@@ -94,8 +94,8 @@ def _print(breaker: GpuBreaker, output: str | None) -> None:
         (name.capitalize(), circuit.state, len(circuit.gpus), _as_data(circuit)["since"], circuit.message)
         for name, circuit in circuits.items()
     ]
-    print_table([("ON FAULT", "STATE", "GPUS EMPTIED", "OPEN SINCE", "WHY"), *rows])
-    click.echo(f"\nLimits: {limits.max_percent}% of the GPUs, and {limits.gpus_per_minute} GPUs a minute.")
+    print_table([("ON FAULT", "STATE", "CARDS EMPTIED", "OPEN SINCE", "WHY"), *rows])
+    click.echo(f"\nLimits: {limits.max_percent}% of the cards, and {limits.gpus_per_minute} cards a minute.")
 
 
 def _as_data(circuit: Circuit) -> dict[str, object]:

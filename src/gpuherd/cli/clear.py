@@ -25,12 +25,13 @@ async def clear(
     """
     targets, herd_nodes = await select_gpus(client, choice)
     if not (faults := faults_of(targets, herd_nodes)):
-        print_error("None of them has a fault.")
+        print_error("None of the selected GPUs has a fault.")
     again = await clear_faults(client, faults, herd_nodes, reason, seconds) if faults and not dry_run else {}
     print_done((card for card in faults if card not in again), "cleared", dry_run, output)
     for card, fault in again.items():
         print_error(f"{card} has the fault {fault.kind} again: {fault.message}")
     if again:
         raise HerdError(
-            "the hardware still shows it; mend that, or set the signal to Ignore in the pool's faultSignals"
+            "the hardware still shows the signal; repair the card, "
+            "or set the signal to Ignore in the pool's faultSignals"
         )

@@ -100,7 +100,7 @@ def _print_gpu(gpu: GpuDescription, *, pods_known: bool) -> None:
     message = re.sub("^(cordoned|drained)(: |$)", "", message)  # `health_of` already shows that word
     _print_field("  Health", [f"{health_of(gpu)}: {message}".removesuffix(": ")])
     if fault := gpu.fault:
-        latched = "it stays until `gpuherd clear` lifts it" if fault.latched else ""
+        latched = "it is latched: only `gpuherd clear` ends it" if fault.latched else ""
         _print_field("  Fault", [f"{fault.kind} since {_time(fault.since)}: {fault.message}", latched])
     taints = [f"{taint}:{taint.effect}" for taint in gpu.taints]
     taints += [

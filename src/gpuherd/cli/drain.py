@@ -50,7 +50,7 @@ async def drain(
             rows = ((node, pod.gpu, pod.pod, describe_stage(pod)) for node, pod in pods)
             print_table([("NODE", "GPU", "POD", "OUTCOME"), *rows])
         else:
-            print_error("No pod would have to go.")
+            print_error("No pod would be evicted.")
         return
     names = await create_cordons(client, targets, herd_nodes, drain=True, reason=reason)
     if wait:

@@ -196,7 +196,7 @@ def fault(target: str, kind: str, directory: Path) -> None:
     """
     node, gpu = _gpu(directory, target)
     node.fault(gpu, kind)
-    print_error(f"The simulated GPU now shows {kind}. `gpuherd get gpus` tells what came of it.")
+    print_error(f"The simulated GPU now shows {kind}. `gpuherd get gpus` shows its health.")
 
 
 @lab.command()
@@ -210,7 +210,7 @@ def mend(target: str, replace: bool, directory: Path) -> None:
     """
     node, gpu = _gpu(directory, target)
     node.mend(gpu, swap=replace)
-    print_error("The simulated GPU is well again.")
+    print_error("The simulated GPU no longer shows any error.")
 
 
 def _bytes(_: click.Context, __: click.Parameter, value: str) -> int:

@@ -213,7 +213,7 @@ async def apply(
         ),
         *switch_off(staying),
     ]:
-        click.echo("The old parts still run there, unused. Stop them before a kubelet restarts:")
+        click.echo("The old stack's pods still run there, unused. Stop them before a kubelet restarts:")
         for command in commands:
             click.echo(printable(f"  {command}"))
 

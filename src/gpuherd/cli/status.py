@@ -76,7 +76,7 @@ def _print(summary: Summary, limit: int | None) -> None:
         hint = "`gpuherd doctor` gives the fixes."
         click.echo(f"and {more} more. {hint}" if more else hint)
     else:
-        click.echo("No node or pool reports trouble.")
+        click.echo("No node or pool reports a problem.")
 
 
 def _row(component: ComponentRow) -> tuple[object, ...]:

@@ -142,7 +142,7 @@ class _Live:
                 self._reading, self._read_at, self._read_error = await read(), time.strftime("%H:%M:%S"), ""
                 took = time.monotonic() - began
             except KubeError as error:
-                self._read_error = f"These figures are old: {error}"
+                self._read_error = f"These figures are out of date: {error}"
             self._changed.set()
 
     def _lines(self, view: View, width: int, height: int) -> list[Text]:

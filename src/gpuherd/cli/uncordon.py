@@ -30,6 +30,6 @@ async def uncordon(
     uncordoned = sorted(set(map(target_of, to_delete)))
     print_done(uncordoned, "uncordoned", dry_run, output)
     if not to_delete:
-        print_error("None of them is cordoned.")
+        print_error("None of the selected GPUs is cordoned.")
     for card, fault in faults_of(targets if choice.names else uncordoned, herd_nodes).items():
-        print_error(f"{card} still has the fault {fault.kind}; `gpuherd clear` lifts that.")
+        print_error(f"{card} still has the fault {fault.kind}; `gpuherd clear` ends it.")

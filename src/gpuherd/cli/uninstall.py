@@ -71,7 +71,10 @@ def uninstall(
     uncleared = asyncio.run(carry_out())
     print_error("gpuherd is removed.")
     if uncleared:
-        print_error(f"No agent cleared {some_of('node', uncleared)}; look for a leftover plugins/{DRIVER}.")
+        print_error(
+            f"No agent confirmed its clean-up on {some_of('node', uncleared)}; "
+            f"look for a leftover plugins/{DRIVER} in the kubelet's directory."
+        )
     for namespace in removal.namespaces:
         print_error(
             f"Namespace {namespace} stays. If it is labelled to admit privileged pods, it still does."

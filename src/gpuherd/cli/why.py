@@ -38,7 +38,7 @@ def _gates(_: click.Context, __: click.Parameter, value: str) -> dict[str, bool]
         if not (match := re.fullmatch(r"\s*(\w+)=(true|false)\s*", entry)):
             raise click.BadParameter(f"{entry!r} is not NAME=true or NAME=false")
         if match[1] not in GATES:
-            raise click.BadParameter(f"{match[1]} is none of those that matter: {', '.join(GATES)}")
+            raise click.BadParameter(f"{match[1]} is not one of the simulated gates: {', '.join(GATES)}")
         gates[match[1]] = match[2] == "true"
     return gates
 

@@ -19,7 +19,7 @@ CLOSED = Circuit("Closed")
 def after_resets(breaker: GpuBreaker) -> GpuBreakerStatus:
     """Returns the breaker's status with any new reset applied.
 
-    A reset closes both circuits and forgets which cards were admitted. It does not lift the rate limit.
+    A reset closes both circuits and forgets which cards were admitted. The rate limit still applies.
     """
     status, resets = breaker.status or GpuBreakerStatus(CLOSED, CLOSED), breaker.spec.resets
     if status.observed_resets == resets:
@@ -62,7 +62,7 @@ def decide(circuit: Circuit, limits: GpuBreakerSpec, state: BreakerInput, now: d
     waiting = [card for card in state.wanted if card not in admitted]
     limit, faulty = max(1, state.fleet * limits.max_percent // 100), {*state.faulty, *state.wanted}
     if circuit.state == "Closed" and len(faulty) > limit:
-        message = f"{len(faulty)} of {state.fleet} GPUs are faulty, and the limit is {limit}"
+        message = f"{len(faulty)} of {state.fleet} cards are faulty, and the limit is {limit}"
         circuit = replace(circuit, state="Open", since=now, message=message)
     if circuit.state == "Open":
         waiting = [] if admitted else waiting[:1]

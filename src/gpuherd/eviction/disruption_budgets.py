@@ -12,6 +12,6 @@ def check_disruption_budgets(pods: Collection[Pod], budgets: Iterable[Disruption
         # A pod that is not ready takes nothing from a budget.
         needed = sum(pod.ready and selector.matches(pod.metadata.labels) for pod in pods) if selector else 0
         if needed > allowed:
-            together = f"{needed} pods share a claim and must go together"
-            return f"{together}, but the disruption budget {budget.name} lets {allowed} go"
+            together = f"{needed} pods share a claim and must be evicted together"
+            return f"{together}, but the disruption budget {budget.name} allows {allowed}"
     return None

@@ -18,7 +18,7 @@ from gpuherd.util.errors import HerdError
 Origin = Literal["fault", "drain", "rule", "overuse"]
 
 _TAINT_NOT_APPLIED = "the node's agent has yet to take the GPU out of service"
-_AGENT_BEHIND = "the node's agent has yet to confirm it"
+_AGENT_BEHIND = "the node's agent has yet to confirm the over-use"
 _CONFIRMED_FOR = timedelta(minutes=3)
 
 
@@ -69,7 +69,7 @@ class PlannedEviction(NamedTuple):
         if self.problem:
             return "Blocked", self.problem
         if self.due is None:
-            return "Staying", f"it tolerates {self.cause.taint} for good"
+            return "Staying", f"it tolerates {self.cause.taint} indefinitely"
         if self.due > now:
             return "Tolerating", f"it tolerates {self.cause.taint} until {self.due:%Y-%m-%dT%H:%M:%SZ}"
         if not self.cause.taint_applied or (self.cause.until and self.cause.until < now):

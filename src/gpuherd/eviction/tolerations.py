@@ -31,7 +31,7 @@ def tolerations_from_annotation(pod: Pod) -> Sequence[Toleration]:
         written = decode(text or "[]", tuple[_AnnotatedToleration, ...] | _AnnotatedToleration)  # type: ignore[arg-type]
         listed: Sequence[Toleration] = written if isinstance(written, tuple) else (written,)
         if any(not toleration.key and toleration.operator != "Exists" for toleration in listed):
-            raise HerdError("one with no key needs the operator Exists")
+            raise HerdError("a toleration with no key needs the operator Exists")
     except (msgspec.DecodeError, HerdError) as error:
         raise HerdError(f"{TOLERATIONS_ANNOTATION} is no JSON list of tolerations: {error!s:.300}") from error
     return listed

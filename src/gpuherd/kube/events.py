@@ -56,7 +56,7 @@ async def emit_event(
         if insist and not (error.is_conflict_or_gone or error.refused):
             raise
         if not error.is_conflict_or_gone:
-            log.warning("%s: %s; and no Event says so: %s", subject, message, error)
+            log.warning("%s: %s; the Event could not be created: %s", subject, message, error)
 
 
 async def emit_node_event(client: Client, herd_node: HerdNode | None, reason: str, message: str) -> None:

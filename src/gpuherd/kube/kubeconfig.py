@@ -79,7 +79,7 @@ def _read(path: str) -> _File:
 
 
 def _with_absolute_paths(entry: dict[str, Any], directory: Path) -> dict[str, Any]:
-    """Resolves an entry's relative paths against the folder of the file that names them."""
+    """Resolves an entry's relative paths against the directory of the file that names them."""
     entry = entry | {key: str(directory / str(entry[key])) for key in _PATH_FIELDS if entry.get(key)}
     plugin = entry.get("exec")
     if isinstance(plugin, dict) and os.sep in str(plugin.get("command")):

@@ -55,7 +55,7 @@ class Manager:
         Call this before each write: a process that was paused wakes up before its tasks are cancelled.
         """
         if not self.elector.leading:
-            raise KubeError("the Lease is no longer ours")
+            raise KubeError("this replica no longer holds the Lease")
         return self.client
 
     def add_informer(self, informer: Informer[K]) -> Informer[K]:

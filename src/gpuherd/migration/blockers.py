@@ -31,7 +31,7 @@ def of_cluster(cluster: ClusterState) -> Iterator[Finding]:
     elif any(component.has_flag("--no-labels") for component in cluster.install.components) or (
         controller.label_settings and controller.label_settings.no_publish
     ):
-        yield Finding("LabelsOff", "gpuherd would not keep the labels up", "turn the chart's labels on")
+        yield Finding("LabelsOff", "gpuherd would not maintain the labels", "turn the chart's labels on")
     elif cluster.nfd_runs and not cluster.observe_only and not is_enforced(cluster.install, "migration"):
         message = (
             "NFD would take a node back: the admission policy gpuherd-migration is missing or not enforced"
@@ -39,7 +39,7 @@ def of_cluster(cluster: ClusterState) -> Iterator[Finding]:
         yield Finding("NoPolicy", message, APPLY_AGAIN)
     for release in cluster.releases:
         if isinstance(release, Unread):
-            fix = "see to it that the release's postDeleteCleanup is false, and pass --ignore PruneHook"
+            fix = "make sure that the release's postDeleteCleanup is false, and pass --ignore PruneHook"
             yield Finding(
                 "PruneHook", f"NFD's chart may have a hook that prunes labels: {release.reason}", fix
             )
@@ -124,7 +124,7 @@ def of_node(node: Node, herd_node: HerdNode | None, needs_cdi: bool) -> Iterator
     ):
         if source.partial:
             message = f"the agent cannot read the source {name}, so its labels would go stale: {source.error}"
-            yield Finding("SourceFailed", message, "mend that; `gpuherd doctor` says more")
+            yield Finding("SourceFailed", message, "fix the cause; `gpuherd doctor` says more")
         elif source.missing and any(_would_be_lost(key, name, source) for key in labels):
             message = (
                 f"the agent cannot read the source {name}, so its labels would be lost: {source.missing}"

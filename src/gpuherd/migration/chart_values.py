@@ -35,7 +35,7 @@ def chart_values(cluster: ClusterState) -> tuple[dict[str, Any], list[Finding]]:
                 if settings := nfd_settings(component):
                     values.setdefault("labels", {})[side] = settings
             except InputError as error:
-                fix = f"mend it, or set the chart's labels.{side} by hand and pass --ignore SettingsUnread"
+                fix = f"fix it, or set the chart's labels.{side} by hand and pass --ignore SettingsUnread"
                 findings.append(Finding("SettingsUnread", str(error), fix))
     for component in cluster.of_kind(*PLUGINS.values()):
         volume = component.volume_at(_PLUGIN_DIR)

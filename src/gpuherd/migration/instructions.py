@@ -68,14 +68,14 @@ def _preparation_steps(plan: MigrationPlan, nodes: Sequence[str], directory: str
         )
     if labelled := sorted({plan.migrations[name].pool_label for name in nodes} - {""}):
         yield Instruction(
-            f"No label of yours tells the nodes of {some_of('pool', labelled)} from the rest, so "
+            f"No existing label distinguishes the nodes of {some_of('pool', labelled)} from the rest, so "
             f"`migrate apply` sets {POOL_LABEL} on them. Give new nodes that label too."
         )
     no_extender = "extender" in plan.values and not (controller and controller.has_flag("--extender-address"))
     if no_extender:
         yield _certificate_step(cluster, cluster.of_kind(ComponentKind.GAS)[0])
     if cluster.observe_only or no_extender or not controller or not has_settings(cluster, plan.values):
-        text = "Give gpuherd the old stack's settings, and plan again. No node changes hands yet."
+        text = "Give gpuherd the old stack's settings, and plan again. No node is migrated yet."
         values, workload = f"{directory}/{VALUES_FILE}", controller and controller.workload
         if workload and not release_of(workload):
             yield Instruction(f"{text} Render its chart with {values} too, and apply that as you did before.")
@@ -154,7 +154,7 @@ def rollback_instructions(cluster: ClusterState) -> Iterator[Instruction]:
         if not component.switches and _leaves_moved_nodes(component)
     ]:
         yield Instruction(
-            "Let the old parts update by themselves again, when a restart of their pods does no harm.",
+            "Turn the old DaemonSets' rolling updates back on, when a restart of their pods does no harm.",
             [
                 _patch(component.workload, {"updateStrategy": {"type": "RollingUpdate"}}, {KEPT_OFF: None})
                 for component in kept
@@ -169,7 +169,7 @@ def _migration_steps(
     components = [component for component in cluster.of_kind(*PER_NODE) if not component.switches]
     if patches := list(dict.fromkeys(filter(None, map(keep_off, components)))):
         yield Instruction(
-            "Have the old parts leave each node that has moved. This restarts none of their pods.",
+            "Keep the old DaemonSets off each node that has moved. This restarts none of their pods.",
             [*patches, *dict.fromkeys(filter(None, map(_keep_off_in_values, components)))],
         )
     if not nodes:

@@ -144,7 +144,7 @@ def _nvidia_config(node: Node, component: StackComponent) -> tuple[str, dict[str
 
 
 def driver_root(component: StackComponent) -> str | None:
-    """Returns the plugin's driver root, or None if gpuherd searches that folder by default."""
+    """Returns the plugin's driver root, or None if gpuherd searches that directory by default."""
     given = component.flags.get("driver-root") or component.flags.get("nvidia-driver-root")
     root = posixpath.normpath(given or component.env.get("NVIDIA_DRIVER_ROOT", "/"))
     return None if root in NVIDIA_DRIVER_ROOTS else root

@@ -163,7 +163,7 @@ class MigrationPlan:
             tracked, untracked = nfd_record(node.metadata.annotations), untracked_labels(node)
         except HerdError as error:
             self._add_blockers(
-                node.name, [Finding("RecordUnread", str(error), "use the gpuherd that wrote it")]
+                node.name, [Finding("RecordUnread", str(error), "use the version of gpuherd that wrote it")]
             )
             return []
         by_vendor = {vendor: [name for name in resources if f"{vendor}.com/" in name] for vendor in PLUGINS}
@@ -228,7 +228,7 @@ class MigrationPlan:
         if others := sorted(
             {pool.name for pool in matching_pools(node, future.values(), herd_node)} - {equivalent.name}
         ):
-            fix = "give that one the mode DevicePlugin, or narrow its nodeSelector; DRA can follow the move"
+            fix = "give that pool the mode DevicePlugin, or narrow its nodeSelector; DRA can follow the move"
             return [
                 Finding("OtherPool", f"pool {others[0]} selects them, in place of {equivalent.name}", fix)
             ]

@@ -45,7 +45,7 @@ def read_plugin_config(
         return read_nvidia_config(node, component, resources) if vendor == "nvidia" else _amd(component)
     except ValueError as error:
         message = f"{component or 'a GpuDevicePlugin'}: {place_and_cause(error)}"
-        blocker = Finding("SettingsUnread", message, "mend that, or pass --ignore SettingsUnread")
+        blocker = Finding("SettingsUnread", message, "fix the settings, or pass --ignore SettingsUnread")
         return PluginConfig(vendor, GpuPoolSpec(mode="Observe"), blockers=(blocker,))
 
 

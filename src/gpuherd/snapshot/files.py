@@ -93,7 +93,7 @@ def overlaid(cluster: Cluster, file_objects: list[FileObject]) -> Cluster:
 
 
 def file_contents(path: str) -> Iterator[tuple[str, bytes]]:
-    """Yields each file's name and content. A folder stands for its manifests, and `-` for standard input."""
+    """Yields each file's name and content. A directory stands for its manifests, and `-` for stdin."""
     if path == "-":
         yield "standard input", sys.stdin.buffer.read(MAX_JSON_BYTES + 1)
         return

@@ -59,8 +59,8 @@ class LiveSource:
     def require_essentials(self, errors: ListErrors) -> None:
         if lacking := [f"{kind.plural}.{DRA_GROUP}" for kind in ESSENTIAL if kind.kind in errors]:
             raise HerdError(
-                f"you may not list {', '.join(lacking)} across the cluster, and no answer is sound without "
-                "that; docs/why.md has a role that will do"
+                f"you may not list {', '.join(lacking)} across the cluster, and the answer depends on "
+                "them; docs/why.md has a role with the permissions"
             )
 
 

@@ -93,7 +93,7 @@ def _from_builtins(manifest: Any, types: TypesByKind, api_version: str, kind: st
     if not (
         isinstance(manifest, dict) and all(isinstance(value, str) and value for value in (api_version, kind))
     ):
-        raise ValueError("it holds something with no apiVersion or no kind, so no Kubernetes object")
+        raise ValueError("it holds something with no apiVersion or no kind, which is not a Kubernetes object")
     name, type_ = "", _type_for(api_version, kind, types)
     if isinstance(metadata := manifest.get("metadata"), dict):
         if "generateName" in metadata:

@@ -63,7 +63,7 @@ class FileSource:
             raise InputError(f"--selector: {error}") from None
         self._require(Node.kind)
         if not (self._dump or self._of(Node)):
-            raise InputError("--selector: the files have no Node, whose labels it goes by")
+            raise InputError("--selector: the files have no Node, so no labels are known")
         return {node.name for node in self._of(Node) if parsed.matches(node.metadata.labels)}
 
     def _of(self, kind: type[K]) -> list[K]:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 
 def write_atomically(path: Path, content: bytes, mode: int = 0o644) -> None:
-    """Replaces the file by renaming a temporary one, and syncs both the file and its folder to disk."""
+    """Replaces the file by renaming a temporary one, and syncs both the file and its directory to disk."""
     # The file is made in the same directory, since containerd misses a file that is moved in from another.
     temporary = path.with_name(f".{path.name}.draft")
     try:

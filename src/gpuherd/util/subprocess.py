@@ -111,5 +111,5 @@ def _start(
 
 
 def python_command(module: str, *arguments: str) -> list[str]:
-    """Returns the command that runs a module. With -P, no file in the working folder can shadow one."""
+    """Returns the command that runs a module. With -P, no file in the working directory shadows one."""
     return [sys.executable, "-P", "-m", module, *arguments]

@@ -49,7 +49,7 @@ def test_a_healthy_cluster(lab):
     assert (done.returncode, done.stdout) == (0, "No problems found.\n")
     lines = run("status", "--kubeconfig", lab.kubeconfig).stdout.splitlines()
     assert "default DRA 1 1/1 NodesReady" in [" ".join(line.split()) for line in lines]
-    assert lines[-1] == "No node or pool reports trouble."
+    assert lines[-1] == "No node or pool reports a problem."
 
 
 @pytest.mark.parametrize("binding", ["clusterrolebinding/gpuherd-agent", "rolebinding/gpuherd-controller"])

@@ -309,7 +309,7 @@ def test_a_fault_on_30_percent_opens_the_breaker_which_holds_across_a_restart(la
     hit = of(places, "hit")
     pods.fail(*hit.values())
 
-    assert "3 of 10 GPUs" in wait_condition(lab, "gpupool/dra", "BreakerOpen", "True")["message"]
+    assert "3 of 10 cards" in wait_condition(lab, "gpupool/dra", "BreakerOpen", "True")["message"]
     opened = breaker()
     gone = [pod for pod, place in hit.items() if "/".join(place) in opened["gpus"]]
     assert 1 <= len(gone) <= 2
@@ -401,7 +401,7 @@ def test_a_shared_claim_moves_with_all_its_pods(lab, pods):
 
     pods.fail(sick)
     for pod in before:
-        assert "must go together" in pods.wait_event(pod, "GpuEvictionBlocked")
+        assert "must be evicted together" in pods.wait_event(pod, "GpuEvictionBlocked")
     assert pods.running().keys() == before.keys()
     pods.kubectl("delete", "pdb", "sharer")
 

@@ -192,7 +192,7 @@ def test_settings_that_stop_the_kubelet_are_undone_without_the_agent(lab):
     assert "ProfileFailed" in findings(lab)
     assert not wait_given_back(lab, "b")
     assert (kubelet_pid(lab, "b"), lab.get("node/b")["spec"]) == (second, untouched)
-    assert "node b: its turn" not in lab.process("controller").log.read_text()
+    assert "node b: its profile update" not in lab.process("controller").log.read_text()
     remove_profile(lab)
 
 

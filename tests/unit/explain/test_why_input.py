@@ -100,7 +100,7 @@ def claim_with(**exactly):
     [
         ("", "saved: there is no object in it"),
         ("a: [", "saved: line 2"),
-        ("just words", "no Kubernetes object"),
+        ("just words", "not a Kubernetes object"),
         (b"\xff\x00\xfe\x01\x02", "saved: "),
         ("[" * 100_000, "nest"),
         ('{"kind": "List", "items": ' + "[" * 100_000, "nest"),

@@ -206,7 +206,7 @@ class Pod(ApiObject, frozen=True):
 
     @property
     def ended(self) -> bool:
-        """Whether all the pod's containers have stopped for good."""
+        """Whether all the pod's containers have stopped, and will not restart."""
         return self.status.phase in ("Succeeded", "Failed")
 
     @property

@@ -45,7 +45,7 @@ async def save_logs(client: Client, writer: DumpWriter) -> dict[str, str]:
         }
     logs, errors = by_usefulness(pods, unhealthy), {}
     if len(logs) > MAX_CONTAINERS:
-        errors["logs"] = f"a dump has those of {MAX_CONTAINERS} containers, out of {len(logs)}"
+        errors["logs"] = f"a dump has the logs of only {MAX_CONTAINERS} containers, out of {len(logs)}"
 
     async def save(log: ContainerLog, suffix: str = ".log", *, previous: bool = False) -> None:
         content = await client.log(log.pod, log.container, lines=_LINES, size=_BYTES, previous=previous)

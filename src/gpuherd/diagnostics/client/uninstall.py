@@ -134,7 +134,7 @@ class Uninstall:
 
         self._progress("Withdrawing the GPUs")
         try:
-            await self._wait("no agent has withdrawn its GPUs and let go of its claims on", "node", pending)
+            await self._wait("no agent has withdrawn its GPUs and released its claims on", "node", pending)
             await _refuse_if_allocated(self._client)
         except BaseException:
             self._progress("Offering the GPUs again; nothing was removed")

@@ -39,7 +39,7 @@ def diagnose(install_state: InstallState, now: datetime) -> list[Finding]:
         try:
             findings += check(install_state)
         except NotListedError as error:
-            findings.append(Finding("NotChecked", str(error), "run doctor as a user who may do that"))
+            findings.append(Finding("NotChecked", str(error), "run doctor as a user who has that permission"))
     if any(finding.code == MISSING_PERMISSION and not finding.nodes for finding in findings):
         # The agents' own reports would only repeat the cluster-wide finding.
         findings = [

@@ -116,7 +116,7 @@ def missing_permissions(install: InstallState) -> Iterator[Finding]:
     for component in install.components:
         if missing := install.missing_for(component):
             user = f"system:serviceaccount:{component.namespace}:{component.account}"
-            fix = f"mend its binding, if one is named above; else {APPLY_AGAIN}"
+            fix = f"fix its binding, if one is named above; otherwise {APPLY_AGAIN}"
             yield Finding("MissingPermission", describe_missing(user, missing, component.namespace), fix)
 
 
@@ -213,4 +213,4 @@ def leader(install_state: InstallState, now: datetime) -> str | None:
 def no_leader(install_state: InstallState, now: datetime) -> Iterator[Finding]:
     if not leader(install_state, now):
         message = "no controller holds the Lease, so pools do not reach their nodes"
-        yield Finding("NoLeader", message, "start a controller, or mend what its log names")
+        yield Finding("NoLeader", message, "start a controller, or fix the error in its log")

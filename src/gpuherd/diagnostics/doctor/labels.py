@@ -43,7 +43,9 @@ def feature_problems(install_state: InstallState) -> Iterator[Finding]:
         for name, source in report.sources.items():
             if source.error and name not in GPU_SOURCES:
                 message = f"the source {name} keeps its last labels: {source.error}"
-                yield Finding("SourceFailed", message, "let the agent read that again", (node.name,))
+                yield Finding(
+                    "SourceFailed", message, "make the source readable for the agent again", (node.name,)
+                )
         for problem in report.problems:
-            fix = "mend that; `gpuherd labels` on the node shows the result"
+            fix = "fix the cause; `gpuherd labels` on the node shows the result"
             yield Finding("FeatureProblem", problem, fix, (node.name,), "note" if report.request else "error")

@@ -23,6 +23,6 @@ def nodes_missing_gpus(install_state: InstallState) -> Iterator[Finding]:
         for name, count in of_node.items():
             usual = max(range(count, 2 * count), key=nodes_with.__getitem__)
             if usual > count:
-                message = f"it has {count} GPUs of the model {pci_id}, and more nodes have {usual}"
+                message = f"it has {count} cards of the model {pci_id}, and more nodes have {usual}"
                 fix = "if it should have as many, look for the missing one in its `lspci` and `dmesg`"
                 yield Finding("ShortNode", message, fix, (name,), "note")

@@ -19,5 +19,5 @@ def profile_problems(install_state: InstallState) -> Iterator[Finding]:
             fix = f"see the kubelet's log; to try again, give {where} a new {RETRY_ANNOTATION} annotation"
             yield Finding("ProfileFailed", f"{what}: {report.message}", fix, (node.name,))
         elif report.state == "Refused":
-            fix = "mend the node or the profile; the roll-out then goes on"
+            fix = "fix the node or the profile; the roll-out then continues"
             yield Finding("ProfileRefused", f"{what}: {report.message}", fix, (node.name,))

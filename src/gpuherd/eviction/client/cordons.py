@@ -76,7 +76,7 @@ def cordons_to_delete(
             to_delete.append(cordon)
         elif covered & chosen:
             raise InputError(
-                f"all of {target} is cordoned; uncordon that, and cordon again what should stay so"
+                f"all of {target} is cordoned; uncordon that, then cordon the GPUs that should stay cordoned"
             )
     return to_delete
 
@@ -109,7 +109,7 @@ async def wait_for_cordons(
     async for _ in poll(seconds):
         cordons = await list_own(client, GpuCordon)
         if missing := sorted(set(names) - cordons.keys()):
-            raise HerdError(f"someone has lifted {some_of('GpuCordon', missing)} meanwhile")
+            raise HerdError(f"someone has deleted {some_of('GpuCordon', missing)} meanwhile")
         statuses = {name: cordons[name].status for name in names}
         pods = {pod.pod: pod for status in statuses.values() if status for pod in status.pods}
         listed_in_full = all(status.remaining == len(status.pods) for status in statuses.values() if status)
@@ -139,11 +139,11 @@ async def wait_for_cordons(
             report_at = float("inf")
         all_draining = all(cordon.status and cordon.status.state == "Draining" for cordon in unfinished)
         if all_draining and all(pod.stage == "Staying" for pod in pods.values()):
-            raise HerdError(f"the drain is tolerated for good by {some_of('pod', sorted(pods))}")
+            raise HerdError(f"the drain is tolerated indefinitely by {some_of('pod', sorted(pods))}")
     if pending_nodes:
         raise HerdError(
-            f"it is recorded, but after {seconds:g} s not in effect on {some_of('node', pending_nodes)}; "
-            "see `gpuherd doctor`"
+            f"the cordon is recorded, but after {seconds:g} s not in effect on "
+            f"{some_of('node', pending_nodes)}; see `gpuherd doctor`"
         )
     raise HerdError(f"after {seconds:g} s the drain goes on, waiting for {some_of('pod', sorted(shown))}")
 

@@ -62,7 +62,9 @@ class BreakerReconciler:
         if not self._informer.served:
             return "the cluster lacks the GpuBreaker CRD; see `gpuherd doctor`"
         circuit = self.status.report if cause.dry_run else self.status.evict
-        return "the circuit breaker is open" if circuit.state == "Open" else "it is waiting its turn"
+        if circuit.state == "Open":
+            return "the circuit breaker is open"
+        return "the circuit breaker limits the rate of evictions, and has yet to admit this one"
 
     def _changed(self, _: GpuBreaker) -> None:
         breaker = self._informer.items.get(BREAKER_NAME)

@@ -199,7 +199,7 @@ class EvictionCache:
         if node:
             self._desired_taints_changed(node)
         else:
-            self._evictions.clear()  # at once, since the rule may have been lifted
+            self._evictions.clear()  # at once, since the rule may have been deleted
             self._wide_rule_changed.set()
 
 

@@ -174,7 +174,7 @@ class Evictor:
             if left_to_kubernetes:
                 later = time.monotonic() + _KUBERNETES_HEAD_START
                 attempts[_key(eviction)] = _Attempt("Waiting", "Kubernetes is to delete it", later)
-            elif _key(eviction) in map(_key, self._due(node)):  # the taint may have been lifted meanwhile
+            elif _key(eviction) in map(_key, self._due(node)):  # the taint may have been removed meanwhile
                 await self._evict(node, eviction)
 
     async def _evict(self, node: str, eviction: PlannedEviction) -> None:
@@ -200,7 +200,7 @@ class Evictor:
                 continue
             if len(pods) == 1:
                 return result.message
-            return f"pod {pod.name}, of those that share its claim, cannot go: {result.message}"
+            return f"pod {pod.name}, which shares the claim, cannot be evicted: {result.message}"
         client, namespace = self._leader_client(), pods[0].metadata.namespace
         if len(pods) > 1 and (budgets := await client.list(ListOptions(DisruptionBudget, namespace))):
             return check_disruption_budgets(

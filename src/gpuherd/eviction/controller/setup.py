@@ -49,6 +49,6 @@ def setup(
     specs.spec_builders.append(add_taints)
     statuses.condition_sources.append(lambda pool, _: summary.conditions(pool))
     manager.add_metrics(lambda: summary.metrics(manager.elector.leading))
-    manager.add_task("following faults", cache.run)
+    manager.add_task("watching for evictions", cache.run)
     manager.before_leading(create_breaker_if_missing)
     return evictor

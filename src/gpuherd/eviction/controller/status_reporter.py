@@ -192,7 +192,7 @@ class EvictionStatusReporter:
             if uid in pending_uids:
                 events.setdefault(uid, (pod, event))
             elif event.reason in ("GpuEvictionPending", "GpuEvictionBlocked") and self._cache.still_runs(pod):
-                message = "it may stay after all, since the cause has passed"
+                message = "its eviction is cancelled, since the cause has passed"
                 await emit_event(
                     self._leader_client(),
                     pod,
@@ -209,7 +209,7 @@ class EvictionStatusReporter:
 def _pod_events(pending: list[EvictionStatus]) -> Iterator[tuple[Pod, _PodEvent]]:
     """Yields the Events for the pods that await eviction, the most pressing last.
 
-    The pods that the breaker holds back get no Event, since there may be thousands.
+    The pods that wait for the breaker get no Event, since there may be thousands.
     """
     reasons = {
         "Staying": "GpuTaintTolerated",

@@ -25,7 +25,7 @@ from gpuherd.util.errors import HerdError
 from gpuherd.util.text import abbreviate, some_of
 from gpuherd.vendors.resources import GPU_RESOURCE
 
-_CORDONED = "gpuherd.io/cordoned-for-rollback"  # so that only our own cordon is lifted
+_CORDONED = "gpuherd.io/cordoned-for-rollback"  # so that only our own cordon is removed
 _ADVICE = "gpuherd goes on serving it; run this again, or pass --force"
 
 
@@ -117,7 +117,7 @@ class Rollback:
             first.update(() if first else (pod.metadata.uid for pod in pods))
             if replacements := [pod.key for pod in pods if pod.metadata.uid not in first]:
                 raise HerdError(
-                    f"{some_of('pod', replacements)} came in place of an evicted one; stop its owner"
+                    f"{some_of('pod', replacements)} replaced an evicted pod on this node; stop its owner"
                 )
             refusals = []
             for pod in (pod for pod in pods if pod.metadata.uid not in evicted):

@@ -90,7 +90,7 @@ class Takeover:
             return self.awaited_after_takeover(node, herd_node)
 
         await self._runner.wait(name, awaited, "see `gpuherd doctor`")
-        return "it had moved, and is well now"
+        return "it had already moved, and is now ready"
 
     def awaited_after_takeover(self, node: Node, herd_node: HerdNode) -> str | None:
         """Returns what a node that has moved still waits for, or None."""

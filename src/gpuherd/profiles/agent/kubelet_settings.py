@@ -21,7 +21,7 @@ DROP_IN = "99-gpuherd.conf"
 class DropIn(NamedTuple):
     """gpuherd's drop-in file for the kubelet's configuration."""
 
-    path: str  # empty, if the kubelet has no folder for it
+    path: str  # empty, if the kubelet has no directory for it
     text: str  # empty, if there is no such file
 
     @property
@@ -77,7 +77,7 @@ class KubeletSettings:
         return self._answer
 
     def drop_in(self, kubelet: KubeletProcess) -> DropIn:
-        """Returns gpuherd's drop-in, from the kubelet's `--config-dir` or else the configured folder."""
+        """Returns gpuherd's drop-in, from the kubelet's `--config-dir` or else the configured directory."""
         directory, files = (kubelet.config_dir or self._config_dir or "").rstrip("/"), HostFiles(self._root)
         if not (directory.startswith("/") and files.local(directory).is_dir()):
             return DropIn("", "")

@@ -48,7 +48,7 @@ log = logging.getLogger(__name__)
 _WHILE_CHANGING = 0.5  # seconds between passes
 _MAX_TEXT = 1000
 _NO_DROP_IN_DIR = (
-    "the kubelet has no drop-in folder; make one, and start the kubelet with --config-dir=/FOLDER, "
+    "the kubelet has no drop-in directory; create one, and start the kubelet with --config-dir=/DIRECTORY, "
     "or name the one that your distribution gives it in the chart's performanceProfiles.kubeletConfigDir"
 )
 
@@ -219,7 +219,7 @@ class ProfileReconciler:
             return _PassResult("Failed", f"{self._files.reason}; the old settings are back", change)
         self._check(profile, kubelet, machine)
         if desired.turn != change:
-            return _PassResult("Pending", "waiting for its turn", change)
+            return _PassResult("Pending", "waiting for the controller to approve the change", change)
         if handing_back and (
             claims := [str(cpu_claim.id) for cpu_claim in self.cpus.claims.prepared.values()]
         ):

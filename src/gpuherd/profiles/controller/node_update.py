@@ -78,5 +78,7 @@ class NodeUpdater:
         log.info(
             "node %s: %s",
             node.name,
-            f"its turn is at the stage {update.stage}" if update else "its turn is over",
+            f"its profile update is at the stage {update.stage}"
+            if update
+            else "its profile update has ended",
         )

@@ -42,7 +42,7 @@ class RolloutReconciler:
                 manager.client, ListOptions(PerformanceProfile), self._changed, recheck_absent=RECHECK_ABSENT
             )
         )
-        self._queue = manager.add_reconciler("the profiles'", self._reconcile)
+        self._queue = manager.add_reconciler("PerformanceProfile", self._reconcile)
         self._client = manager.client
         self._nodes = manager.informer(Node)
         self._herd_nodes = manager.informer(HerdNode)

@@ -48,6 +48,4 @@ class Dump:
     def require(self, *kinds: str) -> None:
         """Raises NotInDumpError if any of the kinds could not be listed for the dump."""
         for kind, why in self.list_errors(kinds).items():
-            raise NotInDumpError(
-                f"{self.file} has no {PLURALS[kind]}, and no answer is sound without them: {why}"
-            )
+            raise NotInDumpError(f"{self.file} has no {PLURALS[kind]}, and the answer depends on them: {why}")
