@@ -27,9 +27,11 @@ class Figure(Struct, frozen=True, omit_defaults=True):
 
     @property
     def verdict(self) -> str:
+        if not self.budget:
+            return ""
         over = self.at_most is not None and self.value > self.at_most
         under = self.at_least is not None and self.value < self.at_least
-        return self.budget and ("missed" if over or under else "met")
+        return "missed" if over or under else "met"
 
 
 def longest(measure: str, times: Sequence[float], unit: str, at_most: float | None = None) -> Figure:

@@ -145,12 +145,15 @@ class Recorder:
             ]
 
     def _report_changed(self, _: Object | None, report: Object | None) -> None:
-        for gpu in self.record.machines[report["metadata"]["name"]].gpus if report else ():
+        if not report:
+            return
+        for gpu in self.record.machines[report["metadata"]["name"]].gpus:
             self._show(gpu, "its HerdNode", has_fault_taint(self.report(gpu)))
 
     def _slice_changed(self, _: Object | None, found: Object | None) -> None:
         """A GPU that is in no slice is not on offer, so that says nothing."""
-        for node in [found["spec"]["nodeName"]] if found else ():
+        if found:
+            node = found["spec"]["nodeName"]
             for device in self.published(node):
                 self._show(Gpu(node, device["name"]), "its slice", has_fault_taint(device))
 

@@ -89,8 +89,9 @@ async def _in_lab(lab: Lab, schedule: Schedule, options: Options) -> Outcome:
 def _violations_in(error: BaseException) -> Iterator[Violation]:
     if isinstance(error, ViolationError):
         yield from error.violations
-    for inner in error.exceptions if isinstance(error, BaseExceptionGroup) else ():
-        yield from _violations_in(inner)
+    if isinstance(error, BaseExceptionGroup):
+        for inner in error.exceptions:
+            yield from _violations_in(inner)
 
 
 class _Run:

@@ -39,8 +39,9 @@ class TcpProxy:
 
     def mend(self, *, reset: bool) -> None:
         """Without `reset`, what was held up arrives late."""
-        for link in self._links if reset else ():
-            link.cancel()
+        if reset:
+            for link in self._links:
+                link.cancel()
         self._whole.set()
 
     async def _link(self, from_client: asyncio.StreamReader, to_client: asyncio.StreamWriter) -> None:

@@ -52,7 +52,7 @@ class Analysis:
             return []
         needs: dict[object, list[DeviceFilter]] = defaultdict(list)
         for choices in simulation.device_requests.requests:
-            key = choices[0].label if choices[0].resource else choices
+            key = (choices[0].resource, choices[0].container) if choices[0].resource else choices
             needs[key] += (DraFilter(simulation, request) for request in choices)
         cards = cards_of(simulation) if simulation.gpu_request.containers else []
         for resource in (name for name in simulation.amounts if is_countable(name, simulation)):
@@ -63,20 +63,19 @@ class Analysis:
             ]
             ours = [PluginGpuFilter(simulation, request, cards) for request in requests]
             others = ExtendedResourceFilter(simulation, resource)
-            labels = [
-                request.label
+            keys = [
+                (resource, request.container)
                 for request in simulation.device_requests.all_alternatives
                 if request.resource == resource
             ]
             for device_filter in ours:
-                needs[device_filter.label].append(device_filter)
-            for label in dict.fromkeys(
-                [*labels, *(device_filter.label for device_filter in ours)] or [resource]
-            ):
-                needs[label].append(others)
-                needs[label] = [
-                    device_filter for device_filter in needs[label] if device_filter.in_class
-                ] or needs[label][:1]
+                keys.append((resource, device_filter.container))
+                needs[resource, device_filter.container].append(device_filter)
+            for need_key in dict.fromkeys(keys or [(resource, "")]):
+                need = [*needs[need_key], others]
+                needs[need_key] = [device_filter for device_filter in need if device_filter.in_class] or need[
+                    :1
+                ]
         return list(needs.values())
 
     @property

@@ -93,7 +93,7 @@ def _abort_cause(simulation: SimulationResult) -> RootCause:
         assert mismatch
         clause = device_filter.clause(mismatch)[1]
         message = f'`{one_line(clause.text)}` fails on {device_filter.name_of(device)} with "{message}"'
-        if "no such key" in message:
+        if mismatch.missing_key:
             field = next((read.field for read in clause.reads if read.name), ATTRIBUTES)
             facts = device_filter.facts(AttributeRef(field), device)
             domains = {read.domain for read in clause.reads}

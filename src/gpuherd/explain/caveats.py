@@ -102,17 +102,18 @@ def _on_the_manifest(analysis: Analysis) -> Iterator[str]:
         for device_filter in analysis.filters
         if isinstance(device_filter, ExtendedResourceFilter) and not device_filter.outcomes
     ):
-        if device_filter.label.startswith(IMPLICIT_RESOURCE) and not (
+        if device_filter.resource.startswith(IMPLICIT_RESOURCE) and not (
             scheduler.extended and scheduler.version.has_implicit_resources
         ):
             yield (
-                f"A class's own resource, such as {device_filter.label}, "
+                f"A class's own resource, such as {device_filter.resource}, "
                 "needs Kubernetes 1.35 or later and the "
                 "feature gate DRAExtendedResource. Use a claim instead."
             )
         elif cluster.slices and cluster.classes:
             yield (
-                f"The cluster has devices of DRA, but no class of theirs stands for {device_filter.label}. "
+                f"The cluster has devices of DRA, "
+                f"but no class of theirs stands for {device_filter.resource}. "
                 f"A claim can ask for those of {abbreviate(sorted(cluster.classes))}."
             )
 

@@ -79,7 +79,9 @@ class DeviceFilter(ABC):
     count.
     """
 
-    label: str
+    label: str  # the request's name in messages
+    resource: str  # the extended resource that the request stands for, if any
+    container = ""  # whose `resource` it is, where the pod's containers have to be told apart
     asks: str  # what the request is for
     noun: str
     kept: str  # the funnel's words for the devices that pass FilterStage.CLASS
@@ -109,10 +111,10 @@ class DeviceFilter(ABC):
 
     def held_by(self, devices: Iterable[int]) -> str:
         """Returns " by " and the devices' holders, or "" if there are none or the filter is discreet."""
-        names = (
-            "" if self.discreet else holders(holder for device in devices for holder in self.holders(device))
-        )
-        return names and f" by {names}"
+        if self.discreet:
+            return ""
+        names = holders(holder for device in devices for holder in self.holders(device))
+        return f" by {names}" if names else ""
 
     def outcome_of(self, device: int) -> FilterOutcome:
         return self.outcomes[device] or AVAILABLE
@@ -196,7 +198,9 @@ class DeviceFilter(ABC):
         together: dict[int, list[int]] = defaultdict(list)
         least, stages = FilterStage.FEASIBILITY if self.in_class else FilterStage.CLASS, {}
         for outcome, devices in self.groups.items():
-            for device in devices if outcome.stage >= least else ():
+            if outcome.stage < least:
+                continue
+            for device in devices:
                 together[id(self.nodes_of(device))].append(device)
                 stages[device] = outcome.stage
         groups = defaultdict(list)

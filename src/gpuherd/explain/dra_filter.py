@@ -29,7 +29,9 @@ class DraFilter(DeviceFilter):
     kept = "in the class"
 
     def __init__(self, simulation: SimulationResult, request: ResolvedRequest) -> None:
-        self.request, self.label, self.count, self.all = request, request.label, request.count, request.all
+        self.request = request
+        self.label, self.resource, self.container = request.label, request.resource, request.container
+        self.count, self.all = request.count, request.all
         self._simulator, self._table = simulation.simulator, simulation.table
         self.skips_full = SchedulerBug.ALL_SKIPS_FULL in self._simulator.scheduler.defects
         self._device_index, self._states = self._simulator.device_index, self._simulator.states
@@ -47,9 +49,9 @@ class DraFilter(DeviceFilter):
         for device, flaw in self._device_index.flaws.items():
             if (outcome := outcomes[device]) and outcome.stage > FilterStage.CLASS:
                 outcomes[device] = FilterOutcome(FilterStage.FEASIBILITY, flaw.code)
-        for device, outcome in (
-            enumerate(outcomes) if any(state.counters for state in self._states.states) else ()
-        ):
+        if not any(state.counters for state in self._states.states):
+            return
+        for device, outcome in enumerate(outcomes):
             if (
                 outcome
                 and outcome.code in (None, ReasonCode.TAINTED)

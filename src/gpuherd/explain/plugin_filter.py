@@ -10,7 +10,7 @@ from gpuherd.apis.k8s.core_full import Pod
 from gpuherd.explain.device_filter import AVAILABLE, DeviceFilter, FilterOutcome, FilterStage
 from gpuherd.placement.capacity import GpuCapacity
 from gpuherd.placement.fit import describe
-from gpuherd.placement.node_allocations import NodeAllocations, extender_decision
+from gpuherd.placement.node_allocations import NodeAllocations, Reject, extender_decision
 from gpuherd.placement.requests import ContainerGpuRequest, GpuResources
 from gpuherd.scheduler_sim.cluster import Cluster
 from gpuherd.scheduler_sim.pod_resources import amounts_of, is_extended
@@ -63,6 +63,8 @@ class PluginGpuFilter(DeviceFilter):
         self.request, self.count, self.cards = request, request.gpus, cards
         self._gpu_request, self._herd_nodes = simulation.gpu_request, simulation.simulator.cluster.reports
         several = len({container.container for container in self._gpu_request.containers}) > 1
+        self.resource = request.resource
+        self.container = request.container if several else ""
         self.label = f"{request.resource} of container {request.container}" if several else request.resource
         self.asks = pluralize(request.gpus, "GPU")
         if any(request.each[1:]):
@@ -111,9 +113,9 @@ class PluginGpuFilter(DeviceFilter):
         gpu, each, gpu_filter = card.gpu, self.request.each, self._gpu_request.gpu_filter
         if gpu.resource != self.request.resource:
             return FilterOutcome(FilterStage.CLASS, ReasonCode.SELECTOR_MISMATCH)
-        if closed := extender_decision(self._gpu_request, self._herd_nodes[node]):
+        if isinstance(decision := extender_decision(self._gpu_request, self._herd_nodes[node]), Reject):
             return FilterOutcome(
-                FilterStage.FEASIBILITY, ReasonCode.EXTENDER_REFUSED, f"ruled out, since {closed}"
+                FilterStage.FEASIBILITY, ReasonCode.EXTENDER_REFUSED, f"ruled out, since {decision.reason}"
             )
         if gpu_filter and not gpu_filter.accepts(gpu):
             return FilterOutcome(FilterStage.FEASIBILITY, ReasonCode.SELECTOR_MISMATCH)
@@ -138,7 +140,8 @@ class ExtendedResourceFilter(DeviceFilter):
     kept = "on offer"
 
     def __init__(self, simulation: SimulationResult, resource: str) -> None:
-        self.label, self.count = resource, -(-simulation.amounts[resource] // ONE)
+        self.label = self.resource = resource
+        self.count = -(-simulation.amounts[resource] // ONE)
         self.asks = f"{self.count} from a device plugin"
         self._load = simulation.simulator.load
         self._units: list[tuple[list[str], int]] = []
@@ -169,7 +172,7 @@ class ExtendedResourceFilter(DeviceFilter):
 
     def holders(self, device: int) -> Iterator[tuple[str, str]]:
         pods = self._load.pods_on(self.nodes_of(device)[0])
-        return ((Pod.kind, pod.key) for pod in pods if amounts_of(pod.spec)[self.label])
+        return ((Pod.kind, pod.key) for pod in pods if amounts_of(pod.spec)[self.resource])
 
     def describe(self, outcome: FilterOutcome, devices: list[int]) -> str:
         if outcome.code != ReasonCode.IN_USE:

@@ -2,17 +2,20 @@
 
 from gpuherd.apis.k8s.meta import ObjectMeta
 from gpuherd.modes.rules import PlannedChange
+from gpuherd.scheduler_sim.reasons import ReasonCode
 from gpuherd.util.codec import Record
 
 HEARTBEAT_SECONDS = 10.0  # the explainer prints an empty line this often, unless it is simulating
 
+Cause = tuple[ReasonCode, ...]
+
 
 class PendingPodReason(Record, frozen=True, tag=True):
-    """Why one pod waits. `cause` is a comma-separated list of reason codes, and is empty if the pod fits."""
+    """Why one pod waits. `cause` has the sorted reason codes, of which a pod that fits has none."""
 
     pod: ObjectMeta
     claims: tuple[ObjectMeta, ...]  # the pod's claims that have no devices yet
-    cause: str
+    cause: Cause
     message: str
 
 

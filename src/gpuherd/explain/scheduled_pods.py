@@ -112,6 +112,8 @@ def after_placing(subject: str, pod: Pod, simulator: Simulator) -> Answer:
         verdict += f", but {words}"
     elif results:
         verdict += f", with {some_of('device', [f'{result.pool}/{result.device}' for result in results])}"
+    if code in (ReasonCode.REJECTED, ReasonCode.PREPARE_FAILED):  # the words are the kubelet's
+        notes = (*(hint for piece, hint in _HINTS.items() if piece in words), *notes)
     return Answer(
         subject=subject,
         schedulable=True,
@@ -120,7 +122,7 @@ def after_placing(subject: str, pod: Pod, simulator: Simulator) -> Answer:
         nodes=(node,),
         reasons=(Reason(code, 1, words),) if code else (),
         fixes=fixes,
-        notes=(*(hint for piece, hint in _HINTS.items() if piece in words), *notes),
+        notes=notes,
     )
 
 
@@ -192,7 +194,9 @@ def _start_failures(pod: Pod, events: Iterable[Event]) -> Iterator[str]:
         if waiting and waiting.reason in _START_ERRORS:
             yield waiting.message or waiting.reason
     started = any(state.running is not None or state.terminated is not None for state in states)
-    for event in events if pod.status.phase in ("", "Pending") and not started else ():
+    if started or pod.status.phase not in ("", "Pending"):
+        return
+    for event in events:
         if event.reason in _START_FAILURES:
             yield event.message
 

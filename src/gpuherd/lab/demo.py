@@ -45,7 +45,8 @@ def run_ordinary_pod(lab: Lab) -> str:
     def outcome() -> str | None:
         pod = lab.get("pod/ordinary")
         if not lab.config.kubelets:
-            return pod["spec"].get("nodeName") and f"It was placed on node {pod['spec']['nodeName']}."
+            node = pod["spec"].get("nodeName")
+            return f"It was placed on node {node}." if node else None
         return lab.kubectl("logs", "ordinary") if pod["status"]["phase"] in ("Succeeded", "Failed") else None
 
     result = lab.wait("the ordinary pod", outcome, needs=["kube-scheduler"])

@@ -42,8 +42,9 @@ def check(expression: MatchExpression) -> None:
     if op not in _LISTS and len(operands) != needed:
         raise RuleError(f"{op} takes {('no value', 'one value', 'two values')[needed]}")
     if op == "InRegexp":
-        for pattern in operands if len(operands) > 1 else ():
-            _compiled(pattern)
+        if len(operands) > 1:
+            for pattern in operands:
+                _compiled(pattern)
         regexp(*operands)
     bounds = [_ordered(operand, expression) for operand in operands[:needed]]
     if needed == 2 and not expression.type and bounds[0] >= bounds[1]:

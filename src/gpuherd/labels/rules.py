@@ -68,8 +68,11 @@ def run_rules(
     features, results = replace(features, attributes=dict(features.attributes)), []
     earlier = dict(features.attributes.get(MATCHED, {}))
     for entry in rules:
+        if not entry.rule:
+            results.append(RuleResult(entry, error=entry.error))
+            continue
         try:
-            output = _output(entry.rule, features, expand) if entry.rule else ""
+            output = _output(entry.rule, features, expand)
             if (
                 isinstance(output, FeatureRule)
                 and len(earlier) + len(output.labels) + len(output.vars) > MAX_VARS
@@ -79,12 +82,11 @@ def run_rules(
             results.append(RuleResult(entry, error=str(error)))
             continue
         if isinstance(output, str):
-            results.append(RuleResult(entry, reason=output, error=entry.error))
+            results.append(RuleResult(entry, reason=output))
         else:
             results.append(RuleResult(entry, output))
             earlier |= output.labels | output.vars
-        if entry.rule:
-            features.attributes[MATCHED] = earlier
+        features.attributes[MATCHED] = earlier
     return results, features
 
 

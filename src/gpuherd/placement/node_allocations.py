@@ -2,7 +2,8 @@
 
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from typing import NamedTuple
+from enum import Enum, auto
+from typing import Final, NamedTuple
 
 from msgspec.structs import replace
 
@@ -27,6 +28,28 @@ from gpuherd.placement.requests import (
 
 _KEPT = frozenset({*CONSTRAINT_ANNOTATIONS, *PROTECTED, DESCHEDULE_MARK, TOLERATIONS_ANNOTATION})
 _STEPS_FOR_UNPLACED = 200  # few, since the guess is repeated at each change, and the agent decides
+
+
+class Accept(Enum):
+    """The extender lets the pod onto the node."""
+
+    PLACE = auto()  # the extender must choose the pod's GPUs there
+    PASS = auto()  # the pod may go there without that
+
+
+class Reject(NamedTuple):
+    """The extender keeps the pod off the node."""
+
+    reason: str
+
+
+ExtenderDecision = Accept | Reject
+PLACE: Final = Accept.PLACE
+PASS: Final = Accept.PASS
+
+_SERVED_BY_ANOTHER = Reject("another device plugin serves the node's GPUs")
+_NO_FRACTIONAL_SLOTS = Reject("its agent offers no fractional slots yet; see `gpuherd doctor`")
+_NOT_FRACTIONAL = Reject("the node is in no fractional pool, so it cannot promise amounts or particular GPUs")
 
 
 class PodAllocation(NamedTuple):
@@ -125,25 +148,19 @@ def build_node_allocations(
     return allocations
 
 
-def extender_decision(gpu_request: PodGpuRequest, node: HerdNode) -> str | None:
-    """Returns what the extender must do with a pod on this node.
-
-    None means that the extender must choose the pod's GPUs. An empty string lets the pod pass without that.
-    Any other string is why the pod cannot go to the node.
-    """
+def extender_decision(gpu_request: PodGpuRequest, node: HerdNode) -> ExtenderDecision:
+    """Returns what the extender must do with a pod on this node."""
     if not gpu_request.containers:
-        return ""
+        return PASS
     others = node.spec.served_by
-    theirs = others and any(request.resource in others for request in gpu_request.containers)
-    if node.status.device_plugin.slots == "Fractional" and not theirs:
-        return None
+    served_by_another = others and any(request.resource in others for request in gpu_request.containers)
+    if node.status.device_plugin.slots == "Fractional" and not served_by_another:
+        return PLACE
     if others:
-        return "another device plugin serves the node's GPUs" if gpu_request.needs_placing else ""
+        return _SERVED_BY_ANOTHER if gpu_request.needs_placing else PASS
     if node.spec.fractional:
-        return "its agent offers no fractional slots yet; see `gpuherd doctor`"
-    if gpu_request.needs_placing:
-        return "the node is in no fractional pool, so it cannot promise amounts or particular GPUs"
-    return ""
+        return _NO_FRACTIONAL_SLOTS
+    return _NOT_FRACTIONAL if gpu_request.needs_placing else PASS
 
 
 def strip_pod(pod: Pod) -> Pod | None:

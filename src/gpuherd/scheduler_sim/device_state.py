@@ -68,9 +68,10 @@ class DeviceStates:
                 if not result.admin_access:
                     self._holds[result.driver, result.pool, result.device].append((claim, result))
         self._ruled: dict[int, list[SourcedTaint]] = defaultdict(list)
-        for rule in cluster.rules.values() if scheduler.rules else ():
-            for device in self._chosen_by(rule):
-                self._ruled[device] += self._blocking(rule.spec.taint, f"{rule.kind} {rule.name}")
+        if scheduler.rules:
+            for rule in cluster.rules.values():
+                for device in self._chosen_by(rule):
+                    self._ruled[device] += self._blocking(rule.spec.taint, f"{rule.kind} {rule.name}")
         distinct: dict[DeviceState, int] = {}
         self.state_of = [distinct.setdefault(state, len(distinct)) for state in self._states()]
         self.states = list(distinct)
@@ -118,9 +119,10 @@ class DeviceStates:
                 for counter_set in sets
                 for name, held in counter_set.counters.items()
             }
-            for device in self.drawing_on_counters(index) if left else ():
-                for name, amount in self.state(device).counters:
-                    left[name] = left.get(name, amount) - amount
+            if left:
+                for device in self.drawing_on_counters(index):
+                    for name, amount in self.state(device).counters:
+                        left[name] = left.get(name, amount) - amount
             self._counters |= dict.fromkeys(slices, (slices[0], left))
         return self._counters[index]
 

@@ -12,7 +12,7 @@ SHAREABLE = "allowMultipleAllocations"
 
 
 class ExpressionError(HerdError):
-    """Raised when an expression does not compile or exceeds a limit. An error on one device is a `Result`."""
+    """Raised when an expression does not compile or exceeds a limit, whatever the device."""
 
 
 class AttributeRef(NamedTuple):
@@ -30,10 +30,17 @@ class Clause(NamedTuple):
     reads: tuple[AttributeRef, ...]
 
 
+class DeviceError(NamedTuple):
+    """The error that a clause gives on one device."""
+
+    message: str
+    missing_key: bool = False  # whether the clause reads something that the device does not have
+
+
 # An attribute's domain, name, type and value. A plain tuple, since there may be hundreds of thousands.
 Fact = tuple[str, str, str, str | int | bool | tuple[str | int | bool, ...]]
 Row = tuple[tuple[Fact, ...], ...]  # for each of a clause's reads, what a device has there
-Result = bool | str  # a string is an error message
+Result = bool | DeviceError
 
 
 class Evaluator(Protocol):

@@ -93,7 +93,9 @@ class NodeRequests:
         only where stated, and a Node that states nothing passes.
         """
         offered = node.status.allocatable
-        for name in resources if offered else ():
+        if not offered:
+            return None
+        for name in resources:
             if name == "pods":
                 if name in offered and self.free(node, name) < ONE:
                     return FailureReason(

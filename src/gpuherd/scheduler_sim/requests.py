@@ -38,15 +38,21 @@ class ClaimConstraint:
     source: ApiObject
     pointer: str
 
+    @property
+    def field(self) -> str:
+        """The name of the constraint's field that holds `attribute`."""
+        return "distinctAttribute" if self.distinct else "matchAttribute"
+
     def __str__(self) -> str:
-        return f"{'distinctAttribute' if self.distinct else 'matchAttribute'} {self.attribute}"
+        return f"{self.field} {self.attribute}"
 
 
 @dataclass(frozen=True, eq=False)
 class ResolvedRequest:
     """A device request, or one of its alternatives, with its constraints and the object that states it."""
 
-    label: str  # the request's name in messages
+    label: str  # `name`, with its claim or container where the pod has several
+    name: str  # REQUEST, REQUEST/ALTERNATIVE, or the extended resource
     claim: str  # the claim's name within the pod
     request: str
     spec: DeviceSubRequest
@@ -54,6 +60,7 @@ class ResolvedRequest:
     pointer: str  # to `spec` in the source
     rules: tuple[ClaimConstraint, ...] = ()
     resource: str = ""  # the extended resource that the request stands for, if any
+    container: str = ""  # whose `resource` it is, if several containers ask for that resource
 
     @property
     def all(self) -> bool:
@@ -231,6 +238,7 @@ def _requests(
             choices.append(
                 ResolvedRequest(
                     label=f"{name} of claim {entry.name}" if len(pod.spec.resource_claims) > 1 else name,
+                    name=name,
                     claim=entry.name,
                     request=request.name,
                     spec=spec if scheduler.shares else replace(spec, capacity=None),
@@ -286,4 +294,16 @@ def _extended(pod: Pod, cluster: Cluster, scheduler: Scheduler) -> Iterator[Alte
             )
             several = sum(name in other for _, other in asked) > 1
             label = f"{name} of container {container}" if several else name
-            yield (ResolvedRequest(label, "", label, spec, pod, "", resource=name),)
+            yield (
+                ResolvedRequest(
+                    label,
+                    name,
+                    "",
+                    label,
+                    spec,
+                    pod,
+                    "",
+                    resource=name,
+                    container=container if several else "",
+                ),
+            )

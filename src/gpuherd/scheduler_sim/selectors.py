@@ -55,6 +55,7 @@ class SelectorMismatch(NamedTuple):
     selector: int
     clause: int
     error: str = ""
+    missing_key: bool = False  # see `DeviceError`
 
 
 def locate_selectors(
@@ -142,8 +143,8 @@ class Selectors:
             for device, result in zip(left, results, strict=True):
                 if result is False:
                     misses[device] = false
-                elif isinstance(result, str):
-                    misses[device] = misses[device] or SelectorMismatch(position, index, result)
+                elif result is not True:
+                    misses[device] = misses[device] or SelectorMismatch(position, index, *result)
             left = [device for device, result in zip(left, results, strict=True) if result is not False]
         return misses
 

@@ -13,7 +13,9 @@ from gpuherd.apis.k8s.versions import SchedulerBug
 from gpuherd.placement.fit import score
 from gpuherd.placement.gas_labels import read_gas_policy
 from gpuherd.placement.node_allocations import (
+    PLACE,
     NodeAllocations,
+    Reject,
     build_node_allocations,
     extender_decision,
     recorded_allocations,
@@ -234,16 +236,15 @@ class SimulationResult:
             and simulator.scheduler.extender
             and any(request.resource in resources for request in self.gpu_request.containers)
         ):
-            closed = extender_decision(self.gpu_request, herd_node)
-            verdict = (
-                score(self.gpu_request, simulator.node_allocations(node).free_capacity())
-                if closed is None
-                else closed
-            )
-            if verdict and isinstance(verdict, str):
-                return FailureReason(ReasonCode.EXTENDER_REFUSED, verdict)
-            if closed is None and not self._nodes[node].status.allocatable:
-                return None
+            decision = extender_decision(self.gpu_request, herd_node)
+            if decision is PLACE:
+                fit = score(self.gpu_request, simulator.node_allocations(node).free_capacity())
+                if isinstance(fit, str):
+                    return FailureReason(ReasonCode.EXTENDER_REFUSED, fit)
+                if not self._nodes[node].status.allocatable:
+                    return None
+            elif isinstance(decision, Reject):
+                return FailureReason(ReasonCode.EXTENDER_REFUSED, decision.reason)
         if not self._nodes[node].status.allocatable:
             return FailureReason(
                 ReasonCode.INSUFFICIENT_RESOURCE, f"the node has no {resources[0]}", resources[0]

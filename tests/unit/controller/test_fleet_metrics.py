@@ -17,6 +17,7 @@ from gpuherd.kube.client import Client, ListOptions
 from gpuherd.kube.credentials import Credentials
 from gpuherd.kube.errors import UnreachableError
 from gpuherd.kube.workqueue import WorkQueue, queue_metrics
+from gpuherd.scheduler_sim.reasons import ReasonCode
 from gpuherd.util.metrics import exposition
 from tests.support.helpers import card, pod
 from tests.support.prometheus import promtool
@@ -69,7 +70,8 @@ def test_a_node_counts_under_one_known_reason(state, labels):
 
 def test_a_waiting_pod_counts_under_each_of_its_codes():
     pods = [waiting("a", "11:59"), waiting("b", "11:00"), waiting("c", "11:30"), waiting("d", "12:00")]
-    families = list(waiting_metrics(pods, {"a": "InUse,Tainted", "b": "InUse", "c": ""}, NOW))
+    causes = {"a": (ReasonCode.IN_USE, ReasonCode.TAINTED), "b": (ReasonCode.IN_USE,), "c": ()}
+    families = list(waiting_metrics(pods, causes, NOW))
     assert above_zero(families, "gpuherd_waiting_pods") == {"": 4}
     assert above_zero(families, "gpuherd_waiting_pods_by_reason") == {
         "InUse": 2,

@@ -31,5 +31,19 @@ async def test_once_it_is_warm_the_first_call_computes_no_capacity():
     warming.cancel()
     asker = pod(asking())
     with patch.object(cache, "allocations", wraps=cache.allocations) as allocations:
-        assert {type(one) for one in cache.score_nodes(asker, parse_gpu_request(asker), names)} == {int}
+        scores = cache.score_nodes(asker, parse_gpu_request(asker), names)
+    assert ({type(result) for result in scores.results}, scores.out_of_time) == ({int}, False)
     assert not allocations.called
+
+
+def test_a_search_that_runs_out_of_time_says_so_but_a_lack_of_room_does_not():
+    nodes, herd_nodes = (Informer(None, ListOptions(kind), print) for kind in (Node, HerdNode))
+    cache = SchedulerCache(GpuPodCache(None), nodes, herd_nodes)
+    herd_nodes.items["a"] = HerdNode(ObjectMeta("a"), SETTINGS, STATUS)
+    asker = pod(asking(gpus=2))
+    request, names = parse_gpu_request(asker), ["a", "unknown"]
+    with patch("gpuherd.extender.controller.cache._deadline", return_value=lambda _: False):
+        late = cache.score_nodes(asker, request, names)
+    assert (late.out_of_time, "ran out of time" in late.results[0]) == (True, True)
+    full = cache.score_nodes(asker, request, names)
+    assert (full.out_of_time, "fewer than 2 GPUs" in full.results[0]) == (False, True)

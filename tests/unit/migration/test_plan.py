@@ -42,7 +42,13 @@ from gpuherd.migration.plan import MigrationPlan
 from gpuherd.migration.rollback_checks import find_rollback_risks, gas_corrections
 from gpuherd.placement.gas_labels import GasNodePolicy
 from gpuherd.placement.gas_node import herd_node_from_gas_labels
-from gpuherd.placement.node_allocations import build_node_allocations, extender_decision, recorded_allocations
+from gpuherd.placement.node_allocations import (
+    PASS,
+    PLACE,
+    build_node_allocations,
+    extender_decision,
+    recorded_allocations,
+)
 from gpuherd.placement.requests import parse_gpu_request
 from gpuherd.pools.gpu_status import gpu_statuses
 from gpuherd.util.codec import from_builtins
@@ -518,7 +524,7 @@ def test_a_node_of_intels_plugin_is_judged_as_gas_would():
     assert [(one.gpu.device_id, one.memory) for one in room.cards] == [("card0", 8), ("card1", 3)]
     assert [
         extender_decision(parse_gpu_request(pod(asking(resource=name))), seen) for name in (I915, NVIDIA)
-    ] == [None, ""]
+    ] == [PLACE, PASS]
     assert herd_node_from_gas_labels(theirs, node(resources={I915: 20})) is theirs
 
 

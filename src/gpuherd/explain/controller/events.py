@@ -18,7 +18,7 @@ from gpuherd.apis.gpuherd.gpu_pool import GpuPool
 from gpuherd.apis.k8s.core import Pod, PodSpec
 from gpuherd.apis.k8s.resource import ResourceClaim
 from gpuherd.explain.controller.metrics import waiting_metrics
-from gpuherd.explain.protocol import ModePlan, PendingPodReason
+from gpuherd.explain.protocol import Cause, ModePlan, PendingPodReason
 from gpuherd.kube.client import Client
 from gpuherd.kube.errors import KubeError
 from gpuherd.kube.events import emit_event
@@ -45,7 +45,7 @@ _LINE: msgspec.json.Decoder[PendingPodReason | ModePlan] = msgspec.json.Decoder(
 
 
 class _Emitted(NamedTuple):
-    cause: str
+    cause: Cause  # empty before the first Event
     times: int
     due: float  # the earliest time for the pod's next Event
 
@@ -72,9 +72,9 @@ class PendingPodEvents:
         self._pods = pending_pods
         pending_pods.add_handler(self._pod_changed)
         self._emitted: dict[str, _Emitted] = {}  # by the UID of each pod that waits, the oldest first
-        self._causes: dict[str, str] = {}  # by pod UID, the latest cause, whether emitted or not
+        self._causes: dict[str, Cause] = {}  # by pod UID, the latest cause, whether emitted or not
         self._to_emit: dict[str, PendingPodReason] = {}
-        self._claim_causes: dict[str, dict[str, str]] = {}  # by pod, and then by claim
+        self._claim_causes: dict[str, dict[str, Cause]] = {}  # by pod, and then by claim
         self._last_waited = 0.0
         self._someone_waits = asyncio.Event()
         self._has_new_reasons = asyncio.Event()
@@ -94,7 +94,7 @@ class PendingPodEvents:
     def _pod_changed(self, pod: Pod) -> None:
         uid, present = pod.metadata.uid, self._pods.items.get(pod.key)
         if present and present.metadata.uid == uid:
-            self._emitted.setdefault(uid, _Emitted("", 0, time.monotonic() + SETTLE_SECONDS))
+            self._emitted.setdefault(uid, _Emitted((), 0, time.monotonic() + SETTLE_SECONDS))
             self._someone_waits.set()
         else:
             for known in (self._emitted, self._causes, self._to_emit, self._claim_causes):
@@ -136,7 +136,7 @@ class PendingPodEvents:
                 emitted = self._emitted.get(uid := verdict.pod.uid)
                 if emitted:
                     self._causes[uid] = verdict.cause
-                if emitted and verdict.cause not in ("", emitted.cause):
+                if emitted and verdict.cause and verdict.cause != emitted.cause:
                     self._to_emit[uid] = verdict
                     self._has_new_reasons.set()
                 else:
@@ -182,7 +182,7 @@ class PendingPodEvents:
                     REASON,
                     verdict.message,
                     occasion=times,
-                    dedup_key=cause,
+                    dedup_key=",".join(cause),
                     insist=True,
                 )
             finally:

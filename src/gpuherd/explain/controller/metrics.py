@@ -5,21 +5,27 @@ from collections.abc import Collection, Iterator, Mapping
 from datetime import datetime
 
 from gpuherd.apis.k8s.core import Pod
+from gpuherd.explain.protocol import Cause
 from gpuherd.scheduler_sim.reasons import ReasonCode
 from gpuherd.util.metrics import Family
 
 _UNEXPLAINED, _FITS = "Unexplained", "Fits"
 
 
-def waiting_metrics(pods: Collection[Pod], causes: Mapping[str, str], now: datetime) -> Iterator[Family]:
+def waiting_metrics(pods: Collection[Pod], causes: Mapping[str, Cause], now: datetime) -> Iterator[Family]:
     """Yields the number of waiting pods, in all and by reason, and the age of the oldest.
 
-    `causes` holds the explainer's comma-separated codes by pod UID. The entry of a pod that fits is empty.
+    `causes` holds the explainer's reason codes by pod UID, for the pods that it has simulated.
     """
     yield Family("gpuherd_waiting_pods", "Pods that ask for GPUs and have no node.", (), {(): len(pods)})
-    codes = Counter(
-        code for pod in pods for code in (causes.get(pod.metadata.uid, _UNEXPLAINED) or _FITS).split(",")
-    )
+    codes = Counter[str]()
+    for pod in pods:
+        if pod.metadata.uid not in causes:
+            codes[_UNEXPLAINED] += 1
+        elif cause := causes[pod.metadata.uid]:
+            codes.update(cause)
+        else:
+            codes[_FITS] += 1
     yield Family(
         "gpuherd_waiting_pods_by_reason",
         "Waiting pods, by the codes of `gpuherd why`. A pod with several counts under each.",

@@ -31,7 +31,9 @@ def unmet(
     later: list[tuple[str, DraFilter, NodeAvailability]] = []
     for node_analysis in analysis.nodes:
         for need, (_, nearest) in zip(analysis.needs, node_analysis.availabilities, strict=True):
-            for device_filter in () if nearest.enough else need:
+            if nearest.enough:
+                continue
+            for device_filter in need:
                 if isinstance(device_filter, DraFilter) and not device_filter.request.resource:
                     availability = (
                         device_filter.but_for(code, node_analysis.node)
@@ -49,7 +51,7 @@ def unmet(
 
 def where(device_filter: DraFilter) -> str:
     """Returns words that name the filter's request and the object that states it."""
-    return f"request {device_filter.request.label.partition(' ')[0]} of {named(device_filter.request.source)}"
+    return f"request {device_filter.request.name} of {named(device_filter.request.source)}"
 
 
 def similar(name: str, known: Iterable[str]) -> list[str]:

@@ -117,7 +117,8 @@ def correct_names(analysis: Analysis) -> Iterator[CandidateFix]:
             if request.spec.device_class_name == name
         ]
         sources = joined(list(dict.fromkeys(named(request.source) for request in requests)))
-        for other in similar(name, classes) or list(classes)[: len(classes) == 1]:
+        only_class = list(classes) if len(classes) == 1 else []
+        for other in similar(name, classes) or only_class:
             message = f"name the class {other}, not {name}, in {sources}"
             candidates = (
                 patched(request.source, "", "", put(f"{request.pointer}/deviceClassName", other))
@@ -131,7 +132,9 @@ def correct_names(analysis: Analysis) -> Iterator[CandidateFix]:
     ):
         for match in map(device_filter.match, availability.blocked[:1]):
             name, pointer = match.lacks, f"{device_filter.request.pointer}/capacity/requests/"
-            for other in similar(name, match.free) if name and name not in match.free else ():
+            if not name or name in match.free:
+                continue
+            for other in similar(name, match.free):
                 move = {"op": "move", "from": pointer + escaped(name), "path": pointer + escaped(other)}
                 yield patched(
                     device_filter.request.source,
@@ -164,9 +167,9 @@ def _other_attributes(rule: ClaimConstraint, analysis: Analysis) -> Iterator[Can
         for device in group
     )
     domains = {name: domain for domain, name in sorted(attribute_names(analysis, free, ATTRIBUTES))}
-    name, field = rule.attribute.rpartition("/")[2], str(rule).partition(" ")[0]
+    name = rule.attribute.rpartition("/")[2]
     exact = [name] if name in domains else []
     for other in exact + similar(name, domains):
         meant = f"{domains[other]}/{other}"
-        message = f"name {meant}, not {rule.attribute}, as the {field} of {named(rule.source)}"
-        yield patched(rule.source, message, "", put(f"{rule.pointer}/{field}", meant))
+        message = f"name {meant}, not {rule.attribute}, as the {rule.field} of {named(rule.source)}"
+        yield patched(rule.source, message, "", put(f"{rule.pointer}/{rule.field}", meant))

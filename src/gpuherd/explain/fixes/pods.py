@@ -122,7 +122,7 @@ def correct_names(analysis: Analysis) -> Iterator[CandidateFix]:
     """
     pod, nodes = analysis.simulation.pod, analysis.simulation.simulator.cluster.nodes
     for name in (
-        device_filter.label
+        device_filter.resource
         for device_filter in analysis.filters
         if isinstance(device_filter, ExtendedResourceFilter) and not device_filter.outcomes
     ):
@@ -206,7 +206,9 @@ def _other_claims(analysis: Analysis, name: str) -> Iterator[CandidateFix]:
                 }
                 yield patched(pod, f"name {name} as the pod's {field}", "", entry_anew)
             names -= {pod_claim.resource_claim_name for pod_claim in pod.spec.resource_claims}
-            for other in similar(name, names) if given == name else ():
+            if given != name:
+                continue
+            for other in similar(name, names):
                 message = f"set the pod's {field} to {other}, not {name}"
                 yield patched(pod, message, "", put(f"/spec/resourceClaims/{index}/{field}", other))
 
@@ -242,12 +244,10 @@ def _smaller(analysis: Analysis, node_analysis: NodeAnalysis) -> Iterator[tuple[
     """Yields the smaller requests that may fit on the node, each with the fraction of the amount that it
     keeps.
     """
-    simulation, wanted = (
-        analysis.simulation,
-        list[tuple[str, str, int]](),
-    )  # container, resource, how much less
+    simulation = analysis.simulation
+    wanted: list[tuple[str, str, int]] = []  # container, resource, how much less
     for device_filter, availability in node_analysis.availabilities:
-        resource, _, container = device_filter.label.partition(" of container ")
+        resource, container = device_filter.resource, device_filter.container
         if availability.available and not availability.enough and resource in simulation.amounts:
             wanted.append((container, resource, (device_filter.count - availability.available) * ONE))
         if isinstance(device_filter, PluginGpuFilter) and (

@@ -105,16 +105,17 @@ class Explainer:
         for pod in waiting:
             try:
                 if (key := equivalence_key(pod, simulator)) not in answers:
+                    # With no title, equivalent pods can share the answer. Each pod's name is added below.
                     answers[key] = summary("", pod, simulator, obstacles, unready)
             except MemoryError:
                 raise
             except Exception:  # one strange pod must not silence the others
                 log.exception("pod %s", pod.key)
                 continue
-            cause = ",".join(sorted(answers[key].cause))  # empty if it fits
+            cause = tuple(sorted(answers[key].cause))
             claims = tuple(_named(claim) for claim in cluster.claims_of(pod) if not claim.status.allocation)
             verdict = one_line(f"Pod {pod.key}{answers[key].verdict}", _LONGEST_VERDICT)
-            message = f"{verdict} ({cause}; see `gpuherd why`)"
+            message = f"{verdict} ({','.join(cause)}; see `gpuherd why`)"
             _send(PendingPodReason(_named(pod), claims[:_MOST_CLAIMS], cause, message))
             await asyncio.sleep(0)
 

@@ -7,6 +7,7 @@ import asyncio
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection
+from dataclasses import dataclass
 from itertools import filterfalse, repeat
 from typing import TypeVar
 
@@ -19,8 +20,12 @@ from gpuherd.placement.fit import FitResult, score, score_nodes
 from gpuherd.placement.gas_labels import read_gas_policy
 from gpuherd.placement.gas_node import herd_node_from_gas_labels
 from gpuherd.placement.node_allocations import (
+    PASS,
+    PLACE,
+    ExtenderDecision,
     NodeAllocations,
     PodAllocation,
+    Reject,
     build_node_allocations,
     extender_decision,
     recorded_allocations,
@@ -33,8 +38,16 @@ V = TypeVar("V")
 _RECENT = 32
 # Seconds for which one call may search, blocking everything else: once a node is found, and at most.
 _ENOUGH, _LONGEST = 0.1, 1.0
-OUT_OF_TIME = "the search for this pod's GPUs ran out of time before this node"
-_UNKNOWN = "gpuherd has not heard of the node yet"
+_OUT_OF_TIME = "the search for this pod's GPUs ran out of time before this node"
+_UNKNOWN_NODE = Reject("gpuherd has not heard of the node yet")
+
+
+@dataclass(slots=True)
+class NodeScores:
+    """One pod's results on a list of nodes."""
+
+    results: list[FitResult]  # in the order of the nodes
+    out_of_time: bool = False  # whether some nodes are refused only because the search did not reach them
 
 
 class AssumedPods:
@@ -128,16 +141,11 @@ class SchedulerCache:
             else herd_node
         )
 
-    def refusal(self, node: str, gpu_request: PodGpuRequest) -> str | None:
-        """Returns whether the extender must choose GPUs on the node, in the form of `extender_decision`.
-
-        None means that it must. An empty string lets the pod pass without that. Any other string is why the
-        pod cannot go to the node.
-        """
-        known = node in self._herd_nodes.items
-        if known:
+    def decision(self, node: str, gpu_request: PodGpuRequest) -> ExtenderDecision:
+        """Returns whether the extender must choose the pod's GPUs on the node, pass the pod, or reject it."""
+        if node in self._herd_nodes.items:
             return extender_decision(gpu_request, self._herd_node(node))
-        return _UNKNOWN if gpu_request.containers else ""
+        return _UNKNOWN_NODE if gpu_request.containers else PASS
 
     def allocations(self, node: str, asking: Pod | None = None) -> NodeAllocations:
         """Returns the node's allocations as the `asking` pod must see them.
@@ -174,13 +182,13 @@ class SchedulerCache:
             else self.allocations(node, asking).free_capacity()
         )
 
-    def score_nodes(self, pod: Pod, gpu_request: PodGpuRequest, nodes: list[str]) -> list[FitResult]:
+    def score_nodes(self, pod: Pod, gpu_request: PodGpuRequest, nodes: list[str]) -> NodeScores:
         """Returns the pod's score on each node, or why it does not fit there, in the order of `nodes`.
 
         Results are cached until the node changes, since pods often arrive in runs with equal requests.
         """
         if not gpu_request.containers:
-            return [0] * len(nodes)
+            return NodeScores([0] * len(nodes))
         known = self._results.get(gpu_request, {})
         _keep_recent(self._results, gpu_request, known)
         new = list(filterfalse(known.__contains__, nodes)) if known else nodes
@@ -189,8 +197,9 @@ class SchedulerCache:
             capacities = list(map(self._capacities.__getitem__, new))
         except KeyError:
             for node in filterfalse(self._capacities.__contains__, new):
-                if (refusal := self.refusal(node, gpu_request)) is not None:
-                    (known if node in self._herd_nodes.items else passing)[node] = refusal or 0
+                if (decision := self.decision(node, gpu_request)) is not PLACE:
+                    results = known if node in self._herd_nodes.items else passing
+                    results[node] = 0 if decision is PASS else decision.reason
                 elif _is_ours_alone(self._herd_node(node)):
                     self._capacities[node] = self.allocations(node).free_capacity()
                 else:  # not cached, since a cached capacity would be used for every resource
@@ -204,8 +213,11 @@ class SchedulerCache:
             if node in known and node in self._capacities:
                 passing[node] = score(gpu_request, self.capacity(node, pod))
         if len(rated) == len(nodes) and not passing:
-            return rated
-        return list(map((known | passing if passing else known).get, nodes, repeat(OUT_OF_TIME)))
+            return NodeScores(rated)
+        results = known | passing if passing else known
+        return NodeScores(
+            list(map(results.get, nodes, repeat(_OUT_OF_TIME))), out_of_time=len(rated) < len(new)
+        )
 
     async def precompute(self) -> None:
         """Computes the nodes' capacities between calls, so that no call has to do so for a whole cluster."""

@@ -9,8 +9,8 @@ from typing import NamedTuple, cast
 
 from gpuherd.apis.k8s.core import Pod
 from gpuherd.apis.k8s.meta import ApiObject
-from gpuherd.extender.controller.cache import OUT_OF_TIME, SchedulerCache
-from gpuherd.extender.controller.metrics import BindRefusal, ExtenderMetrics
+from gpuherd.extender.controller.cache import NodeScores, SchedulerCache
+from gpuherd.extender.controller.metrics import BindRefusal, ExtenderMetrics, FilterRefusal
 from gpuherd.extender.controller.preemptor import Preemptor
 from gpuherd.extender.controller.requeue import UnschedulablePods
 from gpuherd.extender.protocol import BindArgs, BindResult, FilterArgs, FilterResult, HostPriority, NodeList
@@ -18,7 +18,7 @@ from gpuherd.kube.client import Client
 from gpuherd.kube.errors import ApiError, KubeError
 from gpuherd.placement.annotations import annotations_for
 from gpuherd.placement.fit import FitResult, place
-from gpuherd.placement.node_allocations import PodAllocation
+from gpuherd.placement.node_allocations import PASS, PodAllocation, Reject
 from gpuherd.placement.requests import (
     InvalidGpuRequestError,
     MalformedPodError,
@@ -37,8 +37,15 @@ _LONG_LIST = 100
 
 class _Evaluation(NamedTuple):
     nodes: list[str]
-    verdicts: list[FitResult]
-    demand: PodGpuRequest | None  # None if the pod's request is invalid
+    scores: NodeScores
+    gpu_request: PodGpuRequest | None  # None if the pod's request is invalid
+
+    @property
+    def refusal(self) -> FilterRefusal:
+        """The metric's reason for a filter call that passes no node."""
+        if self.gpu_request is None:
+            return "InvalidRequest"
+        return "OutOfTime" if self.scores.out_of_time else "NoRoom"
 
 
 class _RefusedError(HerdError):
@@ -75,7 +82,8 @@ class Extender:
 
         If no node passes, the leader queues the pod for a later retry and for preemption.
         """
-        nodes, verdicts, gpu_request = self._evaluate(args)
+        nodes, scores, gpu_request = evaluation = self._evaluate(args)
+        verdicts = scores.results
         kinds = set(map(type, verdicts))
         if str not in kinds:
             failed, passed = {}, nodes
@@ -87,9 +95,7 @@ class Extender:
             }
             passed = list(filterfalse(failed.__contains__, nodes))
         if failed and not passed:
-            self.metrics.refuse_filter(
-                "InvalidRequest" if not gpu_request else "OutOfTime" if OUT_OF_TIME in verdicts else "NoRoom"
-            )
+            self.metrics.refuse_filter(evaluation.refusal)
         if gpu_request and failed and not passed and self._binding.is_set():
             self.unschedulable.add(args.pod, gpu_request, nodes)
             self.preemptor.enqueue(args.pod, nodes)
@@ -104,11 +110,11 @@ class Extender:
 
     def prioritize(self, args: FilterArgs) -> list[HostPriority]:
         """Returns each node's score for the pod, with 0 where the pod does not fit."""
-        nodes, verdicts, _ = self._evaluate(args)
+        nodes, scores, _ = self._evaluate(args)
+        verdicts = scores.results
         scored: Iterable[tuple[str, FitResult]] = zip(nodes, verdicts, strict=True)
-        if (
-            len(nodes) > _LONG_LIST
-        ):  # leave out zeros: an omitted node scores 0, and the scheduler reads a long list slowly
+        if len(nodes) > _LONG_LIST:
+            # Leave out zeros: an omitted node scores 0, and the scheduler reads a long list slowly.
             scored = compress(scored, verdicts)
         return [HostPriority(node, score if type(score) is int else 0) for node, score in scored]
 
@@ -131,7 +137,7 @@ class Extender:
         except MalformedPodError:
             raise
         except InvalidGpuRequestError as error:
-            return _Evaluation(nodes, [str(error)] * len(nodes), None)
+            return _Evaluation(nodes, NodeScores([str(error)] * len(nodes)), None)
         return _Evaluation(nodes, self._cache.score_nodes(args.pod, gpu_request, nodes), gpu_request)
 
     async def _bind(self, args: BindArgs) -> None:
@@ -153,9 +159,10 @@ class Extender:
                 return  # the answer to an earlier call was lost
             raise _RefusedError("PodChanged", f"it is already on node {pod.spec.node_name}")
         gpu_request = parse_gpu_request(pod)
-        if (refusal := cache.refusal(node, gpu_request)) is not None:
-            if refusal:
-                raise _RefusedError("NoRoom", refusal)
+        decision = cache.decision(node, gpu_request)
+        if isinstance(decision, Reject):
+            raise _RefusedError("NoRoom", decision.reason)
+        if decision is PASS:
             await self._leader_client().bind(pod, node, {})
             return
         if not (self._binding.is_set() and cache.pods.connected):

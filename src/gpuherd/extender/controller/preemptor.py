@@ -18,7 +18,7 @@ from gpuherd.kube.errors import KubeError
 from gpuherd.kube.events import emit_event
 from gpuherd.kube.eviction import evict_pod
 from gpuherd.kube.workqueue import WorkQueue
-from gpuherd.placement.node_allocations import PodAllocation
+from gpuherd.placement.node_allocations import PASS, PLACE, PodAllocation
 from gpuherd.placement.preemption import PreemptionPlan, plan_preemption
 from gpuherd.placement.requests import InvalidGpuRequestError, PodGpuRequest, parse_gpu_request
 
@@ -66,8 +66,8 @@ class Preemptor:
             extension = 0.0 if kept or amended else _PLANNING  # to find at least one node
             if time.monotonic() > deadline + extension:
                 break
-            if (refusal := cache.refusal(node, gpu_request)) is not None:
-                kept |= {} if refusal else {node: victims}
+            if (decision := cache.decision(node, gpu_request)) is not PLACE:
+                kept |= {node: victims} if decision is PASS else {}
                 continue
             proposed, allocations = (
                 {victim.uid for victim in victims.pods or ()},
@@ -103,7 +103,7 @@ class Preemptor:
         node, gpu_request = pod.status.nominated_node_name, _gpu_request_or_none(pod)
         if (
             not gpu_request
-            or self._cache.refusal(node, gpu_request) is not None
+            or self._cache.decision(node, gpu_request) is not PLACE
             or pod.metadata.uid in self._cache.nominated.on(node)
         ):
             return
@@ -143,7 +143,7 @@ class Preemptor:
         ):
             return None
         nodes = [*case.nodes, nominated] if nominated else list(case.nodes)
-        verdicts = cache.score_nodes(pod, gpu_request, nodes)
+        verdicts = cache.score_nodes(pod, gpu_request, nodes).results
         return None if int in map(type, verdicts) else (pod, gpu_request)
 
     async def _best_plan(self, case: _Case) -> tuple[str, PreemptionPlan] | None:
@@ -159,7 +159,7 @@ class Preemptor:
             movable = any(
                 other.ending or other.spec.priority < pod.spec.priority for other in cache.pods_on(node)
             )
-            if not movable or node in self._refusals or cache.refusal(node, gpu_request) is not None:
+            if not movable or node in self._refusals or cache.decision(node, gpu_request) is not PLACE:
                 continue
             if plan := plan_preemption(pod, gpu_request, cache.allocations(node, pod), spared=case.spared):
                 plans[node] = plan

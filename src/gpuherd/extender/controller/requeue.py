@@ -100,7 +100,7 @@ class UnschedulablePods:
         note = {"metadata": {"annotations": {RETRY_ANNOTATION: datetime.now(UTC).isoformat()}}}
         most = _WOKEN_AT_ONCE if nodes else 0
         for pod in sorted(queue.values(), key=lambda pod: -pod.spec.priority)[:most]:
-            verdicts = zip(nodes, self._cache.score_nodes(pod, gpu_request, nodes), strict=True)
+            verdicts = zip(nodes, self._cache.score_nodes(pod, gpu_request, nodes).results, strict=True)
             if opened := [node for node, verdict in verdicts if not isinstance(verdict, str)]:
                 self._remove(pod.metadata.uid)
                 for node in opened:  # for the pods after these, if room is left

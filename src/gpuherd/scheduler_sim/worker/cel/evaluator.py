@@ -14,6 +14,7 @@ from gpuherd.scheduler_sim.expressions import (
     CAPACITY,
     AttributeRef,
     Clause,
+    DeviceError,
     ExpressionError,
     Result,
     Row,
@@ -26,6 +27,7 @@ from gpuherd.scheduler_sim.worker.cel.tree import AstRewriter
 MAX_LENGTH = 10 * 1024  # Kubernetes' own limit, in bytes
 
 _COMPLAINT = re.compile(r"ERROR: <input>:(\d+):(\d+): (.*)")
+_MISSING_KEY = re.compile(r'Key not found in map : "(.*)"')
 # Kubernetes and this CEL runtime can compare numbers of different types, but the type checker objects.
 _MIXED_NUMBERS = re.compile(r"'_[<>]=?_' applied to '\((u?int|double), (u?int|double)\)'")
 _MAKERS: dict[str, Callable[[Any], Any]] = {
@@ -104,7 +106,7 @@ class CelEvaluator:
         try:
             result = program.eval(data={"device": _device(reads, row)})
         except ValueError as error:
-            return str(error)
+            return DeviceError(str(error))
         except RuntimeError as error:
             looping = "Iteration budget" in str(error)
             raise ExpressionError(
@@ -113,8 +115,10 @@ class CelEvaluator:
         if (kind := result.type()) == cel.Type.BOOL:
             return bool(result.value())
         if kind == cel.Type.ERROR:
-            return _readable(result.value())
-        return f"it must be true or false, and gives {_readable(kind.name()).lower()}"
+            return DeviceError(
+                _readable(result.value()), missing_key=bool(_MISSING_KEY.search(result.value()))
+            )
+        return DeviceError(f"it must be true or false, and gives {_readable(kind.name()).lower()}")
 
 
 def _device(reads: tuple[AttributeRef, ...], row: Row) -> dict[str, Any]:
@@ -134,7 +138,7 @@ def _device(reads: tuple[AttributeRef, ...], row: Row) -> dict[str, Any]:
 def _readable(message: str) -> str:
     """Rewords an error of the CEL runtime for users."""
     text = re.sub(r"^[A-Z_]+: | \[[A-Z_]+\]$| \(in container ''\)", "", message.partition("\n")[0])
-    text = re.sub(r'Key not found in map : "(.*)"', r"no such key: \1", text)
+    text = _MISSING_KEY.sub(r"no such key: \1", text)
     text = text.replace("No matching overloads found : ", "no such overload: ")
     if Tagged.DESCRIPTOR.full_name in text and re.search("_[<>]=?_", text):
         text += "; quantities and versions are compared with compareTo, isGreaterThan or isLessThan"
