@@ -1,1 +1,1 @@
-"""The measurements of docs/performance.md. `python -m bench --help` lists them."""
+"""The benchmarks behind docs/performance.md. `python -m bench --help` lists them."""

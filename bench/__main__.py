@@ -48,7 +48,7 @@ def main(parts: tuple[str, ...], nodes: tuple[int, ...], rounds: int, rest: floa
         for size in (nodes or PARTS[part]) if PARTS[part] else (0,):
             print_error(f"== {part}, {size} nodes" if size else f"== {part}")
             measure, options = import_module(f"bench.parts.{part}").measure, Options(size, rounds, rest)
-            run = Run(part, size, setting(), [replace(one, nodes=size) for one in measure(options)])
+            run = Run(part, size, setting(), [replace(figure, nodes=size) for figure in measure(options)])
             results = Results.read(output)
             results.add(run)
             results.write(output)

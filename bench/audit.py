@@ -1,4 +1,4 @@
-"""The API server's own count of what gpuherd asks of it."""
+"""Reads gpuherd's requests from the API server's audit log."""
 
 from datetime import datetime
 
@@ -21,6 +21,8 @@ class _Answer(Record, frozen=True):
 
 
 class Request(Record, frozen=True, kw_only=True):
+    """One entry of the audit log."""
+
     id: str = field(name="auditID")
     uri: str = field(name="requestURI")
     verb: str
@@ -41,24 +43,25 @@ class Request(Record, frozen=True, kw_only=True):
 
     @property
     def writes(self) -> bool:
-        """Of what concerns nodes. A Lease is renewed all the time, and a review stores nothing."""
+        """Whether the request stores something. Lease renewals and access reviews do not count."""
         return self.verb in ("create", "patch", "delete") and not self.resource.endswith(
             ("leases", "reviews")
         )
 
     @property
     def lists(self) -> bool:
-        """Whether it begins a paged list or a streamed one."""
+        """Whether the request begins a paged or a streamed list."""
         first_page = self.verb == "list" and "continue=" not in self.uri
         return self.succeeded and (first_page or "sendInitialEvents=true" in self.uri)
 
     @property
     def open(self) -> bool:
+        """Whether the request is a watch that is still running."""
         return self.stage == "ResponseStarted"
 
 
 class Audit:
-    """The requests from when this was made, each at its latest stage."""
+    """Collects the requests made since this object was created, each at its latest stage."""
 
     def __init__(self, workdir: LabDirectory) -> None:
         self._log = workdir.audit_log
@@ -67,7 +70,7 @@ class Audit:
         self._position = self._log.read_bytes().rfind(b"\n") + 1
 
     def of(self, program: str) -> list[Request]:
-        """`program` is agent or controller."""
+        """Returns the requests of `program`, which is "agent" or "controller"."""
         with self._log.open("rb") as log:
             if self._log.stat().st_ino != self._file:
                 raise SystemExit("The audit log was rotated, so a count would be too low.")
@@ -77,4 +80,8 @@ class Audit:
             self._position += len(line) + 1
             request = decode(line, Request)
             self._requests[request.id] = request
-        return [one for one in self._requests.values() if one.user.username.endswith(f":gpuherd-{program}")]
+        return [
+            request
+            for request in self._requests.values()
+            if request.user.username.endswith(f":gpuherd-{program}")
+        ]

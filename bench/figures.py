@@ -1,4 +1,4 @@
-"""What the parts report, and the budgets that it is held against."""
+"""The figures that the benchmarks report, and their budgets."""
 
 import statistics
 from collections.abc import Iterable, Iterator, Sequence
@@ -10,6 +10,8 @@ SMALL, LARGE, MOST_GROWTH = 500, 5000, 12
 
 
 class Figure(Struct, frozen=True, omit_defaults=True):
+    """One measured value, with its budget if it has one."""
+
     measure: str
     value: float
     unit: str = ""
@@ -40,12 +42,12 @@ def longest(measure: str, times: Sequence[float], unit: str, at_most: float | No
 
 
 def amount(value: float, unit: str) -> str:
-    """Three significant digits, or all of a whole number."""
+    """Formats a value with three significant digits, or as a whole number from 100 on."""
     return f"{value:,.0f} {unit}".strip() if value >= 100 else f"{value:.3g} {unit}".strip()
 
 
 def growth(figures: Iterable[Figure]) -> Iterator[Figure]:
-    """From the small fleet to the large one."""
+    """Yields, for each figure that grows with the fleet, the ratio of the large fleet's to the small's."""
     growing = {(figure.measure, figure.nodes): figure.value for figure in figures if figure.grows}
     for (measure, nodes), value in growing.items():
         if nodes == LARGE and (base := growing.get((measure, SMALL))):

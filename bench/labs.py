@@ -1,4 +1,4 @@
-"""A lab for one measurement, and what several parts put in it."""
+"""Temporary labs for the benchmarks, and the simulated GPUs that several of them use."""
 
 import json
 import tempfile
@@ -25,12 +25,12 @@ ONE_NODE = {NODE: [card for cards in MIXED_CARDS.values() for card in cards]}
 @contextmanager
 def temporary_lab(plan: LabSpec) -> Iterator[Lab]:
     with (
-        tempfile.TemporaryDirectory() as folder,
-        Lab.temporary(Path(folder, "lab"), plan, print_error) as lab,
+        tempfile.TemporaryDirectory() as directory,
+        Lab.temporary(Path(directory, "lab"), plan, print_error) as lab,
     ):
         yield lab
 
 
 def stored_kilobytes(lab: Lab, name: str) -> float:
-    """Of one object as JSON, with the server's own bookkeeping."""
+    """Returns the size of one object as JSON, with its managed fields."""
     return len(json.dumps(lab.get(name, "--show-managed-fields"), separators=(",", ":"))) / 1000

@@ -1,4 +1,4 @@
-"""What can be asked of a part."""
+"""The command-line options that each part of the benchmarks receives."""
 
 from typing import NamedTuple
 

@@ -36,12 +36,14 @@ Points = dict[int, float]  # by the number of nodes
 
 
 def plot(results: Results) -> str:
-    """Empty until each series has its largest fleet."""
+    """Returns the plot as SVG, or "" if some series lacks a figure for the largest fleet."""
     parts = []
     for number, ((title, unit), listed) in enumerate(_PANELS.items()):
         lines = {
             series.name: {
-                one.nodes: one.value for one in results.of(series.part) if one.measure == series.measure
+                figure.nodes: figure.value
+                for figure in results.of(series.part)
+                if figure.measure == series.measure
             }
             for series in listed
         }
@@ -56,7 +58,7 @@ def plot(results: Results) -> str:
 def _panel(title: str, unit: str, lines: dict[str, Points]) -> Iterator[str]:
     highest = max(value for points in lines.values() for value in points.values())
     step: int = next(
-        one * 10**power for power in range(9) for one in (1, 2, 5) if 5 * one * 10**power >= highest
+        digit * 10**power for power in range(9) for digit in (1, 2, 5) if 5 * digit * 10**power >= highest
     )
     top = step * math.ceil(highest / step)
 
@@ -75,7 +77,7 @@ def _panel(title: str, unit: str, lines: dict[str, Points]) -> Iterator[str]:
     yield _text(x(LARGE // 2), _BOTTOM + 36, "Nodes, each with 8 simulated GPUs and 10 pods", "middle")
     label_at = 0.0
     for (name, points), colour in sorted(
-        zip(lines.items(), _COLOURS, strict=False), key=lambda one: -one[0][1][LARGE]
+        zip(lines.items(), _COLOURS, strict=False), key=lambda line: -line[0][1][LARGE]
     ):
         spots = [(x(nodes), y(value)) for nodes, value in sorted(points.items())]
         path = " ".join(f"{across},{down}" for across, down in spots)

@@ -1,4 +1,4 @@
-"""What /proc tells of a process."""
+"""Reads a process's memory, CPU time and children from /proc."""
 
 import os
 from contextlib import suppress
@@ -19,7 +19,7 @@ def peak_megabytes(pid: int) -> float:
 
 
 def cpu_seconds(pid: int) -> float:
-    """Its own time, and that of its children that have ended."""
+    """Returns the CPU time of the process and of its children that have ended."""
     return sum(map(int, _stat(pid)[11:15])) / os.sysconf("SC_CLK_TCK")
 
 
@@ -28,13 +28,13 @@ def arguments(pid: int) -> list[str]:
 
 
 def children(parent: int, module: str = "") -> list[int]:
-    """With a `module`, only those that run it."""
-    found = []
+    """Returns the IDs of the children of `parent`, or only of those that run `module`."""
+    pids = []
     for pid in (int(entry.name) for entry in Path("/proc").glob("[0-9]*")):
         with suppress(OSError):
             if int(_stat(pid)[1]) == parent and (not module or module in arguments(pid)):
-                found.append(pid)
-    return found
+                pids.append(pid)
+    return pids
 
 
 def _stat(pid: int) -> list[str]:

@@ -17,7 +17,7 @@ from gpuherd.lab.lab import KUBERNETES
 
 
 class Run(msgspec.Struct):
-    """One part, at one size."""
+    """The figures of one part at one fleet size."""
 
     part: str
     nodes: int
@@ -40,8 +40,8 @@ class Results(msgspec.Struct):
         return [figure for run in self.runs if run.part == part for figure in run.figures]
 
     def write(self, path: Path) -> None:
-        runs = [msgspec.to_builtins(run) | {"figures": list(map(_plain, run.figures))} for run in self.runs]
-        ratios = {run.part: list(map(_plain, growth(self.of(run.part)))) for run in self.runs}
+        runs = [msgspec.to_builtins(run) | {"figures": list(map(_to_json, run.figures))} for run in self.runs]
+        ratios = {run.part: list(map(_to_json, growth(self.of(run.part)))) for run in self.runs}
         document = {"runs": runs, "growth": {part: some for part, some in ratios.items() if some}}
         path.write_text(json.dumps(document, indent=1) + "\n")
 
@@ -50,13 +50,24 @@ class Results(msgspec.Struct):
         for part in parts:
             figures = self.of(part)
             order = list(dict.fromkeys(figure.measure for figure in figures))
-            for one in (*sorted(figures, key=lambda one: order.index(one.measure)), *growth(figures)):
-                result = amount(one.value, one.unit)
-                yield part, one.measure, one.nodes or "", result, one.budget, one.verdict, one.note
+            for figure in (
+                *sorted(figures, key=lambda figure: order.index(figure.measure)),
+                *growth(figures),
+            ):
+                result = amount(figure.value, figure.unit)
+                yield (
+                    part,
+                    figure.measure,
+                    figure.nodes or "",
+                    result,
+                    figure.budget,
+                    figure.verdict,
+                    figure.note,
+                )
 
 
 def setting() -> dict[str, str]:
-    """When, on what and of what a run is made."""
+    """Returns the time, the hardware and the versions of a run."""
     processor = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     commit = subprocess.run(["git", "describe", "--always", "--dirty"], capture_output=True, text=True)
     return {
@@ -68,6 +79,6 @@ def setting() -> dict[str, str]:
     }
 
 
-def _plain(figure: Figure) -> dict[str, Any]:
+def _to_json(figure: Figure) -> dict[str, Any]:
     verdict = {"verdict": figure.verdict} if figure.verdict else {}
     return {**msgspec.to_builtins(figure), "value": round(figure.value, 4), **verdict}

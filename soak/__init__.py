@@ -1,1 +1,1 @@
-"""A seeded storm of faults on real kubelets, and a checker that looks on. See docs/soak.md."""
+"""The soak: seeded faults on real kubelets, with a checker that watches. See docs/soak.md."""

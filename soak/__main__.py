@@ -1,4 +1,4 @@
-"""`make soak`: a run for each seed, and their figures."""
+"""Runs the soak once for each seed, and prints the figures."""
 
 import argparse
 import logging
@@ -16,8 +16,8 @@ from soak.schedule import KINDS, NODES, storm
 
 
 def report(outcomes: Sequence[Outcome]) -> list[str]:
-    """Print the figures, and return what the runs have left unproved."""
-    made = Counter(injected.fault.kind for outcome in outcomes for injected in outcome.record.blows)
+    """Prints the figures, and returns what the runs have left unproved."""
+    made = Counter(injected.fault.kind for outcome in outcomes for injected in outcome.record.injected_faults)
     effects = sum((outcome.effects for outcome in outcomes), Counter[str]())
     rows = [(kind, made[kind], effects[kind]) for kind in KINDS]
     print_table([("FAULT", "MADE", "TOOK EFFECT"), *rows, ("all", made.total(), effects.total())])
@@ -43,10 +43,10 @@ def main() -> int:
     if reason := why_no_kubelets():
         parser.error(f"it needs kubelets: {reason}")
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s")
-    folder = arguments.logs or Path(tempfile.mkdtemp(prefix="gpuherd-soak-"))
+    directory = arguments.logs or Path(tempfile.mkdtemp(prefix="gpuherd-soak-"))
     outcomes, failures = [], []
     for seed in arguments.seeds:
-        logging.info("seed %d, with its logs in %s", seed, logs := folder / str(seed))
+        logging.info("seed %d, with its logs in %s", seed, logs := directory / str(seed))
         outcomes.append(outcome := soak(storm(seed, arguments.faults), logs, Options()))
         for rule, message in outcome.violations:
             failures.append(f"seed {seed} broke the rule `{rule}`: {message}")

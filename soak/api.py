@@ -1,4 +1,4 @@
-"""The soak's own way to the API server. It is not gpuherd's client, so that they share no mistake."""
+"""The soak's own API client. It is not gpuherd's, so that the two cannot share a bug."""
 
 import asyncio
 import json
@@ -19,17 +19,17 @@ HERD_NODES = "/apis/gpuherd.io/v1alpha1/herdnodes"
 POOLS = "/apis/gpuherd.io/v1alpha1/gpupools"
 LEASES = "/apis/coordination.k8s.io/v1/namespaces/gpuherd/leases"
 
-_AGAIN = 0.1  # sooner than any other client, so that it misses the least
+_RETRY_SECONDS = 0.1  # sooner than any other client, so that it misses the least
 
 
 class Api:
-    """It waits out any outage: the run as a whole has a deadline."""
+    """Sends requests and runs watches, and retries each through any outage of the API server."""
 
     def __init__(self, session: aiohttp.ClientSession) -> None:
         self._session = session
 
     async def send(self, method: str, path: str, body: Object | None = None) -> None:
-        """Sent twice, a request may find its work done."""
+        """Sends a request until it is answered. NotFound and Conflict are fine, since it may be a repeat."""
         headers = {"Content-Type": "application/merge-patch+json"} if method == "PATCH" else {}
         while True:
             with suppress(aiohttp.ClientError):
@@ -38,12 +38,12 @@ class Api:
                         return
                     if response.status in (HTTPStatus.BAD_REQUEST, HTTPStatus.UNPROCESSABLE_ENTITY):
                         raise ValueError(await response.text())
-            await asyncio.sleep(_AGAIN)
+            await asyncio.sleep(_RETRY_SECONDS)
 
     async def mirror(
         self, path: str, items: dict[str, Object], on_change: Callable[[Object | None, Object | None], None]
     ) -> None:
-        """Keep `items` current, by name. `on_change` gets the old object and the new."""
+        """Keeps `items` current, by name, and calls `on_change` with the old and the new object."""
 
         def store(name: str, new: Object | None) -> None:
             old = items.pop(name, None)
@@ -54,9 +54,9 @@ class Api:
             with suppress(aiohttp.ClientError):
                 async with self._session.get(path, raise_for_status=True) as response:
                     listed = await response.json()
-                found = {one["metadata"]["name"]: one for one in listed["items"]}
-                for name in items.keys() | found.keys():
-                    store(name, found.get(name))
+                by_name = {obj["metadata"]["name"]: obj for obj in listed["items"]}
+                for name in items.keys() | by_name.keys():
+                    store(name, by_name.get(name))
                 query = {"watch": "true", "resourceVersion": listed["metadata"]["resourceVersion"]}
                 async with self._session.get(path, params=query, raise_for_status=True) as response:
                     async for line in response.content:
@@ -65,4 +65,4 @@ class Api:
                         store(name := event["object"]["metadata"]["name"], event["object"])
                         if event["type"] == "DELETED":
                             store(name, None)
-            await asyncio.sleep(_AGAIN)
+            await asyncio.sleep(_RETRY_SECONDS)

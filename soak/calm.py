@@ -1,6 +1,6 @@
-"""What only a calm cluster can show: that no pod waits beside room, and that every answer is true.
+"""The calm phase, which checks that no pod waits beside a free GPU and that every answer is true.
 
-Amid the other faults some part is always down, and that excuses any wait.
+Amid the other faults some part is always down, which would excuse any wait.
 """
 
 import asyncio
@@ -22,12 +22,14 @@ from soak.tenant import Tenant
 
 log = logging.getLogger(__name__)
 
-Strike = Callable[[Fault, Callable[[], Awaitable[object]]], Coroutine[None, None, None]]
+Inject = Callable[[Fault, Callable[[], Awaitable[object]]], Coroutine[None, None, None]]
 
-_TO_BE_UNKNOWN = 60.0
+_UNKNOWN_WITHIN = 60.0
 
 
 class Calm:
+    """Runs the checks that need a cluster in which no program is down."""
+
     def __init__(
         self,
         cluster: Cluster,
@@ -36,21 +38,21 @@ class Calm:
         tenant: Tenant,
         disruptions: Disruptions,
         commands: Commands,
-        patience: float,
+        timeout: float,
     ) -> None:
         self._cluster = cluster
-        self._witness = recorder
+        self._recorder = recorder
         self._record = recorder.record
         self._client = client
         self._tenant = tenant
-        self._upsets = disruptions
+        self._disruptions = disruptions
         self._commands = commands
-        self._expect = partial(convergence.expect, record=recorder.record, patience=patience)
+        self._expect = partial(convergence.expect, record=recorder.record, seconds=timeout)
 
-    async def run(self, schedule: Schedule, strike: Strike) -> None:
-        """On each node a full card fails and keeps its pods. Its neighbour is emptied, and must refill."""
-        recorder, nodes, over = self._witness, list(self._record.machines), asyncio.Event()
-        await self._tenant.leave()
+    async def run(self, schedule: Schedule, inject: Inject) -> None:
+        """Fails a full GPU on each node, which keeps its pods. Empties its neighbour, which must refill."""
+        recorder, nodes, over = self._recorder, list(self._record.machines), asyncio.Event()
+        await self._tenant.remove_all()
         await self._expect("settles", partial(convergence.gone, recorder, list(recorder.pods)))
         await self._set_pools("Taint")
         await self._fill()
@@ -58,13 +60,13 @@ class Calm:
             for node in nodes:
                 signal = SIGNALS[schedule.vendors[node]][1]
                 fault = Fault("fail-gpu", node, card=CARDS - 1, signal=signal, thorough=False)
-                tasks.create_task(strike(fault, over.wait))
+                tasks.create_task(inject(fault, over.wait))
             failing = [machine.gpus[CARDS - 1] for machine in self._record.machines.values()]
             await self._expect(
                 "remembered",
-                lambda: (one for gpu in failing for one in convergence.out_of_service(recorder, gpu)),
+                lambda: (problem for gpu in failing for problem in convergence.out_of_service(recorder, gpu)),
             )
-            await self._restart_kubelets(strike)
+            await self._restart_kubelets(inject)
             neighbours = [machine.gpus[CARDS - 2] for machine in self._record.machines.values()]
             leaving = [pod for gpu in neighbours for pod in recorder.pods_on(gpu)]
             await self._tenant.remove(leaving)
@@ -76,22 +78,22 @@ class Calm:
             over.set()
 
     async def _set_pools(self, on_fault: str) -> None:
-        def amiss() -> Iterator[str]:
-            for node, found in self._witness.herd_nodes.items():
-                if found["spec"].get("onFault", "Taint") != on_fault:
+        def problems() -> Iterator[str]:
+            for node, herd_node in self._recorder.herd_nodes.items():
+                if herd_node["spec"].get("onFault", "Taint") != on_fault:
                     yield f"HerdNode {node} does not have onFault {on_fault}"
 
         for node in self._record.machines:
             await self._client.send("PATCH", f"{api.POOLS}/{node}", {"spec": {"onFault": on_fault}})
-        await self._expect("settles", amiss)
+        await self._expect("settles", problems)
 
     async def _fill(self) -> None:
         await asyncio.gather(*map(self._fill_node, self._record.machines))
         log.info("every healthy GPU is full")
 
     async def _fill_node(self, node: str) -> None:
-        """One pod after another, since the scheduler of 1.34 can refuse a share in a burst."""
-        recorder, number = self._witness, 0
+        """Fills the node one pod at a time, since the scheduler of 1.34 can refuse a share in a burst."""
+        recorder, number = self._recorder, 0
         while room := convergence.with_room(recorder, node):
             if (number := number + 1) > 2 * CARDS * CAPACITY["shares"]:
                 raise ViolationError(Violation("placed", f"no pod stays on {room[0]}, which has room"))
@@ -100,48 +102,49 @@ class Calm:
             def waiting(name: str = name, room: str = str(room[0])) -> Iterator[str]:
                 if self._record.pods[name].rejected == math.inf:  # another rule judges that
                     yield from (
-                        f"{room} has room, and {one}" for one in convergence.running(recorder, [name])
+                        f"{room} has room, and {problem}" for problem in convergence.running(recorder, [name])
                     )
 
             await self._expect("placed", waiting)
 
-    async def _restart_kubelets(self, strike: Strike) -> None:
-        """One at a time: a kubelet that is short of processor time may leave no plugin time to register."""
+    async def _restart_kubelets(self, inject: Inject) -> None:
+        """Restarts one kubelet at a time: one that is short of CPU may leave no plugin time to register."""
         for node in self._record.machines:
-            await strike(Fault("kill-kubelet", node), partial(asyncio.sleep, 0))
+            await inject(Fault("kill-kubelet", node), partial(asyncio.sleep, 0))
 
     async def _check_answers(self) -> None:
-        """A status may be a moment behind, so an untruth must stand three times."""
-        found = await self._commands.untruths()
+        """Requires true answers. A status may lag, so a wrong answer counts only the third time."""
+        wrong = await self._commands.wrong_answers()
         for _ in range(2):
-            if found:
+            if wrong:
                 await asyncio.sleep(5.0)
-                found = [one for one in await self._commands.untruths() if one in found]
-        if found:
-            raise ViolationError(*(Violation("truthful", one) for one in found))
+                wrong = [problem for problem in await self._commands.wrong_answers() if problem in wrong]
+        if wrong:
+            raise ViolationError(*(Violation("truthful", problem) for problem in wrong))
         log.info("the commands tell the truth")
 
     async def _silence_agents(self) -> None:
+        """Kills all agents, requires every GPU to become Unknown, and starts the agents again."""
         agents = {name: node.agent for name, node in self._cluster.nodes.items()}
         injected_faults = [
             InjectedFault(Fault("kill-agent", name), time.time(), took_effect=True) for name in agents
         ]
-        self._record.blows += injected_faults
+        self._record.injected_faults += injected_faults
         for agent in agents.values():
-            self._upsets.killed.add(agent.name)
+            self._disruptions.killed.add(agent.name)
             await asyncio.to_thread(agent.stop)
-        deadline, known = time.time() + _TO_BE_UNKNOWN, self._record.gpus
+        deadline, known = time.time() + _UNKNOWN_WITHIN, self._record.gpus
         while known:
             asked_at, gpus = time.time(), await self._commands.get_gpus()
             known = [gpu for gpu in known if gpus.get(gpu, {}).get("health") != "Unknown"]
             if known and asked_at > deadline:
-                message = f"after {_TO_BE_UNKNOWN:g} s without its agent, {known[0]} is not Unknown"
+                message = f"after {_UNKNOWN_WITHIN:g} s without its agent, {known[0]} is not Unknown"
                 raise ViolationError(Violation("truthful", message))
             await asyncio.sleep(3.0 if known else 0.0)
-        back = {name: self._upsets.registers(name) for name in agents}
+        back = {name: self._disruptions.registers(name) for name in agents}
         for agent in agents.values():
             agent.start_again()
-            self._upsets.killed.remove(agent.name)
+            self._disruptions.killed.remove(agent.name)
         for injected in injected_faults:
             injected.ended = time.time() + 30.0  # so that the wait below has an end
         await self._expect("settles", lambda: (f"{name} has no agent" for name in back if not back[name]()))

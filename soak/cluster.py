@@ -1,4 +1,4 @@
-"""The cluster under test: a node for each kind of pool and two controllers, all behind relays."""
+"""The cluster under test: a node for each kind of pool and two controllers, all behind proxies."""
 
 import asyncio
 import os
@@ -26,8 +26,8 @@ from soak.record import CAPACITY, Gpu, Machine
 from soak.schedule import CARDS, CONTROLLERS
 from soak.tcp_proxy import TcpProxy
 
-# The rest is started here. With that gate on, a node of an Auto pool would never change its mode.
-PLAN = LabSpec(
+# `Cluster` starts the nodes and gpuherd. With DRAExtendedResource, an Auto node would never change its mode.
+LAB_SPEC = LabSpec(
     nodes={}, install=False, extender=True, scan_interval=3.0, gates_left_off=["DRAExtendedResource"]
 )
 STATE_DISK = "/var/lib/kubelet/plugins/gpu.gpuherd.io"
@@ -48,7 +48,7 @@ _BREAKER = {"gpusPerMinute": 1000, "maxPercent": 100}  # it would hold up the ev
 
 @asynccontextmanager
 async def session_to(lab: Lab, identity: Path | None = None) -> AsyncIterator[aiohttp.ClientSession]:
-    """A session with the lab's API server. None of its sockets is left open afterwards."""
+    """Yields a session with the lab's API server, and leaves none of its sockets open afterwards."""
     sockets = WeakSet[socket.socket]()
 
     def open_socket(address: aiohttp.AddrInfoType) -> socket.socket:
@@ -71,7 +71,10 @@ async def session_to(lab: Lab, identity: Path | None = None) -> AsyncIterator[ai
 
 
 class Cluster:
-    """A kubelet's calls take a wire, a controller's a front, and an agent's a wire and then a front."""
+    """Sets up the nodes and controllers, and the proxies between them and the API server.
+
+    A kubelet's calls pass a TCP proxy, a controller's an HTTP proxy, and an agent's one of each.
+    """
 
     def __init__(self, lab: Lab, vendors: Mapping[str, str], server: aiohttp.ClientSession) -> None:
         self.lab = lab
@@ -80,18 +83,19 @@ class Cluster:
         self.resources = {name: _RESOURCES[vendors[name]] for name in vendors}
         tls = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
         tls.load_cert_chain(lab.authority.issue("front", SERVICE_ADDRESS))
-        self.fronts = {name: HttpProxy(lab.listen(), tls, server) for name in CONTROLLERS}
-        self.wires: dict[str, tuple[TcpProxy, TcpProxy]] = {}  # the kubelet's and the agent's
+        self.http_proxies = {name: HttpProxy(lab.listen(), tls, server) for name in CONTROLLERS}
+        self.tcp_proxies: dict[str, tuple[TcpProxy, TcpProxy]] = {}  # the kubelet's and the agent's
         for name in vendors:
-            self.fronts[name] = proxy = HttpProxy(socket.create_server(("127.0.0.1", 0)), tls, server)
-            self.wires[name] = self._wire_to(lab.config.port), self._wire_to(proxy.port)
+            self.http_proxies[name] = proxy = HttpProxy(socket.create_server(("127.0.0.1", 0)), tls, server)
+            self.tcp_proxies[name] = self._tcp_proxy_to(lab.config.port), self._tcp_proxy_to(proxy.port)
 
     async def relay(self) -> None:
         async with asyncio.TaskGroup() as tasks:
-            for proxy in self.fronts.values():
+            for proxy in self.http_proxies.values():
                 tasks.create_task(proxy.run())
-            for wire in (wire for pair in self.wires.values() for wire in pair):
-                tasks.create_task(wire.run())
+            for pair in self.tcp_proxies.values():
+                for tcp_proxy in pair:
+                    tasks.create_task(tcp_proxy.run())
 
     async def start(self) -> dict[str, Machine]:
         await asyncio.to_thread(self._install)
@@ -100,7 +104,7 @@ class Cluster:
         )
         return dict(zip(self.nodes, machines, strict=True))
 
-    def _wire_to(self, port: int) -> TcpProxy:
+    def _tcp_proxy_to(self, port: int) -> TcpProxy:
         return TcpProxy(self.lab.listen(), partial(asyncio.open_connection, "127.0.0.1", port))
 
     def _install(self) -> None:
@@ -122,11 +126,11 @@ class Cluster:
             node.machine.plug(*self.cards[name])
         # The scheduler knows only the first, which passes its calls on whenever the other leads.
         for name, port in zip(CONTROLLERS, (lab.config.extender_port, *free_ports(1)), strict=True):
-            server = f"{lab.inner_server}:{self.fronts[name].port}"
+            server = f"{lab.inner_server}:{self.http_proxies[name].port}"
             lab.start_controller(name, *lab.extender_flags(port), server=server)
 
     def _boot(self, node: LabNode) -> Machine:
-        for_kubelet, for_agent = self.wires[node.name]
+        for_kubelet, for_agent = self.tcp_proxies[node.name]
         kubeconfig, server = node.dir / "kubeconfig", self.lab.inner_server
         kubeconfig.write_text(kubeconfig.read_text().replace(server, f"{server}:{for_kubelet.port}"))
         node.power_on()
@@ -136,15 +140,15 @@ class Cluster:
         )
         node.start_kubelet()
         node.start_agent(port=for_agent.port)
-        return _as_built(node, self.cards[node.name])
+        return _describe_machine(node, self.cards[node.name])
 
 
 def _cards(vendor: str) -> list[FakeGpu]:
     return [replace(_MODELS[vendor](f"0000:1{bus}:00.0"), memory=CAPACITY["memory"]) for bus in range(CARDS)]
 
 
-def _as_built(node: LabNode, cards: list[FakeGpu]) -> Machine:
-    """Cards are numbered in the order in which they were plugged in."""
+def _describe_machine(node: LabNode, cards: list[FakeGpu]) -> Machine:
+    """Reads a node's device numbers and slot names. Cards are numbered in the order of plugging in."""
     devices: dict[Gpu, frozenset[str]] = {}
     slots: dict[str, Gpu] = {}
     for number, card in enumerate(cards):

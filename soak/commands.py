@@ -1,4 +1,4 @@
-"""Running gpuherd's commands as a user would, and holding what they say against the record."""
+"""Runs gpuherd's commands as a user would, and compares their output with the record."""
 
 import asyncio
 import json
@@ -13,19 +13,21 @@ _INTERVAL = 20.0
 
 
 class Commands:
+    """Runs `get gpus`, `doctor` and `why`."""
+
     def __init__(self, program: Sequence[str], kubeconfig: str, recorder: Recorder) -> None:
         self._program = program
         self._kubeconfig = kubeconfig
-        self._witness = recorder
+        self._recorder = recorder
         self._record = recorder.record
 
-    async def keep_asking(self) -> None:
+    async def poll_gpus(self) -> None:
         while True:
             await asyncio.sleep(_INTERVAL)
             await self.get_gpus()
 
     async def get_gpus(self) -> dict[Gpu, Any]:
-        """Empty if it has failed, as it does without an API server."""
+        """Runs `get gpus`, and records and returns its items. There are none if the command fails."""
         began, listed = time.time(), await self._run("get", "gpus")
         gpus = {Gpu(item["node"], item["name"]): item for item in listed.get("items", ())}
         self._record.answers += [
@@ -34,26 +36,26 @@ class Commands:
         ]
         return gpus
 
-    async def untruths(self) -> list[str]:
-        """Ask only while nothing changes."""
+    async def wrong_answers(self) -> list[str]:
+        """Returns where the commands disagree with the record. Call this only while nothing changes."""
         gpus, doctor = await self.get_gpus(), await self._run("doctor")
-        found = [*self._in_gpus(gpus), *_in_findings(self._record, doctor.get("findings", ()))]
+        wrong = [*self._in_gpus(gpus), *_in_findings(self._record, doctor.get("findings", ()))]
         for gpu in self._record.gpus:
-            if self._record.broken(gpu) and (pods := self._witness.pods_on(gpu)):
+            if self._record.is_faulty(gpu) and (pods := self._recorder.pods_on(gpu)):
                 cause = (await self._run("why", pods[0])).get("cause")
                 if cause != ["GpuUnhealthy"]:
-                    found.append(
+                    wrong.append(
                         f"{pods[0]} runs on {gpu}, which is faulty, and `why` gives the cause {cause}"
                     )
-        return found
+        return wrong
 
     def _in_gpus(self, gpus: dict[Gpu, Any]) -> Iterator[str]:
         for gpu in self._record.gpus:
-            item, well = gpus.get(gpu, {}), not self._record.broken(gpu)
-            said = item.get("health") == "Healthy", item.get("available"), item.get("pods")
-            truth = well, well, sorted(f"default/{pod}" for pod in self._witness.pods_on(gpu))
-            if said != truth:
-                yield f"`get gpus` has {said} as the health, availability and pods of {gpu}, not {truth}"
+            item, healthy = gpus.get(gpu, {}), not self._record.is_faulty(gpu)
+            shown = item.get("health") == "Healthy", item.get("available"), item.get("pods")
+            truth = healthy, healthy, sorted(f"default/{pod}" for pod in self._recorder.pods_on(gpu))
+            if shown != truth:
+                yield f"`get gpus` has {shown} as the health, availability and pods of {gpu}, not {truth}"
 
     async def _run(self, *arguments: str) -> dict[str, Any]:
         command = [*self._program, *arguments, "--output=json", f"--kubeconfig={self._kubeconfig}"]
@@ -73,5 +75,5 @@ def _in_findings(record: Record, findings: Sequence[dict[str, Any]]) -> Iterator
     faults = [finding for finding in findings if finding["code"] in ("GpuFault", "GpuLost")]
     for gpu in record.gpus:
         named = any(gpu.node in fault["nodes"] and gpu.name in fault["message"] for fault in faults)
-        if named != record.broken(gpu):
+        if named != record.is_faulty(gpu):
             yield f"`doctor` {'names' if named else 'does not name'} a fault of {gpu}"

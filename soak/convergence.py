@@ -1,4 +1,4 @@
-"""What must come true, and how long that may take. Each function yields what is still amiss."""
+"""The states that the cluster must reach in time. Each check yields what is still wrong."""
 
 import asyncio
 import math
@@ -12,26 +12,35 @@ from soak.recorder import Recorder, has_fault_taint
 from soak.schedule import CARDS
 
 # Kubernetes' clients and gpuherd's back off for up to 30 s, and a recovery may need several in a row.
-PATIENCE = 120.0
+TIMEOUT_SECONDS = 120.0
 
 
 async def expect(
-    rule: str, amiss: Callable[[], Iterable[str]], record: Record, patience: float = PATIENCE
+    rule: str, problems: Callable[[], Iterable[str]], record: Record, seconds: float = TIMEOUT_SECONDS
 ) -> None:
-    """Wait until nothing is amiss. Only time in which no part of the cluster is being hit counts."""
+    """Waits until `problems` yields nothing, and raises ViolationError after `seconds`.
+
+    The time counts from the end of the last fault other than a GPU's.
+    """
     began = time.time()
-    while found := list(amiss()):
-        calm_since = max([began, *(injected.ended for injected in record.blows if not injected.gpu)])
-        if time.time() - calm_since > patience:
-            raise ViolationError(*(Violation(rule, f"after {patience:g} s, {one}") for one in found))
+    while remaining := list(problems()):
+        calm_since = max(
+            [began, *(injected.ended for injected in record.injected_faults if not injected.gpu)]
+        )
+        if time.time() - calm_since > seconds:
+            raise ViolationError(
+                *(Violation(rule, f"after {seconds:g} s, {problem}") for problem in remaining)
+            )
         await asyncio.sleep(0.2)
 
 
 def out_of_service(recorder: Recorder, gpu: Gpu) -> Iterator[str]:
-    """A GPU that does not answer is withdrawn from its slice, and any other is tainted there."""
+    """Checks that the GPU's fault is reported, and that its slice has tainted or withdrawn the GPU."""
     if not has_fault_taint(recorder.report(gpu)):
         yield f"the fault of {gpu} is not reported"
-    if any(one["name"] == gpu.name and not has_fault_taint(one) for one in recorder.published(gpu.node)):
+    if any(
+        device["name"] == gpu.name and not has_fault_taint(device) for device in recorder.published(gpu.node)
+    ):
         yield f"{gpu} is faulty, and its slice offers it"
 
 
@@ -53,12 +62,12 @@ def in_service(recorder: Recorder, gpu: Gpu) -> Iterator[str]:
 
 
 def on_offer(recorder: Recorder) -> Iterator[str]:
-    """Every pool is well, every node is labelled, and the scheduler can see every GPU."""
+    """Checks that every pool is ready, every node is labelled, and the scheduler sees every GPU."""
     for gpu in recorder.record.gpus:
         yield from in_service(recorder, gpu)
     for name in recorder.record.machines:
-        for kind, found in (("HerdNode", recorder.herd_nodes.get(name)), ("pool", recorder.pools.get(name))):
-            if (conditions := _true_conditions(found or {})).keys() - {"Sharing"} != {"Ready"}:
+        for kind, obj in (("HerdNode", recorder.herd_nodes.get(name)), ("pool", recorder.pools.get(name))):
+            if (conditions := _true_conditions(obj or {})).keys() - {"Sharing"} != {"Ready"}:
                 yield f"{kind} {name} has the conditions {conditions}"
         node = recorder.nodes.get(name, {})
         if node.get("metadata", {}).get("labels", {}).get("gpuherd.io/gpu.count") != str(CARDS):
@@ -67,19 +76,20 @@ def on_offer(recorder: Recorder) -> Iterator[str]:
             yield f"the scheduler sees {offered} shares on {name}"
 
 
-def as_before(recorder: Recorder) -> Iterator[str]:
+def labels_restored(recorder: Recorder) -> Iterator[str]:
+    """Checks that each label has its first value again, except on a node that changed its mode."""
     first: dict[tuple[str, str], str | None] = {}
     for change in recorder.record.label_changes:
         first.setdefault((change.node, change.key), change.old)
     for (node, key), value in first.items():
-        if recorder.record.blows_on(node, "change-mode"):
+        if recorder.record.faults_on(node, "change-mode"):
             continue
         if recorder.nodes[node]["metadata"]["labels"].get(key) != value:
             yield f"the label {key} of {node} is not back at {value}"
 
 
-def vacated(recorder: Recorder) -> Iterator[str]:
-    """No pod is left, nor anything that was kept for one."""
+def cleaned_up(recorder: Recorder) -> Iterator[str]:
+    """Checks that no pod is left, nor anything that was kept for a pod."""
     yield from (f"pod {name} is still there" for name in recorder.pods)
     yield from (f"claim {name} is still there" for name in recorder.claims)
     for name, machine in recorder.record.machines.items():
@@ -98,8 +108,8 @@ def running(recorder: Recorder, pods: Iterable[str]) -> Iterator[str]:
     for name in pods:
         status = recorder.pods.get(name, {}).get("status", {})
         if name not in started or status.get("phase") != "Running":
-            told = [one.get("message") for one in (status, *status.get("conditions", ()))]
-            yield f"pod {name} does not run: {status.get('phase')} {' '.join(filter(None, told))}"
+            messages = [source.get("message") for source in (status, *status.get("conditions", ()))]
+            yield f"pod {name} does not run: {status.get('phase')} {' '.join(filter(None, messages))}"
 
 
 def gone(recorder: Recorder, pods: Iterable[str]) -> Iterator[str]:
@@ -107,29 +117,30 @@ def gone(recorder: Recorder, pods: Iterable[str]) -> Iterator[str]:
 
 
 def with_room(recorder: Recorder, node: str) -> list[Gpu]:
-    """The node's healthy GPUs that could take one more of the smallest pods."""
+    """Returns the node's healthy GPUs that could take one more of the smallest pods."""
     record = recorder.record
     taken: dict[Gpu, Counter[str]] = defaultdict(Counter)
-    for name, found in recorder.pods.items():
-        if found["status"]["phase"] in ("Pending", "Running"):
+    for name, pod in recorder.pods.items():
+        if pod["status"]["phase"] in ("Pending", "Running"):
             for gpu in {gpu for gpus in record.pods[name].given for gpu in gpus}:
                 taken[gpu].update(record.pods[name].amounts)
     return [
         gpu
         for gpu in record.machines[node].gpus
-        if not record.broken(gpu)
+        if not record.is_faulty(gpu)
         and all(taken[gpu][kind] + amount <= CAPACITY[kind] for kind, amount in SMALLEST.items())
     ]
 
 
 def quiet(record: Record, seconds: float, since: float = -math.inf) -> Iterator[str]:
+    """Checks that gpuherd has made no request for `seconds`, apart from renewing the Lease."""
     at, request = record.last_request
     if time.time() - max(at, since) < seconds:
         yield f"there have been no {seconds:g} s without a request; the last was {request}"
 
 
-def _true_conditions(found: Object) -> dict[str, str]:
-    conditions = found.get("status", {}).get("conditions", ())
+def _true_conditions(obj: Object) -> dict[str, str]:
+    conditions = obj.get("status", {}).get("conditions", ())
     return {
         condition["type"]: condition.get("message", "")
         for condition in conditions

@@ -1,4 +1,4 @@
-"""Carrying out the faults that hit programs, links, disks and pools. Each says whether it took effect."""
+"""The faults that hit programs, network links, disks and pools."""
 
 import asyncio
 import errno
@@ -21,20 +21,23 @@ from soak.recorder import Recorder
 from soak.schedule import CONTROLLERS, EDITS, Fault
 from soak.tenant import Tenant
 
-_TO_BE_FELT = 20.0  # a fault lasts at most this much longer, if it has yet to hit anything
-_TO_COME_BACK = 180.0
-_TO_END_ITSELF = 15.0  # 10 s, and some for a process to die on a busy machine
+_EFFECT_TIMEOUT = 20.0  # a fault lasts at most this much longer, if it has yet to hit anything
+_RECOVERY_TIMEOUT = 180.0
+_WATCHDOG_TIMEOUT = 15.0  # 10 s, and some for a process to die on a busy machine
 
 
 class Disruptions:
+    """Injects every kind of fault but those of GPUs."""
+
     def __init__(self, cluster: Cluster, recorder: Recorder, client: Api, tenant: Tenant) -> None:
         self.killed: set[str] = set()  # the processes that may be down just now
         self._cluster = cluster
-        self._witness = recorder
+        self._recorder = recorder
         self._client = client
         self._tenant = tenant
 
-    async def carry_out(self, fault: Fault) -> bool:
+    async def inject(self, fault: Fault) -> bool:
+        """Injects the fault, waits for the recovery, and returns whether the fault took effect."""
         return await {
             "kill-agent": self._kill_agent,
             "freeze-agent": self._freeze_agent,
@@ -57,31 +60,31 @@ class Disruptions:
         return await self._kill(agent, fault, partial(self.registers, fault.target))
 
     def registers(self, node: str) -> Callable[[], bool]:
-        """Whether its agent has, from now on."""
+        """Returns a check of whether the node's agent has registered with its kubelet since this call."""
         agent = self._cluster.nodes[node].agent
         as_driver = _logs(agent, "registered with the kubelet")
         as_plugin = _logs(agent, f"registered {self._cluster.resources[node]}")
 
         def check() -> bool:
-            state = json.loads((self._witness.record.machines[node].state / "state.json").read_bytes())
+            state = json.loads((self._recorder.record.machines[node].state / "state.json").read_bytes())
             return as_plugin() or (as_driver() and "serving" not in state)
 
         return check
 
     async def _freeze_agent(self, fault: Fault) -> bool:
-        """Once it has ended, it is started again, as its kubelet would."""
+        """Stops the agent until it ends by itself, and then starts it again as its kubelet would."""
         agent = self._cluster.nodes[fault.target].agent
         stat = Path(f"/proc/{agent.pid}/stat")
         self.killed.add(agent.name)
         agent.pause()
         try:
             ended = await _within(
-                _TO_END_ITSELF, lambda: stat.read_text().rpartition(")")[2].split()[0] == "Z"
+                _WATCHDOG_TIMEOUT, lambda: stat.read_text().rpartition(")")[2].split()[0] == "Z"
             )
         finally:
             agent.resume()  # or its wrapper
         if not ended:
-            message = f"{agent.name} was frozen for {_TO_END_ITSELF:g} s, and did not end"
+            message = f"{agent.name} was frozen for {_WATCHDOG_TIMEOUT:g} s, and did not end"
             raise ViolationError(Violation("settles", message))
         await self._kill_agent(fault)
         return True
@@ -90,7 +93,7 @@ class Disruptions:
         node = self._cluster.nodes[fault.target]
         took_over = _logs(node.agent, "took the node over")
         old = node.start_second_agent()
-        await _must(f"a new agent takes {node.name} over", took_over)
+        await _require(f"a new agent takes {node.name} over", took_over)
         await asyncio.sleep(fault.hold)
         self.killed.add(old.name)
         await asyncio.to_thread(old.stop, signal.SIGTERM)
@@ -102,31 +105,31 @@ class Disruptions:
         path, edit = f"{api.POOLS}/{fault.target}", EDITS[fault.edit]
 
         def applied() -> bool:
-            spec = self._witness.herd_nodes[fault.target]["spec"]
+            spec = self._recorder.herd_nodes[fault.target]["spec"]
             # A default is not written out.
             arrived = all(
                 spec.get(key, value if key in POOL else None) == value for key, value in edit.items()
             )
-            return arrived and bool(self._witness.mode(fault.target))
+            return arrived and bool(self._recorder.mode(fault.target))
 
         def undone() -> bool:
-            spec = self._witness.herd_nodes[fault.target]["spec"]
+            spec = self._recorder.herd_nodes[fault.target]["spec"]
             return all(spec.get(key) == POOL.get(key) for key in edit) and bool(
-                self._witness.mode(fault.target)
+                self._recorder.mode(fault.target)
             )
 
         await self._client.send("PATCH", path, {"spec": edit})
         took_effect = await _hold(fault, applied)
         await self._client.send("PATCH", path, {"spec": {key: POOL.get(key) for key in edit}})
-        await _must(f"the edit of pool {fault.target} is undone", undone)
+        await _require(f"the edit of pool {fault.target} is undone", undone)
         return took_effect
 
     async def _change_mode(self, fault: Fault) -> bool:
-        """Only pods of the other kind bring that about."""
-        before = self._witness.mode(fault.target)
-        wanted = "DRA" if self._tenant.ask_otherwise(fault.target) == "claim" else "DevicePlugin"
-        await _must(
-            f"{fault.target} changes to {wanted}", lambda: self._witness.mode(fault.target) == wanted, 600
+        """Makes an Auto node change its mode, by switching its pods between claims and slots."""
+        before = self._recorder.mode(fault.target)
+        wanted = "DRA" if self._tenant.switch_request_kind(fault.target) == "claim" else "DevicePlugin"
+        await _require(
+            f"{fault.target} changes to {wanted}", lambda: self._recorder.mode(fault.target) == wanted, 600
         )
         return before != wanted
 
@@ -145,31 +148,31 @@ class Disruptions:
         return killed
 
     async def _kill_leader(self, fault: Fault) -> bool:
-        leader, deposed = await self._leader()
-        return await self._kill(leader, fault, lambda: deposed)
+        leader, has_new_leader = await self._leader()
+        return await self._kill(leader, fault, lambda: has_new_leader)
 
     async def _pause_leader(self, fault: Fault) -> bool:
-        leader, deposed = await self._leader()
+        leader, has_new_leader = await self._leader()
         leader.pause()
         try:
-            await _must("another replica takes the Lease", deposed)
+            await _require("another replica takes the Lease", has_new_leader)
             await asyncio.sleep(fault.hold)
         finally:
             leader.resume()
         return True
 
     async def _cut_off(self, fault: Fault) -> bool:
-        wires = self._cluster.wires[fault.target]
-        for wire in wires:
-            wire.cut()
+        tcp_proxies = self._cluster.tcp_proxies[fault.target]
+        for proxy in tcp_proxies:
+            proxy.cut()
         try:
-            return await _hold(fault, _rises(lambda: sum(wire.held_up for wire in wires)))
+            return await _hold(fault, _rises(lambda: sum(proxy.held_up for proxy in tcp_proxies)))
         finally:
-            for wire in wires:
-                wire.mend(reset=fault.thorough)
+            for proxy in tcp_proxies:
+                proxy.restore(reset=fault.thorough)
 
     async def _expire_watches(self, fault: Fault) -> bool:
-        proxy = self._cluster.fronts[fault.target]
+        proxy = self._cluster.http_proxies[fault.target]
         expired = _rises(lambda: proxy.expired)
 
         def expire() -> bool:
@@ -177,10 +180,10 @@ class Disruptions:
                 proxy.expire_watches()  # again and again, since none may be open just now
             return expired()
 
-        return await _within(2 * _TO_BE_FELT, expire, pause=1.0)
+        return await _within(2 * _EFFECT_TIMEOUT, expire, pause=1.0)
 
     async def _answer_429(self, fault: Fault) -> bool:
-        proxy = self._cluster.fronts[fault.target]
+        proxy = self._cluster.http_proxies[fault.target]
         proxy.throttling = True
         try:
             return await _hold(fault, _rises(lambda: proxy.throttled))
@@ -188,16 +191,16 @@ class Disruptions:
             proxy.throttling = False
 
     async def _fill_disk(self, fault: Fault) -> bool:
-        filler = self._witness.record.machines[fault.target].state / "filler"
+        filler = self._recorder.record.machines[fault.target].state / "filler"
         disk = os.statvfs(filler.parent)
         if disk.f_blocks * disk.f_frsize != STATE_DISK_BYTES:
             raise RuntimeError(f"{filler.parent} is not the small disk that was made to be filled")
-        felt = _logs(self._cluster.nodes[fault.target].agent, os.strerror(errno.ENOSPC))
+        took_effect = _logs(self._cluster.nodes[fault.target].agent, os.strerror(errno.ENOSPC))
 
         def fill() -> bool:
             with filler.open("ab", buffering=0) as file, suppress(OSError):
                 file.write(bytes(STATE_DISK_BYTES))
-            return felt()
+            return took_effect()
 
         try:
             fill()
@@ -206,7 +209,10 @@ class Disruptions:
             filler.unlink()
 
     async def _kill(self, process: Process, fault: Fault, back: Callable[[], Callable[[], bool]]) -> bool:
-        """`back` is called while the process is down, and gives the sign that it is at work again."""
+        """Kills and restarts a process, and returns whether that replaced a running one.
+
+        `back` is called while the process is down, and returns a check of whether it is at work again.
+        """
         before = process.pid
         self.killed.add(process.name)
         await asyncio.to_thread(process.stop)
@@ -214,27 +220,27 @@ class Disruptions:
         is_back = back()
         process.start_again()
         self.killed.remove(process.name)
-        await _must(f"{process.name} comes back", is_back)
+        await _require(f"{process.name} comes back", is_back)
         return before not in (None, process.pid)
 
     async def _leader(self) -> tuple[Process, Callable[[], bool]]:
-        """The Lease's holder, and the sign that another has taken it."""
+        """Returns the Lease's holder, and a check of whether another replica has taken the Lease."""
 
         def holders() -> list[Process]:
-            words = f"leading as {self._witness.leader}\n"
+            words = f"leading as {self._recorder.leader}\n"
             return [
                 process
                 for process in map(self._cluster.lab.process, CONTROLLERS)
                 if words in process.log.read_text()
             ]
 
-        await _must("a replica leads", lambda: bool(holders()))
-        identity = self._witness.leader
-        return holders()[0], lambda: self._witness.leader not in ("", identity)
+        await _require("a replica leads", lambda: bool(holders()))
+        identity = self._recorder.leader
+        return holders()[0], lambda: self._recorder.leader not in ("", identity)
 
 
 def _logs(process: Process, words: str) -> Callable[[], bool]:
-    """Whether it has, from now on."""
+    """Returns a check of whether the process has logged `words` since this call."""
     since = process.log.stat().st_size
 
     def check() -> bool:
@@ -246,6 +252,7 @@ def _logs(process: Process, words: str) -> Callable[[], bool]:
 
 
 def _rises(count: Callable[[], int]) -> Callable[[], bool]:
+    """Returns a check of whether `count` has risen since this call."""
     before = count()
     return lambda: count() > before
 
@@ -259,11 +266,12 @@ async def _within(seconds: float, check: Callable[[], bool], pause: float = 0.1)
     return True
 
 
-async def _hold(fault: Fault, felt: Callable[[], bool]) -> bool:
+async def _hold(fault: Fault, took_effect: Callable[[], bool]) -> bool:
+    """Keeps a fault up for its duration, and then until it takes effect. Returns whether it did."""
     await asyncio.sleep(fault.hold)
-    return await _within(_TO_BE_FELT, felt)
+    return await _within(_EFFECT_TIMEOUT, took_effect)
 
 
-async def _must(what: str, check: Callable[[], bool], seconds: float = _TO_COME_BACK) -> None:
+async def _require(what: str, check: Callable[[], bool], seconds: float = _RECOVERY_TIMEOUT) -> None:
     if not await _within(seconds, check):
         raise ViolationError(Violation("settles", f"not within {seconds:g} s: {what}"))

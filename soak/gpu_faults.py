@@ -1,4 +1,4 @@
-"""The life of a GPU's fault: it is made, reported and acted on, and the card is healed and comes back."""
+"""The faults of GPUs."""
 
 import asyncio
 import time
@@ -16,26 +16,28 @@ from soak.record import Gpu, InjectedFault
 from soak.recorder import Recorder
 from soak.schedule import EVENTS, Fault
 
-_AGAIN = 3.0
-_FOR_A_POD = 10.0
+_RETRY_SECONDS = 3.0
+_POD_TIMEOUT = 10.0
 
 
 class GpuFaults:
-    def __init__(self, cluster: Cluster, recorder: Recorder, client: Api, patience: float) -> None:
+    """Breaks a GPU, waits for gpuherd to act, repairs the GPU, and waits for it to serve again."""
+
+    def __init__(self, cluster: Cluster, recorder: Recorder, client: Api, timeout: float) -> None:
         self._cluster = cluster
-        self._witness = recorder
+        self._recorder = recorder
         self._client = client
-        self._expect = partial(convergence.expect, record=recorder.record, patience=patience)
+        self._expect = partial(convergence.expect, record=recorder.record, seconds=timeout)
 
     async def wait_for_a_pod(self, fault: Fault) -> None:
-        """For a while, so that most thorough faults have one to evict."""
-        gpu = self._witness.record.machines[fault.target].gpus[fault.card]
-        deadline = time.monotonic() + (_FOR_A_POD if fault.thorough else 0.0)
-        while not self._witness.pods_on(gpu) and time.monotonic() < deadline:  # noqa: ASYNC110 - no event
+        """Waits a while for a pod on the GPU, so that most thorough faults have a pod to evict."""
+        gpu = self._recorder.record.machines[fault.target].gpus[fault.card]
+        deadline = time.monotonic() + (_POD_TIMEOUT if fault.thorough else 0.0)
+        while not self._recorder.pods_on(gpu) and time.monotonic() < deadline:  # noqa: ASYNC110 - no event
             await asyncio.sleep(0.2)
 
-    async def carry_out(self, injected: InjectedFault, hold: Callable[[], Awaitable[object]]) -> bool:
-        fault, recorder = injected.fault, self._witness
+    async def inject(self, injected: InjectedFault, hold: Callable[[], Awaitable[object]]) -> bool:
+        fault, recorder = injected.fault, self._recorder
         node = self._cluster.nodes[fault.target]
         injected.gpu = gpu = recorder.record.machines[fault.target].gpus[fault.card]
         await asyncio.to_thread(node.fault, gpu.name, fault.signal)
@@ -51,7 +53,7 @@ class GpuFaults:
             await self._expect("remembered", partial(convergence.emptied, recorder, gpu))
 
         injected.healed = time.time()
-        if fault.kind == "clear-gpu":  # as the manual advises for a card that is gone for good
+        if fault.kind == "clear-gpu":  # as the manual advises for a card that will not return
             await self._clear_until(gpu, partial(convergence.forgotten, recorder, gpu), only_latched=False)
             await hold()
         if fault.kind == "swap-gpu":  # before a pod can be given its slots
@@ -62,23 +64,23 @@ class GpuFaults:
         return True
 
     async def _clear_until(
-        self, gpu: Gpu, amiss: Callable[[], Iterable[str]], *, only_latched: bool = True
+        self, gpu: Gpu, problems: Callable[[], Iterable[str]], *, only_latched: bool = True
     ) -> None:
         async with asyncio.TaskGroup() as tasks:
             clearing = tasks.create_task(self._clear(gpu, only_latched))
-            await self._expect("settles", amiss)
+            await self._expect("settles", problems)
             clearing.cancel()
 
     async def _clear(self, gpu: Gpu, only_latched: bool) -> None:
-        """As `gpuherd clear` does. A fault that is not latched would end by itself."""
+        """Clears the GPU's faults as `gpuherd clear` does, until cancelled."""
         asked = None
         while True:
-            fault = self._witness.report(gpu).get("fault", {})
+            fault = self._recorder.report(gpu).get("fault", {})
             if fault and (fault.get("latched") or not only_latched) and fault["since"] != asked:
                 asked = fault["since"]
-                note = {f"clear.gpuherd.io/{gpu.name}": datetime.fromisoformat(asked).isoformat()}
+                annotation = {f"clear.gpuherd.io/{gpu.name}": datetime.fromisoformat(asked).isoformat()}
                 await self._client.send(
-                    "PATCH", f"{api.HERD_NODES}/{gpu.node}", {"metadata": {"annotations": note}}
+                    "PATCH", f"{api.HERD_NODES}/{gpu.node}", {"metadata": {"annotations": annotation}}
                 )
             await asyncio.sleep(0.2)
 
@@ -86,6 +88,6 @@ class GpuFaults:
 async def _repeat(signal: Callable[[], None], done: asyncio.Event) -> None:
     while True:
         with suppress(TimeoutError):
-            await asyncio.wait_for(done.wait(), _AGAIN)
+            await asyncio.wait_for(done.wait(), _RETRY_SECONDS)
             return
         await asyncio.to_thread(signal)

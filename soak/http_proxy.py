@@ -1,4 +1,4 @@
-"""An HTTP relay between one of gpuherd's programs and the real API server."""
+"""An HTTP proxy between one of gpuherd's programs and the real API server."""
 
 import asyncio
 import socket
@@ -13,7 +13,7 @@ _PASSED_ON = ("Accept", "Authorization", "Content-Type", "Retry-After", "User-Ag
 
 
 class HttpProxy:
-    """It answers 429 when told to. Every other answer is the server's, 410 too."""
+    """Forwards requests, or answers 429 while `throttling`. Any other answer, 410 too, is the server's."""
 
     def __init__(self, listener: socket.socket, tls: ssl.SSLContext, server: aiohttp.ClientSession) -> None:
         self.port: int = listener.getsockname()[1]
@@ -41,7 +41,7 @@ class HttpProxy:
             await runner.cleanup()
 
     def expire_watches(self) -> None:
-        """End the open ones. Each is resumed from a version that the server has long forgotten."""
+        """Ends the open watches, and makes each resume from a version that the server has forgotten."""
         for answer, selection in self._watches.items():
             self._outdated.add(selection)
             answer.close()

@@ -1,4 +1,4 @@
-"""What must hold at every moment. Each rule reads the record, and yields what it finds against it."""
+"""The rules that must hold at every moment. Each reads the record, and yields its violations."""
 
 import math
 import re
@@ -8,13 +8,13 @@ from collections.abc import Callable, Iterator
 from soak.record import CAPACITY, Pod, Record, Violation
 from soak.schedule import CARDS, LOST
 
-_IN_FLIGHT = 5.0  # a request to evict may be on its way when its GPU recovers
-_READING = 1.0  # a kubelet's log is read a little after it is written
-_TO_REGISTER = 0.1  # for a plugin to notice a new kubelet, register, and list its devices
-_TO_REACH_THE_SCHEDULER = 20.0  # a kubelet reports its slots every 10 s
-_TO_RELABEL = 60.0
+_EVICTION_DELAY = 5.0  # a request to evict may be on its way when its GPU recovers
+_LOG_DELAY = 1.0  # a kubelet's log is read a little after it is written
+_REGISTRATION_SECONDS = 0.1  # for a plugin to notice a new kubelet, register, and list its devices
+_SCHEDULER_DELAY = 20.0  # a kubelet reports its slots every 10 s
+_RELABEL_DELAY = 60.0
 _SURELY_ENDED = 3.0  # a running container shows itself every second
-_ABOUT_THE_POOL = re.compile(r"nvidia\.com/|amd\.com/|intel\.|gpu\.memory")
+_POOL_DEPENDENT_LABEL = re.compile(r"nvidia\.com/|amd\.com/|intel\.|gpu\.memory")
 _AGENT_AWAY = ("kill-agent", "freeze-agent")
 
 
@@ -43,9 +43,10 @@ def devices(record: Record) -> Iterator[str]:
 
 def healthy(record: Record) -> Iterator[str]:
     """A healthy GPU is not taken out of service, and its pods stay."""
-    for at, gpu, where, faulty in record.sightings:
+    for at, gpu, where, faulty in record.taint_changes:
         if faulty and not any(
-            injected.gpu == gpu and injected.began <= at <= injected.ended for injected in record.blows
+            injected.gpu == gpu and injected.began <= at <= injected.ended
+            for injected in record.injected_faults
         ):
             yield f"{where} showed a fault on {gpu}, which had none"
     started = {container.pod for container in record.containers.values()}
@@ -54,8 +55,8 @@ def healthy(record: Record) -> Iterator[str]:
         gone = pod.evicted if pod.evicted < math.inf or pod.deleted <= pod.left else pod.left
         if gone == math.inf or (name not in started and _withdrawn_by_an_edit(record, pod)):
             continue
-        # One that a fault kept from starting may go after the recovery: its node has refused it for good.
-        if not _on_a_sick_gpu(record, pod, gone if name in started else pod.came, gone):
+        # A pod that a fault kept from starting may go after the recovery: its node's refusal is final.
+        if not _on_a_faulty_gpu(record, pod, gone if name in started else pod.created, gone):
             yield f"{name} was evicted from {sorted(str(gpu) for gpus in pod.given for gpu in gpus)}"
 
 
@@ -69,14 +70,14 @@ def admitted(record: Record) -> Iterator[str]:
         if name in started:
             if not _had_finished(record, name):
                 yield f"{name} had run, and its kubelet ended it"
-        elif not _placed_on_old_news(record, pod):
+        elif not _placed_on_stale_slots(record, pod):
             yield f"{name} was rejected, though its node had withdrawn nothing"
 
 
 def truthful(record: Record) -> Iterator[str]:
     """`get gpus` calls no GPU well that is known to be faulty, and none faulty that is well."""
     for began, ended, gpu, health, available in record.answers:
-        injected_faults = [injected for injected in record.blows if injected.gpu == gpu]
+        injected_faults = [injected for injected in record.injected_faults if injected.gpu == gpu]
         if any(injected.shown < began and ended < injected.healed for injected in injected_faults):
             if health == "Healthy" or available:
                 yield f"`get gpus` showed {gpu} as {health}, available {available}, while it was faulty"
@@ -88,14 +89,14 @@ def truthful(record: Record) -> Iterator[str]:
 
 def remembered(record: Record) -> Iterator[str]:
     """A fault that the cluster has shown stays until the GPU is healed."""
-    for at, gpu, where, faulty in record.sightings:
-        for injected in record.blows:
+    for at, gpu, where, faulty in record.taint_changes:
+        for injected in record.injected_faults:
             if faulty or injected.gpu != gpu or not injected.began < at < injected.healed:
                 continue
             # A GPU may return to its slice, after an earlier fault, before the agent has detected this one.
             if any(
                 seen.faulty and seen.gpu == gpu and injected.began <= seen.at < at
-                for seen in record.sightings
+                for seen in record.taint_changes
             ):
                 yield f"{where} no longer showed the fault {injected.fault.signal} of {gpu}"
 
@@ -107,13 +108,17 @@ def labels(record: Record) -> Iterator[str]:
     """
     changes: Counter[tuple[str, str]] = Counter()
     for at, node, key, old, new in record.label_changes:
-        new_settings = record.blows_on(node, "edit-pool", "change-mode", "clear-gpu")
-        if _ABOUT_THE_POOL.search(key) and any(
-            new_setting.overlaps(at - _TO_RELABEL, at) for new_setting in new_settings
+        new_settings = record.faults_on(node, "edit-pool", "change-mode", "clear-gpu")
+        if _POOL_DEPENDENT_LABEL.search(key) and any(
+            new_setting.overlaps(at - _RELABEL_DELAY, at) for new_setting in new_settings
         ):
             continue
         changes[node, key] += 1
-        lost = [b for b in record.blows if (b.fault.target, b.fault.signal) == (node, LOST) and b.began < at]
+        lost = [
+            injected
+            for injected in record.injected_faults
+            if (injected.fault.target, injected.fault.signal) == (node, LOST) and injected.began < at
+        ]
         if {old, new} != {str(CARDS), str(CARDS - 1)} or changes[node, key] > 2 * len(lost):
             yield f"the label {key} of {node} went from {old} to {new}"
 
@@ -133,23 +138,24 @@ def violations(record: Record) -> list[Violation]:
     return [Violation(rule.__name__, message) for rule in RULES for message in dict.fromkeys(rule(record))]
 
 
-def _on_a_sick_gpu(record: Record, pod: Pod, since: float, until: float) -> bool:
-    """At any time between the two."""
+def _on_a_faulty_gpu(record: Record, pod: Pod, since: float, until: float) -> bool:
+    """Returns whether one of the pod's GPUs had a fault at any time from `since` to `until`."""
     own = {gpu for gpus in pod.given for gpu in gpus}
     return any(
-        blow.gpu in own and blow.began <= until and since <= blow.ended + _IN_FLIGHT for blow in record.blows
+        injected.gpu in own and injected.began <= until and since <= injected.ended + _EVICTION_DELAY
+        for injected in record.injected_faults
     )
 
 
 def _withdrawn_by_an_edit(record: Record, pod: Pod) -> bool:
-    """Whether a fractional pod was evicted after an edit of its pool had withdrawn the room for it.
+    """Returns whether a fractional pod was evicted after an edit of its pool had withdrawn its room.
 
     The agent refuses such a pod if it has not started yet, and the eviction lets a replacement go elsewhere.
     """
     if pod.kind != "fraction" or pod.evicted == math.inf:
         return False
-    edits = record.blows_on(pod.node, "edit-pool")
-    return any(edit.fault.edit != "taint" and edit.overlaps(pod.came, pod.evicted) for edit in edits)
+    edits = record.faults_on(pod.node, "edit-pool")
+    return any(edit.fault.edit != "taint" and edit.overlaps(pod.created, pod.evicted) for edit in edits)
 
 
 def _had_finished(record: Record, name: str) -> bool:
@@ -164,28 +170,31 @@ def _had_finished(record: Record, name: str) -> bool:
 
 
 def _without_plugin(record: Record, pod: Pod) -> bool:
-    """Whether its agent was down when it was rejected, or its kubelet had left no time to register."""
-    if pod.time_to_register < _TO_REGISTER:
+    """Returns whether the pod was rejected while the agent was down, or before it could register."""
+    if pod.time_to_register < _REGISTRATION_SECONDS:
         return True
-    away = record.blows_on(pod.node, *_AGENT_AWAY)
-    return any(injected.overlaps(pod.rejected - _READING, pod.rejected) for injected in away)
+    away = record.faults_on(pod.node, *_AGENT_AWAY)
+    return any(injected.overlaps(pod.rejected - _LOG_DELAY, pod.rejected) for injected in away)
 
 
-def _placed_on_old_news(record: Record, pod: Pod) -> bool:
-    """Whether its node had withdrawn slots so lately that the scheduler may not have known."""
-    since = pod.came - _TO_REACH_THE_SCHEDULER
-    outages = record.blows_on(pod.node, "cut-off", "kill-api-server", "kill-kubelet", "kill-containerd")
-    for injected in sorted(outages, key=lambda blow: -blow.ended):
+def _placed_on_stale_slots(record: Record, pod: Pod) -> bool:
+    """Returns whether the pod's node had withdrawn slots too recently for the scheduler to know."""
+    since = pod.created - _SCHEDULER_DELAY
+    outages = record.faults_on(pod.node, "cut-off", "kill-api-server", "kill-kubelet", "kill-containerd")
+    for injected in sorted(outages, key=lambda injected: -injected.ended):
         if injected.overlaps(since, pod.rejected):
-            since = min(since, injected.began - _TO_REACH_THE_SCHEDULER)
-    withdrawals = record.blows_on(pod.node, *_AGENT_AWAY, "kill-kubelet", "fill-disk", "edit-pool")
-    if any(blow.overlaps(since, pod.rejected) for blow in withdrawals):
+            since = min(since, injected.began - _SCHEDULER_DELAY)
+    withdrawals = record.faults_on(pod.node, *_AGENT_AWAY, "kill-kubelet", "fill-disk", "edit-pool")
+    if any(injected.overlaps(since, pod.rejected) for injected in withdrawals):
         return True
     # A faulty GPU's slots go when it fails, and the held ones when their pods end.
     by_gpu = record.containers_by_gpu()
     return any(
-        blow.overlaps(since, pod.rejected)
-        and (since <= blow.shown or any(since <= one.last_seen for one in by_gpu.get(blow.gpu, ())))
-        for blow in record.blows
-        if blow.gpu and blow.gpu.node == pod.node
+        injected.overlaps(since, pod.rejected)
+        and (
+            since <= injected.shown
+            or any(since <= container.last_seen for container in by_gpu.get(injected.gpu, ()))
+        )
+        for injected in record.injected_faults
+        if injected.gpu and injected.gpu.node == pod.node
     )

@@ -1,4 +1,4 @@
-"""The facts of a run, from which the rules judge it. Times are the machine's clock, which all share."""
+"""The facts of a run, from which the rules judge it. All times are on the machine's one clock."""
 
 import math
 from collections import defaultdict
@@ -25,10 +25,10 @@ class Gpu(NamedTuple):
 
 
 class Machine(NamedTuple):
-    """A node as it was built, read from its simulated hardware."""
+    """The paths and GPUs of one node, as read from its simulated hardware."""
 
     root: Path
-    state: Path  # the agent's folder
+    state: Path  # the agent's directory
     kubelet_log: Path
     gpus: tuple[Gpu, ...]
     devices: Mapping[Gpu, frozenset[str]]  # each as `path major:minor`
@@ -41,11 +41,11 @@ class InjectedFault:
 
     fault: Fault
     began: float
-    ended: float = math.inf  # what it hit is back. For a GPU: the cluster shows that
+    ended: float = math.inf  # when its target was back; for a GPU, when the cluster showed that
     took_effect: bool = False
     gpu: Gpu | None = None
-    shown: float = math.inf
-    healed: float = math.inf
+    shown: float = math.inf  # when the cluster showed the GPU's fault
+    healed: float = math.inf  # when the repair of the GPU began
 
     def overlaps(self, since: float, until: float) -> bool:
         return self.began <= until and since <= self.ended
@@ -53,15 +53,17 @@ class InjectedFault:
 
 @dataclass
 class Pod:
+    """What one pod asked for and was given, and when each thing happened to it."""
+
     node: str
     gpus: int  # in each container
-    amounts: Amounts  # of each of them
+    amounts: Amounts  # of each GPU
     kind: Kind = "slot"
     uid: str = ""
     runs_once: bool = False  # its restartPolicy is Never
     given: set[frozenset[Gpu]] = field(default_factory=set)  # more than one if its node moved it
-    came: float = 0.0  # when its owner made it
-    deleted: float = math.inf  # when its owner began to ask for that
+    created: float = 0.0  # when its owner made it
+    deleted: float = math.inf  # when its owner began to delete it
     left: float = math.inf  # when the watch showed it going
     evicted: float = math.inf  # when the API server received the request
     rejected: float = math.inf  # when its kubelet turned it down
@@ -69,7 +71,7 @@ class Pod:
 
 
 class Container(NamedTuple):
-    """One run of one container, by its own account. It ran at least from `began` to `last_seen`."""
+    """One run of a container, as the container reported it. It ran from `began` to at least `last_seen`."""
 
     pod: str
     devices: frozenset[str]
@@ -117,13 +119,15 @@ class ViolationError(Exception):
 
 @dataclass
 class Record:
+    """Everything that was injected and observed in one run."""
+
     machines: Mapping[str, Machine]
-    began: float = math.inf  # the faults
+    began: float = math.inf  # when the faults began
     ended: float = math.inf
-    blows: list[InjectedFault] = field(default_factory=list)
+    injected_faults: list[InjectedFault] = field(default_factory=list)
     pods: dict[str, Pod] = field(default_factory=dict)
     containers: dict[str, Container] = field(default_factory=dict)
-    sightings: list[TaintChange] = field(default_factory=list)
+    taint_changes: list[TaintChange] = field(default_factory=list)
     answers: list[Answer] = field(default_factory=list)
     label_changes: list[LabelChange] = field(default_factory=list)
     last_request: tuple[float, str] = (0.0, "")  # of gpuherd's, other than for the Lease
@@ -133,19 +137,25 @@ class Record:
         return [gpu for machine in self.machines.values() for gpu in machine.gpus]
 
     def seen_by(self, container: Container) -> frozenset[Gpu]:
+        """Returns the GPUs whose device nodes the container has."""
         devices = self.machines[self.pods[container.pod].node].devices
         return frozenset(gpu for gpu, own in devices.items() if own & container.devices)
 
     def containers_by_gpu(self) -> dict[Gpu, list[Container]]:
-        found = defaultdict(list)
+        by_gpu = defaultdict(list)
         for container in self.containers.values():
             for gpu in self.seen_by(container):
-                found[gpu].append(container)
-        return found
+                by_gpu[gpu].append(container)
+        return by_gpu
 
-    def blows_on(self, node: str, *kinds: str) -> list[InjectedFault]:
-        """Those that hit the whole cluster too."""
-        return [blow for blow in self.blows if blow.fault.kind in kinds and blow.fault.target in (node, "")]
+    def faults_on(self, node: str, *kinds: str) -> list[InjectedFault]:
+        """Returns the faults of these kinds that hit the node or the whole cluster."""
+        return [
+            injected
+            for injected in self.injected_faults
+            if injected.fault.kind in kinds and injected.fault.target in (node, "")
+        ]
 
-    def broken(self, gpu: Gpu) -> bool:
-        return any(injected.gpu == gpu and injected.healed == math.inf for injected in self.blows)
+    def is_faulty(self, gpu: Gpu) -> bool:
+        """Returns whether the GPU has an injected fault that has not been healed yet."""
+        return any(injected.gpu == gpu and injected.healed == math.inf for injected in self.injected_faults)

@@ -1,4 +1,4 @@
-"""Filling the record: from watches, the audit log, the nodes' files and the containers' own accounts."""
+"""Fills the record from watches, the audit log, the nodes' files and what containers write."""
 
 import asyncio
 import json
@@ -26,6 +26,8 @@ _INTERVAL = 0.25
 
 
 class Recorder:
+    """Mirrors the cluster's objects by name, and adds what it observes to `record`."""
+
     def __init__(self, record: Record, audit_log: Path) -> None:
         self.record = record
         self.pods: dict[str, Object] = {}
@@ -45,38 +47,46 @@ class Recorder:
         return next((lease["spec"].get("holderIdentity", "") for lease in self.leases.values()), "")
 
     def report(self, gpu: Gpu) -> Object:
-        """The GPU's entry in its HerdNode."""
+        """Returns the GPU's entry in its HerdNode, which is empty if there is none."""
         entries = self.herd_nodes.get(gpu.node, {}).get("status", {}).get("gpus", ())
         return next((entry for entry in entries if entry["name"] == gpu.name), {})
 
     def published(self, node: str) -> list[Object]:
-        """The GPUs in its slices, without the placeholders."""
-        slices = (one["spec"] for one in self.slices.values() if one["spec"]["nodeName"] == node)
-        return [one for spec in slices for one in spec.get("devices") or () if one["name"].startswith("gpu-")]
+        """Returns the devices in the node's ResourceSlices, without the placeholders."""
+        slices = (obj["spec"] for obj in self.slices.values() if obj["spec"]["nodeName"] == node)
+        return [
+            device
+            for spec in slices
+            for device in spec.get("devices") or ()
+            if device["name"].startswith("gpu-")
+        ]
 
     def shown_faulty(self, gpu: Gpu) -> list[bool]:
-        """In each of the places that show it."""
-        in_slices = (one for one in self.published(gpu.node) if one["name"] == gpu.name)
+        """Returns whether the GPU has a fault taint, for its HerdNode and for each slice that lists it."""
+        in_slices = (device for device in self.published(gpu.node) if device["name"] == gpu.name)
         return [has_fault_taint(entry) for entry in (self.report(gpu), *in_slices)]
 
     def pods_on(self, gpu: Gpu) -> list[str]:
-        """Those that have it, and have neither ended nor been told to."""
+        """Returns the running pods whose containers have the GPU, and that are not being deleted."""
         return [
             name
             for name, pod in self.pods.items()
             if any(gpu in gpus for gpus in self.record.pods[name].given)
             and pod["status"]["phase"] == "Running"
             and "deletionTimestamp" not in pod["metadata"]
-            and any(gpu in self.record.seen_by(one) for one in self._containers_of(name))
+            and any(gpu in self.record.seen_by(container) for container in self._containers_of(name))
         ]
 
     def mode(self, node: str) -> str:
-        """The one that its agent has reported on, if that is the present one."""
-        found = self.herd_nodes.get(node, {})
+        """Returns the node's mode, or "" during a change or until its agent has reported on its spec."""
+        herd_node = self.herd_nodes.get(node, {})
         current = (
-            found and found.get("status", {}).get("observedGeneration") == found["metadata"]["generation"]
+            herd_node
+            and herd_node.get("status", {}).get("observedGeneration") == herd_node["metadata"]["generation"]
         )
-        return found["spec"].get("mode", "DRA") if current and "changingTo" not in found["spec"] else ""
+        return (
+            herd_node["spec"].get("mode", "DRA") if current and "changingTo" not in herd_node["spec"] else ""
+        )
 
     async def run(self, client: Api) -> None:
         async with asyncio.TaskGroup() as tasks:
@@ -95,7 +105,7 @@ class Recorder:
                 await asyncio.sleep(_INTERVAL)
 
     def save_objects(self, path: Path) -> None:
-        """Write the cluster's objects as they are now, which the logs alone do not show."""
+        """Writes the cluster's objects as they are now, which the logs alone do not show."""
         kinds = (self.pods, self.claims, self.nodes, self.herd_nodes, self.slices, self.pools)
         path.write_text(json.dumps([obj for objects in kinds for obj in objects.values()], indent=1))
 
@@ -111,9 +121,9 @@ class Recorder:
         return [container for container in self.record.containers.values() if container.pod == pod]
 
     def _pod_changed(self, old: Object | None, new: Object | None) -> None:
-        if not (found := new or old):
+        if not (obj := new or old):
             return
-        metadata, now = found["metadata"], time.time()
+        metadata, now = obj["metadata"], time.time()
         pod = self.record.pods[metadata["name"]]
         pod.uid = metadata["uid"]
         if not new or "deletionTimestamp" in metadata:
@@ -132,7 +142,7 @@ class Recorder:
     def _claim_changed(self, _: Object | None, claim: Object | None) -> None:
         if claim and (allocation := claim.get("status", {}).get("allocation")):  # it has its pod's name
             self._given(
-                claim["metadata"]["name"], (one["device"] for one in allocation["devices"]["results"])
+                claim["metadata"]["name"], (result["device"] for result in allocation["devices"]["results"])
             )
 
     def _node_changed(self, old: Object | None, new: Object | None) -> None:
@@ -150,16 +160,16 @@ class Recorder:
         for gpu in self.record.machines[report["metadata"]["name"]].gpus:
             self._show(gpu, "its HerdNode", has_fault_taint(self.report(gpu)))
 
-    def _slice_changed(self, _: Object | None, found: Object | None) -> None:
-        """A GPU that is in no slice is not on offer, so that says nothing."""
-        if found:
-            node = found["spec"]["nodeName"]
+    def _slice_changed(self, _: Object | None, resource_slice: Object | None) -> None:
+        """Records the taints in the node's slices. A GPU that is in no slice keeps its last state."""
+        if resource_slice:
+            node = resource_slice["spec"]["nodeName"]
             for device in self.published(node):
                 self._show(Gpu(node, device["name"]), "its slice", has_fault_taint(device))
 
     def _show(self, gpu: Gpu, where: str, faulty: bool) -> None:
         if faulty != self._shown.get((gpu, where), False):
-            self.record.sightings.append(TaintChange(time.time(), gpu, where, faulty))
+            self.record.taint_changes.append(TaintChange(time.time(), gpu, where, faulty))
         self._shown[gpu, where] = faulty
 
     def _read_containers(self, machine: Machine) -> None:
@@ -172,22 +182,25 @@ class Recorder:
             self.record.containers[path.stem] = known
 
     def _read_slots(self, machine: Machine) -> None:
-        """In a plain pool it is the kubelet that picks the GPUs."""
+        """Reads the GPUs of a plain pool's pods from the checkpoint of the kubelet, which picks them."""
         names = {pod.uid: name for name, pod in self.record.pods.items() if pod.kind == "slot"}
         for entry in _json_in(machine.root / _CHECKPOINT).get("Data", {}).get("PodDeviceEntries") or ():
-            ids = [one for same_numa_node in entry["DeviceIDs"].values() for one in same_numa_node]
+            ids = [slot for same_numa_node in entry["DeviceIDs"].values() for slot in same_numa_node]
             if name := names.get(entry["PodUID"]):
                 # With one share, a slot may have the card's name alone.
-                cards = (one if one in machine.slots else re.sub("(::|-)[0-9]+$", "", one) for one in ids)
+                cards = (slot if slot in machine.slots else re.sub("(::|-)[0-9]+$", "", slot) for slot in ids)
                 self._given(name, (machine.slots[card].name for card in cards))
 
     def _read_admissions(self, machine: Machine) -> None:
-        """In a fractional pool the agent may move a pod, which may be gone before its annotation says so."""
+        """Reads a fractional pool's placements from the agent's state.
+
+        The agent may move a pod, and the pod may be gone before its annotation says so.
+        """
         for pod in _json_in(machine.state / "state.json").get("pods", {}).values():
             self._placed(pod["name"], pod["placement"])
 
     def _read_rejections(self, machine: Machine) -> None:
-        """The API may show one much later, and the time decides whose doing it was."""
+        """Reads rejections from the kubelet's log. Their time matters, and the API may show them late."""
         log = machine.kubelet_log
         for line in self._new_lines(log):
             if _LISTENING in line:
@@ -224,7 +237,7 @@ def has_fault_taint(entry: Object) -> bool:
 
 
 def _time_of_day(line: bytes) -> float:
-    """The seconds since midnight of a kubelet's log line, which begins like `I1231 19:47:16.735700`."""
+    """Returns the seconds since midnight of a kubelet's log line, such as `I1231 19:47:16.735700`."""
     hours, minutes, seconds = map(float, line.split()[1].split(b":"))
     return 3600 * hours + 60 * minutes + seconds
 

@@ -1,4 +1,4 @@
-"""One run: a lab comes up, the faults come while pods come and go, and all must end well."""
+"""One run of the soak: it starts a lab, injects faults while pods come and go, and checks the end."""
 
 import asyncio
 import logging
@@ -16,7 +16,7 @@ from gpuherd.lab.process import Process
 from soak import convergence, invariants
 from soak.api import Api
 from soak.calm import Calm
-from soak.cluster import PLAN, Cluster, session_to
+from soak.cluster import LAB_SPEC, Cluster, session_to
 from soak.commands import Commands
 from soak.disruptions import Disruptions
 from soak.gpu_faults import GpuFaults
@@ -31,7 +31,7 @@ log = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class Options:
     quiet: float = 30.0  # the seconds without a request that end a run. No back-off is longer
-    patience: float = convergence.PATIENCE
+    timeout: float = convergence.TIMEOUT_SECONDS
     calm: bool = True  # whether the checks of a calm cluster follow the faults
     program: Sequence[str] = ()  # in place of gpuherd
 
@@ -43,11 +43,13 @@ class Outcome:
 
     @property
     def effects(self) -> Counter[str]:
-        return Counter(injected.fault.kind for injected in self.record.blows if injected.took_effect)
+        return Counter(
+            injected.fault.kind for injected in self.record.injected_faults if injected.took_effect
+        )
 
     @property
     def ran(self) -> Counter[str]:
-        """The pods that started amid the faults, by node."""
+        """The number of pods that started amid the faults, by node."""
         started = {
             container.pod
             for container in self.record.containers.values()
@@ -60,14 +62,14 @@ class Outcome:
         return Counter(pod.node for pod in self.record.pods.values() if pod.evicted < math.inf)
 
 
-def soak(schedule: Schedule, folder: Path, options: Options) -> Outcome:
-    """It stops at the first violation. The programs' logs are left in `folder`."""
-    with Lab.temporary(folder / "lab", PLAN) as lab:
+def soak(schedule: Schedule, directory: Path, options: Options) -> Outcome:
+    """Runs the schedule up to the first violation, and leaves the programs' logs in `directory`."""
+    with Lab.temporary(directory / "lab", LAB_SPEC) as lab:
         lab.program = list(options.program) or lab.program
         try:
             return asyncio.run(_in_lab(lab, schedule, options))
         finally:
-            shutil.copytree(lab.dir / "logs", folder, dirs_exist_ok=True)
+            shutil.copytree(lab.dir / "logs", directory, dirs_exist_ok=True)
 
 
 async def _in_lab(lab: Lab, schedule: Schedule, options: Options) -> Outcome:
@@ -99,35 +101,40 @@ class _Run:
         self, cluster: Cluster, recorder: Recorder, client: Api, schedule: Schedule, options: Options
     ) -> None:
         self._lab = cluster.lab
-        self._witness = recorder
+        self._recorder = recorder
         self._record = recorder.record
         self._client = client
         self._schedule = schedule
         self._options = options
         self._tenant = Tenant(client, recorder, cluster.resources, schedule.seed)
-        self._upsets = Disruptions(cluster, recorder, client, self._tenant)
+        self._disruptions = Disruptions(cluster, recorder, client, self._tenant)
         self._commands = Commands(cluster.lab.program, str(cluster.lab.kubeconfig), recorder)
         self._calm = Calm(
-            cluster, recorder, client, self._tenant, self._upsets, self._commands, options.patience
+            cluster, recorder, client, self._tenant, self._disruptions, self._commands, options.timeout
         )
-        self._breakage = GpuFaults(cluster, recorder, client, options.patience)
-        self._expect = partial(convergence.expect, record=recorder.record, patience=options.patience)
+        self._gpu_faults = GpuFaults(cluster, recorder, client, options.timeout)
+        self._expect = partial(convergence.expect, record=recorder.record, seconds=options.timeout)
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
-            onlookers = [tasks.create_task(self._witness.run(self._client)), tasks.create_task(self._judge())]
+            observers = [
+                tasks.create_task(self._recorder.run(self._client)),
+                tasks.create_task(self._check_invariants()),
+            ]
             await self._begin()
             await self._storm()
             await self._settle()
             self._check(invariants.violations(self._record))
-            for task in onlookers:
+            for task in observers:
                 task.cancel()
 
     async def _begin(self) -> None:
-        recorder = self._witness
+        recorder = self._recorder
         await convergence.expect("settles", partial(convergence.on_offer, recorder), self._record)
         await convergence.expect(
-            "settles", partial(convergence.running, recorder, await self._tenant.move_in()), self._record
+            "settles",
+            partial(convergence.running, recorder, await self._tenant.add_initial_pods()),
+            self._record,
         )
         log.info("the cluster is up")
 
@@ -135,42 +142,42 @@ class _Run:
         self._record.began = time.time()
         async with asyncio.TaskGroup() as tasks:
             over = asyncio.Event()
-            users = [tasks.create_task(self._tenant.churn()), tasks.create_task(self._commands.keep_asking())]
+            users = [tasks.create_task(self._tenant.churn()), tasks.create_task(self._commands.poll_gpus())]
             for fault in self._schedule.lasting:
-                tasks.create_task(self._strike(fault, over.wait))
-            await asyncio.wait([tasks.create_task(self._follow(lane)) for lane in self._schedule.lanes])
+                tasks.create_task(self._inject(fault, over.wait))
+            await asyncio.wait([tasks.create_task(self._run_lane(lane)) for lane in self._schedule.lanes])
             for task in users:
                 task.cancel()
             await asyncio.wait(users)
             if self._options.calm:
                 await self._expect("remembered", self._lasting_faults_not_shown)
-                await self._calm.run(self._schedule, self._strike)
+                await self._calm.run(self._schedule, self._inject)
             over.set()
         self._record.ended = time.time()
 
     def _lasting_faults_not_shown(self) -> Iterator[str]:
-        shown = {injected.fault for injected in self._record.blows if injected.shown < math.inf}
+        shown = {injected.fault for injected in self._record.injected_faults if injected.shown < math.inf}
         return (f"{fault} is not reported" for fault in self._schedule.lasting if fault not in shown)
 
-    async def _follow(self, lane: Lane) -> None:
+    async def _run_lane(self, lane: Lane) -> None:
         for fault in lane:
-            await self._strike(fault, partial(asyncio.sleep, fault.hold))
+            await self._inject(fault, partial(asyncio.sleep, fault.hold))
 
-    async def _strike(self, fault: Fault, hold: Callable[[], Awaitable[object]]) -> None:
-        await asyncio.sleep(fault.rest)
+    async def _inject(self, fault: Fault, hold: Callable[[], Awaitable[object]]) -> None:
+        await asyncio.sleep(fault.delay)
         if fault.signal:
-            await self._breakage.wait_for_a_pod(fault)
+            await self._gpu_faults.wait_for_a_pod(fault)
         log.info("%s", fault)
-        self._record.blows.append(injected := InjectedFault(fault, time.time()))
-        work = self._breakage.carry_out(injected, hold) if fault.signal else self._upsets.carry_out(fault)
+        self._record.injected_faults.append(injected := InjectedFault(fault, time.time()))
+        work = self._gpu_faults.inject(injected, hold) if fault.signal else self._disruptions.inject(fault)
         injected.took_effect, injected.ended = await work, time.time()
         log.info("%s is over%s", fault, "" if injected.took_effect else ", with no effect seen")
 
     async def _settle(self) -> None:
-        recorder = self._witness
+        recorder = self._recorder
         log.info("the faults have stopped")
-        await self._tenant.leave()
-        for state in (convergence.vacated, convergence.on_offer, convergence.as_before):
+        await self._tenant.remove_all()
+        for state in (convergence.cleaned_up, convergence.on_offer, convergence.labels_restored):
             await self._expect("settles", partial(state, recorder))
         log.info("all has settled")
         await self._expect("settles", partial(convergence.running, recorder, await self._tenant.fill()))
@@ -180,18 +187,18 @@ class _Run:
         )
         log.info("the API server is quiet")
 
-    async def _judge(self) -> None:
-        """A finding must stand twice in a row, since one source may be a moment ahead of another."""
+    async def _check_invariants(self) -> None:
+        """Checks the rules until cancelled. One source may lag, so a violation must show twice in a row."""
         earlier: list[Violation] = []
         while True:
-            found = [*invariants.violations(self._record), *self._crashes()]
-            self._check([one for one in found if one in earlier])
-            earlier = found
+            violations = [*invariants.violations(self._record), *self._crashes()]
+            self._check([violation for violation in violations if violation in earlier])
+            earlier = violations
             await asyncio.sleep(3.0)
 
     def _crashes(self) -> Iterator[Violation]:
         for process in Process.all(self._lab.dir):
-            if process.name not in self._upsets.killed and not process.running:
+            if process.name not in self._disruptions.killed and not process.running:
                 yield Violation("settles", f"{process.name} has ended by itself")
 
     def _check(self, violations: Sequence[Violation]) -> None:

@@ -1,4 +1,4 @@
-"""What a seed decides: which faults come, where, in what order and for how long."""
+"""The schedule that a seed decides: which faults come, where, in what order and for how long."""
 
 import itertools
 import random
@@ -48,10 +48,12 @@ KINDS = tuple(_HOLDS)
 
 
 class Fault(NamedTuple):
+    """One fault to inject. Times are in seconds."""
+
     kind: str
     target: str  # a node or a controller, or nothing
-    rest: float = 0.0  # before it
-    hold: float = 0.0
+    delay: float = 0.0  # the pause before the fault
+    hold: float = 0.0  # how long the fault lasts
     card: int = 0
     signal: str = ""
     thorough: bool = True  # a GPU is healed only once its pods are gone; a cut resets its connections
@@ -74,13 +76,13 @@ class Schedule(NamedTuple):
 
 
 def vendors_for(seed: int) -> dict[str, str]:
-    """Three seeds in a row put each vendor into each pool."""
+    """Returns each node's vendor. Three seeds in a row put each vendor into each pool."""
     vendors = list(SIGNALS)
     return {node: vendors[(seed + index) % len(vendors)] for index, node in enumerate(NODES)}
 
 
 def storm(seed: int, count: int) -> Schedule:
-    """`count` faults, dealt so that all lanes end at about the same time."""
+    """Returns a schedule of `count` faults, dealt so that all lanes end at about the same time."""
     rng, vendors = random.Random(seed), vendors_for(seed)
     lasting = [
         Fault("fail-gpu", node, rng.uniform(0, 30), signal=SIGNALS[vendors[node]][0]) for node in NODES
@@ -92,20 +94,20 @@ def storm(seed: int, count: int) -> Schedule:
         index = ends.index(min(ends))
         faults, recovery = sources[index]
         lanes[index].append(fault := next(faults))
-        ends[index] += fault.rest + fault.hold + recovery
+        ends[index] += fault.delay + fault.hold + recovery
     return Schedule(seed, vendors, lanes, lasting)
 
 
 def _sources(rng: random.Random, vendors: Mapping[str, str]) -> Iterator[tuple[Iterator[Fault], float]]:
-    """Each lane's endless faults, and about how many seconds it takes to come back from one."""
+    """Yields each lane's endless faults, and about how many seconds the recovery from one takes."""
 
-    def dealt(deck: Sequence[Fault], longest_rest: float) -> Iterator[Fault]:
+    def dealt(deck: Sequence[Fault], longest_delay: float) -> Iterator[Fault]:
         for fault in itertools.chain.from_iterable(rng.sample(deck, len(deck)) for _ in itertools.count()):
-            rest, hold = rng.uniform(0.1, 1) * longest_rest, rng.uniform(*_HOLDS[fault.kind])
-            yield fault._replace(rest=rest, hold=hold, thorough=rng.random() < 0.6)
+            delay, hold = rng.uniform(0.1, 1) * longest_delay, rng.uniform(*_HOLDS[fault.kind])
+            yield fault._replace(delay=delay, hold=hold, thorough=rng.random() < 0.6)
 
-    def lane(kinds: str, targets: Sequence[str], longest_rest: float) -> Iterator[Fault]:
-        return dealt([Fault(kind, target) for kind in kinds.split() for target in targets], longest_rest)
+    def lane(kinds: str, targets: Sequence[str], longest_delay: float) -> Iterator[Fault]:
+        return dealt([Fault(kind, target) for kind in kinds.split() for target in targets], longest_delay)
 
     yield lane("kill-api-server", [""], 100), 10
     yield lane("kill-leader pause-leader", [""], 50), 18
@@ -118,7 +120,7 @@ def _sources(rng: random.Random, vendors: Mapping[str, str]) -> Iterator[tuple[I
         yield dealt([Fault("edit-pool", node, edit=name) for name in EDITS], 60), 4
         for card in range(1, CARDS):
             # Only one card is ever lost, so it comes back under its old device numbers.
-            deck = [Fault("fail-gpu", node, card=card, signal=one) for one in SIGNALS[vendors[node]]]
+            deck = [Fault("fail-gpu", node, card=card, signal=signal) for signal in SIGNALS[vendors[node]]]
             if card == 1:
                 kinds = ("fail-gpu", "swap-gpu", "clear-gpu") * 2
                 deck += [Fault(kind, node, card=card, signal=LOST) for kind in kinds]

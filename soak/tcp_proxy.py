@@ -1,4 +1,4 @@
-"""A TCP relay that can be cut. It never looks inside TLS."""
+"""A TCP proxy that can be cut. It never looks inside TLS."""
 
 import asyncio
 import socket
@@ -9,15 +9,15 @@ Streams = tuple[asyncio.StreamReader, asyncio.StreamWriter]
 
 
 class TcpProxy:
-    """While it is cut it carries nothing, and tells neither end."""
+    """Forwards connections. While it is cut it carries nothing, and tells neither end."""
 
     def __init__(self, listener: socket.socket, connect: Callable[[], Awaitable[Streams]]) -> None:
         self.port: int = listener.getsockname()[1]
         self.held_up = 0  # pieces of data that have met a cut
         self._listener = listener
         self._connect = connect
-        self._whole = asyncio.Event()
-        self._whole.set()
+        self._connected = asyncio.Event()
+        self._connected.set()
         self._links: set[asyncio.Task[None]] = set()
 
     async def run(self) -> None:
@@ -35,14 +35,14 @@ class TcpProxy:
                 server.close()
 
     def cut(self) -> None:
-        self._whole.clear()
+        self._connected.clear()
 
-    def mend(self, *, reset: bool) -> None:
-        """Without `reset`, what was held up arrives late."""
+    def restore(self, *, reset: bool) -> None:
+        """Ends the cut. With `reset` the connections are dropped; otherwise the held data arrives late."""
         if reset:
             for link in self._links:
                 link.cancel()
-        self._whole.set()
+        self._connected.set()
 
     async def _link(self, from_client: asyncio.StreamReader, to_client: asyncio.StreamWriter) -> None:
         with suppress(OSError):
@@ -55,9 +55,9 @@ class TcpProxy:
     async def _copy(self, source: asyncio.StreamReader, target: asyncio.StreamWriter) -> None:
         with suppress(OSError):
             while data := await source.read(2**16):
-                self.held_up += not self._whole.is_set()
-                await self._whole.wait()
+                self.held_up += not self._connected.is_set()
+                await self._connected.wait()
                 target.write(data)
                 await target.drain()
-        await self._whole.wait()
+        await self._connected.wait()
         target.close()

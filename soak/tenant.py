@@ -1,4 +1,4 @@
-"""The cluster's user, whose pods come and go."""
+"""The soak's workload."""
 
 import asyncio
 import itertools
@@ -27,37 +27,46 @@ mv $out.new $out.devices
 left=$0; [ -n "$1" ] && mkdir /seen/$HOSTNAME.ran 2>/dev/null && left=$1
 while echo > $out.alive; [ $((left -= 1)) -ge 0 ]; do sleep 1 & wait; done
 """
-_FOR_GOOD = 86400
+_ONE_DAY = 86400
 
 
-class _Shape(NamedTuple):
-    seconds: int = _FOR_GOOD
+class _Lifecycle(NamedTuple):
+    seconds: int = _ONE_DAY
     restart: str = "Always"
     first_run: str = ""  # in seconds
     init: bool = False  # an init container has the GPUs first
 
 
-_SERVER = _Shape()
-_SHAPES = (_SERVER, _SERVER, _Shape(first_run="1"), _Shape(init=True), _Shape(3, "Never"), _Shape(2))
+_SERVER = _Lifecycle()
+_LIFECYCLES = (
+    _SERVER,
+    _SERVER,
+    _Lifecycle(first_run="1"),
+    _Lifecycle(init=True),
+    _Lifecycle(3, "Never"),
+    _Lifecycle(2),
+)
 
 
 class Tenant:
+    """Creates and deletes pods and their claims, as a cluster's user would."""
+
     def __init__(self, client: Api, recorder: Recorder, resources: Mapping[str, str], seed: int) -> None:
         self._client = client
-        self._witness = recorder
+        self._recorder = recorder
         self._record = recorder.record
         self._resources = resources
         self._rngs = {node: random.Random(f"{seed} {node}") for node in resources}
         self._kinds = {node: _KINDS[node] for node in resources}
         self._numbers = itertools.count()
-        self._due: dict[str, float] = {}  # the pods that it has yet to delete, and when it will
+        self._delete_at: dict[str, float] = {}  # the pods that it has yet to delete, and when it will
 
-    async def move_in(self) -> list[str]:
-        """A pod for good on each node. It gets the first GPU, whose fault is the lasting one."""
+    async def add_initial_pods(self) -> list[str]:
+        """Adds a lasting pod on each node. That pod gets the first GPU, which gets the lasting fault."""
         return [await self._add(self._random_pod(node, 1), math.inf) for node in self._kinds]
 
     async def fill(self) -> list[str]:
-        """Ask for every GPU in full. These pods all run only if nothing has leaked."""
+        """Adds pods that ask for every GPU in full. They all run only if nothing has leaked."""
         pods = []
         for node, kind in self._kinds.items():
             if kind == "slot":
@@ -67,32 +76,35 @@ class Tenant:
         return [await self._add(pod, math.inf) for pod in pods]
 
     async def add_smallest(self, node: str, number: int) -> str:
-        """The first has an init container, and the second restarts once."""
+        """Adds a small pod. By `number`, it has an init container, restarts once, or just runs."""
         kind = self._kinds[node]
         pod = Pod(node, 1, {"shares": 1} if kind == "slot" else SMALLEST, kind)
-        return await self._add(pod, math.inf, (_Shape(init=True), _Shape(first_run="1"), _SERVER)[number % 3])
+        return await self._add(
+            pod, math.inf, (_Lifecycle(init=True), _Lifecycle(first_run="1"), _SERVER)[number % 3]
+        )
 
-    def ask_otherwise(self, node: str) -> Kind:
-        """From now on with claims instead of slots, or the other way round."""
+    def switch_request_kind(self, node: str) -> Kind:
+        """Makes the node's pods ask with claims instead of slots, or the reverse. Returns the new kind."""
         self._kinds[node] = "slot" if self._kinds[node] == "claim" else "claim"
-        self._due |= {name: 0.0 for name in self._due if self._record.pods[name].node == node}
+        self._delete_at |= {name: 0.0 for name in self._delete_at if self._record.pods[name].node == node}
         return self._kinds[node]
 
     async def churn(self) -> None:
+        """Keeps replacing the pods that have ended or are due, until cancelled."""
         while True:
-            for name, due in list(self._due.items()):
+            for name, due in list(self._delete_at.items()):
                 if self._is_over(name) or (time.time() > due and not self._is_stuck(name)):
                     await self._remove(name)
             for node, rng in self._rngs.items():
-                if sum(self._record.pods[name].node == node for name in self._due) < _PODS:
+                if sum(self._record.pods[name].node == node for name in self._delete_at) < _PODS:
                     life = rng.uniform(3, 15) if rng.random() < 0.85 else rng.uniform(30, 120)
                     await self._add(
-                        self._random_pod(node, rng.choice([1, 1, 1, 2])), life, rng.choice(_SHAPES)
+                        self._random_pod(node, rng.choice([1, 1, 1, 2])), life, rng.choice(_LIFECYCLES)
                     )
             await asyncio.sleep(1.0)
 
-    async def leave(self) -> None:
-        await self.remove(list(self._due))
+    async def remove_all(self) -> None:
+        await self.remove(list(self._delete_at))
 
     async def remove(self, names: Iterable[str]) -> None:
         for name in names:
@@ -108,12 +120,12 @@ class Tenant:
         return Pod(node, gpus, {"shares": 1, **sizes}, kind)
 
     def _is_over(self, name: str) -> bool:
-        phase = self._witness.pods.get(name, {}).get("status", {}).get("phase")
+        phase = self._recorder.pods.get(name, {}).get("status", {}).get("phase")
         return phase in ("Succeeded", "Failed") or self._record.pods[name].left < math.inf
 
     def _is_stuck(self, name: str) -> bool:
-        """A pod on a broken GPU is left for gpuherd to move."""
-        return any(self._record.broken(gpu) for gpus in self._record.pods[name].given for gpu in gpus)
+        """Returns whether the pod is on a faulty GPU. Such a pod is left for gpuherd to evict."""
+        return any(self._record.is_faulty(gpu) for gpus in self._record.pods[name].given for gpu in gpus)
 
     async def _remove(self, name: str) -> None:
         pod = self._record.pods[name]
@@ -121,21 +133,22 @@ class Tenant:
         await self._client.send("DELETE", f"{api.PODS}/{name}")
         if pod.kind == "claim":
             await self._client.send("DELETE", f"{api.CLAIMS}/{name}")
-        del self._due[name]
+        del self._delete_at[name]
 
-    async def _add(self, pod: Pod, life: float, shape: _Shape = _SERVER) -> str:
+    async def _add(self, pod: Pod, life: float, lifecycle: _Lifecycle = _SERVER) -> str:
         name = f"{pod.node}-{next(self._numbers)}"
-        pod.came, pod.runs_once = time.time(), shape.restart == "Never"
-        self._record.pods[name], self._due[name] = pod, pod.came + life
+        pod.created = time.time()
+        pod.runs_once = shape.restart == "Never"
+        self._record.pods[name], self._delete_at[name] = pod, pod.created + life
         container: Object = {
             "name": "main",
             "image": IMAGE,
-            "command": ["sh", "-c", _SCRIPT, str(shape.seconds), shape.first_run],
+            "command": ["sh", "-c", _SCRIPT, str(lifecycle.seconds), lifecycle.first_run],
             "volumeMounts": [{"name": "seen", "mountPath": "/seen"}],
         }
         spec = {
             "nodeSelector": {"kubernetes.io/hostname": pod.node},
-            "restartPolicy": shape.restart,
+            "restartPolicy": lifecycle.restart,
             "automountServiceAccountToken": False,
             "volumes": [{"name": "seen", "hostPath": {"path": SEEN, "type": "DirectoryOrCreate"}}],
             "containers": [container],
@@ -147,14 +160,14 @@ class Tenant:
         else:
             amounts = {f"gpuherd.io/{kind}": amount * pod.gpus for kind, amount in _sizes(pod).items()}
             container["resources"] = {"limits": {self._resources[pod.node]: pod.gpus, **amounts}}
-        if shape.init:
+        if lifecycle.init:
             spec["initContainers"] = [container | {"name": "init", "command": ["sh", "-c", _SCRIPT, "0"]}]
         await self._client.send("POST", api.PODS, {"metadata": {"name": name}, "spec": spec})
         return name
 
 
 def _sizes(pod: Pod) -> dict[str, int]:
-    """A pod that names none has its GPUs to itself."""
+    """Returns the pod's memory and millicores, or nothing for a pod that takes whole GPUs."""
     if pod.amounts == CAPACITY:
         return {}
     return {kind: amount for kind, amount in pod.amounts.items() if kind != "shares"}

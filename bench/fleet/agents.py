@@ -12,9 +12,9 @@ from typing import Any
 
 import uvloop
 
-from bench.fleet.machine import CopiedFeatures, Original
 from gpuherd.agent.features import setup_features
 from gpuherd.agent.reconciler import AgentReconciler
+from bench.fleet.machine import CopiedFeatures, TemplateMachine
 from gpuherd.apis.gpuherd.herd_node import HerdNode
 from gpuherd.cli.agent import agent as agent_command
 from gpuherd.dra.agent.server import plugin_dir
@@ -31,7 +31,7 @@ _COMPARE_EVERY = 20  # seconds. At the usual five, 300 agents at rest would take
 
 
 class AgentsPlan(Record, frozen=True):
-    original: str  # the simulated machine's folder
+    machine: str  # the simulated machine's directory
     access: dict[str, RestConfig]  # by node
 
 
@@ -49,16 +49,16 @@ class _AlwaysRegistered(AgentReconciler):
 
 
 async def _run_agent(
-    options: AgentOptions, client: Client, credentials: Credentials, original: Original
+    options: AgentOptions, client: Client, credentials: Credentials, machine: TemplateMachine
 ) -> None:
     with AgentLock(plugin_dir(options.kubelet_dir)) as lock:  # not kept: a fleet would run out of files
         lock.try_acquire()
         manager = AgentManager(options, client, credentials, lock)
     features = setup_features(manager)._replace(
-        health_monitor=_NoReadings(), labels=CopiedFeatures(original, options.node_name)
+        health_monitor=_NoReadings(), labels=CopiedFeatures(machine, options.node_name)
     )
     reconciler = _AlwaysRegistered(manager, features)
-    manager.inventory.discovered = original.inventory(options.node_name)
+    manager.inventory.discovered = machine.inventory(options.node_name)
     manager.inventory.scanned.set()
     manager.inventory_changed()
     slices = features.dra.slices.informer
@@ -69,25 +69,25 @@ async def _run_agent(
         manager.wake()
 
 
-def _options(node: str, folder: Path) -> AgentOptions:
-    paths = [f"--{flag}={folder / flag}" for flag in ("kubelet-dir", "device-plugin-dir", "cdi-dir")]
-    given = [f"--node-name={node}", f"--root={folder}", f"--scan-interval={_COMPARE_EVERY}", *paths]
-    plugin_dir(folder / "kubelet-dir").mkdir(parents=True)
+def _options(node: str, directory: Path) -> AgentOptions:
+    paths = [f"--{flag}={directory / flag}" for flag in ("kubelet-dir", "device-plugin-dir", "cdi-dir")]
+    given = [f"--node-name={node}", f"--root={directory}", f"--scan-interval={_COMPARE_EVERY}", *paths]
+    plugin_dir(directory / "kubelet-dir").mkdir(parents=True)
     flags: dict[str, Any] = agent_command.make_context("agent", [*given, "--log-level=warning"]).params
     return AgentOptions(**{name: flags[name] for name in AgentOptions.__dataclass_fields__})
 
 
-async def _run_one(node: str, access: RestConfig, original: Original, folder: Path) -> None:
+async def _run_one(node: str, access: RestConfig, machine: TemplateMachine, directory: Path) -> None:
     credentials = Credentials(lambda: access)
     async with Client(credentials, f"agent {node}") as client:
-        await _run_agent(_options(node, folder / node), client, credentials, original)
+        await _run_agent(_options(node, directory / node), client, credentials, machine)
 
 
 async def _run_all(path: Path, plan: AgentsPlan) -> None:
-    original = Original(Path(plan.original))
+    machine = TemplateMachine(Path(plan.machine))
     async with asyncio.TaskGroup() as tasks:
         for node, config in plan.access.items():
-            tasks.create_task(_run_one(node, config, original, path.with_suffix("")))
+            tasks.create_task(_run_one(node, config, machine, path.with_suffix("")))
 
 
 def main(path: Path) -> None:

@@ -1,4 +1,4 @@
-"""Plain JSON to the API server as its administrator, and waiting for what comes of it."""
+"""An administrator's client that sends plain JSON, and helpers for waiting."""
 
 import asyncio
 import json
@@ -12,13 +12,13 @@ Json = dict[str, Any]
 PODS = "/api/v1/namespaces/default/pods"
 
 _AT_ONCE = 16
-_PATIENCE = 900.0
+_TIMEOUT_SECONDS = 900.0
 
 
 class Api(Transport):
     async def send(self, method: str, path: str, body: object = None) -> Json:
         content = None if body is None else json.dumps(body).encode()
-        async with self.open(method, path, body=content, seconds=_PATIENCE) as response:
+        async with self.open(method, path, body=content, seconds=_TIMEOUT_SECONDS) as response:
             answer: Json = await response.json()
             return answer
 
@@ -33,7 +33,7 @@ async def in_parallel(jobs: Iterable[Awaitable[object]], at_once: int = _AT_ONCE
 
 
 async def until(what: str, check: Callable[[], object], pause: float = 0.2) -> None:
-    deadline = time.monotonic() + _PATIENCE
+    deadline = time.monotonic() + _TIMEOUT_SECONDS
     while not check():
         if time.monotonic() > deadline:
             raise SystemExit(f"Gave up waiting for {what}.")

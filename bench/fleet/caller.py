@@ -1,4 +1,4 @@
-"""Calling the extender as a scheduler does."""
+"""Calls the extender as a scheduler does."""
 
 import http.client
 import ssl
@@ -28,8 +28,8 @@ class Call(NamedTuple):
     passed: int | None  # how many nodes; None if the call failed
 
 
-class Caller:
-    """Each call names every node, and goes over mutual TLS on a connection that is kept."""
+class ExtenderCaller:
+    """Sends filter calls that name every node, over one lasting connection with mutual TLS."""
 
     def __init__(self, lab: Lab, nodes: list[str]) -> None:
         tls = ssl.create_default_context(cafile=lab.authority.certificate)
@@ -58,7 +58,7 @@ class Caller:
 
     @contextmanager
     def calling(self, pod: Json) -> Iterator[list[Call]]:
-        """Five times a second, until the block ends."""
+        """Calls filter five times a second until the block ends, and yields the growing list of calls."""
         calls, done = list[Call](), threading.Event()
 
         def work() -> None:

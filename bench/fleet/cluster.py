@@ -1,4 +1,4 @@
-"""A lab with a fleet in it."""
+"""Starts a lab for a fleet of simulated nodes."""
 
 import asyncio
 import signal
@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from bench.fleet.agents import AgentsPlan
 from bench.fleet.api import Api, in_parallel, until
 from bench.fleet.fake_agents import FakeAgents
-from bench.fleet.machine import Original
+from bench.fleet.machine import TemplateMachine
 from bench.fleet.objects import SHARES, node_name, rule
 from bench.labs import EXAMPLES, temporary_lab
 from bench.processes import cpu_seconds, peak_megabytes, pid_of
@@ -34,21 +34,23 @@ _IDLE_SECONDS, _IDLE_SHARE = 2.0, 0.05  # of a core
 
 
 class Fleet:
+    """Controls and observes the controller and the agents of one fleet."""
+
     def __init__(self, lab: Lab, client: Client, api: Api, size: int, cards: Sequence[FakeGpu]) -> None:
         self.lab = lab
         self.api = api
         self.client = client
         self.names = list(map(node_name, range(size)))
-        self.original = Original(lab.dir / "machine", cards)
-        self.resource = self.original.inventory("").gpus[0].plugin.resource
-        self.stand_ins = FakeAgents(client, self.original)
+        self.machine = TemplateMachine(lab.dir / "machine", cards)
+        self.resource = self.machine.inventory("").gpus[0].plugin.resource
+        self.fake_agents = FakeAgents(client, self.machine)
         self.nodes = Informer(client, ListOptions(Node), lambda _: None, transform=_with_rules_labels)
         self.controller = lab.process("controller")
         self._peak = 0.0
 
     @property
     def controller_peak(self) -> float:
-        """In megabytes, over all its runs."""
+        """The controller's peak memory in megabytes, over all its restarts."""
         return max(self._peak, peak_megabytes(pid_of(self.controller)))
 
     @property
@@ -60,13 +62,13 @@ class Fleet:
         await asyncio.to_thread(self.controller.stop, signal.SIGTERM)
 
     async def start_controller(self) -> None:
-        """Returns once it has read the nodes and holds the Lease."""
+        """Starts the controller, and waits until it has read the nodes and holds the Lease."""
         before = self.controller.log.stat().st_size
         self.controller.start_again()
         await until("the Lease", lambda: b"leading as" in self.controller.log.read_bytes()[before:])
 
     async def idle(self) -> float:
-        """Wait until the controller has nothing left to do, and say since when."""
+        """Waits until the controller has nothing left to do, and returns the time at which that began."""
         samples = [(time.monotonic(), self.controller_cpu)]
         while True:
             await asyncio.sleep(0.1)
@@ -99,7 +101,7 @@ class Fleet:
         await in_parallel(map(log_in, names))
         plan = lab.dir / "agents.json"
         plan.write_bytes(encode(AgentsPlan(str(lab.dir / "machine"), config)))
-        self.stand_ins.with_agents = frozenset(names)
+        self.fake_agents.with_agents = frozenset(names)
         root = Path(__file__).parents[2]
         lab.start("agents", "env", f"PYTHONPATH={root}", *python_command("bench.fleet.agents", str(plan)))
 
@@ -108,7 +110,7 @@ class Fleet:
 async def fleet_lab(
     size: int, pool: dict[str, object], cards: Sequence[FakeGpu] = A100S
 ) -> AsyncIterator[Fleet]:
-    """With two rules in force and the controller running, and with no Node or scheduler yet."""
+    """Yields a fleet with two label rules and a running controller, but no Node or scheduler yet."""
     fractional = bool(pool.get("fractional"))
     plan = LabSpec(
         {},
@@ -126,7 +128,7 @@ async def fleet_lab(
         try:
             async with Client(credentials, "bench") as client, asyncio.TaskGroup() as tasks:
                 fleet = Fleet(lab, client, api, size, cards)
-                running = [tasks.create_task(part.run()) for part in (fleet.nodes, fleet.stand_ins)]
+                running = [tasks.create_task(part.run()) for part in (fleet.nodes, fleet.fake_agents)]
                 yield fleet
                 for task in running:
                     task.cancel()

@@ -1,4 +1,4 @@
-"""Reporting for the nodes that run no agent: the same status, from one shared watch."""
+"""Stands in for the agents of the nodes that run none."""
 
 import asyncio
 from collections.abc import Collection
@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 
 from msgspec.structs import replace
 
-from bench.fleet.machine import CopiedFeatures, Original
+from bench.fleet.machine import CopiedFeatures, TemplateMachine
 from bench.fleet.objects import shares_on
 from gpuherd.agent.status import AgentState, build_status
 from gpuherd.apis.gpuherd.herd_node import HerdNode, HerdNodeStatus, PluginStatus
@@ -19,12 +19,14 @@ _WORKERS = 8
 
 
 class FakeAgents:
-    def __init__(self, client: Client, original: Original) -> None:
+    """Writes the status that each node's agent would write, from one shared watch."""
+
+    def __init__(self, client: Client, machine: TemplateMachine) -> None:
         self.with_pods = False
         self.with_agents: Collection[str] = ()  # the nodes that report for themselves
         self.herd_nodes = Informer(client, ListOptions(HerdNode), self._changed, transform=_without_details)
         self._client = client
-        self._original = original
+        self._machine = machine
         self._queue = WorkQueue("reporting for node", self._report)
 
     async def run(self) -> None:
@@ -38,7 +40,7 @@ class FakeAgents:
         node = self.herd_nodes.items.get(name)
         if node is None or node.status.observed_generation == node.metadata.generation:
             return
-        inventory, state = self._original.inventory(name), AgentState()
+        inventory, state = self._machine.inventory(name), AgentState()
         if node.spec.fractional:
             gpus = gpu_statuses(node.spec, inventory, (), node.spec.max_shares)
             records = tuple(share.record for share in shares_on(name, inventory)) if self.with_pods else ()
@@ -47,7 +49,7 @@ class FakeAgents:
             )
             state = AgentState(plugin=plugin, plugin_gpus=gpus)
         status = build_status(node, inventory, state, datetime.now(UTC))
-        status = replace(status, features=CopiedFeatures(self._original, name).report(node, inventory))
+        status = replace(status, features=CopiedFeatures(self._machine, name).report(node, inventory))
         self.herd_nodes.store_write(await self._client.json_patch(node, {"/status": status}))
 
 

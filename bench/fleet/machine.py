@@ -20,45 +20,45 @@ from gpuherd.util.digest import digest
 
 
 def uid(*names: object) -> str:
-    """Always the same, so that objects can refer to each other before they exist."""
+    """Returns a UID that depends only on `names`, so that objects can refer to each other in advance."""
     return str(uuid.uuid5(uuid.NAMESPACE_OID, repr(names)))
 
 
-class Original:
-    """Its GPUs are simulated, and its other features are this machine's. Each is read only once."""
+class TemplateMachine:
+    """A machine with simulated GPUs and this machine's other features, each read only once."""
 
     def __init__(self, root: Path, cards: Sequence[FakeGpu] = ()) -> None:
         if cards:
             FakeMachine(root).plug(*cards)
         self._inventory = Discovery(root).scan()
-        self._readings: dict[str, FeatureScan] = {}
+        self._scans: dict[str, FeatureScan] = {}
 
     def inventory(self, node: str) -> Inventory:
         gpus = (replace(gpu, uuid=gpu.uuid and f"GPU-{uid(node, gpu.name)}") for gpu in self._inventory.gpus)
         return replace(self._inventory, gpus=tuple(gpus))
 
-    def readings(self, node: str, request: FeatureRequests) -> FeatureScan:
-        """The node's name is among its features, so that no two nodes' are equal."""
-        if (asked := digest(request)) not in self._readings:
-            self._readings[asked] = child.main("/", "", "", encode(request))
-        readings = self._readings[asked]
+    def feature_scan(self, node: str, request: FeatureRequests) -> FeatureScan:
+        """Returns the node's features. They include its name, so that no two nodes' are equal."""
+        if (asked := digest(request)) not in self._scans:
+            self._scans[asked] = child.main("/", "", "", encode(request))
+        scan = self._scans[asked]
         ids = (gpu.pci_id.split(":") for gpu in self._inventory.gpus)
         pci = tuple({"class": "0302", "vendor": vendor, "device": device} for vendor, device in ids)
         named = Features(attributes={"system.name": {"nodename": node}})
         own = {
             "pci": SourceReport(features=Features(instances={"pci.device": pci})),
-            "system": replace(readings.sources["system"], features=named),
+            "system": replace(scan.sources["system"], features=named),
         }
-        return replace(readings, sources=readings.sources | own)
+        return replace(scan, sources=scan.sources | own)
 
 
 class CopiedFeatures(FeatureReporter):
-    """The agent's reporting, with no child process to do the reading."""
+    """Reports features as the agent does, but from the template machine and with no child process."""
 
-    def __init__(self, original: Original, node: str) -> None:
+    def __init__(self, machine: TemplateMachine, node: str) -> None:
         super().__init__(Path(), node, "", 0.0, lambda: None)
-        self._original = original
+        self._machine = machine
 
     def report(self, node: HerdNode, inventory: Inventory) -> FeatureReport | None:
-        self._scan = node.spec.features, self._original.readings(node.name, node.spec.features)
+        self._scan = node.spec.features, self._machine.feature_scan(node.name, node.spec.features)
         return super().report(node, inventory)

@@ -21,7 +21,7 @@ from gpuherd.vendors import resources
 SHARES = 10  # of a GPU
 PODS_PER_NODE = 10
 CONTAINER = "c0"
-_THEN = "2026-01-01T00:00:00Z"
+_TIMESTAMP = "2026-01-01T00:00:00Z"
 _POD_CONDITIONS = ("PodReadyToStartContainers", "Initialized", "Ready", "ContainersReady", "PodScheduled")
 
 
@@ -44,11 +44,11 @@ def node_name(number: int) -> str:
 
 
 def shares_on(node: str, inventory: Inventory) -> Iterator[Share]:
-    """Of random sizes, so that no two nodes have the same room. Each takes under half of its GPU."""
-    chance = random.Random(node)
-    for number, gpu in enumerate(chance.sample(2 * inventory.gpus, PODS_PER_NODE)):
-        mebibytes = chance.randint(1024, (gpu.memory_bytes or 0) // 2**21)
-        yield Share(f"job-{uid(node, number)[:18]}", node, gpu, chance.randint(50, 490), mebibytes * 2**20)
+    """Yields the node's shares, each under half a GPU. Random sizes make every node's room differ."""
+    rng = random.Random(node)
+    for number, gpu in enumerate(rng.sample(2 * inventory.gpus, PODS_PER_NODE)):
+        mebibytes = rng.randint(1024, (gpu.memory_bytes or 0) // 2**21)
+        yield Share(f"job-{uid(node, number)[:18]}", node, gpu, rng.randint(50, 490), mebibytes * 2**20)
 
 
 def node(name: str, offers: Mapping[str, str] = {}) -> Json:
@@ -74,16 +74,16 @@ def slices(name: str, inventory: Inventory) -> Iterator[Json]:
 
 
 def fractional_pod(name: str, resource: str, *amounts: tuple[int, int]) -> Json:
-    """One container for each pair of millicores and bytes."""
+    """Returns a pod with one container for each pair of millicores and bytes."""
     containers = [
-        {"name": f"c{number}", "image": "none", "resources": _asking(resource, millicores, memory)}
+        {"name": f"c{number}", "image": "none", "resources": _resources(resource, millicores, memory)}
         for number, (millicores, memory) in enumerate(amounts)
     ]
     return {"metadata": {"name": name, "namespace": "default"}, "spec": {"containers": containers}}
 
 
 def workload() -> Json:
-    """For the API server to fill in, as the template of the running pods."""
+    """Returns a pod for the API server to add its defaults to, as the template of the running pods."""
     container = {
         "name": CONTAINER,
         "image": "registry.example/ml/trainer:2.4.1",
@@ -96,15 +96,15 @@ def workload() -> Json:
 
 
 def placed_pod(template: Json, share: Share) -> Iterator[Json]:
-    """In a fractional pool."""
-    pod = _running(template, share, _asking(share.gpu.plugin.resource, share.millicores, share.memory))
+    """Yields the running pod that holds the share in a fractional pool."""
+    pod = _running(template, share, _resources(share.gpu.plugin.resource, share.millicores, share.memory))
     placement = encode({"version": FORMAT_VERSION, "containers": share.record.containers}).decode()
     pod["metadata"]["annotations"] = {PLACEMENT: placement}
     yield pod
 
 
 def pod_and_claim(template: Json, share: Share) -> Iterator[Json]:
-    """In mode DRA. The claim is as one from a template."""
+    """Yields the running pod that holds the share in mode DRA, and its claim from a template."""
     name, amounts = f"{share.pod}-gpu", {"memory": f"{share.memory // 2**20}Mi"}
     pod = _running(template, share, {"claims": [{"name": "gpu"}]})
     pod["spec"]["resourceClaims"] = [{"name": "gpu", "resourceClaimTemplateName": "share"}]
@@ -141,7 +141,7 @@ def claim(name: str, amounts: Mapping[str, str]) -> Json:
 
 
 def too_large() -> Iterator[Json]:
-    """A pod that has to wait, and its claim."""
+    """Yields a claim that fits no GPU, and a pod that waits for it."""
     yield claim("too-large", {"memory": str(1024 * GIB)})
     container = {"name": CONTAINER, "image": "none", "resources": {"claims": [{"name": "gpu"}]}}
     spec = {"containers": [container], "resourceClaims": [{"name": "gpu", "resourceClaimName": "too-large"}]}
@@ -149,7 +149,7 @@ def too_large() -> Iterator[Json]:
 
 
 def rule(name: str, feature: str, element: str) -> Json:
-    """It copies one element into the label example.com/NAME, through a template."""
+    """Returns a NodeFeatureRule whose template copies one element into the label example.com/NAME."""
     term = {"feature": feature, "matchExpressions": {element: {"op": "Exists"}}}
     template = f"example.com/{name}={{{{ (index .{feature} 0).Value }}}}"
     spec = {"rules": [{"name": name, "labelsTemplate": template, "matchFeatures": [term]}]}
@@ -166,10 +166,10 @@ def _running(template: Json, share: Share, asked: Json) -> Json:
         "containerID": f"containerd://{2 * uid('container', share.pod).replace('-', '')}",
         "ready": True,
         "restartCount": 0,
-        "state": {"running": {"startedAt": _THEN}},
+        "state": {"running": {"startedAt": _TIMESTAMP}},
     }
     conditions = [
-        {"type": pod_condition, "status": "True", "lastTransitionTime": _THEN}
+        {"type": pod_condition, "status": "True", "lastTransitionTime": _TIMESTAMP}
         for pod_condition in _POD_CONDITIONS
     ]
     return template | {
@@ -177,20 +177,20 @@ def _running(template: Json, share: Share, asked: Json) -> Json:
         "spec": template["spec"] | {"nodeName": share.node, "containers": [container | {"resources": asked}]},
         "status": {
             "phase": "Running",
-            "startTime": _THEN,
+            "startTime": _TIMESTAMP,
             "conditions": conditions,
             "containerStatuses": [state],
         },
     }
 
 
-def _asking(resource: str, millicores: int, memory: int) -> Json:
+def _resources(resource: str, millicores: int, memory: int) -> Json:
     limits = {resource: "1", resources.MILLICORES: str(millicores), resources.MEMORY: str(memory)}
     return {"limits": limits, "requests": limits}
 
 
 def _metadata(kind: str, name: str) -> Json:
-    return {"name": name, "uid": uid(kind, name), "creationTimestamp": _THEN}
+    return {"name": name, "uid": uid(kind, name), "creationTimestamp": _TIMESTAMP}
 
 
 def _owned_by(kind: str, name: str) -> Json:

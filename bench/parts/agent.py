@@ -32,7 +32,7 @@ from gpuherd.lab.node import LabNode
 from gpuherd.lab.process import wait_until
 from gpuherd.util.quantity import Quantity
 
-OF_THIS_MACHINE = (
+COPIED_HOST_FILES = (
     "/proc/cpuinfo",
     "/proc/config.gz",
     "/proc/modules",
@@ -43,7 +43,7 @@ VENDORS = {"gpu.intel.com/i915": "intel", "nvidia.com/gpu": "nvidia", "amd.com/g
 
 
 def reader_peak(node: LabNode) -> float:
-    """Of the process that reads the features, run as the agent runs it."""
+    """Returns the peak memory, in MB, of the process that reads the features for the agent."""
     script = "import runpy; runpy.run_module('gpuherd.labels.worker.features.child', run_name='__main__'); "
     script += "print(open('/proc/self/status').read().partition('VmHWM:')[2].split()[0], file=sys.stderr)"
     command = [sys.executable, "-c", f"import sys; {script}", str(node.root), node.name, ""]
@@ -51,7 +51,7 @@ def reader_peak(node: LabNode) -> float:
 
 
 def label(lab: Lab, node: LabNode) -> None:
-    for path in filter(Path.exists, map(Path, OF_THIS_MACHINE)):
+    for path in filter(Path.exists, map(Path, COPIED_HOST_FILES)):
         node.machine.fs.write(str(path.parent))
         node.machine.fs.local(str(path)).write_bytes(path.read_bytes())
     lab.kubectl("apply", f"--filename={EXAMPLES / 'node-feature-rule.yaml'}")
@@ -60,7 +60,7 @@ def label(lab: Lab, node: LabNode) -> None:
     )
 
 
-def hand_over(lab: Lab) -> None:
+def apply_profile(lab: Lab) -> None:
     example = (EXAMPLES / "performance-profile.yaml").read_text()
     lab.kubectl("apply", "--filename=-", stdin=example.replace("nvidia", NODE))
     lab.kubectl("wait", "performanceprofiles", "--all", "--for=condition=Available", "--timeout=120s")
@@ -87,7 +87,7 @@ def run_fractions(lab: Lab) -> None:
     lab.kubectl("wait", "pods", "--all", "--for=condition=Ready", "--timeout=120s")
 
 
-def put_to_work(lab: Lab, node: LabNode) -> None:
+def start_gpu_processes(lab: Lab, node: LabNode) -> None:
     uids = {pod["metadata"]["name"]: pod["metadata"]["uid"] for pod in lab.get("pods", "-A")["items"]}
     for gpu in asyncio.run(read_gpus(Credentials.find(str(lab.kubeconfig)))):
         for pod in gpu.pods:
@@ -97,14 +97,14 @@ def put_to_work(lab: Lab, node: LabNode) -> None:
 
 
 def seconds_to_register(node: LabNode) -> float:
-    """From a restarted kubelet's socket to the last resource's list of slots."""
+    """Restarts the kubelet, and returns the time from its new socket to the last registration."""
     since = len(node.agent.log.read_text())
     node.kubelet.stop(signal.SIGTERM)
     node.start_kubelet()
 
     def times() -> list[str] | None:
-        found = re.findall(r"(?m)^(\S+ \S+) INFO registered \S+/", node.agent.log.read_text()[since:])
-        return found if len(found) == len(VENDORS) else None
+        registered = re.findall(r"(?m)^(\S+ \S+) INFO registered \S+/", node.agent.log.read_text()[since:])
+        return registered if len(registered) == len(VENDORS) else None
 
     last = datetime.fromisoformat(wait_until("the agent to register", times)[-1]).astimezone()
     return last.timestamp() - (node.root / "var/lib/kubelet/device-plugins/kubelet.sock").stat().st_ctime
@@ -114,10 +114,10 @@ def one_mode(lab: Lab, mode: str, rest: float) -> Iterator[Figure]:
     node, fractional = lab.node(NODE), bool(lab.config.extender_port)
     label(lab, node)
     if lab.config.profiles:
-        hand_over(lab)
+        apply_profile(lab)
     run_fractions(lab) if fractional else run_claims(lab)
     if lab.config.kubelets:
-        put_to_work(lab, node)
+        start_gpu_processes(lab, node)
     print_error(f"Letting the agent rest for {rest:g} s")
     time.sleep(2)  # for its last report
     agent = pid_of(node.agent)

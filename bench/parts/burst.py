@@ -69,7 +69,7 @@ async def _measure(rounds: int) -> list[Figure]:
 
 
 async def _round(fleet: Fleet) -> list[tuple[float, float]]:
-    """Each setup alone, and then with gpuherd. Alone means no controller, and no admission policy on pods."""
+    """Returns the rate of each setup without gpuherd (no controller or admission policy) and with it."""
     lab, pairs = fleet.lab, []
     binding = lab.get(POLICY) | {"metadata": {"name": POLICY.partition("/")[2]}}
     entry = extender_entry(lab, lab.config.extender_port)
@@ -86,7 +86,7 @@ async def _round(fleet: Fleet) -> list[tuple[float, float]]:
 
 
 async def _rate(fleet: Fleet, setup: Setup, extenders: list[Json]) -> float:
-    """Pods a second, from the first one's creation until the last is bound."""
+    """Returns the pods bound per second, from the first pod's creation until the last is bound."""
 
     async def create(name: str) -> None:
         await fleet.api.send("POST", PODS, objects.fractional_pod(name, fleet.resource, (250, 4 * GIB)))

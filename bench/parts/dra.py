@@ -42,17 +42,17 @@ def _slice_size(fleet: Fleet) -> Figure:
 
 
 async def _explain(fleet: Fleet) -> list[Figure]:
-    """The explainer starts five seconds after a pod has begun to wait, and has to read the cluster."""
+    """Measures a waiting pod's first Event. The explainer starts after 5 s, and must read the cluster."""
     print_error("Explaining a pod")
     audit, began = Audit(fleet.lab), time.monotonic()
     fleet.lab.apply(*too_large())
 
-    def told() -> bool:
+    def has_event() -> bool:
         if "no pod is told why" in (log := fleet.controller.log.read_text()):
             raise SystemExit(log[-1000:])
-        return any(one.resource == "events" and one.writes for one in audit.of("controller"))
+        return any(request.resource == "events" and request.writes for request in audit.of("controller"))
 
-    await until("the pod's Event", told)
+    await until("the pod's Event", has_event)
     seconds = time.monotonic() - began
     (explainer,) = children(pid_of(fleet.controller), "gpuherd.explain.worker")
     helpers = sum(map(peak_megabytes, children(explainer)))

@@ -36,7 +36,7 @@ MODES = {
 
 
 def start_pod(lab: Lab, name: str, resource: str, with_claim: bool) -> str:
-    """Returns its GPU."""
+    """Starts a pod, waits until it is ready, and returns the name of its GPU."""
     container: dict[str, Any] = {"name": "main", "image": IMAGE, "resources": {"limits": {resource: 1}}}
     spec: dict[str, Any] = {"containers": [container]}
     if with_claim:
@@ -66,16 +66,17 @@ def start_pod(lab: Lab, name: str, resource: str, with_claim: bool) -> str:
 
 
 def one_fault(lab: Lab, name: str, kind: str, with_claim: bool) -> tuple[float, float]:
+    """Breaks a new pod's GPU, and returns the seconds until the taint and until the eviction."""
     node, gpu = lab.node(NODE), start_pod(lab, name, FAULTS[kind], with_claim)
     time.sleep(1 + random.random())  # for the last report, and to fall anywhere between two polls
     audit, began = Audit(lab), time.time()
     node.fault(gpu, kind)
     evictions = wait_until(
-        "the eviction", lambda: [one for one in audit.of("controller") if "/eviction" in one.uri]
+        "the eviction", lambda: [request for request in audit.of("controller") if "/eviction" in request.uri]
     )
     # In mode DevicePlugin the kubelet is told first, and then the report brings the taint to the extender.
     carrier = "resourceslices" if with_claim else "herdnodes"
-    writes = (one for one in audit.of("agent") if one.writes and one.resource == carrier)
+    writes = (request for request in audit.of("agent") if request.writes and request.resource == carrier)
     taint = next(write for write in writes if write.succeeded and "dryRun" not in write.uri)
     node.mend(gpu)
     clear = ["gpuherd", "clear", NODE, f"--kubeconfig={lab.kubeconfig}"]

@@ -6,7 +6,7 @@ from contextlib import closing
 
 from bench.figures import LARGE, Figure
 from bench.fleet import phases
-from bench.fleet.caller import Caller
+from bench.fleet.caller import ExtenderCaller
 from bench.fleet.cluster import Fleet, fleet_lab
 from bench.fleet.objects import fractional_pod, placed_pod
 from bench.labs import FRACTIONAL
@@ -44,7 +44,7 @@ async def _measure(options: Options) -> list[Figure]:
 
 def _filters(fleet: Fleet) -> Iterator[Figure]:
     size = len(fleet.names)
-    with closing(Caller(fleet.lab, fleet.names)) as caller:
+    with closing(ExtenderCaller(fleet.lab, fleet.names)) as caller:
         for name, amounts in SHAPES.items():
             pods = (fractional_pod("asking", fleet.resource, *amounts(call)) for call in range(CALLS))
             calls = list(map(caller.filter, pods))

@@ -25,7 +25,7 @@ async def _measure() -> list[Figure]:
         await in_parallel(fleet.client.create(Node(ObjectMeta(name))) for name in fleet.names)
         await fleet.labelled(FIRST_LABEL)
         seconds = time.monotonic() - began
-        patches = sum(one.writes and one.resource == "nodes" for one in audit.of("controller"))
+        patches = sum(request.writes and request.resource == "nodes" for request in audit.of("controller"))
         labels = len(fleet.lab.get(f"node/{fleet.names[0]}")["metadata"]["labels"])
         return [
             Figure(f"Labelling {NODES} new nodes", seconds, "s", at_most=25, note=f"{labels} labels each"),

@@ -43,9 +43,9 @@ def one_round(tab: Tab, page: Path) -> dict[str, float]:
 def measure(options: Options) -> Iterator[Figure]:
     if not CHROMIUM:
         raise SystemExit("There is no chromium on PATH.")
-    with tempfile.TemporaryDirectory() as folder:
-        saved = fleets.save(Path(folder, "simulated-fleet.json"), fleets.simulated(LARGE))
-        page = Path(folder, "map.html")
+    with tempfile.TemporaryDirectory() as directory:
+        saved = fleets.save(Path(directory, "simulated-fleet.json"), fleets.simulated(LARGE))
+        page = Path(directory, "map.html")
         command = [sys.executable, "-m", "gpuherd", "map", "-f", str(saved), "--output-file", str(page)]
         source = f"from {saved.stat().st_size / 1e6:.0f} MB of JSON"
         yield Figure("Writing the page", timed(subprocess.check_call, command), "s", note=source)
@@ -53,4 +53,4 @@ def measure(options: Options) -> Iterator[Figure]:
         with browser() as tab:
             rounds = [one_round(tab, page) for _ in range(options.rounds)]
     for name in rounds[0]:
-        yield longest(name, [1000 * one[name] for one in rounds], "ms")
+        yield longest(name, [1000 * seconds[name] for seconds in rounds], "ms")

@@ -34,7 +34,7 @@ QUESTIONS: dict[str, tuple[str, int, bool]] = {
 }
 
 
-def thing(kind: str, name: str, namespace: str = "", **fields: Any) -> dict[str, Any]:
+def api_object(kind: str, name: str, namespace: str = "", **fields: Any) -> dict[str, Any]:
     metadata = {"name": name, "creationTimestamp": "2026-01-01T00:00:00Z", "uid": f"{kind}-{name}"}
     version = "v1" if kind in ("Node", "Pod") else "resource.k8s.io/v1"
     return {"apiVersion": version, "kind": kind, "metadata": metadata | {"namespace": namespace}, **fields}
@@ -49,13 +49,15 @@ def claim_and_pod(name: str, expression: str, count: int) -> tuple[dict[str, Any
     }
     spec = {"containers": [container], "resourceClaims": [{"name": "gpu", "resourceClaimName": name}]}
     devices = {"requests": [{"name": "gpu", "exactly": exactly}]}
-    return thing("ResourceClaim", name, "ml", spec={"devices": devices}), thing("Pod", name, "ml", spec=spec)
+    return api_object("ResourceClaim", name, "ml", spec={"devices": devices}), api_object(
+        "Pod", name, "ml", spec=spec
+    )
 
 
-def node_objects(number: int, chance: random.Random) -> Iterator[dict[str, Any]]:
+def node_objects(number: int, rng: random.Random) -> Iterator[dict[str, Any]]:
     name, (model, memory) = f"node-{number}", MODELS[number % len(MODELS)]
     amounts = {"cpu": "96", "memory": "1Ti", "pods": "110"}
-    yield thing("Node", name, status={"allocatable": amounts, "nodeInfo": {"kubeletVersion": "v1.34.3"}})
+    yield api_object("Node", name, status={"allocatable": amounts, "nodeInfo": {"kubeletVersion": "v1.34.3"}})
     devices: list[dict[str, Any]] = [
         {
             "name": f"gpu-{index}",
@@ -65,7 +67,7 @@ def node_objects(number: int, chance: random.Random) -> Iterator[dict[str, Any]]
                 "model": {"string": model},
                 "numaNode": {"int": index // 4},
                 "resource.kubernetes.io/pciBusID": {"string": f"0000:{index}7:00.0"},
-                "uuid": {"string": f"GPU-{uuid.UUID(int=chance.getrandbits(128))}"},
+                "uuid": {"string": f"GPU-{uuid.UUID(int=rng.getrandbits(128))}"},
             },
             "capacity": {"memory": {"value": memory}},
         }
@@ -74,24 +76,26 @@ def node_objects(number: int, chance: random.Random) -> Iterator[dict[str, Any]]
     if number % 100 < len(MODELS):
         devices.append(devices.pop() | {"taints": [{"key": "example.com/ecc", "effect": "NoSchedule"}]})
     pool = {"name": name, "generation": 1, "resourceSliceCount": 1}
-    yield thing(
+    yield api_object(
         "ResourceSlice", name, spec={"driver": DRIVER, "nodeName": name, "pool": pool, "devices": devices}
     )
     busy = [device for device in devices if "taints" not in device][
-        : PER_NODE if model == "H100" else chance.randint(2, 6)
+        : PER_NODE if model == "H100" else rng.randint(2, 6)
     ]
     for half, taken in enumerate((busy[::2], busy[1::2])):
         claim, pod = claim_and_pod(holder := f"job-{number}-{half}", "true", len(taken))
-        results = [{"request": "gpu", "driver": DRIVER, "pool": name, "device": one["name"]} for one in taken]
+        results = [
+            {"request": "gpu", "driver": DRIVER, "pool": name, "device": device["name"]} for device in taken
+        ]
         user = {"resource": "pods", "name": holder, "uid": pod["metadata"]["uid"]}
         yield claim | {"status": {"allocation": {"devices": {"results": results}}, "reservedFor": [user]}}
         yield pod | {"spec": pod["spec"] | {"nodeName": name}, "status": {"phase": "Running"}}
 
 
 def save(path: Path) -> None:
-    chance, selector = random.Random(1), {"cel": {"expression": f'device.driver == "{DRIVER}"'}}
-    items = [thing("DeviceClass", DRIVER, spec={"selectors": [selector]})]
-    items += (one for number in range(NODES) for one in node_objects(number, chance))
+    rng, selector = random.Random(1), {"cel": {"expression": f'device.driver == "{DRIVER}"'}}
+    items = [api_object("DeviceClass", DRIVER, spec={"selectors": [selector]})]
+    items += (obj for number in range(NODES) for obj in node_objects(number, rng))
     for number, (expression, count, _) in enumerate(QUESTIONS.values()):
         items += claim_and_pod(f"waiting-{number}", expression, count)
     with path.open("w") as file:
@@ -106,8 +110,8 @@ def ask(path: Path, number: int) -> tuple[float, dict[str, Any]]:
 
 
 def measure(options: Options) -> Iterator[Figure]:
-    with tempfile.TemporaryDirectory() as folder:
-        save(path := Path(folder, "cluster.json"))
+    with tempfile.TemporaryDirectory() as directory:
+        save(path := Path(directory, "cluster.json"))
         yield Figure("The file", path.stat().st_size / 1e6, "MB")
         for number, (question, (*_, fits)) in enumerate(QUESTIONS.items()):
             seconds, answers = zip(*(ask(path, number) for _ in range(options.rounds)), strict=True)

@@ -30,7 +30,7 @@ def record():
     """One GPU is lost at 100, is healed at 150 and is shown so at 160. Its agent is down from 200 to 210."""
     return Record(
         {"plain": Machine(Path(), Path(), Path(), (SICK, WELL), DEVICES, {})},
-        blows=[
+        injected_faults=[
             InjectedFault(Fault("fail-gpu", "plain", signal=LOST), 100, 160, gpu=SICK, shown=102, healed=150),
             InjectedFault(Fault("kill-agent", "plain"), 200, 210),
         ],
@@ -77,7 +77,7 @@ def test_why_a_pod_may_go(record, gpu, fate, fair):
 
 
 @pytest.mark.parametrize(
-    ("edit", "came", "has_run", "fair"),
+    ("edit", "created", "has_run", "fair"),
     [
         ("deny", 299, False, True),
         ("shares", 299, False, True),
@@ -87,10 +87,10 @@ def test_why_a_pod_may_go(record, gpu, fate, fair):
     ],
 )
 def test_an_edit_that_withdraws_room_may_evict_only_a_pod_that_has_yet_to_start(
-    record, edit, came, has_run, fair
+    record, edit, created, has_run, fair
 ):
-    record.blows.append(InjectedFault(Fault("edit-pool", "plain", edit=edit), 300, 310))
-    run(record, WELL, kind="fraction", came=came, evicted=came + 5)
+    record.injected_faults.append(InjectedFault(Fault("edit-pool", "plain", edit=edit), 300, 310))
+    run(record, WELL, kind="fraction", created=created, evicted=created + 5)
     if not has_run:
         record.containers.clear()
     assert broken(record) == ([] if fair else ["healthy"])
@@ -124,15 +124,15 @@ def test_or_if_it_has_left_no_plugin_time_to_register(record, tmp_path, listenin
 
 
 @pytest.mark.parametrize(
-    ("came", "fair"), [(110, True), (140, False), (215, True), (300, False), (395, True)]
+    ("created", "fair"), [(110, True), (140, False), (215, True), (300, False), (395, True)]
 )
-def test_a_new_pod_may_be_rejected_only_just_after_slots_were_withdrawn(record, came, fair):
-    record.blows += [
+def test_a_new_pod_may_be_rejected_only_just_after_slots_were_withdrawn(record, created, fair):
+    record.injected_faults += [
         InjectedFault(Fault("upgrade-agent", "plain"), 298, 305),
         InjectedFault(Fault("fill-disk", "plain"), 340, 345),
         InjectedFault(Fault("cut-off", "plain"), 350, 390),
     ]
-    run(record, WELL, came=came, rejected=came + 1)
+    run(record, WELL, created=created, rejected=created + 1)
     record.containers.clear()
     assert broken(record) == ([] if fair else ["admitted"])
 
@@ -154,9 +154,11 @@ def test_what_get_gpus_may_say(record, at, gpu, health, available, true):
     assert broken(record) == ([] if true else ["truthful"])
 
 
-@pytest.mark.parametrize(("gpu", "came", "fair"), [(SICK, 120, True), (SICK, 170, False), (WELL, 120, False)])
-def test_a_pod_that_a_fault_kept_from_starting_may_go_later(record, gpu, came, fair):
-    run(record, gpu, came=came, evicted=180)
+@pytest.mark.parametrize(
+    ("gpu", "created", "fair"), [(SICK, 120, True), (SICK, 170, False), (WELL, 120, False)]
+)
+def test_a_pod_that_a_fault_kept_from_starting_may_go_later(record, gpu, created, fair):
+    run(record, gpu, created=created, evicted=180)
     record.containers.clear()
     assert broken(record) == ([] if fair else ["healthy"])
 
@@ -166,14 +168,14 @@ def test_a_pod_that_a_fault_kept_from_starting_may_go_later(record, gpu, came, f
     [(101, True, []), (149, False, ["remembered"]), (151, False, []), (161, True, ["healthy"])],
 )
 def test_a_fault_shows_for_as_long_as_it_lasts(record, at, faulty, rules):
-    record.sightings.append(TaintChange(100.5, SICK, "its HerdNode", True))
-    record.sightings.append(TaintChange(at, SICK, "its slice", faulty))
+    record.taint_changes.append(TaintChange(100.5, SICK, "its HerdNode", True))
+    record.taint_changes.append(TaintChange(at, SICK, "its slice", faulty))
     assert broken(record) == rules
 
 
 def test_a_fault_that_nothing_has_shown_yet_cannot_be_forgotten(record):
-    record.sightings.append(TaintChange(101, SICK, "its slice", False))
-    record.sightings.append(TaintChange(102, SICK, "its HerdNode", True))
+    record.taint_changes.append(TaintChange(101, SICK, "its slice", False))
+    record.taint_changes.append(TaintChange(102, SICK, "its HerdNode", True))
     assert broken(record) == []
 
 

@@ -17,7 +17,7 @@ from gpuherd.apis.gpuherd.rollout import DesiredProfile, NodeUpdate, profile_dig
 from gpuherd.apis.gpuherd.usage import UsageReport
 from gpuherd.labels.node_patch import OwnedKeys
 from gpuherd.node_state.checkpoint import Checkpoint, CheckpointStore
-from gpuherd.placement.annotations import _Stored
+from gpuherd.placement.annotations import _PlacementAnnotation
 from gpuherd.profiles.agent.kubelet_restart import KubeletConfigChange
 from gpuherd.snapshot.dumps.format import Manifest
 from gpuherd.util.codec import Record, from_builtins, to_builtins
@@ -31,7 +31,7 @@ STORED = {
     "dump-manifest": Manifest,
     "annotation-owned": OwnedKeys,
     "annotation-adopted": AdoptedKeys,
-    "annotation-placement": _Stored,
+    "annotation-placement": _PlacementAnnotation,
     "annotation-profile-turn": NodeUpdate,
     "handover-registrations": _Registrations,
     "handover-farewell": _FinalState,

@@ -46,14 +46,14 @@ def possible_answers(solution, node):
     """More than one where `why` says that the order of the pools decides."""
     if solution.device_requests.problems:
         return {"error"}
-    outcome = solution.outcomes[node]
+    outcome = solution.node_results[node]
     if outcome.unknown:  # `why` gives no verdict then
         return {"allocated", "refused", "error", "panic"}
-    crashes = outcome.stop and outcome.stop.problem.code == ReasonCode.SCHEDULER_DEFECT
+    crashes = outcome.abort and outcome.abort.problem.code == ReasonCode.SCHEDULER_DEFECT
     possible = {
         "allocated": outcome.may_fit,
         "refused": outcome.refused,
-        "panic" if crashes else "error": outcome.stop,
+        "panic" if crashes else "error": outcome.abort,
     }
     return {answer for answer, holds in possible.items() if holds}
 
@@ -72,7 +72,7 @@ def compare(program, wanted):
             objects = [*case.objects, case.pod]
             solver = dra.solver_of(objects, program.name, **gates)
             solution = solver.simulate(solver.cluster.pods[f"default/{case.name}"])
-            if solution.given_up:
+            if solution.deallocated_claims:
                 continue
             expected = {node: possible_answers(solution, node) for node in answers}
             if all(answer.partition(":")[0] in expected[node] for node, answer in answers.items()):

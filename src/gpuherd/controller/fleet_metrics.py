@@ -51,9 +51,9 @@ def fleet_metrics(nodes: Collection[HerdNode]) -> Iterator[Family]:
     by_pool = Counter[tuple[str, ...]]()
     for (pool, vendor, health), number in reported.items():
         by_health[health,] += number
-        for each in get_args(ShownHealth):
-            by_pool[pool, vendor if vendor in VENDOR_NAMES else "other", each] += (
-                number if each == health else 0
+        for shown in get_args(ShownHealth):
+            by_pool[pool, vendor if vendor in VENDOR_NAMES else "other", shown] += (
+                number if shown == health else 0
             )
     yield Family("gpuherd_gpus", "The cluster's GPUs.", ("health",), by_health)
     yield Family("gpuherd_pool_gpus", "Each pool's GPUs.", ("pool", "vendor", "health"), by_pool)

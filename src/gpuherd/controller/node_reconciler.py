@@ -98,22 +98,24 @@ class NodeReconciler:
         if (phase := node.metadata.labels.get(MIGRATION)) in (JOINING, RETURNING):
             return None  # a report made during a migration would remove metadata that both stacks set
         has_agent = bool(herd_node and herd_node.status.conditions) or owned_keys(node).reported
-        of_pool = (device_plugin_metadata(herd_node) if herd_node else None) if has_agent else NodeMetadata()
-        if of_pool and herd_node:
-            of_pool |= self._totals_to_keep(of_pool, node, herd_node) | autoscaler_metadata(
+        from_pool = (
+            (device_plugin_metadata(herd_node) if herd_node else None) if has_agent else NodeMetadata()
+        )
+        if from_pool and herd_node:
+            from_pool |= self._totals_to_keep(from_pool, node, herd_node) | autoscaler_metadata(
                 node, herd_node, self._pods_on(node.name)
             )
-        of_features: NodeMetadata | None = (
+        from_features: NodeMetadata | None = (
             NodeMetadata(kept=EVERYTHING) if is_tracked_by_nfd(node) else NodeMetadata()
         )
         if self._labels and not is_tracked_by_nfd(node):
-            of_features = await self._labels.metadata(node.name, herd_node, has_agent, phase == DONE)
-        if of_pool and of_features:
-            self._last[uid] = of_features, of_pool
-            return replace(of_features | of_pool, reported=has_agent)
+            from_features = await self._labels.metadata(node.name, herd_node, has_agent, phase == DONE)
+        if from_pool and from_features:
+            self._last[uid] = from_features, from_pool
+            return replace(from_features | from_pool, reported=has_agent)
         if last := self._last.get(uid):
-            return replace(last[0] | (of_pool or last[1]), kept=EVERYTHING)
-        return of_pool and replace(of_pool, kept=EVERYTHING, reported=has_agent)
+            return replace(last[0] | (from_pool or last[1]), kept=EVERYTHING)
+        return from_pool and replace(from_pool, kept=EVERYTHING, reported=has_agent)
 
     def _totals_to_keep(self, wanted: NodeMetadata, node: Node, herd_node: HerdNode) -> NodeMetadata:
         kept = totals_to_keep(wanted, node, herd_node, self._pods_on(node.name))

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from gpuherd.explain.device_filter import DeviceFilter, NodeAvailability
 from gpuherd.explain.dra_filter import DraFilter
-from gpuherd.explain.plugin_filter import ExtendedResourceFilter, PluginGpuFilter, cards_of, is_countable
+from gpuherd.explain.plugin_filter import ExtendedResourceFilter, PluginGpuFilter, is_countable, plugin_gpus
 from gpuherd.scheduler_sim.reasons import FailureReason, ReasonCode
 from gpuherd.scheduler_sim.simulator import SimulationResult
 
@@ -48,20 +48,20 @@ class Analysis:
         another.
         """
         simulation = self.simulation
-        if not simulation.outcomes:
+        if not simulation.node_results:
             return []
         needs: dict[object, list[DeviceFilter]] = defaultdict(list)
         for choices in simulation.device_requests.requests:
             key = (choices[0].resource, choices[0].container) if choices[0].resource else choices
             needs[key] += (DraFilter(simulation, request) for request in choices)
-        cards = cards_of(simulation) if simulation.gpu_request.containers else []
+        gpus = plugin_gpus(simulation) if simulation.gpu_request.containers else []
         for resource in (name for name in simulation.amounts if is_countable(name, simulation)):
             requests = [
                 request
                 for request in simulation.gpu_request.containers
-                if request.resource == resource and cards
+                if request.resource == resource and gpus
             ]
-            ours = [PluginGpuFilter(simulation, request, cards) for request in requests]
+            ours = [PluginGpuFilter(simulation, request, gpus) for request in requests]
             others = ExtendedResourceFilter(simulation, resource)
             keys = [
                 (resource, request.container)
@@ -88,16 +88,16 @@ class Analysis:
         fitting.
         """
         return sorted(
-            map(self._analyse_node, self.simulation.outcomes), key=lambda node: (node.distance, node.node)
+            map(self._analyse_node, self.simulation.node_results), key=lambda node: (node.distance, node.node)
         )
 
     def node_filter_failure(self, node: str) -> FailureReason | None:
         """Returns why the pod may not use the node, counting claims that are allocated elsewhere, or None."""
-        return self.simulation.node_filter_failure(node) or self.simulation.elsewhere(node)
+        return self.simulation.node_filter_failure(node) or self.simulation.allocated_elsewhere(node)
 
     def _lack(self, node: str) -> FailureReason | None:
         """Returns what the node has too little of, apart from DRA devices."""
-        return self.simulation.shortage(node) or self.simulation.slot_refusal(node)
+        return self.simulation.shortage(node) or self.simulation.plugin_failure(node)
 
     def _analyse_node(self, node: str) -> NodeAnalysis:
         availabilities = [
@@ -107,22 +107,22 @@ class Analysis:
             )
             for need in self.needs
         ]
-        barrier, distance = (
-            self.node_filter_failure(node),
-            sum(availability.distance for _, availability in availabilities),
-        )
+        filter_failure = self.node_filter_failure(node)
+        distance = sum(availability.distance for _, availability in availabilities)
         if not distance:  # adding up a node's pods is slow, and matters little if devices are lacking
             distance = _SHORTAGE_PENALTY if self.lack(node) else 0.0
-        if barrier:
+        if filter_failure:
             distance += _NODE_FILTER_PENALTY
-        return NodeAnalysis(node, availabilities, barrier, distance)
+        return NodeAnalysis(node, availabilities, filter_failure, distance)
 
     def devices_fit(self, node_analysis: NodeAnalysis) -> bool:
         """Returns whether the pod's devices may fit on the node, whatever else keeps the pod off the node."""
-        refusal = node_analysis.enough and self.simulation.slot_refusal(node_analysis.node)
+        refusal = node_analysis.enough and self.simulation.plugin_failure(node_analysis.node)
         by_extender = refusal and refusal.code == ReasonCode.EXTENDER_REFUSED
         return (
-            node_analysis.enough and self.simulation.outcomes[node_analysis.node].may_fit and not by_extender
+            node_analysis.enough
+            and self.simulation.node_results[node_analysis.node].may_fit
+            and not by_extender
         )
 
     def node_problems(self) -> Iterator[tuple[str, FailureReason]]:

@@ -20,20 +20,22 @@ from gpuherd.scheduler_sim.requests import ADMIN_LABEL, IMPLICIT_RESOURCE
 from gpuherd.scheduler_sim.simulator import SimulationResult
 from gpuherd.util.text import abbreviate, some_of
 
-_BLIND_SPOTS = {
+_WITHOUT_KIND = {
     Node.kind: "node selectors, node taints, CPU and memory are not checked",
     Pod.kind: "what other pods take of CPU, memory and device plugins is not counted",
     DeviceTaintRule.kind: "their taints are not seen, and a fix may fall short",
     HerdNode.kind: "fractional pools are judged by their totals alone",
     Event.kind: "evictions and failures to start may be missed",
 }
-_EVICTS = "Kubernetes 1.34 deletes a pod whose device has a NoExecute taint, even if it tolerates that."
+_EVICTS_TOLERATING_PODS = (
+    "Kubernetes 1.34 deletes a pod whose device has a NoExecute taint, even if it tolerates that."
+)
 
 
 def missing_data_notes(cluster: Cluster) -> Iterator[str]:
     """Yields a note for each kind of object that could not be read, saying what the answer may miss."""
-    for kind in (kind for kind in _BLIND_SPOTS if kind in cluster.list_errors):
-        yield f"No {kind} was read ({cluster.list_errors[kind]}), so {_BLIND_SPOTS[kind]}."
+    for kind in (kind for kind in _WITHOUT_KIND if kind in cluster.list_errors):
+        yield f"No {kind} was read ({cluster.list_errors[kind]}), so {_WITHOUT_KIND[kind]}."
 
 
 def warnings_on(fixes: Iterable[Fix], scheduler: Scheduler) -> Iterator[str]:
@@ -53,7 +55,7 @@ def warnings_on(fixes: Iterable[Fix], scheduler: Scheduler) -> Iterator[str]:
     if scheduler.version.evicts_tolerating_pods and any(
         toleration["effect"] == NO_EXECUTE for toleration in tolerations
     ):
-        yield _EVICTS
+        yield _EVICTS_TOLERATING_PODS
 
 
 def notes_on(analysis: Analysis) -> Iterator[str]:
@@ -62,7 +64,7 @@ def notes_on(analysis: Analysis) -> Iterator[str]:
     yield from _on_the_manifest(analysis)
     if simulation.verdict:
         yield from _on_placing(simulation)
-    if simulation.outcomes and simulation.pod.name:
+    if simulation.node_results and simulation.pod.name:
         yield f"Not checked: {NOT_CHECKED}."
     if simulation.device_requests.all_alternatives and simulation.simulator.scheduler.version is NEWEST:
         yield "Without a version, the scheduler is taken to have no defects; see --kubernetes-version."
@@ -70,11 +72,9 @@ def notes_on(analysis: Analysis) -> Iterator[str]:
 
 def _on_the_manifest(analysis: Analysis) -> Iterator[str]:
     simulation, pod = analysis.simulation, analysis.simulation.pod
-    cluster, scheduler, name = (
-        simulation.simulator.cluster,
-        simulation.simulator.scheduler,
-        pod.spec.scheduler_name,
-    )
+    cluster = simulation.simulator.cluster
+    scheduler = simulation.simulator.scheduler
+    name = pod.spec.scheduler_name
     if not asks_for_devices(pod):
         yield "It asks for no device: it has no resourceClaims and no extended resource."
     containers = pod.spec.all_containers
@@ -120,10 +120,8 @@ def _on_the_manifest(analysis: Analysis) -> Iterator[str]:
 
 def _on_placing(simulation: SimulationResult) -> Iterator[str]:
     pod, simulator = simulation.pod, simulation.simulator
-    chosen_devices, version = (
-        simulation.outcomes[simulation.nodes[0]].chosen or [],
-        simulator.scheduler.version,
-    )
+    chosen_devices = simulation.node_results[simulation.nodes[0]].chosen or []
+    version = simulator.scheduler.version
     if max(Counter((chosen.request, chosen.device) for chosen in chosen_devices).values(), default=0) > 1:
         yield (
             "It may get one device twice: "
@@ -133,7 +131,7 @@ def _on_placing(simulation: SimulationResult) -> Iterator[str]:
         taint.taint for chosen in chosen_devices for taint in simulator.states.state(chosen.device).taints
     )
     if version.evicts_tolerating_pods and any(taint.effect == NO_EXECUTE for taint in taints):
-        yield _EVICTS
+        yield _EVICTS_TOLERATING_PODS
     device_index = simulator.device_index
     if conditions := sorted(
         {
@@ -143,12 +141,12 @@ def _on_placing(simulation: SimulationResult) -> Iterator[str]:
         }
     ):
         yield f"It is bound only once its devices' driver reports {abbreviate(conditions)}."
-    if not pod.spec.host_users and (closed := _nodes_for_host_users_only(simulation)):
-        yield f"On {some_of('node', closed)} it could not open every GPU: {user_namespaces.CAUSE}."
+    if not pod.spec.host_users and (restricted := _nodes_for_host_users_only(simulation)):
+        yield f"On {some_of('node', restricted)} it could not open every GPU: {user_namespaces.CAUSE}."
         yield f"For that, {user_namespaces.FIX}."
-    if unsure := sorted(set(simulation.hopeful) - set(simulation.nodes)):
+    if unsure := sorted(set(simulation.candidate_nodes) - set(simulation.nodes)):
         yield f"It may also fit on {some_of('node', unsure)}."
-    for name in simulation.given_up:
+    for name in simulation.deallocated_claims:
         yield f"The scheduler first takes back the devices of claim {name}, which are in the way."
     if (condition := pod.condition("PodScheduled")) and condition.status == "False":
         yield f"The scheduler last said: {condition.message}"

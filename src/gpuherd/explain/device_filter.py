@@ -38,7 +38,7 @@ class FilterOutcome(NamedTuple):
 
 
 AVAILABLE = FilterOutcome(FilterStage.NONE)
-ABSENT = 8  # the distance of a device that a node does not have
+ABSENT_DISTANCE = 8  # the distance of a device that a node does not have
 _MAX_PER_GROUP = 128  # so that many nodes do not each sort the many devices that they share
 _BLOCKS_MODE_ALL = (ReasonCode.IN_USE, ReasonCode.TAINTED, ReasonCode.INSUFFICIENT_COUNTERS)
 _AWKWARD = (
@@ -84,11 +84,11 @@ class DeviceFilter(ABC):
     container = ""  # whose `resource` it is, where the pod's containers have to be told apart
     asks: str  # what the request is for
     noun: str
-    kept: str  # the funnel's words for the devices that pass FilterStage.CLASS
+    in_class_text: str  # the funnel's words for the devices that pass FilterStage.CLASS
     count: int
     all = False
     skips_full = False  # with `all`: the scheduler leaves out a device that is merely full
-    discreet = False  # for a reader who may not learn of other namespaces' pods
+    hide_other_pods = False  # for a reader who may not learn of other namespaces' pods
     outcomes: Sequence[FilterOutcome | None]
 
     @abstractmethod
@@ -110,8 +110,8 @@ class DeviceFilter(ABC):
         return ()
 
     def held_by(self, devices: Iterable[int]) -> str:
-        """Returns " by " and the devices' holders, or "" if there are none or the filter is discreet."""
-        if self.discreet:
+        """Returns " by " and the devices' holders, or "" if there are none or they must stay hidden."""
+        if self.hide_other_pods:
             return ""
         names = holders(holder for device in devices for holder in self.holders(device))
         return f" by {names}" if names else ""
@@ -150,7 +150,7 @@ class DeviceFilter(ABC):
             self._availabilities[node] = self._availability(node, self.others_on(node))
         return self._availabilities[node]
 
-    def but_for(self, code: ReasonCode, node: str) -> NodeAvailability | None:
+    def on_unblocking(self, code: ReasonCode, node: str) -> NodeAvailability | None:
         """Returns the availability on the node if only devices that drop out with `code` may be unblocked.
 
         Returns None if those devices would not be enough, or if the request is for all devices.
@@ -173,7 +173,7 @@ class DeviceFilter(ABC):
                 device for device in others if self._blocks_mode_all(self.outcome_of(device))
             ] or blocked
         absent = max(lacking - len(blocked), 0)
-        distance = sum(map(self._distances.__getitem__, blocked)) + ABSENT * absent
+        distance = sum(map(self._distances.__getitem__, blocked)) + ABSENT_DISTANCE * absent
         return NodeAvailability(suitable, available, blocked, absent, distance)
 
     def _blocks_mode_all(self, outcome: FilterOutcome) -> bool:
@@ -189,7 +189,7 @@ class DeviceFilter(ABC):
 
     @cached_property
     def _distances(self) -> list[float]:
-        known = {outcome: outcome.distance if outcome else ABSENT for outcome in set(self.outcomes)}
+        known = {outcome: outcome.distance if outcome else ABSENT_DISTANCE for outcome in set(self.outcomes)}
         return [known[outcome] for outcome in self.outcomes]
 
     @cached_property

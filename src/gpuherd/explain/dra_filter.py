@@ -26,7 +26,7 @@ class DraFilter(DeviceFilter):
     """Classifies the devices of all ResourceSlices for one DRA request."""
 
     noun = "device"
-    kept = "in the class"
+    in_class_text = "in the class"
 
     def __init__(self, simulation: SimulationResult, request: ResolvedRequest) -> None:
         self.request = request
@@ -44,8 +44,11 @@ class DraFilter(DeviceFilter):
             self.asks += f", with {amounts}"
         if request.spec.admin_access:
             self.asks += ", for admin access"
-        plain = {sort: self._outcome(sort, match) for sort, match in self._table.matches[request].items()}
-        self.outcomes = outcomes = [plain[sort] for sort in self._table.equivalence_class_of]
+        by_class = {
+            class_id: self._outcome(class_id, match)
+            for class_id, match in self._table.matches[request].items()
+        }
+        self.outcomes = outcomes = [by_class[class_id] for class_id in self._table.equivalence_class_of]
         for device, flaw in self._device_index.flaws.items():
             if (outcome := outcomes[device]) and outcome.stage > FilterStage.CLASS:
                 outcomes[device] = FilterOutcome(FilterStage.FEASIBILITY, flaw.code)
@@ -129,11 +132,9 @@ class DraFilter(DeviceFilter):
         return f"unusable, since {abbreviate(list(flaws), 1)}"
 
     def _outcome(self, device: int, match: DeviceMatch) -> FilterOutcome | None:
-        mismatch, amounts, further = (
-            match.mismatch,
-            self.request.amounts,
-            match.held + bool(match.taints),
-        )
+        mismatch = match.mismatch
+        amounts = self.request.amounts
+        further = match.held + bool(match.taints)
         if mismatch and mismatch.selector < self._class_selectors and not mismatch.error:
             if self._states.state(device).placeholder:
                 return None
@@ -218,8 +219,8 @@ class DraFilter(DeviceFilter):
         return f"tainted {abbreviate(taints, 2)}"
 
 
-def _gap(there: int, asked: Quantity | None) -> float:
-    return min(max(1 - there / asked.nanos, 0.0), 1.0) if asked and asked.nanos else 1.0
+def _gap(available: int, asked: Quantity | None) -> float:
+    return min(max(1 - available / asked.nanos, 0.0), 1.0) if asked and asked.nanos else 1.0
 
 
 def _shown(facts: tuple[Fact, ...]) -> str:

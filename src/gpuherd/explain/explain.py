@@ -47,12 +47,12 @@ def explain(subject: Subject, simulator: Simulator, *, every_device: bool = Fals
         return answer
     pods, answers = pods_of(obj, cluster), []
     for path, pod in pods.items():
-        whose = title if pod is obj or not pod.name else f"Pod {pod.key}"
+        pod_title = title if pod is obj or not pod.name else f"Pod {pod.key}"
         if path:
-            whose = f"A pod of {title}"
+            pod_title = f"A pod of {title}"
             if len(pods) > 1:
-                whose += f" ({path[1:].replace('/', '.')})"
-        answer = _of_pod(whose, pod, simulator, every_device)
+                pod_title += f" ({path[1:].replace('/', '.')})"
+        answer = _explain_pod(pod_title, pod, simulator, every_device)
         if path and isinstance(obj, Workload):
             answer = workloads.for_all_replicas(answer, obj, pod, simulator)
             answer = workloads.unless_held_back(
@@ -100,8 +100,8 @@ def summary(
     try:
         analysis = Analysis(simulator.simulate(pod))
         for device_filter in analysis.filters:
-            device_filter.discreet = True
-        answer = _judged(
+            device_filter.hide_other_pods = True
+        answer = _verdict_answer(
             title,
             analysis,
             {device_filter: FunnelBuilder(analysis, device_filter) for device_filter in analysis.filters},
@@ -113,7 +113,7 @@ def summary(
         return _undecided(title, str(error))
 
 
-def _of_pod(title: str, pod: Pod, simulator: Simulator, every_device: bool) -> Answer:
+def _explain_pod(title: str, pod: Pod, simulator: Simulator, every_device: bool) -> Answer:
     cluster = simulator.cluster
     waits = not pod.ending and any(not claim.status.allocation for claim in cluster.claims_of(pod))
     if pod.spec.node_name and pod.created and not (waits and pod.status.phase != "Running"):
@@ -123,7 +123,7 @@ def _of_pod(title: str, pod: Pod, simulator: Simulator, every_device: bool) -> A
         builders = {
             device_filter: FunnelBuilder(analysis, device_filter) for device_filter in analysis.filters
         }
-        answer = _judged(title, analysis, builders)
+        answer = _verdict_answer(title, analysis, builders)
     except (InvalidSelectorError, UnknownTypeError) as error:
         file = isinstance(error, InvalidSelectorError) and cluster.files.get(
             (error.source.kind, error.source.key)
@@ -154,7 +154,7 @@ def _of_pod(title: str, pod: Pod, simulator: Simulator, every_device: bool) -> A
     return with_mode_obstacle(answer, pod, ModeObstacles(simulator))
 
 
-def _judged(title: str, analysis: Analysis, builders: dict[DeviceFilter, FunnelBuilder]) -> Answer:
+def _verdict_answer(title: str, analysis: Analysis, builders: dict[DeviceFilter, FunnelBuilder]) -> Answer:
     simulation = analysis.simulation
     done = "placed" if simulation.pod.name else "allocated"
     if simulation.verdict:

@@ -10,7 +10,7 @@ from gpuherd.explain.fixes.patches import append, patched
 from gpuherd.explain.text import named
 from gpuherd.scheduler_sim.cluster import Cluster
 
-_CARD = "resource.kubernetes.io/pciBusID"
+_PCI_BUS_ID = "resource.kubernetes.io/pciBusID"
 
 
 def fewer_gpus(pod: Pod, cluster: Cluster) -> Iterator[tuple[str, Fix]]:
@@ -30,9 +30,9 @@ def _keep_apart(pod: Pod, claim: ResourceClaim, request: str, cluster: Cluster) 
     )
     template = cluster.templates.get(f"{pod.metadata.namespace}/{next(names, '')}")
     pointer = "/spec/spec/devices/constraints" if template else "/spec/devices/constraints"
-    constraint = DeviceConstraint(requests=(request,), distinct_attribute=_CARD)
+    constraint = DeviceConstraint(requests=(request,), distinct_attribute=_PCI_BUS_ID)
     message = (
-        f"add the constraint {{requests: [{request}], distinctAttribute: {_CARD}}} "
+        f"add the constraint {{requests: [{request}], distinctAttribute: {_PCI_BUS_ID}}} "
         f"to {named(template or claim)}, and create the pod again"
     )
     candidate = patched(

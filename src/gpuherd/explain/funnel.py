@@ -11,7 +11,10 @@ from gpuherd.explain.device_filter import DeviceFilter, FilterOutcome, FilterSta
 from gpuherd.scheduler_sim.reasons import FailureReason, ReasonCode
 from gpuherd.util.text import abbreviate, pluralize, some_of
 
-_NAMED = (ReasonCode.TAINTED, ReasonCode.SELECTOR_ERROR)  # where people go on to look at the very device
+_CODES_WITH_DEVICE_NAMES = (
+    ReasonCode.TAINTED,
+    ReasonCode.SELECTOR_ERROR,
+)  # where people go on to look at the very device
 
 
 class Exclusion(NamedTuple):
@@ -42,7 +45,7 @@ class FunnelBuilder:
             for device in devices:
                 nodes = device_filter.nodes_of(device)
                 if (key := (id(nodes), outcome.stage)) not in known:
-                    known[key] = self._objection(nodes, outcome.stage)
+                    known[key] = self._node_problem(nodes, outcome.stage)
                 if problem := known[key]:
                     self._ruled_out[problem].append(device)
                 else:
@@ -75,7 +78,7 @@ class FunnelBuilder:
         noun = device_filter.noun if self.total == 1 else f"{device_filter.noun}s"
         rows = [FunnelRow(self.total, noun)]
         for stage, left in (
-            (FilterStage.CLASS, device_filter.kept),
+            (FilterStage.CLASS, device_filter.in_class_text),
             (FilterStage.FEASIBILITY, "suitable"),
             (FilterStage.STATE, "available"),
         ):
@@ -124,26 +127,26 @@ class FunnelBuilder:
         ]
 
     def _with_names(self, exclusion: Exclusion) -> str:
-        if exclusion.code not in _NAMED:
+        if exclusion.code not in _CODES_WITH_DEVICE_NAMES:
             return exclusion.message
         return (
             f"{exclusion.message}: "
             f"{abbreviate([self.device_filter.name_of(device) for device in exclusion.devices])}"
         )
 
-    def _objection(self, nodes: Sequence[str], stage: FilterStage) -> FailureReason | None:
+    def _node_problem(self, nodes: Sequence[str], stage: FilterStage) -> FailureReason | None:
         """Returns a problem of the nodes that reach a device, but only if every such node has a problem."""
         reason = None
         for node in nodes:
-            barrier = self._analysis.node_filter_failure(node)
+            filter_failure = self._analysis.node_filter_failure(node)
             shortage = (
                 self._analysis.simulation.shortage(node)
-                if stage == FilterStage.NONE and not barrier
+                if stage == FilterStage.NONE and not filter_failure
                 else None
             )
-            if not (barrier or shortage):
+            if not (filter_failure or shortage):
                 return None
-            reason = shortage or reason or barrier
+            reason = shortage or reason or filter_failure
         return reason
 
 
@@ -163,29 +166,27 @@ def nearest_miss(analysis: Analysis) -> NearestNode | None:
 
     Returns None if even that node has no device of any class that the pod needs, or if no obstacle is known.
     """
-    node_analysis = next(iter(analysis.nodes), None)
-    empty = (
-        [
-            availability.absent == device_filter.count or not device_filter.in_class
-            for device_filter, availability in node_analysis.availabilities
-        ]
-        if node_analysis
-        else []
-    )
-    if not node_analysis or (empty and all(empty)):
+    if not analysis.nodes:
+        return None
+    node_analysis = analysis.nodes[0]
+    has_no_device = [
+        availability.absent == device_filter.count or not device_filter.in_class
+        for device_filter, availability in node_analysis.availabilities
+    ]
+    if has_no_device and all(has_no_device):
         return None
     obstacles = []
-    for own_filter, stand in node_analysis.availabilities:
-        which = f" for {own_filter.label}" if len(analysis.filters) > 1 else ""
-        for outcome, devices in own_filter.grouped(stand.blocked).items():
-            names = own_filter.names_on(node_analysis.node, devices)
+    for device_filter, availability in node_analysis.availabilities:
+        which = f" for {device_filter.label}" if len(analysis.filters) > 1 else ""
+        for outcome, devices in device_filter.grouped(availability.blocked).items():
+            names = device_filter.names_on(node_analysis.node, devices)
             verb = "is" if len(devices) == 1 else "are"
-            obstacles.append(f"{names}{which} {verb} {own_filter.describe(outcome, devices)}")
-        if stand.absent == own_filter.count:
-            obstacles.append(f"it has no {own_filter.noun}{which}")
-        elif stand.absent:
-            has = pluralize(own_filter.count - stand.absent, own_filter.noun)
-            obstacles.append(f"it has only {has}{which}, of the {own_filter.count} that are needed")
+            obstacles.append(f"{names}{which} {verb} {device_filter.describe(outcome, devices)}")
+        if availability.absent == device_filter.count:
+            obstacles.append(f"it has no {device_filter.noun}{which}")
+        elif availability.absent:
+            has = pluralize(device_filter.count - availability.absent, device_filter.noun)
+            obstacles.append(f"it has only {has}{which}, of the {device_filter.count} that are needed")
     lack = (
         analysis.lack(node_analysis.node)
         if node_analysis.enough

@@ -29,9 +29,9 @@ def with_its_group(answer: Answer, title: str, pod: Pod, simulator: Simulator) -
     members = [pod, *others][:_MOST_MEMBERS_TRIED]
     trial, nodes, fitting = TrialPlacement(), {}, 0
     for member in members:
-        if (shape := equivalence_key(member, simulator)) not in nodes:
-            nodes[shape] = simulator.simulate(member).nodes
-        fitting += bool(trial.place(member, shape, nodes[shape], simulator))
+        if (key := equivalence_key(member, simulator)) not in nodes:
+            nodes[key] = simulator.simulate(member).nodes
+        fitting += bool(trial.place(member, key, nodes[key], simulator))
     waiting = pluralize(len(members), "waiting pod")
     if fitting == len(members):
         note = f"There is room for the {waiting} of PodGroup {pod.group}. A gang also needs minCount pods."

@@ -29,7 +29,7 @@ class NodeGpu(NamedTuple):
 
     nodes: list[str]  # the GPU's one node, as a list that all the node's GPUs share
     allocations: NodeAllocations
-    card: GpuCapacity
+    capacity: GpuCapacity
 
 
 def is_countable(resource: str, simulation: SimulationResult) -> bool:
@@ -42,13 +42,13 @@ def is_countable(resource: str, simulation: SimulationResult) -> bool:
     return max(counts, default=0) <= _MOST_ON_A_NODE and sum(counts) <= _MOST_IN_ALL
 
 
-def cards_of(simulation: SimulationResult) -> list[NodeGpu]:
+def plugin_gpus(simulation: SimulationResult) -> list[NodeGpu]:
     """Returns the GPUs of the nodes on which gpuherd offers GPUs as an extended resource."""
     simulator, gpus = simulation.simulator, list[NodeGpu]()
     for name, herd_node in simulator.cluster.reports.items():
         if name in simulator.cluster.nodes and any(gpu.resource for gpu in herd_node.status.gpus):
             nodes, allocations = [name], simulator.node_allocations(name)
-            gpus += (NodeGpu(nodes, allocations, card) for card in allocations.free_capacity().cards)
+            gpus += (NodeGpu(nodes, allocations, capacity) for capacity in allocations.free_capacity().gpus)
     return gpus
 
 
@@ -58,9 +58,9 @@ class PluginGpuFilter(DeviceFilter):
     noun = "GPU"
 
     def __init__(
-        self, simulation: SimulationResult, request: ContainerGpuRequest, cards: list[NodeGpu]
+        self, simulation: SimulationResult, request: ContainerGpuRequest, gpus: list[NodeGpu]
     ) -> None:
-        self.request, self.count, self.cards = request, request.gpus, cards
+        self.request, self.count, self.gpus = request, request.gpus, gpus
         self._gpu_request, self._herd_nodes = simulation.gpu_request, simulation.simulator.cluster.reports
         several = len({container.container for container in self._gpu_request.containers}) > 1
         self.resource = request.resource
@@ -70,47 +70,49 @@ class PluginGpuFilter(DeviceFilter):
         if any(request.each[1:]):
             self.asks += f", with {describe(request.each)}"
         if any(
-            card.card.is_taken_whole_by(request.each)
-            for card in cards
-            if card.card.gpu.resource == request.resource
+            gpu.capacity.is_taken_whole_by(request.each)
+            for gpu in gpus
+            if gpu.capacity.status.resource == request.resource
         ):
             self.asks += f", whole, since it names no {MEMORY}"
-        self.kept = f"offered as {request.resource}"
-        self.outcomes = [self._outcome(card.nodes[0], card.card) for card in cards]
+        self.in_class_text = f"offered as {request.resource}"
+        self.outcomes = [self._outcome(gpu.nodes[0], gpu.capacity) for gpu in gpus]
 
     def name_of(self, device: int) -> str:
-        return f"{self.cards[device].nodes[0]}/{self.cards[device].card.gpu.name}"
+        return f"{self.gpus[device].nodes[0]}/{self.gpus[device].capacity.status.name}"
 
     def nodes_of(self, device: int) -> Sequence[str]:
-        return self.cards[device].nodes
+        return self.gpus[device].nodes
 
     def holders(self, device: int) -> Iterator[tuple[str, str]]:
-        _, allocations, card = self.cards[device]
-        return ((Pod.kind, pod.pod.key) for pod in allocations.pods if card.gpu.name in pod.reservations)
+        _, allocations, capacity = self.gpus[device]
+        return (
+            (Pod.kind, pod.pod.key) for pod in allocations.pods if capacity.status.name in pod.reservations
+        )
 
     def describe(self, outcome: FilterOutcome, devices: list[int]) -> str:
-        cards, name = [self.cards[device].card for device in devices], str(outcome.detail)
+        gpus, name = [self.gpus[device].capacity for device in devices], str(outcome.detail)
         match outcome.code:
             case ReasonCode.SELECTOR_MISMATCH if outcome.stage == FilterStage.CLASS:
-                return f"offered as {format_counts(Counter(card.gpu.resource for card in cards))}"
+                return f"offered as {format_counts(Counter(gpu.status.resource for gpu in gpus))}"
             case ReasonCode.SELECTOR_MISMATCH:
-                models = Counter(f"{card.gpu.product or ''} [{card.gpu.pci_id}]".strip() for card in cards)
+                models = Counter(f"{gpu.status.product or ''} [{gpu.status.pci_id}]".strip() for gpu in gpus)
                 return f"rejected by the pod's {self._gpu_request.gpu_filter}, being {format_counts(models)}"
             case ReasonCode.INSUFFICIENT_CAPACITY:
                 idle, asked = outcome.stage == FilterStage.FEASIBILITY, _shown(self.request.each, name)
-                there = format_counts(
-                    Counter(_shown(card.total if idle else card.free, name) for card in cards)
+                amounts = format_counts(
+                    Counter(_shown(gpu.total if idle else gpu.free, name) for gpu in gpus)
                 )
                 if idle:
-                    return f"too small, giving at most {there} of {name} where it asks for {asked}"
+                    return f"too small, giving at most {amounts} of {name} where it asks for {asked}"
                 sharers = self.held_by(devices)
-                return f"short of {name}, with {there} free where it takes {asked}, and shared{sharers}"
+                return f"short of {name}, with {amounts} free where it takes {asked}, and shared{sharers}"
             case ReasonCode.IN_USE:
                 return f"in use{self.held_by(devices)}"
         return name
 
-    def _outcome(self, node: str, card: GpuCapacity) -> FilterOutcome:
-        gpu, each, gpu_filter = card.gpu, self.request.each, self._gpu_request.gpu_filter
+    def _outcome(self, node: str, capacity: GpuCapacity) -> FilterOutcome:
+        gpu, each, gpu_filter = capacity.status, self.request.each, self._gpu_request.gpu_filter
         if gpu.resource != self.request.resource:
             return FilterOutcome(FilterStage.CLASS, ReasonCode.SELECTOR_MISMATCH)
         if isinstance(decision := extender_decision(self._gpu_request, self._herd_nodes[node]), Reject):
@@ -119,46 +121,48 @@ class PluginGpuFilter(DeviceFilter):
             )
         if gpu_filter and not gpu_filter.accepts(gpu):
             return FilterOutcome(FilterStage.FEASIBILITY, ReasonCode.SELECTOR_MISMATCH)
-        if not all(map(ge, card.total[1:], each[1:])):
-            return _short(FilterStage.FEASIBILITY, card.total, each)
-        if card.unschedulable and gpu.taints:
+        if not all(map(ge, capacity.total[1:], each[1:])):
+            return _short(FilterStage.FEASIBILITY, capacity.total, each)
+        if capacity.unschedulable and gpu.taints:
             taints = joined([f"{taint}:{taint.effect}" for taint in gpu.taints])
             return FilterOutcome(
                 FilterStage.STATE, ReasonCode.TAINTED, f"tainted {taints} by gpuherd's agent"
             )
-        if card.unschedulable:
-            return FilterOutcome(FilterStage.STATE, ReasonCode.EXTENDER_REFUSED, card.unschedulable)
-        if not card.shares or (card.is_taken_whole_by(each) and not card.idle):
+        if capacity.unschedulable:
+            return FilterOutcome(FilterStage.STATE, ReasonCode.EXTENDER_REFUSED, capacity.unschedulable)
+        if not capacity.shares or (capacity.is_taken_whole_by(each) and not capacity.idle):
             return FilterOutcome(FilterStage.STATE, ReasonCode.IN_USE, gap=1.0)
-        return AVAILABLE if all(map(ge, card.free, each)) else _short(FilterStage.STATE, card.free, each)
+        return (
+            AVAILABLE if all(map(ge, capacity.free, each)) else _short(FilterStage.STATE, capacity.free, each)
+        )
 
 
 class ExtendedResourceFilter(DeviceFilter):
     """Classifies the units of an extended resource that no agent reports on. Only their number is known."""
 
     noun = "device"
-    kept = "on offer"
+    in_class_text = "on offer"
 
     def __init__(self, simulation: SimulationResult, resource: str) -> None:
         self.label = self.resource = resource
         self.count = -(-simulation.amounts[resource] // ONE)
         self.asks = f"{self.count} from a device plugin"
-        self._load = simulation.simulator.load
+        self._node_requests = simulation.simulator.node_requests
         self._units: list[tuple[list[str], int]] = []
         self.outcomes = outcomes = list[FilterOutcome | None]()
         for name, node in simulation.simulator.cluster.nodes.items():
             offered = int(node.status.allocatable.get(resource, Quantity(0)))
-            if (there := _units(node, resource)) and not _is_ours(
+            if (total := _units(node, resource)) and not _is_ours(
                 simulation.simulator.cluster, name, resource
             ):
-                free, nodes = max(self._load.free(node, resource) // ONE, 0), [name]
+                free, nodes = max(self._node_requests.free(node, resource) // ONE, 0), [name]
                 outcomes += [FilterOutcome(FilterStage.STATE, ReasonCode.IN_USE, gap=1.0)] * (
                     offered - free
                 ) + [AVAILABLE] * free
                 outcomes += [FilterOutcome(FilterStage.STATE, ReasonCode.INSUFFICIENT_RESOURCE)] * (
-                    there - offered
+                    total - offered
                 )
-                self._units += ((nodes, number) for number in range(there))
+                self._units += ((nodes, number) for number in range(total))
 
     def name_of(self, device: int) -> str:
         nodes, number = self._units[device]
@@ -171,7 +175,7 @@ class ExtendedResourceFilter(DeviceFilter):
         return self._units[device][0]
 
     def holders(self, device: int) -> Iterator[tuple[str, str]]:
-        pods = self._load.pods_on(self.nodes_of(device)[0])
+        pods = self._node_requests.pods_on(self.nodes_of(device)[0])
         return ((Pod.kind, pod.key) for pod in pods if amounts_of(pod.spec)[self.resource])
 
     def describe(self, outcome: FilterOutcome, devices: list[int]) -> str:
@@ -192,10 +196,10 @@ def _is_ours(cluster: Cluster, node: str, resource: str) -> bool:
     return bool(herd_node and any(gpu.resource == resource for gpu in herd_node.status.gpus))
 
 
-def _short(stage: FilterStage, there: GpuResources, asked: GpuResources) -> FilterOutcome:
+def _short(stage: FilterStage, available: GpuResources, asked: GpuResources) -> FilterOutcome:
     name, has, needs = next(
         amounts
-        for amounts in zip(GpuResources._fields, there, asked, strict=True)
+        for amounts in zip(GpuResources._fields, available, asked, strict=True)
         if amounts[0] != "shares" and amounts[1] < amounts[2]
     )
     return FilterOutcome(stage, ReasonCode.INSUFFICIENT_CAPACITY, name, 1 - has / needs)

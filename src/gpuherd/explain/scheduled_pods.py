@@ -25,11 +25,11 @@ from gpuherd.scheduler_sim.simulator import Simulator
 from gpuherd.util.text import abbreviate, some_of
 
 _LONGEST = 600
-_BYPASSED = "NoGpuFits"
+_NO_GPU_FITS = "NoGpuFits"
 # Who evicted a pod, by the reason of the Event.
 _EVICTORS = {
     "GpuEviction": "gpuherd",
-    _BYPASSED: "gpuherd",
+    _NO_GPU_FITS: "gpuherd",
     "DeviceTaintManagerEviction": "Kubernetes, for a NoExecute taint on its device",
     "Preempted": "a pod of higher priority",
     "Evicted": "its kubelet",
@@ -81,10 +81,12 @@ def eviction(subject: str, events: Iterable[Event], pod: Pod | None = None) -> A
 def after_placing(subject: str, pod: Pod, simulator: Simulator) -> Answer:
     """Returns the answer for a pod that has a node, with whatever has gone wrong since it was placed."""
     cluster, node, status = simulator.cluster, pod.spec.node_name, pod.status
-    events, mark = events_of(cluster, pod.key, pod.metadata.uid), pod.condition("DisruptionTarget")
+    events, disruption = events_of(cluster, pod.key, pod.metadata.uid), pod.condition("DisruptionTarget")
     results = [result for claim in cluster.claims_of(pod) for result in claim.results]
     notes = tuple(_taints_on(results, simulator))
-    if (pod.ending or (mark and mark.status == "True")) and (answer := eviction(subject, events, pod)):
+    if (pod.ending or (disruption and disruption.status == "True")) and (
+        answer := eviction(subject, events, pod)
+    ):
         return replace(answer, notes=notes)
     verdict, code, words = f"{subject} is placed on node {node}", None, ""
     fixes: tuple[Fix, ...] = ()
@@ -94,11 +96,9 @@ def after_placing(subject: str, pod: Pod, simulator: Simulator) -> Answer:
     elif words := one_line(next(_start_failures(pod, events), ""), _LONGEST):
         code = ReasonCode.PREPARE_FAILED
         verdict += f", but it has failed to start there: {words}"
-    elif closed := _gpus_for_host_users_only(pod, cluster):
-        code, words = (
-            ReasonCode.USER_NAMESPACE,
-            f"it cannot open {abbreviate(closed)}: {user_namespaces.CAUSE}",
-        )
+    elif restricted := _gpus_for_host_users_only(pod, cluster):
+        code = ReasonCode.USER_NAMESPACE
+        words = f"it cannot open {abbreviate(restricted)}: {user_namespaces.CAUSE}"
         verdict += f", but {words}"
         notes = (f"For that, {user_namespaces.FIX}.", *notes)
     elif pod.ended:
@@ -147,14 +147,16 @@ def _evictions(events: Iterable[Event], pod: Pod | None) -> Iterator[Reason]:
             break
         words = one_line(event.message.removeprefix("evicted, since "), _LONGEST)
         yield Reason(ReasonCode.EVICTED, 1, f"was evicted by {_EVICTORS[event.reason]}: {words}")
-        if event.reason == _BYPASSED and not (pod and pod.spec.scheduler_name == SCHEDULER_NAME):
+        if event.reason == _NO_GPU_FITS and not (pod and pod.spec.scheduler_name == SCHEDULER_NAME):
             yield Reason(
                 ReasonCode.WRONG_SCHEDULER, 1, "it was placed without a word from gpuherd's extender"
             )
         return
-    if pod and (mark := pod.condition("DisruptionTarget")) and mark.status == "True":
+    if pod and (disruption := pod.condition("DisruptionTarget")) and disruption.status == "True":
         yield Reason(
-            ReasonCode.EVICTED, 1, f"was evicted ({mark.reason}): {one_line(mark.message, _LONGEST)}"
+            ReasonCode.EVICTED,
+            1,
+            f"was evicted ({disruption.reason}): {one_line(disruption.message, _LONGEST)}",
         )
     elif pod and pod.status.reason == "Evicted":
         yield Reason(

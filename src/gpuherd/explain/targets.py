@@ -73,7 +73,7 @@ def choose(namespace: str, cluster: Cluster, workloads: Sequence[Subject]) -> Su
         subjects += (Subject(Pod.kind, pod.key, pod) for pod in stuck)
     given = [subject for subject in subjects if (subject.kind, subject.key) in cluster.files]
     new = [subject for subject in given if subject.found and not subject.found.metadata.uid]
-    pool = (
+    candidates = (
         new
         or given
         or [
@@ -83,7 +83,7 @@ def choose(namespace: str, cluster: Cluster, workloads: Sequence[Subject]) -> Su
         ]
     )
     for wanted in ((Pod, Workload), ResourceClaim, ResourceClaimTemplate):
-        if len(matches := [subject for subject in pool if isinstance(subject.found, wanted)]) == 1:
+        if len(matches := [subject for subject in candidates if isinstance(subject.found, wanted)]) == 1:
             return matches[0]
         if matches:
             names = [str(Target(subject.kind, subject.key.partition("/")[2])) for subject in matches]

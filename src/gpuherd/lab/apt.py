@@ -1,4 +1,4 @@
-"""Unpacks the distribution's packages into a folder of the lab's. Nothing is installed on the machine."""
+"""Unpacks the distribution's packages into a directory of the lab's. Nothing is installed on the machine."""
 
 import platform
 import shutil
@@ -38,8 +38,8 @@ def unpack(
         download = ["download"]
     with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
         work = Path(scratch)
-        for folder in ("lists/partial", "cache/archives/partial"):
-            (work / folder).mkdir(parents=True)
+        for directory in ("lists/partial", "cache/archives/partial"):
+            (work / directory).mkdir(parents=True)
         (work / "sources.list").write_text("".join(_sources(suite)))
         settings = {
             "Dir::Etc::SourceList": work / "sources.list",
@@ -52,7 +52,7 @@ def unpack(
             "Acquire::Languages": "none",
             "Acquire::Retries": 3,
         }
-        # The machine's own hooks would clean or index its real folders.
+        # The machine's own hooks would clean or index its real directories.
         (work / "apt.conf").write_text(
             "#clear APT::Update::Post-Invoke;\n#clear APT::Update::Post-Invoke-Success;\n"
         )

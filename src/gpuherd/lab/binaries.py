@@ -43,10 +43,10 @@ class Binaries:
         self.kubectl_dir = self._conda / "bin"
         self.helm_dir = _conda_prefix([HELM]) / "bin"
         self.cni_dir = self._conda / "lib/cni"
-        folders = (self._system / "usr/bin", self._system / "bin", self.kubectl_dir, self.helm_dir)
+        directories = (self._system / "usr/bin", self._system / "bin", self.kubectl_dir, self.helm_dir)
         self.path = os.pathsep.join(
             [
-                *map(str, folders),
+                *map(str, directories),
                 os.environ.get("PATH", os.defpath),
                 "/usr/sbin",
                 "/sbin",
@@ -113,9 +113,9 @@ def nvml_stand_in() -> Path:
     """
     source = Path(__file__).parent / "vendors/nvidia/nvml.c"
 
-    def build(folder: Path) -> None:
+    def build(directory: Path) -> None:
         header = next(from_conda([NVML_HEADER], lambda _: None).glob("targets/*/include/nvml.h"))
-        flags = ["-shared", "-fPIC", "-nostdlib", f"-I{header.parent}", "-o", str(folder / "library.so")]
+        flags = ["-shared", "-fPIC", "-nostdlib", f"-I{header.parent}", "-o", str(directory / "library.so")]
         run_child("the C compiler", [shutil.which("cc") or _tcc(), *flags, str(source)], 120)
 
     version = hashlib.sha256(NVML_HEADER.encode() + source.read_bytes()).hexdigest()[:12]
@@ -128,17 +128,17 @@ def _tcc() -> str:
     return str(once(cache_dir() / "tcc", lambda prefix: apt.unpack(["tcc"], prefix)) / "usr/bin/tcc")
 
 
-def once(folder: Path, fill: Callable[[Path], None]) -> Path:
-    """Fills `folder` unless that has been done, and returns it. An interrupted attempt starts over."""
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with (folder.parent / f".{folder.name}.lock").open("w") as lock:
+def once(directory: Path, fill: Callable[[Path], None]) -> Path:
+    """Fills `directory` unless that has been done, and returns it. An interrupted attempt starts over."""
+    directory.parent.mkdir(parents=True, exist_ok=True)
+    with (directory.parent / f".{directory.name}.lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        if not (folder / ".complete").exists():
-            shutil.rmtree(folder, ignore_errors=True)
-            folder.mkdir()
-            fill(folder)
-            (folder / ".complete").touch()
-    return folder
+        if not (directory / ".complete").exists():
+            shutil.rmtree(directory, ignore_errors=True)
+            directory.mkdir()
+            fill(directory)
+            (directory / ".complete").touch()
+    return directory
 
 
 async def _install_from_conda(specs: list[str], prefix: Path) -> None:

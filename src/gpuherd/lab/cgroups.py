@@ -47,8 +47,8 @@ def hierarchies() -> list[Hierarchy]:
     ]
 
 
-def folders(name: str) -> list[Path]:
-    """Returns the folder for the cgroup `name` in each hierarchy."""
+def directories(name: str) -> list[Path]:
+    """Returns the directory for the cgroup `name` in each hierarchy."""
     if unified():
         return [_ROOT / name]
     own = [line.split(":", 2) for line in Path("/proc/self/cgroup").read_text().splitlines()]
@@ -62,29 +62,29 @@ def folders(name: str) -> list[Path]:
     return mounted
 
 
-def create(folder: Path) -> None:
+def create(directory: Path) -> None:
     """Creates a cgroup. With v2, this first enables every controller for the root's children."""
     if unified():
         for controller in (_ROOT / "cgroup.controllers").read_text().split():
             with suppress(OSError):  # the kubelet names any that it cannot do without
                 (_ROOT / "cgroup.subtree_control").write_text(f"+{controller}")
-    folder.mkdir(exist_ok=True)
+    directory.mkdir(exist_ok=True)
     if not unified():
         for setting in ("cpuset.cpus", "cpuset.mems"):  # a new cpuset is empty, and takes no process
-            if (folder / setting).exists():
-                (folder / setting).write_text((folder.parent / setting).read_text())
+            if (directory / setting).exists():
+                (directory / setting).write_text((directory.parent / setting).read_text())
 
 
-def remove(folder: Path) -> None:
+def remove(directory: Path) -> None:
     """Removes a cgroup and its children, and waits for their processes to end."""
 
     def attempt() -> bool:
         try:
-            for path, _, _ in os.walk(folder, topdown=False):
+            for path, _, _ in os.walk(directory, topdown=False):
                 Path(path).rmdir()
         except OSError as error:
             if error.errno not in (errno.EBUSY, errno.ENOENT):  # its processes are still exiting
                 raise
-        return not folder.exists()
+        return not directory.exists()
 
-    wait_until(f"{folder} to empty", attempt, seconds=30)
+    wait_until(f"{directory} to empty", attempt, seconds=30)

@@ -7,7 +7,7 @@ from pathlib import Path
 from gpuherd.lab.fake_fs import FakeFs
 from gpuherd.util.cpuset import Cpu, format_cpus
 
-_FOLDER = "sys/devices/system"
+_SYSTEM_DIRECTORY = "sys/devices/system"
 
 
 def own_cpus() -> list[Cpu]:
@@ -32,13 +32,19 @@ def lay_out(fs: FakeFs, cpus: Sequence[Cpu]) -> None:
         return format_cpus(other.id for other in cpus if key(other) == key(cpu))
 
     for cpu in cpus:
-        folder = f"{_FOLDER}/cpu/cpu{cpu.id}"
+        directory = f"{_SYSTEM_DIRECTORY}/cpu/cpu{cpu.id}"
         siblings = sharing(lambda cpu: cpu.core, cpu)
-        fs.write(f"{folder}/topology", thread_siblings_list=siblings, physical_package_id=cpu.socket)
-        fs.write(f"{folder}/cache/index0", level=1, shared_cpu_list=siblings)
-        fs.write(f"{folder}/cache/index3", level=3, shared_cpu_list=sharing(lambda cpu: cpu.cache, cpu))
-        fs.write(f"{_FOLDER}/node/node{cpu.numa_node}", cpulist=sharing(lambda cpu: cpu.numa_node, cpu))
-    fs.write(f"{_FOLDER}/node", has_memory=format_cpus({cpu.numa_node or 0 for cpu in cpus}))
+        fs.write(f"{directory}/topology", thread_siblings_list=siblings, physical_package_id=cpu.socket)
+        fs.write(f"{directory}/cache/index0", level=1, shared_cpu_list=siblings)
+        fs.write(f"{directory}/cache/index3", level=3, shared_cpu_list=sharing(lambda cpu: cpu.cache, cpu))
+        fs.write(
+            f"{_SYSTEM_DIRECTORY}/node/node{cpu.numa_node}", cpulist=sharing(lambda cpu: cpu.numa_node, cpu)
+        )
+    fs.write(f"{_SYSTEM_DIRECTORY}/node", has_memory=format_cpus({cpu.numa_node or 0 for cpu in cpus}))
     fs.write("proc", cpuinfo="vendor_id : GenuineIntel\nmodel name : simulated\nflags : fpu")
     fs.write("proc", meminfo=Path("/proc/meminfo").read_text().splitlines()[0])
-    fs.write(f"{_FOLDER}/cpu", online=format_cpus(cpu.id for cpu in cpus), modalias="cpu:type:x86,ven0000")
+    fs.write(
+        f"{_SYSTEM_DIRECTORY}/cpu",
+        online=format_cpus(cpu.id for cpu in cpus),
+        modalias="cpu:type:x86,ven0000",
+    )

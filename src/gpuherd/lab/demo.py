@@ -68,12 +68,12 @@ def requests() -> list[DemoRequest]:
 def run_pods(lab: Lab, wanted: list[DemoRequest]) -> list[DemoResult]:
     """Creates a pod and a claim for each request, and waits until all run or, without kubelets, are bound."""
 
-    def judged() -> bool:
+    def all_tried() -> bool:
         return all(pod["status"].get("conditions") for pod in lab.get("pods")["items"])
 
     for request in wanted:  # in a burst, the scheduler of 1.34 can refuse a share that fits
         lab.apply(*_manifests(request))
-        lab.wait("the scheduler", judged, needs=["kube-scheduler"])
+        lab.wait("the scheduler", all_tried, needs=["kube-scheduler"])
 
     def all_there() -> bool:
         pods = lab.get("pods")["items"]

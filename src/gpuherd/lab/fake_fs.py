@@ -21,11 +21,11 @@ class FakeFs:
         """Returns the real path of `path`, which is under the root even if `path` begins with a slash."""
         return self.root / path.lstrip("/")
 
-    def write(self, folder: str, **files: object) -> None:
-        """Creates `folder`, and atomically writes a file in it for each keyword argument."""
-        self.local(folder).mkdir(parents=True, exist_ok=True)
+    def write(self, directory: str, **files: object) -> None:
+        """Creates `directory`, and atomically writes a file in it for each keyword argument."""
+        self.local(directory).mkdir(parents=True, exist_ok=True)
         for name, value in files.items():
-            draft = self.local(folder) / f".{name}"  # no reader of sysfs sees half a value
+            draft = self.local(directory) / f".{name}"  # no reader of sysfs sees half a value
             draft.write_text(f"{value}\n")
             draft.replace(draft.with_name(name))
 
@@ -48,7 +48,7 @@ class FakeFs:
             node.touch()  # without root no container runs, and discovery needs only the name
 
     def remove(self, path: str | Path) -> None:
-        """Removes a file or folder, if it exists. A Path is a real path, and a str is the machine's."""
+        """Removes a file or directory, if it exists. A Path is a real path, and a str is the machine's."""
         local = path if isinstance(path, Path) else self.local(path)
         if local.is_dir() and not local.is_symlink():
             shutil.rmtree(local, ignore_errors=True)  # simulated work may be amid a write

@@ -63,7 +63,7 @@ class LabSpec:
     pool: Mapping[str, object] = field(default_factory=dict)  # overrides for the chart's default pool
     nvidia_layout: str = DEFAULT_LAYOUT
     layouts: Mapping[str, str] = field(default_factory=dict)  # overrides `nvidia_layout`, by node
-    nvidia_tools: Path | None = None  # a folder with real programs of NVIDIA's
+    nvidia_tools: Path | None = None  # a directory with real programs of NVIDIA's
     extender: bool = False  # without an image: the scheduler asks the controller
     profiles: bool = False  # apply PerformanceProfiles
     scan_interval: float = 5.0
@@ -76,23 +76,25 @@ class Lab(LabDirectory):
     """A lab: its control plane, its nodes and gpuherd's programs."""
 
     @classmethod
-    def up(cls, folder: Path, plan: LabSpec, progress: Progress) -> "Lab":
+    def up(cls, directory: Path, spec: LabSpec, progress: Progress) -> "Lab":
         """Starts a lab that outlives this process. If the start fails, the whole lab is removed."""
-        folder = _prepare_folder(folder, plan, progress)
-        with taken_down_on_exit(folder) as keep:
-            lab = cls(folder)
-            lab._start(plan, progress)
+        directory = _prepare_directory(directory, spec, progress)
+        with taken_down_on_exit(directory) as keep:
+            lab = cls(directory)
+            lab._start(spec, progress)
             keep()
         return lab
 
     @classmethod
     @contextmanager
-    def temporary(cls, folder: Path, plan: LabSpec, progress: Progress = lambda _: None) -> Iterator["Lab"]:
+    def temporary(
+        cls, directory: Path, spec: LabSpec, progress: Progress = lambda _: None
+    ) -> Iterator["Lab"]:
         """Starts a lab, and takes it down when the block ends."""
-        folder = _prepare_folder(folder, plan, progress)
-        with taken_down_on_exit(folder):
-            lab = cls(folder)
-            lab._start(plan, progress)
+        directory = _prepare_directory(directory, spec, progress)
+        with taken_down_on_exit(directory):
+            lab = cls(directory)
+            lab._start(spec, progress)
             yield lab
 
     def node(self, name: str) -> LabNode:
@@ -119,39 +121,39 @@ class Lab(LabDirectory):
         flags = {"extender-address": f"127.0.0.1:{port}", "client-name": SCHEDULER_CLIENT, **files}
         return [f"--{name}={value}" for name, value in flags.items()]
 
-    def _start(self, plan: LabSpec, progress: Progress) -> None:
-        progress(f"Starting the control plane of Kubernetes {plan.kubernetes}")
+    def _start(self, spec: LabSpec, progress: Progress) -> None:
+        progress(f"Starting the control plane of Kubernetes {spec.kubernetes}")
         start_control_plane(self)
 
-        values: dict[str, Any] = {"defaultPool": {"spec": dict(plan.pool)}}
-        if plan.profiles:
+        values: dict[str, Any] = {"defaultPool": {"spec": dict(spec.pool)}}
+        if spec.profiles:
             values |= chart.PROFILE_VALUES
-        if plan.image:
-            shutil.copy(plan.image, self.dir / self.config.image)  # a node does not see all of this machine
-        elif plan.install:
+        if spec.image:
+            shutil.copy(spec.image, self.dir / self.config.image)  # a node does not see all of this machine
+        elif spec.install:
             progress("Installing gpuherd")
             chart.install_without_pods(self, values)
-            flags = self.extender_flags(self.config.extender_port) if plan.extender else []
+            flags = self.extender_flags(self.config.extender_port) if spec.extender else []
             if self.config.usage_interval:
                 flags.append(f"--health-address={SERVICE_ADDRESS}:{HEALTH_PORT}")
             self.start_controller("controller", *flags)
 
-        if plan.nodes:
-            progress(f"Starting nodes with simulated GPUs: {', '.join(plan.nodes)}")
-            for name, cards in plan.nodes.items():
-                self.node(name).create(plan.layouts.get(name))
+        if spec.nodes:
+            progress(f"Starting nodes with simulated GPUs: {', '.join(spec.nodes)}")
+            for name, cards in spec.nodes.items():
+                self.node(name).create(spec.layouts.get(name))
                 self.node(name).machine.plug(*cards)
             with ThreadPoolExecutor() as threads:
-                list(threads.map(LabNode.boot, map(self.node, plan.nodes)))
+                list(threads.map(LabNode.boot, map(self.node, spec.nodes)))
         self._wait("the nodes", self._takes_pods)
-        if plan.image and plan.install:
+        if spec.image and spec.install:
             progress("Installing gpuherd with Helm")
-            chart.install(self, values | chart.image_values(plan.image))
-        if plan.install and self.config.usage_interval:
-            chart.stand_in_for_agents(self, list(plan.nodes))
-        if plan.install:
+            chart.install(self, values | chart.image_values(spec.image))
+        if spec.install and self.config.usage_interval:
+            chart.stand_in_for_agents(self, list(spec.nodes))
+        if spec.install:
             progress("Waiting for the agents to report")
-            self._wait("the agents", lambda: self._settled(plan))
+            self._wait("the agents", lambda: self._settled(spec))
 
     def _wait(self, what: str, check: Callable[[], bool]) -> None:
         self.wait(what, check, needs=[process.name for process in Process.all(self.dir)])
@@ -162,13 +164,13 @@ class Lab(LabDirectory):
         # No pod can be made before its namespace has a service account.
         return len(objects) > len(nodes) and all(chart.holds(node, "Ready") for node in nodes)
 
-    def _settled(self, plan: LabSpec) -> bool:
+    def _settled(self, spec: LabSpec) -> bool:
         pool, *herd_nodes = self.get("gpupools,herdnodes")["items"]
         reports = [node["status"] for node in herd_nodes if "status" in node]
         healthy = sum(gpu["health"] == "Healthy" for report in reports for gpu in report.get("gpus", ()))
         counted = [pool.get("status", {}).get(key) for key in ("nodes", "gpus")]
         return (
-            len(reports) == len(plan.nodes)
+            len(reports) == len(spec.nodes)
             and counted == [len(reports), healthy]
             and self._slots_show(herd_nodes)
         )
@@ -190,46 +192,48 @@ class Lab(LabDirectory):
         }
 
 
-def _prepare_folder(folder: Path, plan: LabSpec, progress: Progress) -> Path:
-    """Checks `plan`, fetches the programs, and sets up `folder` for a new lab.
+def _prepare_directory(directory: Path, spec: LabSpec, progress: Progress) -> Path:
+    """Checks `spec`, fetches the programs, and sets up `directory` for a new lab.
 
-    The folder is deleted with the lab, so it must hold nothing else.
+    The directory is deleted with the lab, so it must hold nothing else.
     """
-    folder = folder.resolve()
-    if plan.image:
-        chart.image_values(plan.image)
-        if not plan.kubelets:
+    directory = directory.resolve()
+    if spec.image:
+        chart.image_values(spec.image)
+        if not spec.kubelets:
             raise InputError(f"an image needs kubelets: {why_no_kubelets()}")
-    if plan.nvidia_tools:
-        RealSoftware.in_folder(plan.nvidia_tools)
-    if plan.profiles and not plan.kubelets:
+    if spec.nvidia_tools:
+        RealSoftware.in_folder(spec.nvidia_tools)
+    if spec.profiles and not spec.kubelets:
         raise InputError(f"profiles need kubelets: {why_no_kubelets()}")
-    if any(process.running for process in Process.all(folder)):
-        raise InputError(f"a lab is already up in {folder}; see `gpuherd lab status` and `gpuherd lab down`")
-    take_down(folder)  # a lab that a restart of the machine has left behind
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise InputError(f"{folder} is in use for something else; choose a new or empty folder")
-    Binaries(plan.kubernetes, containerd_2=plan.containerd_2).fetch(progress)
-    gates = DRA_GATES if plan.dra_gates and KubeVersion.parse(plan.kubernetes) >= (1, 34) else ()
-    gates = tuple(gate for gate in gates if gate not in plan.gates_left_off)
+    if any(process.running for process in Process.all(directory)):
+        raise InputError(
+            f"a lab is already up in {directory}; see `gpuherd lab status` and `gpuherd lab down`"
+        )
+    take_down(directory)  # a lab that a restart of the machine has left behind
+    if directory.exists() and (not directory.is_dir() or any(directory.iterdir())):
+        raise InputError(f"{directory} is in use for something else; choose a new or empty directory")
+    Binaries(spec.kubernetes, containerd_2=spec.containerd_2).fetch(progress)
+    gates = DRA_GATES if spec.dra_gates and KubeVersion.parse(spec.kubernetes) >= (1, 34) else ()
+    gates = tuple(gate for gate in gates if gate not in spec.gates_left_off)
     port, extender_port = free_ports(2)
     config = LabConfig(
         FORMAT_VERSION,
-        plan.kubernetes,
+        spec.kubernetes,
         gates,
-        plan.kubelets,
-        plan.scan_interval,
+        spec.kubelets,
+        spec.scan_interval,
         port=port,
-        extender_port=extender_port if plan.extender else 0,
-        profiles=plan.profiles,
-        usage_interval=plan.usage_interval if plan.kubelets and not plan.image else 0.0,
-        image="image.tar" if plan.image else "",
-        containerd_2=plan.containerd_2,
-        nvidia_layout=plan.nvidia_layout,
-        nvidia_tools=str(plan.nvidia_tools.resolve()) if plan.nvidia_tools else "",
+        extender_port=extender_port if spec.extender else 0,
+        profiles=spec.profiles,
+        usage_interval=spec.usage_interval if spec.kubelets and not spec.image else 0.0,
+        image="image.tar" if spec.image else "",
+        containerd_2=spec.containerd_2,
+        nvidia_layout=spec.nvidia_layout,
+        nvidia_tools=str(spec.nvidia_tools.resolve()) if spec.nvidia_tools else "",
     )
-    folder.mkdir(parents=True, exist_ok=True)
-    folder.chmod(0o700)  # it holds keys
-    with (folder / MARKER).open("xb") as marker:
+    directory.mkdir(parents=True, exist_ok=True)
+    directory.chmod(0o700)  # it holds keys
+    with (directory / MARKER).open("xb") as marker:
         marker.write(encode(config))
-    return folder
+    return directory

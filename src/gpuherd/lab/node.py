@@ -234,11 +234,11 @@ class LabNode:
         return f"gpuherd-{hashlib.sha256(bytes(self._workdir.dir)).hexdigest()[:8]}-{self.name}"
 
     def _start_init(self) -> None:
-        folders = cgroups.folders(self._cgroup)
+        directories = cgroups.directories(self._cgroup)
         with (self.dir / "cgroups").open("a") as record:  # first, so that `lab down` always finds them
-            record.writelines(f"{folder}\n" for folder in folders)
-        for folder in folders:
-            cgroups.create(folder)
+            record.writelines(f"{directory}\n" for directory in directories)
+        for directory in directories:
+            cgroups.create(directory)
         (self.root / "run").mkdir(exist_ok=True)
         keep = (self._workdir.dir, cache_dir(), sys.prefix, sys.base_prefix, Path(gpuherd.__file__).parent)
         unshare = ["unshare", "--mount", "--pid", "--uts", "--ipc", "--fork", "--kill-child", "--mount-proc"]
@@ -263,8 +263,8 @@ class LabNode:
         workdir, authority = self._workdir, self._workdir.authority
         workdir.binaries.find("containerd")
         workdir.run(workdir.in_network("busybox", "ip", "address", "add", f"{address}/32", "dev", "lo"))
-        for folder in ("dev", "var/log", "var/lib/cni/net.d"):
-            (self.root / folder).mkdir(parents=True, exist_ok=True)
+        for directory in ("dev", "var/log", "var/lib/cni/net.d"):
+            (self.root / directory).mkdir(parents=True, exist_ok=True)
         if workdir.config.profiles:
             self.machine.fs.write(KUBELET_DROP_INS)
             cpus.lay_out(self.machine.fs, cpus.own_cpus())

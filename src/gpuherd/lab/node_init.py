@@ -31,7 +31,7 @@ _SYSCTLS = {
 
 def _mount_dev(dev: Path) -> None:
     mount(dev, dev, flags=MS_BIND)
-    mount("", dev, flags=MS_BIND | MS_REMOUNT)  # drops nodev, which home folders often have
+    mount("", dev, flags=MS_BIND | MS_REMOUNT)  # drops nodev, which home directories often have
     for name in _DEVICES:
         (dev / name).touch()
         mount(f"/dev/{name}", dev / name, flags=MS_BIND)
@@ -54,7 +54,7 @@ def _overlay_usr(root: Path) -> None:
         mount("overlay", "/usr", "overlay", options=f"lowerdir=/proc/self/fd/{layer}:/usr")
 
 
-def _mount_own_folders(root: Path, keep: list[Path]) -> None:
+def _mount_own_directories(root: Path, keep: list[Path]) -> None:
     """Mounts the node's own /run, /var and /home.
 
     The lab, Python or the cached programs may lie under one of those, so the paths in `keep` are mounted back
@@ -92,7 +92,7 @@ def main(name: str, root: str, *keep: str) -> None:
     socket.sethostname(name)
     _mount_dev(Path(root, "dev"))
     _overlay_usr(Path(root))
-    _mount_own_folders(Path(root), [Path(path).resolve() for path in keep])
+    _mount_own_directories(Path(root), [Path(path).resolve() for path in keep])
     _cover_sysctls()
     if not cgroups.unified():
         _reroot_cgroups()

@@ -8,15 +8,15 @@ import yaml
 
 
 class Authority:
-    """The lab's certificate authority. It is created in `folder` on first use."""
+    """The lab's certificate authority. It is created in `directory` on first use."""
 
-    def __init__(self, folder: Path) -> None:
-        self.certificate = folder / "ca.crt"
-        key = folder / "ca.key"
+    def __init__(self, directory: Path) -> None:
+        self.certificate = directory / "ca.crt"
+        key = directory / "ca.key"
         if key.exists():
             self._ca = trustme.CA.from_pem(self.certificate.read_bytes(), key.read_bytes())
         else:
-            folder.mkdir(exist_ok=True)
+            directory.mkdir(exist_ok=True)
             self._ca = trustme.CA(organization_name="gpuherd lab")
             self._ca.cert_pem.write_to_path(self.certificate)
             self._ca.private_key_pem.write_to_path(key)

@@ -40,7 +40,7 @@ class _Launch(Record, frozen=True):
 
 
 class Process:
-    """A handle on a process of the lab. Any command can make one from the lab's folder and a name."""
+    """A handle on a process of the lab. Any command can make one from the lab's directory and a name."""
 
     def __init__(self, lab_dir: Path, name: str) -> None:
         self.name = name

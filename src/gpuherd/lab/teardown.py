@@ -12,36 +12,36 @@ from gpuherd.lab import cgroups
 from gpuherd.lab.process import Process
 from gpuherd.util.subprocess import python_command
 
-MARKER = "gpuherd-lab.json"  # only a folder that has it is ever deleted
+MARKER = "gpuherd-lab.json"  # only a directory that has it is ever deleted
 
 
-def take_down(folder: Path) -> bool:
-    """Stops the lab in `folder` and deletes the folder. Returns whether there was a lab.
+def take_down(directory: Path) -> bool:
+    """Stops the lab in `directory` and deletes the directory. Returns whether there was a lab.
 
     Namespaces and mounts go with the processes that hold them.
     """
-    if not (folder / MARKER).exists():
+    if not (directory / MARKER).exists():
         return False
     # A node's process 1 goes first, and takes the others with it.
-    for process in sorted(Process.all(folder), key=lambda process: not process.name.endswith(".init")):
+    for process in sorted(Process.all(directory), key=lambda process: not process.name.endswith(".init")):
         process.stop()
-    for record in folder.glob("nodes/*/cgroups"):
+    for record in directory.glob("nodes/*/cgroups"):
         for line in record.read_text().splitlines():
             cgroups.remove(Path(line))
     # The marker goes last, so that an interrupted removal can be taken up again.
-    for entry in sorted(folder.iterdir(), key=lambda entry: entry.name == MARKER):
+    for entry in sorted(directory.iterdir(), key=lambda entry: entry.name == MARKER):
         shutil.rmtree(entry) if entry.is_dir() and not entry.is_symlink() else entry.unlink()
-    folder.rmdir()
+    directory.rmdir()
     return True
 
 
 @contextmanager
-def taken_down_on_exit(folder: Path) -> Iterator[Callable[[], None]]:
+def taken_down_on_exit(directory: Path) -> Iterator[Callable[[], None]]:
     """Takes the lab down when the block ends, unless the yielded function has been called.
 
     A janitor process does the same when its pipe closes, which covers SIGKILL and a second Ctrl-C.
     """
-    command = python_command(__name__, str(folder))
+    command = python_command(__name__, str(directory))
     kept = False
 
     def keep() -> None:
@@ -55,7 +55,7 @@ def taken_down_on_exit(folder: Path) -> Iterator[Callable[[], None]]:
             yield keep
         finally:
             if not kept:
-                take_down(folder)
+                take_down(directory)
             janitor.kill()
 
 

@@ -1,4 +1,4 @@
-"""A lab's folder and configuration, and the means to run programs in the lab."""
+"""A lab's directory and configuration, and the means to run programs in the lab."""
 
 import json
 import os
@@ -45,7 +45,7 @@ DRA_GATES: tuple[str, ...] = (
 
 
 class LabConfig(Record, frozen=True):
-    """A lab's settings, which are stored in its folder for later commands."""
+    """A lab's settings, which are stored in its directory for later commands."""
 
     version: int
     kubernetes: str
@@ -58,25 +58,25 @@ class LabConfig(Record, frozen=True):
     usage_interval: float = 0.0  # if given, the programs serve their metrics, and `top` finds the agents
     image: str = ""  # an archive that each node loads; with one, the programs do not run as processes
     nvidia_layout: str = DEFAULT_LAYOUT
-    nvidia_tools: str = ""  # a folder with real programs of NVIDIA's, to use in place of the stand-ins
+    nvidia_tools: str = ""  # a directory with real programs of NVIDIA's, to use in place of the stand-ins
     containerd_2: bool = False
 
 
 class LabDirectory:
-    """Opens an existing lab's folder, and runs processes, kubectl and Helm against that lab."""
+    """Opens an existing lab's directory, and runs processes, kubectl and Helm against that lab."""
 
-    def __init__(self, folder: Path) -> None:
-        self.dir = folder
-        self.config = decode((folder / MARKER).read_bytes(), LabConfig)
+    def __init__(self, directory: Path) -> None:
+        self.dir = directory
+        self.config = decode((directory / MARKER).read_bytes(), LabConfig)
         self.binaries = Binaries(self.config.kubernetes, containerd_2=self.config.containerd_2)
-        self.kubeconfig = folder / "kubeconfig"
-        self.audit_log = folder / "logs" / "audit.log"
+        self.kubeconfig = directory / "kubeconfig"
+        self.audit_log = directory / "logs" / "audit.log"
         self.server = f"https://127.0.0.1:{self.config.port}"
         self.inner_server = f"https://{SERVICE_ADDRESS}" if self.config.kubelets else self.server
         self.gates_flag = "--feature-gates=" + ",".join(f"{gate}=true" for gate in self.config.gates)
         self.program = python_command("gpuherd")  # what agents and controllers are started with
         # Not the caller's environment: its proxies and its kubeconfig must not affect the lab.
-        self.env = {"PATH": self.binaries.path, "HOME": str(folder), "LANG": "C.UTF-8"}
+        self.env = {"PATH": self.binaries.path, "HOME": str(directory), "LANG": "C.UTF-8"}
         self.env |= {name: os.environ[name] for name in ("GOGC",) if name in os.environ}
 
     @cached_property

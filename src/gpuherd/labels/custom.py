@@ -5,7 +5,7 @@ from typing import Any
 
 from gpuherd.labels.rules import ParsedRule, parse_rules
 
-_ALWAYS = (
+_BUILT_IN_RULES = (
     {
         "name": "RDMA is possible",
         "labels": {"rdma.capable": "true"},
@@ -29,15 +29,15 @@ _ALWAYS = (
 
 def custom_rules(written: Iterable[tuple[str, Iterable[Any]]]) -> Iterator[ParsedRule]:
     """Parses the built-in rules, then those of `written`, which pairs each owner with its list of rules."""
-    for owner, rules in (("gpuherd", _ALWAYS), *written):
+    for owner, rules in (("gpuherd", _BUILT_IN_RULES), *written):
         named = (
             {"name": str(index)} | rule if isinstance(rule, dict) else rule
             for index, rule in enumerate(rules)
         )
-        yield from parse_rules(owner, map(_in_full, named))
+        yield from parse_rules(owner, map(_expanded, named))
 
 
-def _in_full(value: Any, key: str = "") -> Any:
+def _expanded(value: Any, key: str = "") -> Any:
     """Expands the short syntax into that of a NodeFeatureRule. `key` is the field that holds `value`."""
     if key == "matchExpressions" and isinstance(value, list):
         pairs = (str(item).partition("=") for item in value)
@@ -49,8 +49,8 @@ def _in_full(value: Any, key: str = "") -> Any:
     if key in ("labels", "vars") and isinstance(value, dict):
         return {name: "" if child is None else _text(child) for name, child in value.items()}
     if isinstance(value, dict):
-        return {name: _in_full(child, name) for name, child in value.items()}
-    return [_in_full(child) for child in value] if isinstance(value, list) else value
+        return {name: _expanded(child, name) for name, child in value.items()}
+    return [_expanded(child) for child in value] if isinstance(value, list) else value
 
 
 def _expression(value: Any) -> Any:

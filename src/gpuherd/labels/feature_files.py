@@ -29,8 +29,8 @@ def parse(text: str, now: datetime) -> FeatureFile:
             name, value = directive[1], (directive[2] or "").strip()
             if name in ("no-label", "no-feature"):
                 left_out.add(name)
-            elif name == "expiry-time" and (moment := _moment(value)):
-                until = moment
+            elif name == "expiry-time" and (expiry := _parse_time(value)):
+                until = expiry
             else:
                 feature_file.problems.append(f"line {number}: {line[:80]!r} is not understood")
         elif line and not line.startswith("#"):
@@ -48,7 +48,7 @@ def parse(text: str, now: datetime) -> FeatureFile:
     return feature_file
 
 
-def _moment(text: str) -> datetime | None:
+def _parse_time(text: str) -> datetime | None:
     try:
         return datetime.fromisoformat(text) if _TIME.fullmatch(text) else None
     except ValueError:

@@ -17,7 +17,7 @@ _MOST_OPERANDS = 32  # a longer list is not worth sending to each node
 # come and go with pods, so they are filtered on all expressions.
 _NARROWING = dict.fromkeys(("pci.device", "usb.device"), ("class", "vendor"))
 _REFERENCE = re.compile(r"@(\w+\.\w+)\.([-\w./]*)(\{\{)?")  # in a template, which may finish the name
-_OF_INSTANCES = (
+_INSTANCE_FEATURES = (
     "pci.device",
     "usb.device",
     "network.device",
@@ -89,7 +89,7 @@ def build_requests(rules: Iterable[ParsedRule]) -> FeatureRequests:
             if b"{}" in filters[feature]
             else tuple(expressions for _, expressions in sorted(filters[feature].items()))
         )
-        if feature in _OF_INSTANCES:
+        if feature in _INSTANCE_FEATURES:
             return FeatureRequest(instances=instances)
         both = instances if feature == "fake.instance" else ()
         return FeatureRequest(
@@ -110,10 +110,15 @@ def selected(features: Features, request: FeatureRequests) -> Features:
 
     def is_wanted(feature: str, name: str) -> bool:
         wanted = request[feature]
-        return name in wanted.names or any(_may(partial(holds, pattern, name)) for pattern in wanted.patterns)
+        return name in wanted.names or any(
+            _true_or_error(partial(holds, pattern, name)) for pattern in wanted.patterns
+        )
 
     def instance_wanted(feature: str, instance: dict[str, str]) -> bool:
-        return any(_may(partial(passes, expressions, instance)) for expressions in request[feature].instances)
+        return any(
+            _true_or_error(partial(passes, expressions, instance))
+            for expressions in request[feature].instances
+        )
 
     return Features(
         {
@@ -134,7 +139,7 @@ def selected(features: Features, request: FeatureRequests) -> Features:
     )
 
 
-def _may(test: Callable[[], bool]) -> bool:
+def _true_or_error(test: Callable[[], bool]) -> bool:
     """Returns the test's result, or True if it raises.
 
     A value that makes a rule fail must reach the controller too.

@@ -117,7 +117,7 @@ def match(terms: Iterable[FeatureMatcherTerm], features: Features) -> Matched | 
             elements += named
         source, _, feature = term.feature.partition(".")
         matched[source][feature] += elements
-    return {source: dict(of_it) for source, of_it in matched.items()}
+    return {source: dict(by_feature) for source, by_feature in matched.items()}
 
 
 def _by_expressions(

@@ -96,7 +96,7 @@ def tracked_by(record: Mapping[str, str]) -> OwnedKeys:
         return filter(None, ",".join(value for key, value in record.items() if key.endswith(name)).split(","))
 
     labels, resources, annotations = (
-        tuple(_long(keys(name)))
+        tuple(_with_prefix(keys(name)))
         for name in ("/feature-labels", "/extended-resources", "/feature-annotations")
     )
     taints = tuple(re.sub("=[^:]*", "", taint) for taint in keys("/taints"))
@@ -105,7 +105,7 @@ def tracked_by(record: Mapping[str, str]) -> OwnedKeys:
 
 def owned_annotation(owned: OwnedKeys) -> dict[str, str | None]:
     """Returns the annotation that records `owned`. Its value is None if gpuherd owns no key."""
-    keys = {kind: _short(set(getattr(owned, kind))) for kind in KINDS}
+    keys = {kind: _without_prefix(set(getattr(owned, kind))) for kind in KINDS}
     return {OWNED: encode(replace(owned, **keys)).decode() if any(keys.values()) else None}
 
 
@@ -122,10 +122,10 @@ def owned_keys(node: Node, allowed: Collection[str] = ()) -> OwnedKeys:
         raise NewerFormatError(f"node {node.name}: {OWNED} has format {owned.version}, from a newer gpuherd")
     return OwnedKeys(
         owned.version,
-        tuple(key for key in _long(owned.labels) if not is_protected(key, allowed)),
-        tuple(key for key in _long(owned.resources) if not is_protected(key)),
-        tuple(key for key in _long(owned.annotations) if key == NO_SCALE_DOWN or not key_refusal(key)),
-        tuple(key for key in _long(owned.taints) if not key_refusal(key.rpartition(":")[0])),
+        tuple(key for key in _with_prefix(owned.labels) if not is_protected(key, allowed)),
+        tuple(key for key in _with_prefix(owned.resources) if not is_protected(key)),
+        tuple(key for key in _with_prefix(owned.annotations) if key == NO_SCALE_DOWN or not key_refusal(key)),
+        tuple(key for key in _with_prefix(owned.taints) if not key_refusal(key.rpartition(":")[0])),
         owned.reported,
     )
 
@@ -138,11 +138,11 @@ def node_patches(
     `allowed` are the protected namespaces that rules may use. `with_taints` is false if gpuherd has no right
     to change taints: its taints then stay on the Node and in the record.
     """
-    before, notes = owned_keys(node, allowed), node.metadata.annotations
-    nfd, closed = tracked_by(nfd_record(notes)), is_tracked_by_nfd(node)
+    before, node_annotations = owned_keys(node, allowed), node.metadata.annotations
+    nfd, tracked_by_nfd = tracked_by(nfd_record(node_annotations)), is_tracked_by_nfd(node)
     by_nfd = {*nfd.labels, *nfd.resources, *nfd.annotations, *nfd.taints}
 
-    def settle(
+    def reconcile_keys(
         present: Mapping[str, object],
         new: Mapping[str, object],
         earlier: Iterable[str],
@@ -151,37 +151,41 @@ def node_patches(
     ) -> tuple[dict[str, object], tuple[str, ...]]:
         """Returns the changes to one kind of key, and the keys that gpuherd owns afterwards."""
         ours = set(earlier) - by_nfd
-        free = {key for key in new if key in takes_over or not (closed or key in present)} - by_nfd
+        free = {key for key in new if key in takes_over or not (tracked_by_nfd or key in present)} - by_nfd
         retained = {key for key in ours - {NO_SCALE_DOWN} if key.startswith(wanted.kept + held)}
         kept = ours.intersection(new) | retained | free
         changes = {key: new[key] for key in new if key in kept and present.get(key) != new[key]}
         return dict.fromkeys(sorted((ours - kept).intersection(present))) | changes, tuple(kept)
 
-    labels, own_labels = settle(node.metadata.labels, wanted.labels, before.labels, wanted.kept_labels)
+    labels, own_labels = reconcile_keys(
+        node.metadata.labels, wanted.labels, before.labels, wanted.kept_labels
+    )
     # The autoscaler's annotation is set even on a node that NFD tracks, but is left alone if somebody else
     # has set it.
-    changed_by_hand = {NO_SCALE_DOWN} if notes.get(NO_SCALE_DOWN, "true") != "true" else set()
-    annotations, own_annotations = settle(
-        notes,
+    changed_by_hand = {NO_SCALE_DOWN} if node_annotations.get(NO_SCALE_DOWN, "true") != "true" else set()
+    annotations, own_annotations = reconcile_keys(
+        node_annotations,
         wanted.annotations,
         set(before.annotations) - changed_by_hand,
-        takes_over={NO_SCALE_DOWN}.difference(notes),
+        takes_over={NO_SCALE_DOWN}.difference(node_annotations),
     )
     # A pool's resource that is there already is taken over: with another amount, the pool would not work.
-    capacity, own_resources = settle(
+    capacity, own_resources = reconcile_keys(
         node.status.capacity, wanted.resources, before.resources, takes_over=AMOUNTS
     )
-    allocatable, _ = settle(node.status.allocatable, wanted.resources, before.resources, takes_over=AMOUNTS)
+    allocatable, _ = reconcile_keys(
+        node.status.allocatable, wanted.resources, before.resources, takes_over=AMOUNTS
+    )
     values = {taint_key(taint): taint.value for taint in node.spec.taints}
     new_taints = {taint_key(taint): taint.value for taint in wanted.taints if with_taints}
-    taints, own_taints = settle(values, new_taints, before.taints, () if with_taints else EVERYTHING)
+    taints, own_taints = reconcile_keys(values, new_taints, before.taints, () if with_taints else EVERYTHING)
 
     keys = own_labels, own_resources, own_annotations, own_taints
     record = owned_annotation(OwnedKeys(FORMAT_VERSION, *keys, reported=wanted.reported or before.reported))
-    if notes.get(OWNED) != record[OWNED]:
+    if node_annotations.get(OWNED) != record[OWNED]:
         annotations |= record
-    metadata = _filled(labels=labels, annotations=annotations)
-    status = _filled(capacity=capacity, allocatable=allocatable)
+    metadata = _non_empty(labels=labels, annotations=annotations)
+    status = _non_empty(capacity=capacity, allocatable=allocatable)
     if not taints:
         return NodePatches({"metadata": metadata, "status": status} if metadata or status else None)
     listed = [taint for taint in node.spec.taints if taint_key(taint) not in taints]
@@ -195,13 +199,13 @@ def taint_key(taint: Taint) -> str:
     return f"{taint.key}:{taint.effect}"
 
 
-def _long(keys: Iterable[str]) -> Iterable[str]:
+def _with_prefix(keys: Iterable[str]) -> Iterable[str]:
     return (key if "/" in key else PREFIX + key for key in keys)
 
 
-def _short(keys: Iterable[str]) -> tuple[str, ...]:
+def _without_prefix(keys: Iterable[str]) -> tuple[str, ...]:
     return tuple(sorted(key.removeprefix(PREFIX) for key in keys))
 
 
-def _filled(**parts: dict[str, object]) -> dict[str, object]:
+def _non_empty(**parts: dict[str, object]) -> dict[str, object]:
     return {name: part for name, part in parts.items() if part}

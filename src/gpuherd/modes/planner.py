@@ -45,17 +45,17 @@ class ModePlanner:
 
         `chosen_nodes` has the node of each pod that the scheduler has placed, but not bound yet.
         """
-        pods = [pod for pod in waiting if _may_be_helped(pod) and pod.key not in chosen_nodes]
+        pods = [pod for pod in waiting if _was_tried_on_nodes(pod) and pod.key not in chosen_nodes]
         self._pods = {pod.metadata.uid: self._pods.get(pod.metadata.uid) or PodHistory() for pod in pods}
         self._nodes.forget_if_due(now)
         for history in self._pods.values():
             history.forget_if_due(now)
-        changes = _Pass(simulator, self._pods, self._nodes, set(chosen_nodes.values()), now).run(pods)
+        changes = _PlanningPass(simulator, self._pods, self._nodes, set(chosen_nodes.values()), now).run(pods)
         self._nodes.note_plan(changes, now)
         return changes
 
 
-class _Pass:
+class _PlanningPass:
     """Computes one plan from one snapshot of the cluster."""
 
     def __init__(
@@ -114,7 +114,7 @@ class _Pass:
             pods,
             key=lambda pod: (-pod.spec.priority, -sizes[pod.key], pod.metadata.creation_timestamp, pod.key),
         )
-        unplaced = [pod for pod in pods if not self._place_as_it_is(pod)]
+        unplaced = [pod for pod in pods if not self._place_without_change(pod)]
         unplaced = [pod for pod in unplaced if self._histories[pod.metadata.uid].may_try_again]
         used_nodes = set(self._trial.used)
         options = {pod.key: self._options(pod, used_nodes) for pod in unplaced}
@@ -128,7 +128,7 @@ class _Pass:
             gpus_wanted.subtract(dict.fromkeys(options[pod.key], sizes[pod.key]))
         return list(self._changes.values())
 
-    def _place_as_it_is(self, pod: Pod) -> bool:
+    def _place_without_change(self, pod: Pod) -> bool:
         """Tries to place the pod without beginning a change, and returns whether that succeeded."""
         history = self._histories[pod.metadata.uid]
         nodes = [node for node in self._nodes_for(pod, None) if node not in history.refused]
@@ -172,8 +172,8 @@ class _Pass:
             # The smallest node that will do for all, or else the largest.
             return is_a_further_change, agent_may_be_dead, is_too_small, -size if is_too_small else size
 
-        shape = equivalence_key(pod, self._simulator)
-        if node := self._trial.place(pod, shape, sorted(nodes, key=rank), self._projected[mode]):
+        key = equivalence_key(pod, self._simulator)
+        if node := self._trial.place(pod, key, sorted(nodes, key=rank), self._projected[mode]):
             self._changes.setdefault(node, PlannedChange(node, mode, pod.key))
         return bool(node)
 
@@ -210,12 +210,12 @@ class _Pass:
         return slots // ONE + sum(request.alternatives[0].count for request in requests)
 
 
-def _may_be_helped(pod: Pod) -> bool:
+def _was_tried_on_nodes(pod: Pod) -> bool:
     """Returns whether the scheduler has tried the pod on nodes, and failed.
 
     With a missing or unbound PersistentVolumeClaim, the scheduler tries no node.
     """
-    verdict = pod.condition("PodScheduled")
-    if not verdict or verdict.status != "False":
+    condition = pod.condition("PodScheduled")
+    if not condition or condition.status != "False":
         return False
-    return "persistentvolumeclaim" not in verdict.message.lower()
+    return "persistentvolumeclaim" not in condition.message.lower()

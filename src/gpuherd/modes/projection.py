@@ -43,7 +43,7 @@ class Projection:
         return node not in self._claimed and not self.device_plugin_pods(node)
 
     def device_plugin_pods(self, node: str) -> list[Pod]:
-        return [pod for pod in self._simulator.load.pods_on(node) if asks_for_slots(pod)]
+        return [pod for pod in self._simulator.node_requests.pods_on(node) if asks_for_slots(pod)]
 
     def is_offering(self, herd_node: HerdNode) -> bool:
         """Returns whether the scheduler already sees the node's GPUs in the mode that its spec names."""
@@ -91,11 +91,9 @@ class Projection:
         return Simulator(cluster, self._simulator.scheduler, self._simulator.cel_cache)
 
     def _objects(self, herd_node: HerdNode, mode: ServingMode) -> Iterator[ApiObject]:
-        node, gpus, shares = (
-            self._cluster.nodes[herd_node.name],
-            self.free_gpus(herd_node),
-            herd_node.spec.max_shares,
-        )
+        node = self._cluster.nodes[herd_node.name]
+        gpus = self.free_gpus(herd_node)
+        shares = herd_node.spec.max_shares
         allocatable = {
             name: amount
             for name, amount in node.status.allocatable.items()
@@ -112,9 +110,9 @@ class Projection:
         )
         if mode == "DRA":
             scheduler = self._simulator.scheduler
-            most = shares if shares > 1 and scheduler.shares else None
+            max_shares = shares if shares > 1 and scheduler.shares else None
             described = [_as_discovered(gpu, herd_node.spec) for gpu in gpus if gpu.kernel_driver]
-            slices = build_slices(described, most, scheduler.version)
+            slices = build_slices(described, max_shares, scheduler.version)
             pool = SlicePool(herd_node.name, 1, len(slices))
             for index, devices in enumerate(slices):
                 metadata = ObjectMeta(f"{herd_node.name}-{DRIVER}-{index}")

@@ -11,7 +11,7 @@ from gpuherd.modes.extended_resources import dra_serves_both, why_not_dra
 from gpuherd.util.codec import Record
 
 CHANGE_SECONDS = 40.0  # a change that has taken longer is given up, and another node is tried
-_MENDED_BY_A_CHANGE = (RUNTIME_WITHOUT_CDI, DRA_NOT_SERVED)
+_FIXED_BY_A_MODE_CHANGE = (RUNTIME_WITHOUT_CDI, DRA_NOT_SERVED)
 
 
 def other_mode(herd_node: HerdNode) -> ServingMode:
@@ -25,7 +25,7 @@ def may_change(node: Node, herd_node: HerdNode, backed: Collection[str], server:
         return False
     if herd_node.status.device_plugin.rivals or spec.migration == "GiveBack":
         return False
-    if not ready or not (ready.status == "True" or ready.reason in _MENDED_BY_A_CHANGE):
+    if not ready or not (ready.status == "True" or ready.reason in _FIXED_BY_A_MODE_CHANGE):
         return False
     if not (herd_node.current or spec.changing_to):  # its agent may be gone
         return False

@@ -31,15 +31,17 @@ class TrialPlacement:
         self._allocated: dict[str, ResourceClaim] = {}  # by key; pods that share a claim share its node
         self._full: set[tuple[Hashable, str]] = set()
 
-    def place(self, pod: Pod, shape: Hashable, nodes: Iterable[str], simulator: Simulator) -> str | None:
+    def place(
+        self, pod: Pod, equivalence_key: Hashable, nodes: Iterable[str], simulator: Simulator
+    ) -> str | None:
         """Places the pod on the first of `nodes` that has room, and returns that node or None.
 
-        Pods of the same `shape` must fit in the same places.
+        Pods of the same `equivalence_key` must fit in the same places.
         """
         claims = [self._allocated.get(claim.key, claim) for claim in simulator.cluster.claims_of(pod)]
         joins_another = any(claim.key in self._allocated for claim in claims)
         for node in nodes:
-            if (shape, node) in self._full and not joins_another:
+            if (equivalence_key, node) in self._full and not joins_another:
                 continue
             cluster = (self._on_node.get(node) or simulator.only(node, pod).cluster).having(claims)
             if _anti_affinity_forbids(pod, node, cluster):
@@ -53,7 +55,7 @@ class TrialPlacement:
                 self.used.add(node)
                 return node
             if not joins_another:
-                self._full.add((shape, node))
+                self._full.add((equivalence_key, node))
         return None
 
 
@@ -73,7 +75,7 @@ def _allocated_claims(simulation: SimulationResult, node: str) -> Iterator[Resou
     """Yields the pod's claims as the scheduler would allocate them on the node."""
     pod, device_index = simulation.pod, simulation.simulator.device_index
     results: dict[str, list[AllocatedDevice]] = defaultdict(list)
-    for chosen in simulation.outcomes[node].chosen or ():
+    for chosen in simulation.node_results[node].chosen or ():
         device = device_index.devices[chosen.device]
         pool = device_index.specs[device_index.slice_of[chosen.device]].pool.name
         result = AllocatedDevice(

@@ -15,10 +15,10 @@ GAS_TIME = "gas-ts"
 PROTECTED = (PLACEMENT, GAS_CARDS, GAS_TILES, GAS_TIME)
 
 FORMAT_VERSION = 1
-_LONGEST = 65536
+_MAX_ANNOTATION_LENGTH = 65536
 
 
-class _Stored(Record, frozen=True):
+class _PlacementAnnotation(Record, frozen=True):
     version: int
     containers: Placement
 
@@ -29,7 +29,9 @@ def annotations_for(
     """Returns the annotations that record a placement. `nanoseconds` is the timestamp for GAS."""
     gpus = list(gpus)
     annotations = (
-        {} if _are_unnamed(gpus) else {PLACEMENT: encode(_Stored(FORMAT_VERSION, placement)).decode()}
+        {}
+        if _are_unnamed(gpus)
+        else {PLACEMENT: encode(_PlacementAnnotation(FORMAT_VERSION, placement)).decode()}
     )
     cards = {gpu.name: gpu.device_id for gpu in gpus if gpu.vendor == "intel"}
     # GAS has a segment for each ordinary container, and knows of no others.
@@ -57,11 +59,11 @@ def annotations_for(
 def annotated_placement(pod: Pod, gpus: Sequence[GpuStatus]) -> Placement | None:
     """Returns the placement in the pod's annotations, unchecked, or None if it is absent or malformed."""
     annotations = pod.metadata.annotations
-    if any(len(annotations.get(key, "")) > _LONGEST for key in PROTECTED):
+    if any(len(annotations.get(key, "")) > _MAX_ANNOTATION_LENGTH for key in PROTECTED):
         return None
     try:
         if PLACEMENT in annotations and not _are_unnamed(gpus):
-            stored = decode(annotations[PLACEMENT], _Stored)
+            stored = decode(annotations[PLACEMENT], _PlacementAnnotation)
             return stored.containers if stored.version == FORMAT_VERSION else None
         if GAS_CARDS in annotations:
             return _from_gas(pod, {gpu.device_id: gpu.name for gpu in gpus if gpu.present})

@@ -20,7 +20,7 @@ _MOST_TILES = 64  # whatever an agent reports
 class GpuCapacity:
     """One GPU's total and free resources, and its score."""
 
-    gpu: GpuStatus
+    status: GpuStatus
     total: GpuResources
     # What is free:
     shares: int
@@ -39,7 +39,7 @@ class GpuCapacity:
 
     def is_taken_whole_by(self, amounts: GpuResources) -> bool:
         """Returns whether a request for these amounts is unsized, and so gets the whole GPU in this pool."""
-        return self.unsized == "WholeGpu" and amounts.is_unsized_on(self.gpu)
+        return self.unsized == "WholeGpu" and amounts.is_unsized_on(self.status)
 
     def load(self, free: Sequence[int]) -> float:
         """Returns the used fraction, from 0 to 1, of the GPU's fullest resource if only `free` is left."""
@@ -50,11 +50,11 @@ class GpuCapacity:
 class ResourceSummary:
     """A node's GPUs of one resource, summed up so that most pods are judged in a few comparisons."""
 
-    cards: tuple[GpuCapacity, ...]  # the GPUs that take pods and have a free share, best score first
+    gpus: tuple[GpuCapacity, ...]  # the GPUs that take pods and have a free share, best score first
     # Free shares, memory, millicores and tiles, and the score, of each GPU, best score first.
     # A GPU is left out if an earlier one has at least as much of everything.
     pareto_front: tuple[tuple[int, int, int, int, int], ...]
-    # The most that any one of `cards` has free:
+    # The most that any one of `gpus` has free:
     most_memory: int
     most_millicores: int
     most_tiles: int
@@ -65,19 +65,19 @@ class ResourceSummary:
 class NodeCapacity:
     """The free capacity of all of one node's GPUs, with the settings that affect placement."""
 
-    cards: tuple[GpuCapacity, ...]
+    gpus: tuple[GpuCapacity, ...]
     summaries: dict[str, ResourceSummary]  # by resource
     links: Sequence[tuple[Tile, Tile]]
     spread: bool
     unsized: Unsized
 
-    def open(self, resource: str) -> tuple[GpuCapacity, ...]:
+    def available(self, resource: str) -> tuple[GpuCapacity, ...]:
         """Returns the GPUs of this resource that take new pods and have a free share, best score first."""
-        return self.summaries[resource].cards if resource in self.summaries else ()
+        return self.summaries[resource].gpus if resource in self.summaries else ()
 
 
 def free_capacity(
-    gpus: Iterable[GpuStatus],
+    statuses: Iterable[GpuStatus],
     policy: AllocationPolicy,
     unsized: Unsized,
     gas_policy: GasNodePolicy,
@@ -88,51 +88,47 @@ def free_capacity(
     for pod in pods:
         for name, reservation in pod.items():
             reservations.setdefault(name, []).append(reservation)
-    cards = tuple(
-        _gpu_capacity(gpu, unsized, gas_policy, reservations.get(gpu.name, ()))
-        for gpu in gpus
-        if gpu.resource
+    gpus = tuple(
+        _gpu_capacity(status, unsized, gas_policy, reservations.get(status.name, ()))
+        for status in statuses
+        if status.resource
     )
     spread = policy == "balanced"
     by_resource = defaultdict(list)
-    for card in cards:
+    for gpu in gpus:
         # Packing prefers a GPU that is in use, then an idle GPU on a node in use, and last an idle node.
-        packing = 0 if not reservations else 4 if card.idle else 8
-        card.score = int(8 * (1 - card.load(card.free))) if spread else packing
-        if card.preferred:
-            card.score += 2
-        by_resource[card.gpu.resource].append(card)
+        packing = 0 if not reservations else 4 if gpu.idle else 8
+        gpu.score = int(8 * (1 - gpu.load(gpu.free))) if spread else packing
+        if gpu.preferred:
+            gpu.score += 2
+        by_resource[gpu.status.resource].append(gpu)
     summaries = {name: _summarize(same) for name, same in by_resource.items()}
-    return NodeCapacity(cards, summaries, gas_policy.links, spread, unsized)
+    return NodeCapacity(gpus, summaries, gas_policy.links, spread, unsized)
 
 
-def _summarize(cards: list[GpuCapacity]) -> ResourceSummary:
-    usable = sorted(
-        (card for card in cards if card.shares and not card.unschedulable), key=lambda card: -card.score
-    )
+def _summarize(gpus: list[GpuCapacity]) -> ResourceSummary:
+    usable = sorted((gpu for gpu in gpus if gpu.shares and not gpu.unschedulable), key=lambda gpu: -gpu.score)
     pareto_front: list[tuple[int, int, int, int, int]] = []
     # Among equal scores, the GPU with the most free goes first: it dominates the most others,
     # and ends the most searches.
-    for card in sorted(usable, key=lambda card: (-card.score, -card.millicores, -card.memory)):
-        free = card.shares, card.memory, card.millicores, len(card.tiles)
+    for gpu in sorted(usable, key=lambda gpu: (-gpu.score, -gpu.millicores, -gpu.memory)):
+        free = gpu.shares, gpu.memory, gpu.millicores, len(gpu.tiles)
         if not any(all(map(ge, earlier, free)) for earlier in pareto_front):
-            pareto_front.append((*free, card.score))
+            pareto_front.append((*free, gpu.score))
     memory, millicores, tiles = tuple(map(max, zip(*pareto_front, strict=True)))[1:4] or (0, 0, 0)
-    outline = hash((bool(usable), *((card.total, card.unschedulable) for card in cards)))
-    return ResourceSummary(tuple(usable), tuple(pareto_front), memory, millicores, tiles, outline)
+    shape_key = hash((bool(usable), *((gpu.total, gpu.unschedulable) for gpu in gpus)))
+    return ResourceSummary(tuple(usable), tuple(pareto_front), memory, millicores, tiles, shape_key)
 
 
 def _gpu_capacity(
     gpu: GpuStatus, unsized: Unsized, gas_policy: GasNodePolicy, reservations: Sequence[GpuReservation]
 ) -> GpuCapacity:
-    total, tiles = _when_idle(gpu.max_shares, gpu.memory_bytes or 0, gpu.tiles)
+    total, tiles = _idle_resources(gpu.max_shares, gpu.memory_bytes or 0, gpu.tiles)
     shares, memory, millicores, _ = total
     for reservation in reservations:
-        shares, memory, millicores = (
-            shares - reservation.shares,
-            memory - reservation.memory,
-            millicores - reservation.millicores,
-        )
+        shares = shares - reservation.shares
+        memory = memory - reservation.memory
+        millicores = millicores - reservation.millicores
         if reservation.tiles:
             tiles = tuple(tile for tile in tiles if tile not in reservation.tiles)
         if reservation.whole:
@@ -140,7 +136,7 @@ def _gpu_capacity(
     if gas_policy.disabled_tiles or gas_policy.preferred_tiles:
         enabled = (tile for tile in tiles if (gpu.name, tile) not in gas_policy.disabled_tiles)
         tiles = tuple(sorted(enabled, key=lambda tile: (gpu.name, tile) not in gas_policy.preferred_tiles))
-    closed = "disabled by a gas-disable label" if gpu.name in gas_policy.disabled else ""
+    disabled = "disabled by a gas-disable label" if gpu.name in gas_policy.disabled else ""
     return GpuCapacity(
         gpu,
         total,
@@ -150,12 +146,12 @@ def _gpu_capacity(
         tiles,
         idle=not reservations,
         preferred=gpu.name in gas_policy.preferred,
-        unschedulable=closed if gpu.max_shares else "not on offer; see `gpuherd get gpus -o wide`",
+        unschedulable=disabled if gpu.max_shares else "not on offer; see `gpuherd get gpus -o wide`",
         unsized=unsized,
     )
 
 
 @lru_cache(maxsize=256)
-def _when_idle(shares: int, memory: int, tiles: int) -> tuple[GpuResources, tuple[int, ...]]:
+def _idle_resources(shares: int, memory: int, tiles: int) -> tuple[GpuResources, tuple[int, ...]]:
     tiles = min(tiles, _MOST_TILES)
     return GpuResources(shares, memory, MILLICORES_PER_GPU, tiles), tuple(range(tiles))

@@ -29,20 +29,22 @@ from gpuherd.vendors.resources import MEMORY
 
 FitResult = int | str  # a score from 0 to 10, or why the pod does not fit
 
-_GAVE_UP = f"no way to place its containers together was found in {MAX_STEPS} steps; split the pod"
+_SEARCH_LIMIT_REACHED = (
+    f"no way to place its containers together was found in {MAX_STEPS} steps; split the pod"
+)
 
 
 def place(gpu_request: PodGpuRequest, capacity: NodeCapacity, steps: int = MAX_STEPS) -> Placement | str:
     """Returns the best placement for the pod, or a string that says why there is none."""
     candidates = {}
     for request in gpu_request.containers:
-        candidates[request] = _candidates(request, gpu_request.gpu_filter, capacity, len(capacity.cards))
+        candidates[request] = _candidates(request, gpu_request.gpu_filter, capacity, len(capacity.gpus))
         if len(candidates[request]) < request.gpus:
             return _shortage(request, gpu_request.gpu_filter, capacity)
     try:
         placement = search(gpu_request, capacity, candidates, steps)
     except SearchLimitError:
-        return _GAVE_UP
+        return _SEARCH_LIMIT_REACHED
     return _conflict_reason(gpu_request, capacity) if placement is None else placement
 
 
@@ -51,18 +53,18 @@ def score(gpu_request: PodGpuRequest, capacity: NodeCapacity, steps: int = MAX_S
     if not (gpu_request.same_gpu or gpu_request.xe_link or gpu_request.single_numa):
         # With this many candidates for each request, no two requests have to share a GPU.
         enough, scores = sum(request.gpus for request in gpu_request.containers), []
-        for part in gpu_request.containers:
-            cards = _candidates(part, gpu_request.gpu_filter, capacity, enough)
-            if len(cards) < part.gpus:
-                return _shortage(part, gpu_request.gpu_filter, capacity)
-            if len(cards) == enough:
-                scores.append(cards[part.gpus - 1].score)
+        for request in gpu_request.containers:
+            gpus = _candidates(request, gpu_request.gpu_filter, capacity, enough)
+            if len(gpus) < request.gpus:
+                return _shortage(request, gpu_request.gpu_filter, capacity)
+            if len(gpus) == enough:
+                scores.append(gpus[request.gpus - 1].score)
         if len(scores) == len(gpu_request.containers):
             return min(scores)
     if isinstance(placement := place(gpu_request, capacity, steps), str):
         return placement
     names = {assignment.gpu for assignments in placement.values() for assignment in assignments}
-    return min(card.score for card in capacity.cards if card.gpu.name in names)
+    return min(gpu.score for gpu in capacity.gpus if gpu.status.name in names)
 
 
 def score_nodes(
@@ -73,7 +75,7 @@ def score_nodes(
     Before slower work, `in_time` is called with the results so far. If it returns false, only those results
     are returned.
     """
-    requests, verdicts = gpu_request.containers, list[FitResult]()
+    requests, results = gpu_request.containers, list[FitResult]()
     resource = requests[0].resource
     if gpu_request.gpu_filter or any(
         (request.resource, request.gpus) != (resource, 1) for request in requests
@@ -97,7 +99,7 @@ def score_nodes(
                 and free_tiles >= tiles
                 and free_shares >= shares
             ):
-                verdicts.append(gpu_score)
+                results.append(gpu_score)
                 break
         else:
             if summary and alone:
@@ -107,12 +109,12 @@ def score_nodes(
                     summary.most_millicores < millicores,
                     summary.most_tiles < tiles,
                 )
-                verdicts.append(reasons.get(case) or reasons.setdefault(case, score(gpu_request, capacity)))
-            elif (alone and resource) or in_time(verdicts):
-                verdicts.append(score(gpu_request, capacity))
+                results.append(reasons.get(case) or reasons.setdefault(case, score(gpu_request, capacity)))
+            elif (alone and resource) or in_time(results):
+                results.append(score(gpu_request, capacity))
             else:
                 break
-    return verdicts
+    return results
 
 
 def matches_request(gpu_request: PodGpuRequest, placement: Placement) -> bool:
@@ -121,34 +123,34 @@ def matches_request(gpu_request: PodGpuRequest, placement: Placement) -> bool:
     for request in gpu_request.containers:
         gpus[request.container] += request.gpus
     return gpus.keys() == placement.keys() and all(
-        len(assignments) == len({assignment.gpu for assignment in assignments}) == gpus[part.container]
+        len(assignments) == len({assignment.gpu for assignment in assignments}) == gpus[request.container]
         and all(
-            len(set(assignment.tiles)) == len(assignment.tiles) >= part.each.tiles
+            len(set(assignment.tiles)) == len(assignment.tiles) >= request.each.tiles
             for assignment in assignments
         )
-        and sum(len(assignment.tiles) for assignment in assignments) <= part.tiles
-        for part in gpu_request.containers
-        for assignments in [placement[part.container]]
+        and sum(len(assignment.tiles) for assignment in assignments) <= request.tiles
+        for request in gpu_request.containers
+        for assignments in [placement[request.container]]
     )
 
 
 def fits(gpu_request: PodGpuRequest, capacity: NodeCapacity, placement: Placement) -> bool:
     """Returns whether a given placement takes only what the pod asks for, and only what is free."""
-    cards = {card.gpu.name: card for summary in capacity.summaries.values() for card in summary.cards}
+    gpus = {gpu.status.name: gpu for summary in capacity.summaries.values() for gpu in summary.gpus}
     reservations = resources_per_gpu(gpu_request.containers, placement)
-    if not (matches_request(gpu_request, placement) and reservations.keys() <= cards.keys()):
+    if not (matches_request(gpu_request, placement) and reservations.keys() <= gpus.keys()):
         return False
     return (
         all(
-            all(map(ge, cards[name].free, (reservation.shares, reservation.memory, reservation.millicores)))
-            and set(reservation.tiles) <= set(cards[name].tiles)
-            and (cards[name].idle or not reservation.whole)
-            and (not gpu_request.gpu_filter or gpu_request.gpu_filter.accepts(cards[name].gpu))
+            all(map(ge, gpus[name].free, (reservation.shares, reservation.memory, reservation.millicores)))
+            and set(reservation.tiles) <= set(gpus[name].tiles)
+            and (gpus[name].idle or not reservation.whole)
+            and (not gpu_request.gpu_filter or gpu_request.gpu_filter.accepts(gpus[name].status))
             for name, reservation in reservations.items()
         )
         and all(
             sum(
-                cards[assignment.gpu].gpu.resource == request.resource
+                gpus[assignment.gpu].status.resource == request.resource
                 for assignment in placement[request.container]
             )
             == request.gpus
@@ -156,7 +158,7 @@ def fits(gpu_request: PodGpuRequest, capacity: NodeCapacity, placement: Placemen
         )
         # Whatever the pool's rule is now: it may have changed since the pod was placed.
         and all(
-            request.each.is_unsized_on(cards[assignment.gpu].gpu) or not assignment.whole
+            request.each.is_unsized_on(gpus[assignment.gpu].status) or not assignment.whole
             for request in gpu_request.containers
             for assignment in placement[request.container]
         )
@@ -178,15 +180,15 @@ def _candidates(
     """Returns up to `limit` GPUs that could each serve the request, best score first."""
     _, memory, millicores, tiles = request.each
     candidates = []
-    for card in capacity.open(request.resource):
+    for gpu in capacity.available(request.resource):
         if (
-            card.memory >= memory
-            and card.millicores >= millicores
-            and len(card.tiles) >= tiles
-            and (memory or card.idle or not card.is_taken_whole_by(request.each))
-            and (not gpu_filter or gpu_filter.accepts(card.gpu))
+            gpu.memory >= memory
+            and gpu.millicores >= millicores
+            and len(gpu.tiles) >= tiles
+            and (memory or gpu.idle or not gpu.is_taken_whole_by(request.each))
+            and (not gpu_filter or gpu_filter.accepts(gpu.status))
         ):
-            candidates.append(card)
+            candidates.append(gpu)
             if len(candidates) == limit:
                 break
     return candidates
@@ -194,20 +196,20 @@ def _candidates(
 
 def _shortage(request: ContainerGpuRequest, gpu_filter: GpuFilter | None, capacity: NodeCapacity) -> str:
     """Returns why too few GPUs suit the request, from the first test that leaves too few."""
-    cards = [card for card in capacity.cards if card.gpu.resource == request.resource]
-    if len(cards) < request.gpus:
+    gpus = [gpu for gpu in capacity.gpus if gpu.status.resource == request.resource]
+    if len(gpus) < request.gpus:
         return f"{_too_few(request.gpus, 'is', 'are')} offered as {request.resource}"
-    if gpu_filter and len(cards := [card for card in cards if gpu_filter.accepts(card.gpu)]) < request.gpus:
+    if gpu_filter and len(gpus := [gpu for gpu in gpus if gpu_filter.accepts(gpu.status)]) < request.gpus:
         return f"{_too_few(request.gpus, 'matches', 'match')} the pod's {gpu_filter}"
-    large = [card for card in cards if all(map(ge, card.total[1:], request.each[1:]))]
+    large = [gpu for gpu in gpus if all(map(ge, gpu.total[1:], request.each[1:]))]
     if len(large) < request.gpus:
         return f"{_too_few(request.gpus, 'is', 'are')} known to have {describe(request.each)}, even when idle"
-    closed = [card.unschedulable for card in large if card.unschedulable]
-    if len(large) - len(closed) < request.gpus:
-        return f"a GPU that it needs is {closed[0]}"
-    if any(card.is_taken_whole_by(request.each) for card in large):
+    unschedulable = [gpu.unschedulable for gpu in large if gpu.unschedulable]
+    if len(large) - len(unschedulable) < request.gpus:
+        return f"a GPU that it needs is {unschedulable[0]}"
+    if any(gpu.is_taken_whole_by(request.each) for gpu in large):
         return f"{_too_few(request.gpus, 'is', 'are')} idle, as a container that names no {MEMORY} needs"
-    free = [card.free for card in cards if card.shares and not card.unschedulable]
+    free = [gpu.free for gpu in gpus if gpu.shares and not gpu.unschedulable]
     wanted = "a share"
     if len(free) >= request.gpus:
         columns = zip(request.each, zip(*free, strict=True), strict=True)
@@ -216,25 +218,25 @@ def _shortage(request: ContainerGpuRequest, gpu_filter: GpuFilter | None, capaci
         )
         wanted = describe(short if any(short) else request.each)
     return f"{_too_few(request.gpus, 'has', 'have')} {wanted} free" + (
-        f", and another is {closed[0]}" if closed else ""
+        f", and another is {unschedulable[0]}" if unschedulable else ""
     )
 
 
 def _conflict_reason(gpu_request: PodGpuRequest, capacity: NodeCapacity) -> str:
     if gpu_request.xe_link and not capacity.links:
         return f"the pod has {XE_LINK}, and the node has no usable label gpu.intel.com/xe-links"
-    wishes = {
+    constraints = {
         SAME_GPU: gpu_request.same_gpu,
         XE_LINK: gpu_request.xe_link,
         SINGLE_NUMA: gpu_request.single_numa,
     }
-    if given := [name for name, wish in wishes.items() if wish]:
+    if given := [name for name, is_set in constraints.items() if is_set]:
         return f"the free GPUs do not satisfy the pod's {' and '.join(given)}"
     return "each container would fit on the free GPUs, but not all of them together"
 
 
-def _too_few(gpus: int, singular: str, plural: str) -> str:
-    return f"no GPU {singular}" if gpus == 1 else f"fewer than {gpus} GPUs {plural}"
+def _too_few(count: int, singular: str, plural: str) -> str:
+    return f"no GPU {singular}" if count == 1 else f"fewer than {count} GPUs {plural}"
 
 
 @lru_cache(maxsize=256)

@@ -16,7 +16,7 @@ DESCHEDULE_MARK = "gpuherd.io/deschedule"  # an annotation: gpuherd has set that
 _PCI_GROUPS = "gpu.intel.com/pci-groups"
 _XE_LINKS = "gpu.intel.com/xe-links"
 _POLICY = "telemetry.aware.scheduling."
-_ORDER = re.compile(
+_GPU_LABEL = re.compile(
     r"[^/]*/gas-(?P<verb>disable|deschedule-pods|tile-disable|tile-deschedule|tile-preferred)-"
     r"(?P<gpu>[^_]+)(?:_gt(?P<tile>[0-9]+))?"
 )
@@ -67,14 +67,14 @@ def read_gas_policy(labels: Mapping[str, str], gpus: Sequence[GpuStatus]) -> Gas
     for key, value in labels.items():
         if key.endswith("/gas-prefer-gpu") and value in names:
             gas_policy.preferred.add(names[value])
-        if not (order := _ORDER.fullmatch(key)) or not (gpu := names.get(order["gpu"])):
+        if not (label := _GPU_LABEL.fullmatch(key)) or not (gpu := names.get(label["gpu"])):
             continue
-        meant = _pci_group(gpu, labels, gpus, names) if value == "PCI_GROUP" else {gpu}
-        match order["verb"], order["tile"]:
+        affected = _pci_group(gpu, labels, gpus, names) if value == "PCI_GROUP" else {gpu}
+        match label["verb"], label["tile"]:
             case "disable", None:
-                gas_policy.disabled |= meant
+                gas_policy.disabled |= affected
             case "deschedule-pods", None:
-                gas_policy.descheduled |= meant
+                gas_policy.descheduled |= affected
             case "tile-disable", str(tile):
                 gas_policy.disabled_tiles.add((gpu, int(tile)))
             case "tile-deschedule", str(tile):

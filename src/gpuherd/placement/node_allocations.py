@@ -109,25 +109,29 @@ def recorded_allocations(
     known = {allocation.pod.metadata.uid: allocation for allocation in earlier}
     allocations, unplaced = [], []
     for pod in pods:
-        record, holder = records.get(pod.metadata.uid), known.get(pod.metadata.uid)
+        record, allocation = records.get(pod.metadata.uid), known.get(pod.metadata.uid)
         with suppress(InvalidGpuRequestError):
-            if holder and holder.pod is pod and (not record or record.containers == holder.placement):
-                allocations.append(holder)
+            if (
+                allocation
+                and allocation.pod is pod
+                and (not record or record.containers == allocation.placement)
+            ):
+                allocations.append(allocation)
             elif record and not record.refusal:
                 allocations.append(PodAllocation.of(pod, record.containers))
             elif record and pod.status.phase != "Running":
                 continue  # it is about to be evicted
             elif plugin.slots == "Fractional" and (
-                holder := allocation_from_annotations(pod, node.status.gpus)
+                allocation := allocation_from_annotations(pod, node.status.gpus)
             ):
-                allocations.append(holder)
+                allocations.append(allocation)
             else:
                 unplaced.append(pod)
     return allocations, unplaced
 
 
 def build_node_allocations(
-    node: HerdNode, gas_policy: GasNodePolicy, holders: Iterable[PodAllocation], unplaced: Iterable[Pod]
+    node: HerdNode, gas_policy: GasNodePolicy, recorded: Iterable[PodAllocation], unplaced: Iterable[Pod]
 ) -> NodeAllocations:
     """Returns the node's allocations, with a guess for each `unplaced` pod.
 
@@ -135,7 +139,7 @@ def build_node_allocations(
     """
     spec = node.spec
     allocations = NodeAllocations(
-        node.status.gpus, spec.allocation_policy, spec.unsized_containers, gas_policy, list(holders)
+        node.status.gpus, spec.allocation_policy, spec.unsized_containers, gas_policy, list(recorded)
     )
     steps = _STEPS_FOR_UNPLACED
     for pod in unplaced:
@@ -169,7 +173,7 @@ def strip_pod(pod: Pod) -> Pod | None:
     if not any(map(asks_for_gpus, (*spec.containers, *spec.init_containers))):
         return None
 
-    def small(container: Container) -> Container:
+    def stripped(container: Container) -> Container:
         asked = container.resources.requests | container.resources.limits
         limits = {name: amount for name, amount in asked.items() if "/" in name}
         return Container(
@@ -185,8 +189,8 @@ def strip_pod(pod: Pod) -> Pod | None:
         ),
         spec=replace(
             spec,
-            containers=tuple(map(small, spec.containers)),
-            init_containers=tuple(map(small, spec.init_containers)),
+            containers=tuple(map(stripped, spec.containers)),
+            init_containers=tuple(map(stripped, spec.init_containers)),
             resource_claims=(),
         ),
         status=PodStatus(

@@ -40,7 +40,7 @@ def plan_preemption(
     if len(gpu_request.containers) > MAX_PREEMPTING_CONTAINERS:
         return None
     gone = {pod.metadata.uid, *(_uid(allocation) for allocation in allocations.pods if allocation.pod.ending)}
-    weaker = [
+    lower_priority = [
         allocation
         for allocation in allocations.pods
         if allocation.pod.spec.node_name  # a pod that is not bound yet cannot be evicted
@@ -52,25 +52,28 @@ def plan_preemption(
     def fits(victims: list[PodAllocation]) -> bool:
         capacity = allocations.free_capacity({*gone, *map(_uid, victims)})
         return not isinstance(
-            score(gpu_request, capacity, MAX_STEPS // (1 + len(weaker)) + len(gpu_request.containers)), str
+            score(
+                gpu_request, capacity, MAX_STEPS // (1 + len(lower_priority)) + len(gpu_request.containers)
+            ),
+            str,
         )
 
-    if not fits(weaker):
+    if not fits(lower_priority):
         return None
     # Sparing the most important first never raises the highest priority that is hit.
     # Among equals, those on crowded GPUs are spared first, which leaves the GPU with the fewest to clear.
-    crowd = {
-        name: sum(name in holder.reservations for holder in weaker)
-        for allocation in weaker
+    pods_per_gpu = {
+        name: sum(name in holder.reservations for holder in lower_priority)
+        for allocation in lower_priority
         for name in allocation.reservations
     }
-    victims = list(weaker)
+    victims = list(lower_priority)
     for holder in sorted(
-        weaker,
+        lower_priority,
         key=lambda allocation: (
             allocation.pod.spec.priority,
             _uid(allocation) not in willing,
-            max(map(crowd.__getitem__, allocation.reservations), default=0),
+            max(map(pods_per_gpu.__getitem__, allocation.reservations), default=0),
         ),
         reverse=True,
     ):

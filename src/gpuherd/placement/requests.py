@@ -153,14 +153,14 @@ def container_requests(pod: Pod) -> tuple[ContainerGpuRequest, ...]:
     return tuple(
         request
         for container, stages in _container_stages(pod)
-        for request in _parts(
+        for request in _parse_container(
             container.name, tuple((container.resources.requests | container.resources.limits).items()), stages
         )
     )
 
 
 @lru_cache(maxsize=1024)  # pods often arrive in runs with equal requests
-def _parts(
+def _parse_container(
     container: str, limits: tuple[tuple[str, Written], ...], stages: tuple[int, ...]
 ) -> tuple[ContainerGpuRequest, ...]:
     asked = dict(limits)
@@ -188,7 +188,7 @@ def resources_per_gpu(requests: tuple[ContainerGpuRequest, ...], placement: Plac
     whole = {
         assignment.gpu for assignments in placement.values() for assignment in assignments if assignment.whole
     }
-    for request in {part.container: part for part in requests}.values():
+    for request in {request.container: request for request in requests}.values():
         for assigned in placement.get(request.container, ()):
             tiles.setdefault(assigned.gpu, set()).update(assigned.tiles)
             for stage in request.stages:
@@ -205,10 +205,12 @@ def resources_per_gpu(requests: tuple[ContainerGpuRequest, ...], placement: Plac
 
 def _container_stages(pod: Pod) -> Iterator[tuple[Container, tuple[int, ...]]]:
     """Yields the containers in the order in which they start, each with the stages in which it runs."""
-    starters = [container for container in pod.spec.init_containers if asks_for_gpus(container)]
-    alone = [number for number, container in enumerate(starters, 1) if container.restart_policy != "Always"]
+    init_containers = [container for container in pod.spec.init_containers if asks_for_gpus(container)]
+    alone = [
+        number for number, container in enumerate(init_containers, 1) if container.restart_policy != "Always"
+    ]
     del alone[MAX_CONTAINERS:]  # the rest count as sidecars, or the stages would grow quadratically
-    for number, container in enumerate(starters, 1):
+    for number, container in enumerate(init_containers, 1):
         yield container, (number,) if number in alone else (0, *(stage for stage in alone if stage > number))
     for container in pod.spec.containers:
         yield container, (0,)
@@ -274,8 +276,8 @@ def _number(text: Written) -> int:
     return min(number, 2**63 - 1)  # as Kubernetes does
 
 
-def _listed(notes: Mapping[str, str], key: str) -> frozenset[str]:
-    if len(text := notes.get(key, "")) > _MAX_ANNOTATION_LENGTH:
+def _listed(annotations: Mapping[str, str], key: str) -> frozenset[str]:
+    if len(text := annotations.get(key, "")) > _MAX_ANNOTATION_LENGTH:
         raise InvalidGpuRequestError(f"the pod's {key} is longer than {_MAX_ANNOTATION_LENGTH} characters")
     return frozenset(filter(None, map(str.strip, text.split(","))))
 

@@ -56,12 +56,12 @@ class _Search:
             key=lambda request: (request in whole, 0 in request.stages, request.gpus, request.each[::-1]),
             reverse=True,
         )
-        self._suits: dict[GpuCapacity, tuple[int, ...]] = defaultdict(tuple)
-        for index, part in enumerate(self._order):
-            for card in candidates[part]:
-                self._suits[card] += (index,)
+        self._suitable_for: dict[GpuCapacity, tuple[int, ...]] = defaultdict(tuple)
+        for index, request in enumerate(self._order):
+            for gpu in candidates[request]:
+                self._suitable_for[gpu] += (index,)
         stages = {stage for request in gpu_request.containers for stage in request.stages}
-        self._left = {card: dict.fromkeys(stages, tuple(card.free)) for card in self._suits}
+        self._left = {gpu: dict.fromkeys(stages, tuple(gpu.free)) for gpu in self._suitable_for}
         self._chosen: dict[ContainerGpuRequest, Option] = {}
         self._dead_ends: set[Hashable] = set()
         self._steps_left = steps
@@ -72,19 +72,19 @@ class _Search:
     def _extend(self) -> bool:
         if len(self._chosen) == len(self._order):
             return True
-        if self._dead_ends and self._situation() in self._dead_ends:
+        if self._dead_ends and self._state_key() in self._dead_ends:
             return False
         request = self._order[len(self._chosen)]
         for option in self._options(request):
             self._step()
             self._chosen[request] = option
-            self._shift(request, option, sub)
+            self._apply(request, option, sub)
             if self._extend():
                 return True
-            self._shift(request, option, add)
+            self._apply(request, option, add)
             del self._chosen[request]
         if not self._gpu_request.xe_link:
-            self._dead_ends.add(self._situation())
+            self._dead_ends.add(self._state_key())
         return False
 
     def _step(self) -> None:
@@ -92,57 +92,59 @@ class _Search:
         if self._steps_left < 0:
             raise SearchLimitError
 
-    def _shift(self, request: ContainerGpuRequest, option: Option, how: Callable[[int, int], int]) -> None:
-        for card, _ in option:
-            left = self._left[card]
+    def _apply(
+        self, request: ContainerGpuRequest, option: Option, operation: Callable[[int, int], int]
+    ) -> None:
+        for gpu, _ in option:
+            left = self._left[gpu]
             for stage in request.stages:
-                left[stage] = tuple(map(how, left[stage], self._needs(request, card)))
+                left[stage] = tuple(map(operation, left[stage], self._needs(request, gpu)))
 
-    def _needs(self, request: ContainerGpuRequest, card: GpuCapacity) -> GpuResources:
+    def _needs(self, request: ContainerGpuRequest, gpu: GpuCapacity) -> GpuResources:
         """Returns what the request takes of the GPU. Containers in `same_gpu` share a whole GPU."""
-        if card.is_taken_whole_by(request.each) and request.container not in self._gpu_request.same_gpu:
-            return card.free  # the GPU is idle, or it would not be a candidate
+        if gpu.is_taken_whole_by(request.each) and request.container not in self._gpu_request.same_gpu:
+            return gpu.free  # the GPU is idle, or it would not be a candidate
         return request.each
 
     def _options(self, request: ContainerGpuRequest) -> Iterator[Option]:
-        cards = [
-            card
-            for card in self._candidates[request]
+        gpus = [
+            gpu
+            for gpu in self._candidates[request]
             if all(
-                all(map(ge, self._left[card][stage], self._needs(request, card))) for stage in request.stages
+                all(map(ge, self._left[gpu][stage], self._needs(request, gpu))) for stage in request.stages
             )
         ]
-        if request.container in self._gpu_request.same_gpu and (shared := self._shared_card()):
-            cards = [card for card in cards if card is shared]
-        ranks: dict[Hashable, tuple[bool, bool, bool, float]] = {}  # most cards are like some other
+        if request.container in self._gpu_request.same_gpu and (shared := self._shared_gpu()):
+            gpus = [gpu for gpu in gpus if gpu is shared]
+        ranks: dict[Hashable, tuple[bool, bool, bool, float]] = {}  # most GPUs are like some other
 
-        def rank(card: GpuCapacity) -> tuple[bool, bool, bool, float]:
-            kind = card.total, card.idle, card.preferred, card.free, *self._left[card].values()
-            return ranks.get(kind) or ranks.setdefault(kind, self._rank(card, request))
+        def rank(gpu: GpuCapacity) -> tuple[bool, bool, bool, float]:
+            kind = gpu.total, gpu.idle, gpu.preferred, gpu.free, *self._left[gpu].values()
+            return ranks.get(kind) or ranks.setdefault(kind, self._rank(gpu, request))
 
-        cards.sort(key=rank)
+        gpus.sort(key=rank)
         groups: dict[int | None, list[GpuCapacity]] = defaultdict(list)
-        for card in cards:
-            groups[card.gpu.numa_node if self._gpu_request.single_numa else None].append(card)
+        for gpu in gpus:
+            groups[gpu.status.numa_node if self._gpu_request.single_numa else None].append(gpu)
         for group in groups.values():
             if self._gpu_request.xe_link:
                 yield from self._linked(self._free_links(request, group), request.gpus)
             else:
                 alike = defaultdict(list)
-                for card in group:
-                    alike[self._likeness(card)].append(card)
+                for gpu in group:
+                    alike[self._equivalence_key(gpu)].append(gpu)
                 yield from _selections(list(alike.values()), request.gpus)
 
-    def _rank(self, card: GpuCapacity, request: ContainerGpuRequest) -> tuple[bool, bool, bool, float]:
-        left = self._left[card]
+    def _rank(self, gpu: GpuCapacity, request: ContainerGpuRequest) -> tuple[bool, bool, bool, float]:
+        left = self._left[gpu]
         before = tuple(map(min, zip(*left.values(), strict=True)))
-        with_it = (map(sub, left[stage], self._needs(request, card)) for stage in request.stages)
+        with_it = (map(sub, left[stage], self._needs(request, gpu)) for stage in request.stages)
         after = tuple(map(min, zip(before, *with_it, strict=True)))
         if self._free_capacity.spread:
-            return after != before, not card.preferred, False, card.load(after)
-        return after != before, not card.preferred, card.idle and before == card.free, -card.load(after)
+            return after != before, not gpu.preferred, False, gpu.load(after)
+        return after != before, not gpu.preferred, gpu.idle and before == gpu.free, -gpu.load(after)
 
-    def _shared_card(self) -> GpuCapacity | None:
+    def _shared_gpu(self) -> GpuCapacity | None:
         placed = (
             option
             for request, option in self._chosen.items()
@@ -150,16 +152,16 @@ class _Search:
         )
         return next((option[0][0] for option in placed), None)
 
-    def _likeness(self, card: GpuCapacity) -> Hashable:
+    def _equivalence_key(self, gpu: GpuCapacity) -> Hashable:
         """Returns a key that is equal for GPUs that could be swapped with no effect on what else fits."""
-        numa_node = card.gpu.numa_node if self._gpu_request.single_numa else None
-        shared = bool(self._gpu_request.same_gpu) and card is self._shared_card()
-        return self._suits[card], numa_node, shared, card.free, *self._left[card].values()
+        numa_node = gpu.status.numa_node if self._gpu_request.single_numa else None
+        shared = bool(self._gpu_request.same_gpu) and gpu is self._shared_gpu()
+        return self._suitable_for[gpu], numa_node, shared, gpu.free, *self._left[gpu].values()
 
-    def _situation(self) -> Hashable:
-        return len(self._chosen), frozenset(Counter(map(self._likeness, self._left)).items())
+    def _state_key(self) -> Hashable:
+        return len(self._chosen), frozenset(Counter(map(self._equivalence_key, self._left)).items())
 
-    def _free_links(self, request: ContainerGpuRequest, cards: list[GpuCapacity]) -> list[Option]:
+    def _free_links(self, request: ContainerGpuRequest, gpus: list[GpuCapacity]) -> list[Option]:
         busy = {
             assignment
             for other, option in self._chosen.items()
@@ -167,26 +169,26 @@ class _Search:
             for assignment in option
         }
         free: dict[Tile, tuple[GpuCapacity, int]] = {
-            (card.gpu.name, tile): (card, tile)
-            for card in cards
-            for tile in card.tiles
-            if (card, tile) not in busy
+            (gpu.status.name, tile): (gpu, tile)
+            for gpu in gpus
+            for tile in gpu.tiles
+            if (gpu, tile) not in busy
         }
         ranks = {end: rank for rank, end in enumerate(free)}
         usable = {frozenset(link) for link in self._free_capacity.links if free.keys() >= set(link)}
         ordered = sorted(usable, key=lambda link: sorted(ranks[end] for end in link))
         return [tuple(free[end] for end in link) for link in ordered]
 
-    def _linked(self, links: Sequence[Option], gpus: int) -> Iterator[Option]:
+    def _linked(self, links: Sequence[Option], count: int) -> Iterator[Option]:
         """Yields each way to choose linked pairs that have no GPU in common."""
-        if not gpus:
+        if not count:
             yield ()
             return
         for index, link in enumerate(links):
             self._step()
-            used = {card for card, _ in link}
-            rest = [other for other in links[index + 1 :] if used.isdisjoint(card for card, _ in other)]
-            for more in self._linked(rest, gpus - 2):
+            used = {gpu for gpu, _ in link}
+            rest = [other for other in links[index + 1 :] if used.isdisjoint(gpu for gpu, _ in other)]
+            for more in self._linked(rest, count - 2):
                 yield (*link, *more)
 
     def _placement(self) -> Placement:
@@ -198,15 +200,13 @@ class _Search:
         busy: dict[tuple[GpuCapacity, int], set[int]] = defaultdict(set)
         for request in self._gpu_request.containers:
             assignments = []
-            for card, dictated in self._chosen[request]:
-                free = [
-                    tile for tile in card.tiles if not any(tile in busy[card, at] for at in request.stages)
-                ]
-                tiles = free[: request.each.tiles] if dictated is None else [dictated]
+            for gpu, linked_tile in self._chosen[request]:
+                free = [tile for tile in gpu.tiles if not any(tile in busy[gpu, at] for at in request.stages)]
+                tiles = free[: request.each.tiles] if linked_tile is None else [linked_tile]
                 for stage in request.stages:
-                    busy[card, stage].update(tiles)
+                    busy[gpu, stage].update(tiles)
                 assignments.append(
-                    GpuAssignment(card.gpu.name, tuple(sorted(tiles)), card.is_taken_whole_by(request.each))
+                    GpuAssignment(gpu.status.name, tuple(sorted(tiles)), gpu.is_taken_whole_by(request.each))
                 )
             placement[request.container] = tuple(
                 sorted(
@@ -226,4 +226,4 @@ def _selections(groups: Sequence[Sequence[GpuCapacity]], number: int) -> Iterato
         least = max(0, number - sum(map(len, rest)))
         for taken in range(min(number, len(first)), least - 1, -1):
             for more in _selections(rest, number - taken):
-                yield (*((card, None) for card in first[:taken]), *more)
+                yield (*((gpu, None) for gpu in first[:taken]), *more)

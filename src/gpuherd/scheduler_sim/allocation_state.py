@@ -29,7 +29,7 @@ class ChosenDevice(NamedTuple):
     request: ResolvedRequest
     device: int
     slot: int  # the device's position among the request's devices
-    drew: bool  # whether picking the device consumed shared counters
+    consumed_counters: bool  # whether picking the device consumed shared counters
 
 
 class SchedulerAbortError(Exception):
@@ -81,22 +81,22 @@ class AllocationState:
         """Picks the device for the request. Returns False if a counter, taint, constraint or capacity forbids
         that.
         """
-        chosen = ChosenDevice(request, device, slot, self._draws(request, device))
-        if chosen.drew and min(self._draw(device, 1).values(), default=0) < 0:
-            self._draw(device, -1)
+        chosen = ChosenDevice(request, device, slot, self._consumes_counters(request, device))
+        if chosen.consumed_counters and min(self._consume_counters(device, 1).values(), default=0) < 0:
+            self._consume_counters(device, -1)
             return False
-        if self._table.match(request, device).taints or not self._obeys_rules(chosen):
-            self._refund(chosen, leaking=True)
+        if self._table.match(request, device).taints or not self._satisfies_constraints(chosen):
+            self._release_counters(chosen, leaking=True)
             return False
         by_slot = SchedulerBug.CAPACITY_BY_SLOT in self._defects
-        if not self.has_room(request, self._entry(chosen) if by_slot else device):
-            self._refund(chosen, leaking=True)
+        if not self.has_room(request, self._wrongly_checked_device(chosen) if by_slot else device):
+            self._release_counters(chosen, leaking=True)
             if by_slot:  # the scheduler has marked the device as taken by now, and leaves it so
                 self._note_values(chosen, ("left behind", self.leaks))
                 users = self._users[device]
                 if not self._states.state(device).shareable:
                     users.append(request)
-                self.leaks += bool(request.rules or not self._states.state(device).shareable)
+                self.leaks += bool(request.constraints or not self._states.state(device).shareable)
             return False
         self._note_values(chosen, (request, slot))
         self._users[device].append(request)
@@ -109,11 +109,11 @@ class AllocationState:
         request, device, slot, _ = chosen = self.chosen.pop()
         self.sizes[request.claim] -= 1
         self._users[device].remove(request)
-        for rule in request.rules:
-            self._values[rule].pop(self._key(rule, request, (request, slot)), None)
-        self._refund(chosen, leaking=self._states.state(device).shareable)
+        for constraint in request.constraints:
+            self._values[constraint].pop(self._key(constraint, request, (request, slot)), None)
+        self._release_counters(chosen, leaking=self._states.state(device).shareable)
 
-    def _entry(self, chosen: ChosenDevice) -> int:
+    def _wrongly_checked_device(self, chosen: ChosenDevice) -> int:
         """Returns the device whose capacity a scheduler with CAPACITY_BY_SLOT checks in place of the chosen
         device's.
         """
@@ -127,7 +127,7 @@ class AllocationState:
             )
         return span[chosen.slot]
 
-    def _draws(self, request: ResolvedRequest, device: int) -> bool:
+    def _consumes_counters(self, request: ResolvedRequest, device: int) -> bool:
         state = self._states.state(device)
         if not state.counters or ReasonCode.INSUFFICIENT_COUNTERS in self._ignored:
             return False
@@ -139,55 +139,59 @@ class AllocationState:
             )
         return True
 
-    def _draw(self, device: int, times: int) -> dict[CounterName, int]:
+    def _consume_counters(self, device: int, times: int) -> dict[CounterName, int]:
         scope, at_first = self._states.counters(self._device_index.slice_of[device])
         left = self._counters.get(scope) or self._counters.setdefault(scope, at_first.copy())
         for name, amount in self._states.state(device).counters:
             left[name] = left.get(name, 0) - amount * times
         return left
 
-    def _refund(self, chosen: ChosenDevice, leaking: bool) -> None:
-        if chosen.drew and leaking and SchedulerBug.LEAKS_COUNTERS in self._defects:
+    def _release_counters(self, chosen: ChosenDevice, leaking: bool) -> None:
+        if chosen.consumed_counters and leaking and SchedulerBug.LEAKS_COUNTERS in self._defects:
             self.leaks += 1
-        elif chosen.drew:
-            self._draw(chosen.device, -1)
+        elif chosen.consumed_counters:
+            self._consume_counters(chosen.device, -1)
 
-    def _obeys_rules(self, chosen: ChosenDevice) -> bool:
-        for rule in chosen.request.rules:
-            if rule not in self._ignored and not self._obeys(rule, chosen.device):
+    def _satisfies_constraints(self, chosen: ChosenDevice) -> bool:
+        for constraint in chosen.request.constraints:
+            if constraint not in self._ignored and not self._satisfies(constraint, chosen.device):
                 if chosen.request.all:
-                    message = f"it asks for all devices, and they do not satisfy {rule}"
+                    message = f"it asks for all devices, and they do not satisfy {constraint}"
                     raise SchedulerAbortError(
                         ReasonCode.CONSTRAINT_UNSATISFIED, message, chosen.request, chosen.device
                     )
                 return False
         return True
 
-    def _obeys(self, rule: ClaimConstraint, device: int) -> bool:
+    def _satisfies(self, constraint: ClaimConstraint, device: int) -> bool:
         """Returns whether the device satisfies the constraint, given the earlier picks.
 
         List attributes match if they all share a value, and are distinct if no two share a value.
         """
-        values, others = self._value(rule, device), self._values[rule].values()
-        if rule.distinct:
+        values, others = self._value(constraint, device), self._values[constraint].values()
+        if constraint.distinct:
             return bool(values) and all(map(values.isdisjoint, others))
         common = values.intersection(*others)
         if SchedulerBug.MATCH_STAYS_NARROW in self._defects:
             if others:
-                common &= self._narrowed[rule]
+                common &= self._narrowed[constraint]
             if common:
-                self._narrowed[rule] = common
+                self._narrowed[constraint] = common
         return bool(common)
 
     def _note_values(self, chosen: ChosenDevice, key: Hashable) -> None:
-        for rule in chosen.request.rules:
-            self._values[rule][self._key(rule, chosen.request, key)] = self._value(rule, chosen.device)
+        for constraint in chosen.request.constraints:
+            self._values[constraint][self._key(constraint, chosen.request, key)] = self._value(
+                constraint, chosen.device
+            )
 
-    def _key(self, rule: ClaimConstraint, request: ResolvedRequest, key: Hashable) -> Hashable:
-        return request.request if rule.distinct and SchedulerBug.DISTINCT_FORGETS in self._defects else key
+    def _key(self, constraint: ClaimConstraint, request: ResolvedRequest, key: Hashable) -> Hashable:
+        return (
+            request.request if constraint.distinct and SchedulerBug.DISTINCT_FORGETS in self._defects else key
+        )
 
-    def _value(self, rule: ClaimConstraint, device: int) -> Values:
-        values = self._table.values(rule, device)
-        if values and rule.distinct and SchedulerBug.DISTINCT_BY_DEVICE in self._defects:
+    def _value(self, constraint: ClaimConstraint, device: int) -> Values:
+        values = self._table.values(constraint, device)
+        if values and constraint.distinct and SchedulerBug.DISTINCT_BY_DEVICE in self._defects:
             return frozenset({("device", device)})
         return values

@@ -48,7 +48,7 @@ class DeviceIndex:
         ]
         self.members: dict[tuple[str, str], list[int]] = defaultdict(list)  # slices by driver and pool
         self._nodes = nodes
-        self._whole = version.validates_whole_pools
+        self._validates_whole_pools = version.validates_whole_pools
         self._reached: dict[str, list[int]] = defaultdict(list)
         self._slice_nodes: list[Sequence[str]] = []
         self._device_nodes: dict[int, Sequence[str]] = {}  # for slices with per-device node selection
@@ -59,7 +59,7 @@ class DeviceIndex:
         self._with_counters = {
             key
             for key, spec in zip(self._keys, self.specs, strict=True)
-            if self._whole
+            if self._validates_whole_pools
             and (spec.shared_counters or any(device.consumes_counters for device in spec.devices))
         }
         for index, (key, spec) in enumerate(zip(self._keys, self.specs, strict=True)):
@@ -96,7 +96,7 @@ class DeviceIndex:
 
     def sharing_counters(self, index: int) -> list[int]:
         """Returns the slices whose devices consume the same counters as the devices of slice `index`."""
-        return self._generation_of(index) if self._whole else [index]
+        return self._generation_of(index) if self._validates_whole_pools else [index]
 
     @cached_property
     def flaws(self) -> dict[int, FailureReason]:
@@ -200,21 +200,21 @@ class DeviceIndex:
         slices = [index for index in reached if self.specs[index].pool.generation == newest]
         name, present = "/".join(key), slices
         expected = self.specs[slices[0]].pool.resource_slice_count or len(slices)
-        if self._whole and len(slices) != expected:
+        if self._validates_whole_pools and len(slices) != expected:
             if max(self._generations[key]) > newest:
                 return None
             present = self._generation_of(slices[0])
         flaw = self._invalidity(name, slices, present)
         usable = not flaw
-        if len(present) != expected and (self._whole or not flaw):
+        if len(present) != expected and (self._validates_whole_pools or not flaw):
             flaw = FailureReason(
                 ReasonCode.INCOMPLETE_POOL, f"pool {name} has {len(present)} of its {expected} slices"
             )
-            usable = not self._whole
+            usable = not self._validates_whole_pools
         return DevicePool(name, tuple(slices), flaw, usable)
 
     def _invalidity(self, name: str, reached: list[int], present: list[int]) -> FailureReason | None:
-        counted = self._whole and self._keys[reached[0]] in self._with_counters
+        counted = self._validates_whole_pools and self._keys[reached[0]] in self._with_counters
         specs = [self.specs[index] for index in present] if counted else []
         sets = [counter_set for spec in specs for counter_set in spec.shared_counters]
         known = {(counter_set.name, counter) for counter_set in sets for counter in counter_set.counters}

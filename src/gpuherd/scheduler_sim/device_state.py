@@ -52,14 +52,14 @@ class DeviceStates:
     """Holds the state of every device. Equal states are stored once, and `state_of` gives each device's."""
 
     def __init__(
-        self, cluster: Cluster, scheduler: Scheduler, inventory: DeviceIndex, selectors: Selectors
+        self, cluster: Cluster, scheduler: Scheduler, device_index: DeviceIndex, selectors: Selectors
     ) -> None:
         self.capacities: list[dict[str, DeviceCapacity]] = []
         self._capacity_index: dict[tuple[tuple[str, DeviceCapacity], ...], int] = {}
         self._last = 0
         self._cluster = cluster
         self._scheduler = scheduler
-        self._device_index = inventory
+        self._device_index = device_index
         self._selectors = selectors
         self._counters: dict[int, tuple[int, dict[CounterName, int]]] = {}
         self._holds: dict[tuple[str, str, str], list[_Hold]] = defaultdict(list)
@@ -67,11 +67,11 @@ class DeviceStates:
             for result in claim.results:
                 if not result.admin_access:
                     self._holds[result.driver, result.pool, result.device].append((claim, result))
-        self._ruled: dict[int, list[SourcedTaint]] = defaultdict(list)
+        self._rule_taints: dict[int, list[SourcedTaint]] = defaultdict(list)
         if scheduler.rules:
             for rule in cluster.rules.values():
                 for device in self._chosen_by(rule):
-                    self._ruled[device] += self._blocking(rule.spec.taint, f"{rule.kind} {rule.name}")
+                    self._rule_taints[device] += self._blocking(rule.spec.taint, f"{rule.kind} {rule.name}")
         distinct: dict[DeviceState, int] = {}
         self.state_of = [distinct.setdefault(state, len(distinct)) for state in self._states()]
         self.states = list(distinct)
@@ -139,7 +139,7 @@ class DeviceStates:
         for spec, span in zip(self._device_index.specs, self._device_index.spans, strict=True):
             origin = f"the ResourceSlice of driver {spec.driver}"
             for index, device in zip(span, spec.devices, strict=True):
-                held, used, taints = False, None, self._ruled.get(index, [])
+                held, used, taints = False, None, self._rule_taints.get(index, [])
                 if holds := self._holds.get((spec.driver, spec.pool.name, device.name)):
                     held, used = self._held(device, holds)
                 if device.taints:
@@ -195,14 +195,14 @@ class DeviceStates:
         chosen, device_index = rule.spec.selector, self._device_index
         selectors = locate_selectors(chosen.selectors, rule, "/spec/deviceSelector")
         if chosen.device_class_name:
-            if not (named := self._cluster.classes.get(chosen.device_class_name)):
+            if not (device_class := self._cluster.classes.get(chosen.device_class_name)):
                 return
-            selectors = locate_selectors(named.spec.selectors, named, "/spec") + selectors
-        misses = self._selectors.mismatches(selectors)
+            selectors = locate_selectors(device_class.spec.selectors, device_class, "/spec") + selectors
+        mismatches = self._selectors.mismatches(selectors)
         for (driver, pool), slices in device_index.members.items():
             if chosen.pool in ("", pool) and chosen.driver in ("", driver):
                 for device in (device for index in slices for device in device_index.spans[index]):
-                    if chosen.device in ("", device_index.devices[device].name) and not misses[device]:
+                    if chosen.device in ("", device_index.devices[device].name) and not mismatches[device]:
                         yield device
 
 

@@ -60,49 +60,51 @@ class MatchTable:
         # By request, its DeviceClass's selectors and then its own.
         self.selectors: dict[ResolvedRequest, tuple[LocatedSelector, ...]] = {}
         for request in requests:
-            named = cluster.classes[request.spec.device_class_name]
+            device_class = cluster.classes[request.spec.device_class_name]
             own = locate_selectors(request.spec.selectors, request.source, request.pointer)
-            self.selectors[request] = locate_selectors(named.spec.selectors, named, "/spec") + own
-        misses = {request: selectors.mismatches(self.selectors[request]) for request in requests}
+            self.selectors[request] = (
+                locate_selectors(device_class.spec.selectors, device_class, "/spec") + own
+            )
+        mismatches = {request: selectors.mismatches(self.selectors[request]) for request in requests}
         self._values = {
-            rule: selectors.facts(AttributeRef(ATTRIBUTES, *rule.attribute.rpartition("/")[::2]))
+            constraint: selectors.facts(AttributeRef(ATTRIBUTES, *constraint.attribute.rpartition("/")[::2]))
             for request in requests
-            for rule in request.rules
+            for constraint in request.constraints
         }
-        columns = {id(column): column for column in (*misses.values(), *self._values.values())}.values()
+        columns = {id(column): column for column in (*mismatches.values(), *self._values.values())}.values()
         examples: dict[tuple[object, ...], int] = {}
         keys = zip(states.state_of, *columns, strict=True)
         # An equivalence class is identified by its first device.
         self.equivalence_class_of = [examples.setdefault(key, device) for device, key in enumerate(keys)]
         self._with_lists = {
-            rule
-            for rule in self._values
-            if any(len(self.values(rule, sort)) > 1 for sort in examples.values())
+            constraint
+            for constraint in self._values
+            if any(len(self.values(constraint, class_id)) > 1 for class_id in examples.values())
         }
         self.matches: dict[ResolvedRequest, dict[int, DeviceMatch]] = {}
         for request in requests:
             known: dict[tuple[int, SelectorMismatch | None], DeviceMatch] = {}
-            self.matches[request] = by_sort = {}
-            for sort in examples.values():
-                if (key := (states.state_of[sort], misses[request][sort])) not in known:
-                    known[key] = self._match(request, sort, key[1])
-                by_sort[sort] = known[key]
+            self.matches[request] = by_class = {}
+            for class_id in examples.values():
+                if (key := (states.state_of[class_id], mismatches[request][class_id])) not in known:
+                    known[key] = self._match(request, class_id, key[1])
+                by_class[class_id] = known[key]
 
     def match(self, request: ResolvedRequest, device: int) -> DeviceMatch:
         return self.matches[request][self.equivalence_class_of[device]]
 
-    def values(self, rule: ClaimConstraint, device: int) -> Values:
+    def values(self, constraint: ClaimConstraint, device: int) -> Values:
         """Returns the device's values of the attribute that the constraint names. A scalar is a
         list of one.
         """
-        for _, _, kind, value in self._values[rule][device]:
+        for _, _, kind, value in self._values[constraint][device]:
             items = value if isinstance(value, tuple) else (value,)
             return frozenset((kind.removesuffix("s"), item) for item in items)
         return frozenset()
 
-    def has_lists(self, rule: ClaimConstraint) -> bool:
+    def has_lists(self, constraint: ClaimConstraint) -> bool:
         """Returns whether any device has several values for the constraint's attribute."""
-        return rule in self._with_lists
+        return constraint in self._with_lists
 
     def _match(self, request: ResolvedRequest, device: int, mismatch: SelectorMismatch | None) -> DeviceMatch:
         state = self._states.state(device)

@@ -58,7 +58,7 @@ class ResolvedRequest:
     spec: DeviceSubRequest
     source: ApiObject  # the claim, its template, or for an extended resource, the pod
     pointer: str  # to `spec` in the source
-    rules: tuple[ClaimConstraint, ...] = ()
+    constraints: tuple[ClaimConstraint, ...] = ()
     resource: str = ""  # the extended resource that the request stands for, if any
     container: str = ""  # whose `resource` it is, if several containers ask for that resource
 
@@ -94,7 +94,7 @@ class PodDeviceRequests:
 
 def resolve_requests(pod: Pod, cluster: Cluster, scheduler: Scheduler) -> PodDeviceRequests:
     """Collects the pod's device requests from its claims, its templates and its extended resources."""
-    device_requests = PodDeviceRequests(problems=list(_held_back(pod, scheduler)))
+    device_requests = PodDeviceRequests(problems=list(_scheduling_blockers(pod, scheduler)))
     named = [entry.resource_claim_name for entry in pod.spec.resource_claims]
     for entry in pod.spec.resource_claims:
         source = _source(pod, entry, cluster)
@@ -115,7 +115,9 @@ def resolve_requests(pod: Pod, cluster: Cluster, scheduler: Scheduler) -> PodDev
         elif source:
             device_requests.requests += _requests(pod, entry, source.spec.devices, source, "/spec", scheduler)
     device_requests.problems += dict.fromkeys(
-        problem for request in device_requests.all_alternatives for problem in _refusals(request, cluster)
+        problem
+        for request in device_requests.all_alternatives
+        for problem in _request_problems(request, cluster)
     )
     if pod.spec.node_name and device_requests.requests:
         message = "it has a nodeName, so no scheduler sees it, and nothing else allocates its claims"
@@ -142,7 +144,7 @@ def _awaited_conditions(claim: ResourceClaim) -> Iterator[FailureReason]:
             )
 
 
-def _held_back(pod: Pod, scheduler: Scheduler) -> Iterator[FailureReason]:
+def _scheduling_blockers(pod: Pod, scheduler: Scheduler) -> Iterator[FailureReason]:
     name = pod.spec.scheduler_name
     gates = [gate.name for gate in pod.spec.scheduling_gates]
     if KUEUE_GATE in gates:
@@ -218,14 +220,14 @@ def _source(
 def _requests(
     pod: Pod, entry: PodClaim, devices: DeviceClaim, source: ApiObject, root: str, scheduler: Scheduler
 ) -> Iterator[Alternatives]:
-    def rule(index: int, constraint: DeviceConstraint) -> ClaimConstraint:
+    def resolved(index: int, constraint: DeviceConstraint) -> ClaimConstraint:
         attribute = constraint.match_attribute or constraint.distinct_attribute
         return ClaimConstraint(
             attribute, not constraint.match_attribute, source, f"{root}/devices/constraints/{index}"
         )
 
-    rules = [
-        (set(constraint.requests), rule(index, constraint))
+    constraints = [
+        (set(constraint.requests), resolved(index, constraint))
         for index, constraint in enumerate(devices.constraints)
         if scheduler.shares or constraint.match_attribute
     ]
@@ -244,13 +246,17 @@ def _requests(
                     spec=spec if scheduler.shares else replace(spec, capacity=None),
                     source=source,
                     pointer=f"{root}/devices/requests/{index}/{place}",
-                    rules=tuple(rule for named, rule in rules if not named or named & {request.name, name}),
+                    constraints=tuple(
+                        constraint
+                        for named, constraint in constraints
+                        if not named or named & {request.name, name}
+                    ),
                 )
             )
         yield tuple(choices)
 
 
-def _refusals(request: ResolvedRequest, cluster: Cluster) -> Iterator[FailureReason]:
+def _request_problems(request: ResolvedRequest, cluster: Cluster) -> Iterator[FailureReason]:
     """Yields the request's problems that no node can cure. Even an unreached alternative needs its class."""
     if (name := request.spec.device_class_name) not in cluster.classes:
         yield FailureReason(
@@ -274,9 +280,8 @@ def _extended(pod: Pod, cluster: Cluster, scheduler: Scheduler) -> Iterator[Alte
     """
     classes: dict[str, DeviceClass] = {}
     by_name = sorted(cluster.classes.values(), key=lambda device_class: device_class.name, reverse=True)
-    for candidate in sorted(
-        by_name, key=lambda device_class: device_class.metadata.creation_timestamp
-    ):  # the last class in this order wins
+    # The last class in this order wins.
+    for candidate in sorted(by_name, key=lambda device_class: device_class.metadata.creation_timestamp):
         classes[candidate.spec.extended_resource_name] = candidate
         if scheduler.version.has_implicit_resources:
             classes[IMPLICIT_RESOURCE + candidate.name] = candidate

@@ -48,7 +48,7 @@ class DeviceSearch:
         requests: Sequence[Alternatives],
         pools: Sequence[DevicePool],
         out_of_reach: Collection[int],
-        budget: StepLimit,
+        step_limit: StepLimit,
     ) -> None:
         self.effort = 0  # how many positions the scheduler visits, including any skipped here
         self._context = context
@@ -56,7 +56,7 @@ class DeviceSearch:
         self._requests = requests
         self._pools = pools
         self._out_of_reach = out_of_reach
-        self._step_limit = budget
+        self._step_limit = step_limit
         self._state = AllocationState(context)
         self._candidate_lists: dict[ResolvedRequest, list[int | FailureReason]] = {}
         self._dead_ends: dict[Hashable, int] = {}  # by position, the effort that exploring it took
@@ -66,11 +66,13 @@ class DeviceSearch:
         )
         # These scheduler bugs tell equal devices apart, or remember in which order they came.
         erratic = context.defects & {SchedulerBug.DISTINCT_BY_DEVICE, SchedulerBug.DISTINCT_FORGETS}
-        rules = [rule for request in alternatives for rule in request.rules]
+        constraints = [constraint for request in alternatives for constraint in request.constraints]
         narrows = SchedulerBug.MATCH_STAYS_NARROW in context.defects and any(
-            map(context.table.has_lists, rules)
+            map(context.table.has_lists, constraints)
         )
-        self._remembers = not (narrows or (erratic and any(rule.distinct for rule in rules)))
+        self._may_skip_dead_ends = not (
+            narrows or (erratic and any(constraint.distinct for constraint in constraints))
+        )
 
     def run(self) -> list[ChosenDevice] | None:
         """Returns the devices that the scheduler would pick, or None if the requests do not fit.
@@ -83,7 +85,7 @@ class DeviceSearch:
                 if request.all and not self._can_list_all(request):
                     return None
                 self._candidate_lists[request] = list(
-                    self._everything(request, choices) if request.all else self._candidates_for(request)
+                    self._all_devices(request, choices) if request.all else self._candidates_for(request)
                 )
             least[(claim := choices[0].claim)] += min(map(self._count, choices))
             complete = all(later[0].claim != claim for later in self._requests[index + 1 :])
@@ -119,7 +121,7 @@ class DeviceSearch:
     def _can_list_all(self, request: ResolvedRequest) -> bool:
         """Returns False if a flawed ResourceSlice pool rules this node out for a request of mode All.
 
-        With ALL_STOPS_AT_POOL the flaw aborts the pod's whole attempt instead, in `_everything`.
+        With ALL_STOPS_AT_POOL the flaw aborts the pod's whole attempt instead, in `_all_devices`.
         """
         if SchedulerBug.ALL_STOPS_AT_POOL in self._context.defects:
             return True
@@ -130,7 +132,7 @@ class DeviceSearch:
                 self._check(request, device)
         return True
 
-    def _everything(self, request: ResolvedRequest, choices: Alternatives) -> Iterator[int]:
+    def _all_devices(self, request: ResolvedRequest, choices: Alternatives) -> Iterator[int]:
         """Yields the devices that a request of mode All needs, including held and tainted devices."""
         chooser = request
         if (
@@ -183,27 +185,27 @@ class DeviceSearch:
         bugs = self._context.defects
         then = self._requests[step][0] if request.all and SchedulerBug.ALL_IN_ALTERNATIVE in bugs else request
         onwards = not request.all and SchedulerBug.REPEATS_SHARED_DEVICE not in bugs
-        for place, device in self._candidates(request, slot, start):
+        for index, device in self._candidates(request, slot, start):
             if state.allocate(request, device, slot):
-                if self._fill(step, then, slot + 1, place + 1 if onwards else 0):
+                if self._fill(step, then, slot + 1, index + 1 if onwards else 0):
                     return True
                 state.rollback()
-        if self._remembers and state.leaks == leaks:
+        if self._may_skip_dead_ends and state.leaks == leaks:
             self._dead_ends[position] = self.effort - effort
         return False
 
     def _candidates(self, request: ResolvedRequest, slot: int, start: int) -> Iterator[tuple[int, int]]:
-        line = self._candidate_lists[request]
-        self._step_limit.spend(len(line) // 8)
-        for place in [slot] if request.all else range(start, len(line)):
-            if isinstance(device := line[place], FailureReason):
+        candidates = self._candidate_lists[request]
+        self._step_limit.spend(len(candidates) // 8)
+        for index in [slot] if request.all else range(start, len(candidates)):
+            if isinstance(device := candidates[index], FailureReason):
                 raise SchedulerAbortError(device.code, device.message, request)
             if self._state.is_taken(request, device):
                 continue
             if not request.all:
                 self._check(request, device)
             if request.all or self._state.has_room(request, device):
-                yield place, device
+                yield index, device
 
     def _picked(self) -> Hashable:
         """Returns a key for the devices picked so far, in which equal devices are interchangeable."""

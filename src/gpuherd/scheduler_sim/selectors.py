@@ -74,7 +74,7 @@ class CelCache:
         self._evaluator = evaluator
         self._clauses: dict[str, list[Clause]] = {}
         self._results: dict[str, dict[Row, Result]] = {}
-        self._refusals: dict[str, str] = {}  # errors by clause, since hitting a limit can take seconds
+        self._errors: dict[str, str] = {}  # errors by clause, since hitting a limit can take seconds
 
     def clauses(self, expression: str) -> list[Clause]:
         if expression not in self._clauses:
@@ -84,12 +84,12 @@ class CelCache:
     def results(self, clause: str, rows: Sequence[Row]) -> list[Result]:
         known = self._results.setdefault(clause, {})
         if new := [row for row in dict.fromkeys(rows) if row not in known]:
-            if clause in self._refusals:
-                raise ExpressionError(self._refusals[clause])
+            if clause in self._errors:
+                raise ExpressionError(self._errors[clause])
             try:
                 known.update(zip(new, self._evaluator.evaluate(clause, new), strict=True))
             except ExpressionError as error:
-                self._refusals[clause] = str(error)
+                self._errors[clause] = str(error)
                 raise
         return [known[row] for row in rows]
 
@@ -134,19 +134,19 @@ class Selectors:
 
         As with CEL's `&&`, a false clause outweighs an error in any other clause.
         """
-        misses = before.copy()
+        mismatches = before.copy()
         left = [device for device, mismatch in enumerate(before) if not mismatch]
         for index, clause in enumerate(self.cel_cache.clauses(expression)):
             columns = [list(map(self.facts(read).__getitem__, left)) for read in clause.reads]
             rows = list(zip(*columns, strict=True)) if columns else [()] * len(left)
-            results, false = self.cel_cache.results(clause.text, rows), SelectorMismatch(position, index)
+            results, rejection = self.cel_cache.results(clause.text, rows), SelectorMismatch(position, index)
             for device, result in zip(left, results, strict=True):
                 if result is False:
-                    misses[device] = false
+                    mismatches[device] = rejection
                 elif result is not True:
-                    misses[device] = misses[device] or SelectorMismatch(position, index, *result)
+                    mismatches[device] = mismatches[device] or SelectorMismatch(position, index, *result)
             left = [device for device, result in zip(left, results, strict=True) if result is not False]
-        return misses
+        return mismatches
 
 
 def _facts(read: AttributeRef, driver: str, devices: Sequence[Device]) -> Iterator[tuple[Fact, ...]]:

@@ -35,20 +35,20 @@ from gpuherd.scheduler_sim.search import StepLimit
 from gpuherd.scheduler_sim.selectors import CelCache, Selectors
 
 STEPS = 200_000
-_SAMPLE = 100  # the scheduler may stop looking once it has found this many nodes
+_MIN_FEASIBLE_NODES = 100  # the scheduler may stop looking once it has found this many nodes
 
 
 class Simulator:
     """Simulates the scheduling of pods in one cluster, and caches whatever does not depend on the pod."""
 
-    def __init__(self, cluster: Cluster, scheduler: Scheduler, memory: CelCache) -> None:
+    def __init__(self, cluster: Cluster, scheduler: Scheduler, cel_cache: CelCache) -> None:
         self.cluster = cluster
         self.scheduler = scheduler
-        self.cel_cache = memory
+        self.cel_cache = cel_cache
 
     @classmethod
-    def of(cls, cluster: Cluster, memory: CelCache) -> "Simulator":
-        return cls(cluster.with_assumed_nodes(), Scheduler.of(cluster), memory)
+    def of(cls, cluster: Cluster, cel_cache: CelCache) -> "Simulator":
+        return cls(cluster.with_assumed_nodes(), Scheduler.of(cluster), cel_cache)
 
     @cached_property
     def device_index(self) -> DeviceIndex:
@@ -63,7 +63,7 @@ class Simulator:
         return DeviceStates(self.cluster, self.scheduler, self.device_index, self.selectors)
 
     @cached_property
-    def load(self) -> NodeRequests:
+    def node_requests(self) -> NodeRequests:
         return NodeRequests(self.cluster)
 
     def simulate(self, pod: Pod, steps: int = STEPS) -> "SimulationResult":
@@ -74,9 +74,9 @@ class Simulator:
         if pod.spec.node_name and pod.key in self.cluster.pods:  # a bound pod must not compete with itself
             return self.having([], [pod]).simulate(pod, steps)
         simulation = SimulationResult(self, pod, steps)
-        if simulation.verdict is False and (claim := simulation.claim_to_give_up()):
+        if simulation.verdict is False and (claim := simulation.claim_to_deallocate()):
             simulation = self.having([replace(claim, status=ClaimStatus())]).simulate(pod, steps)
-            simulation.given_up.append(claim.name)
+            simulation.deallocated_claims.append(claim.name)
         return simulation
 
     def having(self, objects: list[ApiObject], without: list[ApiObject] | None = None) -> "Simulator":
@@ -93,7 +93,7 @@ class Simulator:
         if simulator.cluster.classes is self.cluster.classes and not taken:
             simulator.states = self.states.without(freed) if freed else self.states
         if not without:
-            simulator.load = self.load
+            simulator.node_requests = self.node_requests
         return simulator
 
     def without(self, bugs: frozenset[SchedulerBug]) -> "Simulator":
@@ -130,7 +130,7 @@ class Simulator:
             nodes={node: cluster.nodes[node]},
             slices={device_index.slices[index].key: device_index.slices[index] for index in slices},
             claims={claim.key: claim for claim in claims},
-            pods={other.key: other for other in (*self.load.pods_on(node), *users) if other},
+            pods={other.key: other for other in (*self.node_requests.pods_on(node), *users) if other},
         )
         return Simulator(small, self.scheduler, self.cel_cache)
 
@@ -139,7 +139,7 @@ class Simulator:
         herd_node = self.cluster.reports[node]
         gas_policy = read_gas_policy(self.cluster.nodes[node].metadata.labels, herd_node.status.gpus)
         return build_node_allocations(
-            herd_node, gas_policy, *recorded_allocations(herd_node, self.load.pods_on(node))
+            herd_node, gas_policy, *recorded_allocations(herd_node, self.node_requests.pods_on(node))
         )
 
 
@@ -150,7 +150,7 @@ class SimulationResult:
         self.simulator = simulator
         self.pod = pod
         self.device_requests = resolve_requests(pod, simulator.cluster, simulator.scheduler)
-        self.given_up: list[str] = []  # the claims that were deallocated to reach this result
+        self.deallocated_claims: list[str] = []  # the claims that were deallocated to reach this result
         self.amounts = amounts_of(pod.spec)
         self.gpu_request = PodGpuRequest(())
         try:
@@ -165,8 +165,8 @@ class SimulationResult:
         self._nodes = {} if self.device_requests.problems else simulator.cluster.nodes
         self.node_filter_failure = cache(self._node_filter_failure)
         self.shortage = cache(self._shortage)
-        self.slot_refusal = cache(self._slot_refusal)
-        self.outcomes = self.outcomes_ignoring(frozenset(), list(self._nodes)) if self._nodes else {}
+        self.plugin_failure = cache(self._plugin_failure)
+        self.node_results = self.results_ignoring(frozenset(), list(self._nodes)) if self._nodes else {}
 
     @cached_property
     def table(self) -> MatchTable:
@@ -179,15 +179,15 @@ class SimulationResult:
             simulator.states,
         )
 
-    def outcomes_ignoring(
+    def results_ignoring(
         self, ignored: frozenset[ClaimConstraint | ReasonCode], nodes: list[str]
     ) -> dict[str, NodeResult]:
         """Returns the search's result on each of the nodes, with some constraints or all counters ignored."""
         simulator, scheduler = self.simulator, self.simulator.scheduler
         bugs = scheduler.defects if scheduler.shares else scheduler.defects - {SchedulerBug.CAPACITY_BY_SLOT}
         context = SearchContext(simulator.device_index, simulator.states, self.table, bugs, ignored)
-        outcomes = NodeResults(context, scheduler, StepLimit(self._steps))
-        return {node: outcomes.on(node, self.requests_on(node)) for node in nodes}
+        results = NodeResults(context, scheduler, StepLimit(self._steps))
+        return {node: results.on(node, self.requests_on(node)) for node in nodes}
 
     def requests_on(self, node: str) -> tuple[Alternatives, ...]:
         """Returns the pod's DRA requests on the node. An extended resource that the node itself has needs
@@ -221,9 +221,9 @@ class SimulationResult:
 
     def _shortage(self, node: str) -> FailureReason | None:
         ordinary = ["pods", *(name for name in self.amounts if not is_extended(name))]
-        return self.simulator.load.shortage(self._nodes[node], self.amounts, ordinary)
+        return self.simulator.node_requests.shortage(self._nodes[node], self.amounts, ordinary)
 
-    def _slot_refusal(self, node: str) -> FailureReason | None:
+    def _plugin_failure(self, node: str) -> FailureReason | None:
         """Returns why the node's device plugins cannot serve the pod, or None.
 
         The extender's accounting is checked first, and then the scheduler's.
@@ -249,7 +249,7 @@ class SimulationResult:
             return FailureReason(
                 ReasonCode.INSUFFICIENT_RESOURCE, f"the node has no {resources[0]}", resources[0]
             )
-        return simulator.load.shortage(self._nodes[node], self.amounts, resources)
+        return simulator.node_requests.shortage(self._nodes[node], self.amounts, resources)
 
     def _out_of_reach(self, node: str) -> list[ResourceClaim]:
         labels = self._nodes[node].metadata.labels
@@ -259,7 +259,7 @@ class SimulationResult:
         )
         return [claim for claim, selector in selectors if selector and not selector.matches(node, labels)]
 
-    def elsewhere(self, node: str) -> FailureReason | None:
+    def allocated_elsewhere(self, node: str) -> FailureReason | None:
         """Returns a reason if one of the pod's claims already has devices that the node cannot reach."""
         for claim in self._out_of_reach(node):
             devices = f"{claim.results[0].pool}/{claim.results[0].device}" if claim.results else "its devices"
@@ -269,41 +269,52 @@ class SimulationResult:
 
     def _is_searched(self, node: str) -> bool:
         """Returns whether the scheduler gets as far as the claims on this node."""
-        return not (self.node_filter_failure(node) or self.slot_refusal(node) or self.shortage(node))
+        return not (self.node_filter_failure(node) or self.plugin_failure(node) or self.shortage(node))
 
     @cached_property
-    def stopping(self) -> list[str]:
+    def aborting_nodes(self) -> list[str]:
         """Returns the nodes on which the scheduler may abandon the pod's whole attempt."""
-        return [node for node, result in self.outcomes.items() if result.stop and self._is_searched(node)]
+        return [
+            node for node, result in self.node_results.items() if result.abort and self._is_searched(node)
+        ]
 
     @cached_property
-    def hopeful(self) -> list[str]:
+    def candidate_nodes(self) -> list[str]:
         """Returns the nodes that pass every other check, and on which the pod's claims may fit."""
-        nodes = (node for node, result in self.outcomes.items() if result.may_fit)
-        return [node for node in nodes if self._is_searched(node) and not self.elsewhere(node)]
+        nodes = (node for node, result in self.node_results.items() if result.may_fit)
+        return [node for node in nodes if self._is_searched(node) and not self.allocated_elsewhere(node)]
 
     @cached_property
     def nodes(self) -> list[str]:
         """Returns the nodes on which the pod certainly fits, or none if any node may abort the attempt."""
-        return [] if self.stopping else sorted(node for node in self.hopeful if self.outcomes[node].fits)
+        return (
+            []
+            if self.aborting_nodes
+            else sorted(node for node in self.candidate_nodes if self.node_results[node].fits)
+        )
 
     @cached_property
     def verdict(self) -> bool | None:
         """Returns whether the pod can be scheduled, or None if that cannot be determined."""
         if any(problem.code == ReasonCode.UNDECIDED for problem in self.device_requests.problems):
             return None
-        if self.nodes or not self.hopeful:
+        if self.nodes or not self.candidate_nodes:
             return bool(self.nodes)
-        stopped = any(self.outcomes[node].stops for node in self.stopping) and len(self.hopeful) < _SAMPLE
+        stopped = (
+            any(self.node_results[node].always_aborts for node in self.aborting_nodes)
+            and len(self.candidate_nodes) < _MIN_FEASIBLE_NODES
+        )
         return False if stopped else None
 
-    def claim_to_give_up(self) -> ResourceClaim | None:
+    def claim_to_deallocate(self) -> ResourceClaim | None:
         """Returns an allocated claim that keeps the pod off a node that suits it, and that no other pod
         reserves.
         """
-        if self.stopping or not self.device_requests.allocated:
+        if self.aborting_nodes or not self.device_requests.allocated:
             return None
-        nodes = (node for node, result in self.outcomes.items() if result.fits and self._is_searched(node))
+        nodes = (
+            node for node, result in self.node_results.items() if result.fits and self._is_searched(node)
+        )
         claims = (claim for node in nodes for claim in self._out_of_reach(node))
         uid = self.pod.metadata.uid
         return next(

@@ -33,10 +33,13 @@ def solved(objects, name, gates):
 
 def crashes(solution):
     """None where it depends on the order."""
-    stops = [solution.outcomes[node] for node in solution.stopping]
-    if not any(one.stop.problem.code == ReasonCode.SCHEDULER_DEFECT for one in stops):
+    stops = [solution.node_results[node] for node in solution.aborting_nodes]
+    if not any(one.abort.problem.code == ReasonCode.SCHEDULER_DEFECT for one in stops):
         return False
-    return all(one.stops and one.stop.problem.code == ReasonCode.SCHEDULER_DEFECT for one in stops) or None
+    return (
+        all(one.always_aborts and one.abort.problem.code == ReasonCode.SCHEDULER_DEFECT for one in stops)
+        or None
+    )
 
 
 def settled(trial, expected):
@@ -84,7 +87,7 @@ def test_the_scheduler_agrees_and_places_the_pods_once_fixed(tmp_path, number, g
         disagreements = [
             (answer.verdict, outcomes[name])
             for name, answer in decided.items()
-            if outcomes[name][0] not in (solutions[name].hopeful if answer.schedulable else [False])
+            if outcomes[name][0] not in (solutions[name].candidate_nodes if answer.schedulable else [False])
         ]
         assert disagreements == []
         verdicts = Counter(answer.schedulable for answer in decided.values())

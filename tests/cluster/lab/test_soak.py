@@ -25,9 +25,9 @@ def kubelets():
 @pytest.mark.timeout(600)
 def test_every_rule_holds_through_a_short_storm(tmp_path):
     lanes = [
-        [Fault("pause-leader", "", rest=2)],
-        [Fault("fill-disk", "dra"), Fault("kill-kubelet", "dra", rest=3), Fault("freeze-agent", "dra")],
-        [Fault("answer-429", "fractional"), Fault("kill-agent", "fractional", rest=3)],
+        [Fault("pause-leader", "", delay=2)],
+        [Fault("fill-disk", "dra"), Fault("kill-kubelet", "dra", delay=3), Fault("freeze-agent", "dra")],
+        [Fault("answer-429", "fractional"), Fault("kill-agent", "fractional", delay=3)],
         [
             Fault("clear-gpu", "fractional", card=1, signal=LOST),
             Fault("edit-pool", "fractional", edit="deny"),
@@ -37,8 +37,8 @@ def test_every_rule_holds_through_a_short_storm(tmp_path):
             Fault("cut-off", "plain", hold=2),
             Fault("upgrade-agent", "plain"),
         ],
-        [Fault("kill-containerd", "plain", rest=3), Fault("swap-gpu", "plain", card=1, signal=LOST)],
-        [Fault("change-mode", "auto", rest=15)],
+        [Fault("kill-containerd", "plain", delay=3), Fault("swap-gpu", "plain", card=1, signal=LOST)],
+        [Fault("change-mode", "auto", delay=15)],
     ]
     outcome = soak(Schedule(0, VENDORS, lanes, LASTING), tmp_path, Options(quiet=4, calm=False))
     assert outcome.violations == []
@@ -64,14 +64,14 @@ def test_every_rule_holds_through_a_short_storm(tmp_path):
     ],
 )
 def test_a_planted_bug_breaks_its_rule_and_no_other(tmp_path, bug, rule, words):
-    rest = 200 if rule in ("capacity", "devices", "healthy") else 6  # pods come until one meets the bug
-    lane = [Fault("kill-agent", "dra", rest)]
+    delay = 200 if rule in ("capacity", "devices", "healthy") else 6  # pods come until one meets the bug
+    lane = [Fault("kill-agent", "dra", delay)]
     if rule == "remembered":  # the GPU is healed when the lane ends, and the new agent must report before
-        lane.append(Fault("expire-watches", "dra", rest=20))
+        lane.append(Fault("expire-watches", "dra", delay=20))
     schedule = Schedule(0, VENDORS, [lane], LASTING)
     calm = rule in ("admitted", "placed", "truthful")
     program = [sys.executable, "-P", str(ROOT / "tests/support/cluster/injected_bugs.py"), bug]
-    outcome = soak(schedule, tmp_path, Options(quiet=10, patience=40, calm=calm, program=program))
+    outcome = soak(schedule, tmp_path, Options(quiet=10, timeout=40, calm=calm, program=program))
     print(*outcome.violations, sep="\n")
     assert {one.rule for one in outcome.violations} == {rule}
     assert any(words in one.message for one in outcome.violations)

@@ -521,7 +521,7 @@ def test_a_node_of_intels_plugin_is_judged_as_gas_would():
     room = build_node_allocations(
         seen, GasNodePolicy(), *recorded_allocations(seen, [running])
     ).free_capacity()
-    assert [(one.gpu.device_id, one.memory) for one in room.cards] == [("card0", 8), ("card1", 3)]
+    assert [(one.status.device_id, one.memory) for one in room.gpus] == [("card0", 8), ("card1", 3)]
     assert [
         extender_decision(parse_gpu_request(pod(asking(resource=name))), seen) for name in (I915, NVIDIA)
     ] == [PLACE, PASS]

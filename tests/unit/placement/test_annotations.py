@@ -130,12 +130,12 @@ def test_the_agents_record_counts_before_annotations_and_an_unplaced_pod_counts_
         PodPlacement("uid-moved", {"main": (GpuAssignment("gpu1"),)}),
         PodPlacement("uid-refused", refusal="no"),
     )
-    assert [card.millicores for card in ledger(pods, *records).free_capacity().cards] == [600, 300]
+    assert [gpu.millicores for gpu in ledger(pods, *records).free_capacity().gpus] == [600, 300]
 
 
 def test_a_running_pod_counts_even_if_its_agent_now_refuses_it():
     running = replace(holder("old", 0, 700), status=PodStatus("Running"))
-    assert ledger([running], PodPlacement("uid-old", refusal="no")).free_capacity().cards[0].millicores == 300
+    assert ledger([running], PodPlacement("uid-old", refusal="no")).free_capacity().gpus[0].millicores == 300
 
 
 def victims(pods, millicores=1000, **options):

@@ -21,7 +21,7 @@ from gpuherd.snapshot.read import read_cluster, read_from
 from gpuherd.snapshot.targets import Subject, Target
 from gpuherd.util.errors import InputError
 
-_OF_A_CLUSTER = (ResourceSlice, Node, HerdNode)
+_CLUSTER_KINDS = (ResourceSlice, Node, HerdNode)
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ def answer(options: WhyOptions) -> Answer:
         if dump and options.live:
             raise InputError(f"{dump.file}: a dump stands for the whole cluster, so --live cannot go with it")
         source = dump or _credentials(options, file_objects)
-        namespace = options.namespace or _usual_namespace(source)
+        namespace = options.namespace or _default_namespace(source)
         file_objects = [file_object.within(namespace) for file_object in file_objects]
         cluster, workloads = (
             _read(source, options.target, namespace, file_objects) if source else (Cluster(), [])
@@ -71,8 +71,10 @@ def answer(options: WhyOptions) -> Answer:
 def _credentials(options: WhyOptions, file_objects: list[FileObject]) -> Credentials | None:
     """Returns the credentials of the live cluster, or None if the answer rests on the files alone."""
     asked_for = options.live or not options.files
-    describe_one = any(isinstance(file_object.found, _OF_A_CLUSTER) for file_object in file_objects)
-    if options.live is False or (describe_one and not asked_for):
+    files_describe_a_cluster = any(
+        isinstance(file_object.found, _CLUSTER_KINDS) for file_object in file_objects
+    )
+    if options.live is False or (files_describe_a_cluster and not asked_for):
         return None
     try:
         return Credentials.find(options.kubeconfig, options.context)
@@ -82,7 +84,7 @@ def _credentials(options: WhyOptions, file_objects: list[FileObject]) -> Credent
         return None
 
 
-def _usual_namespace(source: Dump | Credentials | None) -> str:
+def _default_namespace(source: Dump | Credentials | None) -> str:
     if isinstance(source, Dump):
         return source.manifest.namespace
     return source.config.namespace if source else "default"

@@ -1,6 +1,6 @@
 """Events that say why pods wait.
 
-The verdicts come from the explainer, a child process that runs only while pods wait. The explainer also plans
+The reasons come from the explainer, a child process that runs only while pods wait. The explainer also plans
 the mode changes of pools in mode Auto.
 """
 
@@ -125,19 +125,19 @@ class PendingPodEvents:
                 if not self._is_needed():
                     return
                 try:
-                    verdict = _LINE.decode(line)
+                    reason = _LINE.decode(line)
                 except msgspec.DecodeError:
                     if words := line.decode(errors="replace").strip():
                         log.warning("the explainer: %s", words)
                     continue
-                if isinstance(verdict, ModePlan):
-                    self._on_plan(verdict.changes)
+                if isinstance(reason, ModePlan):
+                    self._on_plan(reason.changes)
                     continue
-                emitted = self._emitted.get(uid := verdict.pod.uid)
+                emitted = self._emitted.get(uid := reason.pod.uid)
                 if emitted:
-                    self._causes[uid] = verdict.cause
-                if emitted and verdict.cause and verdict.cause != emitted.cause:
-                    self._to_emit[uid] = verdict
+                    self._causes[uid] = reason.cause
+                if emitted and reason.cause and reason.cause != emitted.cause:
+                    self._to_emit[uid] = reason
                     self._has_new_reasons.set()
                 else:
                     self._to_emit.pop(uid, None)
@@ -152,35 +152,37 @@ class PendingPodEvents:
             if not (uid := next((uid for uid in self._to_emit if self._emitted[uid].due <= now), None)):
                 await wait_for_event(self._has_new_reasons, 1.0 if self._to_emit else None)
                 continue
-            verdict, before = self._to_emit.pop(uid), self._emitted[uid]
-            self._emitted[uid] = _Emitted(verdict.cause, before.times + 1, now + SETTLE_SECONDS)
+            reason, before = self._to_emit.pop(uid), self._emitted[uid]
+            self._emitted[uid] = _Emitted(reason.cause, before.times + 1, now + SETTLE_SECONDS)
             try:
-                await self._emit(verdict, before.times + 1)
+                await self._emit(reason, before.times + 1)
             except KubeError as error:
-                log.warning("pod %s is not told why it waits: %s", verdict.pod.name, error)
+                log.warning("pod %s is not told why it waits: %s", reason.pod.name, error)
                 if uid in self._emitted:
                     self._emitted[uid] = before._replace(due=time.monotonic() + SETTLE_SECONDS)
-                    self._to_emit.setdefault(uid, verdict)
+                    self._to_emit.setdefault(uid, reason)
 
-    async def _emit(self, verdict: PendingPodReason, times: int) -> None:
+    async def _emit(self, reason: PendingPodReason, times: int) -> None:
         """Emits the Event on the pod and its claims. A claim that several pods wait for gets each
         cause once.
         """
-        uid, cause = verdict.pod.uid, verdict.cause
-        heard = {
+        uid, cause = reason.pod.uid, reason.cause
+        already_emitted = {
             claim
-            for of in self._claim_causes.values()
-            for claim, its_cause in of.items()
-            if its_cause == cause
+            for by_claim in self._claim_causes.values()
+            for claim, claim_cause in by_claim.items()
+            if claim_cause == cause
         }
-        claims = (ResourceClaim(metadata=claim) for claim in verdict.claims if claim.uid not in heard)
-        for about in (Pod(metadata=verdict.pod, spec=_NO_SPEC), *claims):
+        claims = (
+            ResourceClaim(metadata=claim) for claim in reason.claims if claim.uid not in already_emitted
+        )
+        for subject in (Pod(metadata=reason.pod, spec=_NO_SPEC), *claims):
             try:
                 await emit_event(
                     self._leader_client(),
-                    about,
+                    subject,
                     REASON,
-                    verdict.message,
+                    reason.message,
                     occasion=times,
                     dedup_key=",".join(cause),
                     insist=True,
@@ -188,7 +190,7 @@ class PendingPodEvents:
             finally:
                 await asyncio.sleep(1 / EVENTS_PER_SECOND)
         if uid in self._emitted:
-            self._claim_causes[uid] = {claim.uid: cause for claim in verdict.claims}
+            self._claim_causes[uid] = {claim.uid: cause for claim in reason.claims}
 
 
 def setup(

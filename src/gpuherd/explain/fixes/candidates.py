@@ -36,7 +36,7 @@ def unmet(
             for device_filter in need:
                 if isinstance(device_filter, DraFilter) and not device_filter.request.resource:
                     availability = (
-                        device_filter.but_for(code, node_analysis.node)
+                        device_filter.on_unblocking(code, node_analysis.node)
                         if code
                         else device_filter.on(node_analysis.node)
                     )

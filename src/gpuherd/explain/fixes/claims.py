@@ -36,12 +36,12 @@ def ask_for_less(analysis: Analysis) -> Iterator[CandidateFix]:
     """Proposes lowering a capacity request to the largest amount that fits on some node."""
     options = []
     for node, device_filter, availability in unmet(analysis, ReasonCode.INSUFFICIENT_CAPACITY):
-        standings = [device_filter.match(device) for device in availability.blocked]
-        name = next((match.lacks or match.short for match in standings if not match.has_capacity), "")
+        matches = [device_filter.match(device) for device in availability.blocked]
+        name = next((match.lacks or match.short for match in matches if not match.has_capacity), "")
         if asked := device_filter.request.amounts.get(name):
             most = min(device_filter.most(device, name) for device in availability.blocked)
             more = availability.absent or any(
-                match.mismatch or match.held or match.taints for match in standings
+                match.mismatch or match.held or match.taints for match in matches
             )
             if 0 < most < asked.nanos:
                 options.append(
@@ -95,12 +95,14 @@ def ask_for_fewer(analysis: Analysis) -> Iterator[CandidateFix]:
 
 def drop_constraint(analysis: Analysis) -> Iterator[CandidateFix]:
     """Proposes removing a claim's constraint, where a node has enough devices for each request."""
-    for node_analysis in (place for place in analysis.nodes if place.enough):
-        for rule in dict.fromkeys(
-            rule for request in analysis.simulation.device_requests.all_alternatives for rule in request.rules
+    for node_analysis in (node_analysis for node_analysis in analysis.nodes if node_analysis.enough):
+        for constraint in dict.fromkeys(
+            constraint
+            for request in analysis.simulation.device_requests.all_alternatives
+            for constraint in request.constraints
         ):
-            message = f"remove the constraint {rule} from {named(rule.source)}"
-            yield patched(rule.source, message, node_analysis.node, drop(rule.pointer))
+            message = f"remove the constraint {constraint} from {named(constraint.source)}"
+            yield patched(constraint.source, message, node_analysis.node, drop(constraint.pointer))
 
 
 def correct_names(analysis: Analysis) -> Iterator[CandidateFix]:
@@ -135,29 +137,29 @@ def correct_names(analysis: Analysis) -> Iterator[CandidateFix]:
             if not name or name in match.free:
                 continue
             for other in similar(name, match.free):
-                move = {"op": "move", "from": pointer + escaped(name), "path": pointer + escaped(other)}
+                operation = {"op": "move", "from": pointer + escaped(name), "path": pointer + escaped(other)}
                 yield patched(
                     device_filter.request.source,
                     f"ask for {other}, not {name}, in {where(device_filter)}",
                     node,
-                    move,
+                    operation,
                 )
-    for rule in dict.fromkeys(
-        rule
+    for constraint in dict.fromkeys(
+        constraint
         for request in simulation.device_requests.all_alternatives
-        for rule in request.rules
-        if simulation.outcomes
+        for constraint in request.constraints
+        if simulation.node_results
     ):
         facts = simulation.simulator.selectors.facts
-        if not any(facts(AttributeRef(ATTRIBUTES, *rule.attribute.rpartition("/")[::2]))):
-            yield from _other_attributes(rule, analysis)
+        if not any(facts(AttributeRef(ATTRIBUTES, *constraint.attribute.rpartition("/")[::2]))):
+            yield from _other_attributes(constraint, analysis)
 
 
-def _other_attributes(rule: ClaimConstraint, analysis: Analysis) -> Iterator[CandidateFix]:
+def _other_attributes(constraint: ClaimConstraint, analysis: Analysis) -> Iterator[CandidateFix]:
     filters = (
         device_filter
         for device_filter in analysis.filters
-        if isinstance(device_filter, DraFilter) and rule in device_filter.request.rules
+        if isinstance(device_filter, DraFilter) and constraint in device_filter.request.constraints
     )
     free = (
         device
@@ -167,9 +169,12 @@ def _other_attributes(rule: ClaimConstraint, analysis: Analysis) -> Iterator[Can
         for device in group
     )
     domains = {name: domain for domain, name in sorted(attribute_names(analysis, free, ATTRIBUTES))}
-    name = rule.attribute.rpartition("/")[2]
+    name = constraint.attribute.rpartition("/")[2]
     exact = [name] if name in domains else []
     for other in exact + similar(name, domains):
         meant = f"{domains[other]}/{other}"
-        message = f"name {meant}, not {rule.attribute}, as the {rule.field} of {named(rule.source)}"
-        yield patched(rule.source, message, "", put(f"{rule.pointer}/{rule.field}", meant))
+        message = (
+            f"name {meant}, not {constraint.attribute}, "
+            f"as the {constraint.field} of {named(constraint.source)}"
+        )
+        yield patched(constraint.source, message, "", put(f"{constraint.pointer}/{constraint.field}", meant))

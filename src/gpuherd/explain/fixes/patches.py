@@ -62,14 +62,14 @@ def applied(simulator: Simulator, pod: Pod, changes: Sequence[FixChange]) -> tup
     changed: dict[tuple[str, str], ApiObject] = {}
     gone: list[ApiObject] = []
     for change in changes:
-        its = change.kind, key_of(change)
-        old = changed.get(its) or cluster.get(*its)
+        kind_and_key = change.kind, key_of(change)
+        old = changed.get(kind_and_key) or cluster.get(*kind_and_key)
         if change.delete:
             gone += [old] if old else []
-        elif its == (Pod.kind, pod.key):
+        elif kind_and_key == (Pod.kind, pod.key):
             pod = from_builtins(jsonpatch.apply_patch(to_builtins(pod), list(change.patch)), Pod)
         elif old:
-            changed[its] = from_builtins(
+            changed[kind_and_key] = from_builtins(
                 jsonpatch.apply_patch(to_builtins(old), list(change.patch)), type(old)
             )
     for _, key in (key for key in changed if key[0] == ResourceClaimTemplate.kind):

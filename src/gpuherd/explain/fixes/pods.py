@@ -26,9 +26,9 @@ _SPELLINGS = {
     "millicores": (resources.MILLICORES, resources.INTEL_MILLICORES),
     "tiles": (resources.INTEL_TILES,),
 }
-_KEEP_THEIR_PODS = ("DaemonSet", "Node")  # they recreate pods on the same node; a Node owns static pods
-_OF_KUBERNETES = "node.kubernetes.io/"
-_REQUIRED = "/spec/affinity/nodeAffinity/requiredDuringSchedulingIgnoredDuringExecution"
+_NODE_BOUND_OWNERS = ("DaemonSet", "Node")  # they recreate pods on the same node; a Node owns static pods
+_BUILT_IN_TAINT_PREFIX = "node.kubernetes.io/"
+_REQUIRED_AFFINITY = "/spec/affinity/nodeAffinity/requiredDuringSchedulingIgnoredDuringExecution"
 
 
 def fix_prefilter(analysis: Analysis) -> Iterator[CandidateFix]:
@@ -81,14 +81,18 @@ def fix_node_filter(analysis: Analysis) -> Iterator[CandidateFix]:
     """Proposes ways to let the pod onto a node that has suitable devices, but that the pod may not use."""
     pod, nodes = analysis.simulation.pod, analysis.simulation.simulator.cluster.nodes
     for node_analysis in (
-        place
-        for place in analysis.nodes
-        if all(node_availability.suitable for _, node_availability in place.availabilities)
+        node_analysis
+        for node_analysis in analysis.nodes
+        if all(node_availability.suitable for _, node_availability in node_analysis.availabilities)
     ):
         name, node = node_analysis.node, nodes[node_analysis.node]
         match node_analysis.node_filter_failure:
             case FailureReason(code=ReasonCode.NODE_UNSCHEDULABLE):
-                rest = [taint for taint in node.spec.taints if taint.key != f"{_OF_KUBERNETES}unschedulable"]
+                rest = [
+                    taint
+                    for taint in node.spec.taints
+                    if taint.key != f"{_BUILT_IN_TAINT_PREFIX}unschedulable"
+                ]
                 yield patched(
                     node,
                     f"uncordon node {name}",
@@ -98,9 +102,8 @@ def fix_node_filter(analysis: Analysis) -> Iterator[CandidateFix]:
                 )
             case FailureReason(code=ReasonCode.NODE_TAINTED):
                 taints = untolerated(pod, node.spec.taints)
-                if not any(
-                    taint.key.startswith(_OF_KUBERNETES) for taint in taints
-                ):  # else the node is unwell
+                # A built-in taint means that the node is unhealthy, which no toleration fixes.
+                if not any(taint.key.startswith(_BUILT_IN_TAINT_PREFIX) for taint in taints):
                     tolerations, text = toleration_text(taints)
                     operations = append("/spec/tolerations", pod.spec.tolerations, tolerations)
                     yield patched(pod, f"add {text} to the pod", name, *operations)
@@ -111,7 +114,7 @@ def fix_node_filter(analysis: Analysis) -> Iterator[CandidateFix]:
                     yield patched(pod, message, name, put(pointer, value))
                 yield patched(pod, f"remove {key} from the pod's nodeSelector", name, drop(pointer))
             case FailureReason(code=ReasonCode.NODE_AFFINITY_MISMATCH):
-                yield patched(pod, "remove the pod's required node affinity", name, drop(_REQUIRED))
+                yield patched(pod, "remove the pod's required node affinity", name, drop(_REQUIRED_AFFINITY))
 
 
 def correct_names(analysis: Analysis) -> Iterator[CandidateFix]:
@@ -127,15 +130,17 @@ def correct_names(analysis: Analysis) -> Iterator[CandidateFix]:
         if isinstance(device_filter, ExtendedResourceFilter) and not device_filter.outcomes
     ):
         offered = (key for node in nodes.values() for key in node.status.allocatable)
-        places = [
+        pointers = [
             f"/spec/containers/{index}/resources/{side}/"
             for index, container in enumerate(pod.spec.containers)
             for side in ("limits", "requests")
             if name in getattr(container.resources, side)
         ]
         for other in similar(name, set(filter(is_extended, offered))):
-            moves = ({"op": "move", "from": at + escaped(name), "path": at + escaped(other)} for at in places)
-            yield patched(pod, f"ask for {other}, not {name}", "", *moves)
+            operations = (
+                {"op": "move", "from": at + escaped(name), "path": at + escaped(other)} for at in pointers
+            )
+            yield patched(pod, f"ask for {other}, not {name}", "", *operations)
     for name in {request.resource for request in analysis.simulation.device_requests.all_alternatives} - {""}:
         for node in (node for node in nodes.values() if node.status.allocatable.get(name) == Quantity(0)):
             fields = [field for field in ("capacity", "allocatable") if name in getattr(node.status, field)]
@@ -161,14 +166,16 @@ def add_memory_request(analysis: Analysis) -> Iterator[CandidateFix]:
     The amount is the most that the node's GPUs have free.
     """
     pod = analysis.simulation.pod
-    for node_analysis in (place for place in analysis.nodes if not place.node_filter_failure):
+    for node_analysis in (
+        node_analysis for node_analysis in analysis.nodes if not node_analysis.node_filter_failure
+    ):
         for device_filter, availability in node_analysis.availabilities:
             if not isinstance(device_filter, PluginGpuFilter) or availability.enough:
                 continue
             request = device_filter.request
-            cards = [card.card for card in device_filter.cards if card.nodes == [node_analysis.node]]
-            shareable = (card for card in cards if card.shares and card.is_taken_whole_by(request.each))
-            free = sorted(card.memory for card in shareable if card.memory and not card.unschedulable)
+            gpus = [gpu.capacity for gpu in device_filter.gpus if gpu.nodes == [node_analysis.node]]
+            shareable = (gpu for gpu in gpus if gpu.shares and gpu.is_taken_whole_by(request.each))
+            free = sorted(gpu.memory for gpu in shareable if gpu.memory and not gpu.unschedulable)
             if len(free) < request.gpus:
                 continue
             new = amount(free[-request.gpus] * request.gpus * ONE)
@@ -201,10 +208,10 @@ def _other_claims(analysis: Analysis, name: str) -> Iterator[CandidateFix]:
         ):
             names = {claim.name for claim in known if claim.metadata.namespace == pod.metadata.namespace}
             if name in names and name in (entry.resource_claim_name, entry.resource_claim_template_name):
-                entry_anew = put(f"/spec/resourceClaims/{index}", {"name": entry.name, field: name}) | {
+                replacement = put(f"/spec/resourceClaims/{index}", {"name": entry.name, field: name}) | {
                     "op": "replace"
                 }
-                yield patched(pod, f"name {name} as the pod's {field}", "", entry_anew)
+                yield patched(pod, f"name {name} as the pod's {field}", "", replacement)
             names -= {pod_claim.resource_claim_name for pod_claim in pod.spec.resource_claims}
             if given != name:
                 continue
@@ -217,7 +224,7 @@ def _can_end(cluster: Cluster, kind: str, key: str) -> bool:
     if kind != Pod.kind:
         return not cluster.claims[key].status.reserved_for  # else something other than a pod uses the claim
     owners = cluster.pods[key].metadata.owner_references if key in cluster.pods else ()
-    return not any(owner.kind in _KEEP_THEIR_PODS for owner in owners)
+    return not any(owner.kind in _NODE_BOUND_OWNERS for owner in owners)
 
 
 def _holders(analysis: Analysis, node_analysis: NodeAnalysis) -> Iterator[tuple[str, str]]:
@@ -229,12 +236,12 @@ def _holders(analysis: Analysis, node_analysis: NodeAnalysis) -> Iterator[tuple[
         ]
         for names in sorted((list(device_filter.holders(device)) for device in taken), key=len):
             yield from names
-    load, lack = (
-        analysis.simulation.simulator.load,
-        analysis.simulation.shortage(node_analysis.node) or analysis.lack(node_analysis.node),
-    )
+    node_requests = analysis.simulation.simulator.node_requests
+    lack = analysis.simulation.shortage(node_analysis.node) or analysis.lack(node_analysis.node)
     if lack and lack.about:
-        amounts = {pod.key: amounts_of(pod.spec)[lack.about] for pod in load.pods_on(node_analysis.node)}
+        amounts = {
+            pod.key: amounts_of(pod.spec)[lack.about] for pod in node_requests.pods_on(node_analysis.node)
+        }
         for key in sorted(amounts, key=lambda key: -amounts[key]):
             if amounts[key] or lack.about == "pods":
                 yield Pod.kind, key
@@ -251,10 +258,12 @@ def _smaller(analysis: Analysis, node_analysis: NodeAnalysis) -> Iterator[tuple[
         if availability.available and not availability.enough and resource in simulation.amounts:
             wanted.append((container, resource, (device_filter.count - availability.available) * ONE))
         if isinstance(device_filter, PluginGpuFilter) and (
-            short := device_filter.but_for(ReasonCode.INSUFFICIENT_CAPACITY, node_analysis.node)
+            short := device_filter.on_unblocking(ReasonCode.INSUFFICIENT_CAPACITY, node_analysis.node)
         ):
             for name in {str(outcome.detail) for outcome in device_filter.grouped(short.blocked)}:
-                free = min(getattr(device_filter.cards[device].card.free, name) for device in short.blocked)
+                free = min(
+                    getattr(device_filter.gpus[device].capacity.free, name) for device in short.blocked
+                )
                 less = (getattr(device_filter.request.each, name) - free) * device_filter.count * ONE
                 wanted += [(device_filter.request.container, spelling, less) for spelling in _SPELLINGS[name]]
     if (
@@ -262,7 +271,7 @@ def _smaller(analysis: Analysis, node_analysis: NodeAnalysis) -> Iterator[tuple[
         and (lack := analysis.lack(node_analysis.node))
         and lack.about in simulation.amounts
     ):
-        free = simulation.simulator.load.free(
+        free = simulation.simulator.node_requests.free(
             simulation.simulator.cluster.nodes[node_analysis.node], lack.about
         )
         wanted.append(("", lack.about, simulation.amounts[lack.about] - free))

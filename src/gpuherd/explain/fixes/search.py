@@ -38,18 +38,18 @@ _PROPOSERS: tuple[Callable[[Analysis], Iterator[CandidateFix]], ...] = (
 _MOST_FIXES = 4
 _MOST_STEPS = 3  # in one fix
 _TRIES = 3  # of each proposer
-_ON_ONE_NODE = 250  # the most simulations of a single node, in all
-_ON_ALL_DEVICES = 240_000  # the budget for simulations of the whole cluster, counted in devices
+_NODE_BUDGET = 250  # the most simulations of a single node, in all
+_CLUSTER_BUDGET = 240_000  # the budget for simulations of the whole cluster, counted in devices
 _SEARCH_STEPS = 20_000
 
 
-class _SpentError(Exception):
+class _BudgetExhaustedError(Exception):
     """Raised when the budget of simulations is used up."""
 
 
 class _Attempt(NamedTuple):
     steps: tuple[CandidateFix, ...]
-    study: Analysis  # of the simulation with the steps applied
+    analysis: Analysis  # of the simulation with the steps applied
 
 
 def fixes_for(analysis: Analysis) -> list[Fix]:
@@ -57,18 +57,18 @@ def fixes_for(analysis: Analysis) -> list[Fix]:
     not do.
     """
     trials, fixes, attempts = _Trials(analysis.simulation), dict[str, Fix](), [_Attempt((), analysis)]
-    with suppress(_SpentError):
+    with suppress(_BudgetExhaustedError):
         for _ in range(_MOST_STEPS):
             attempts, earlier = [], attempts
             for attempt, propose in ((attempt, propose) for attempt in earlier for propose in _PROPOSERS):
                 if len(fixes) == _MOST_FIXES or (fixes and attempt.steps):
                     break
-                for candidate in islice(propose(attempt.study), _TRIES):
+                for candidate in islice(propose(attempt.analysis), _TRIES):
                     if any(_overrides(candidate, other) for other in attempt.steps):
                         continue
                     candidates, simulation = trials.run((*attempt.steps, candidate))
                     if simulation and simulation.verdict:
-                        fix = _worded(candidates)
+                        fix = _to_fix(candidates)
                         fixes[fix.message] = fix
                         break
                     attempts += [_Attempt(candidates, Analysis(simulation))] if simulation else []
@@ -83,11 +83,11 @@ class _Trials:
     """
 
     def __init__(self, simulation: SimulationResult) -> None:
-        self._whole, self._pod = simulation.simulator, simulation.pod
-        self._parts: dict[str, Simulator] = {}
-        self._small_left = _ON_ONE_NODE
-        self._whole_left = min(
-            max(_ON_ALL_DEVICES // (len(self._whole.device_index.devices) + 1), _MOST_FIXES), 100
+        self._cluster_simulator, self._pod = simulation.simulator, simulation.pod
+        self._node_simulators: dict[str, Simulator] = {}
+        self._node_budget = _NODE_BUDGET
+        self._cluster_budget = min(
+            max(_CLUSTER_BUDGET // (len(self._cluster_simulator.device_index.devices) + 1), _MOST_FIXES), 100
         )
 
     def run(
@@ -95,21 +95,21 @@ class _Trials:
     ) -> tuple[tuple[CandidateFix, ...], SimulationResult | None]:
         """Returns the candidates without their needless deletions, and the simulation with them applied."""
         if node := candidates[-1].node:
-            if not ((simulation := self._on(node, _changes(candidates))) and simulation.verdict):
+            if not ((simulation := self._simulate_on(node, _changes(candidates))) and simulation.verdict):
                 return candidates, simulation
             candidates = self._pruned(candidates, node)
-        if (left := self._whole_left - 1) < 0:
-            raise _SpentError
-        self._whole_left = left
-        return candidates, _simulated(self._whole, self._pod, _changes(candidates))
+        if (left := self._cluster_budget - 1) < 0:
+            raise _BudgetExhaustedError
+        self._cluster_budget = left
+        return candidates, _simulated(self._cluster_simulator, self._pod, _changes(candidates))
 
-    def _on(self, node: str, changes: Sequence[FixChange]) -> SimulationResult | None:
-        if (left := self._small_left - 1) < 0:
-            raise _SpentError
-        self._small_left = left
-        if node not in self._parts:
-            self._parts[node] = self._whole.only(node, self._pod)
-        return _simulated(self._parts[node], self._pod, changes)
+    def _simulate_on(self, node: str, changes: Sequence[FixChange]) -> SimulationResult | None:
+        if (left := self._node_budget - 1) < 0:
+            raise _BudgetExhaustedError
+        self._node_budget = left
+        if node not in self._node_simulators:
+            self._node_simulators[node] = self._cluster_simulator.only(node, self._pod)
+        return _simulated(self._node_simulators[node], self._pod, changes)
 
     def _pruned(self, candidates: tuple[CandidateFix, ...], node: str) -> tuple[CandidateFix, ...]:
         """Drops the deletions that the pod does not need, from the last backwards and as many at once as
@@ -121,7 +121,7 @@ class _Trials:
         while end:
             size = min(size, end)
             fewer = needed[: end - size] + needed[end:]
-            if (simulation := self._on(node, patches + fewer)) and simulation.verdict:
+            if (simulation := self._simulate_on(node, patches + fewer)) and simulation.verdict:
                 needed, end = fewer, end - size
             elif size > 1:
                 size //= 2
@@ -160,7 +160,7 @@ def _simulated(simulator: Simulator, pod: Pod, changes: Sequence[FixChange]) -> 
         return None
 
 
-def _worded(candidates: Sequence[CandidateFix]) -> Fix:
+def _to_fix(candidates: Sequence[CandidateFix]) -> Fix:
     parts = [candidate.message for candidate in candidates if candidate.message]
     for kind, words in (
         (Pod.kind, "wait for {} to end"),

@@ -24,7 +24,7 @@ _QUALIFIED_KEY = re.compile(r"""\[(["'])([\w.-]+)/(\w+)\1\](\.\3\b)?""")
 class _Failure(NamedTuple):
     """A selector's clause that rejects some devices for a request, or fails on them with an error."""
 
-    sieve: DraFilter
+    device_filter: DraFilter
     selector: LocatedSelector
     clause: Clause
     devices: list[int]
@@ -33,11 +33,11 @@ class _Failure(NamedTuple):
     @property
     def own(self) -> bool:
         """Returns whether the selector belongs to the request and not to its DeviceClass."""
-        return self.selector.source is self.sieve.request.source
+        return self.selector.source is self.device_filter.request.source
 
     @property
     def where(self) -> str:
-        return where(self.sieve) if self.own else named(self.selector.source)
+        return where(self.device_filter) if self.own else named(self.selector.source)
 
     def rewritten(self, clause: str, message: str, node: str = "") -> CandidateFix:
         expression = self.selector.expression.replace(self.clause.text, clause)
@@ -71,7 +71,9 @@ def correct_types(analysis: Analysis) -> Iterator[CandidateFix]:
     for failure in _failures(analysis):
         text, keys = failure.clause.text, _keys(failure.clause)
         kinds = {
-            fact[2] for key in keys for fact in failure.sieve.facts(AttributeRef(*key), failure.devices[0])
+            fact[2]
+            for key in keys
+            for fact in failure.device_filter.facts(AttributeRef(*key), failure.devices[0])
         }
         for match in re.finditer(r"""(?<=[=<>]) *((["'])([0-9.]+)\2)""", text):
             for kind, right in (("int", match[3]), ("version", f"semver({match[1]})")):
@@ -87,7 +89,7 @@ def add_has_check(analysis: Analysis) -> Iterator[CandidateFix]:
         absent = [
             key
             for key in _keys(failure.clause)
-            if not failure.sieve.facts(AttributeRef(*key), failure.devices[0])
+            if not failure.device_filter.facts(AttributeRef(*key), failure.devices[0])
         ]
         if tests := " && ".join(f'"{name}" in device.{field}["{domain}"]' for field, domain, name in absent):
             text = failure.clause.text
@@ -100,7 +102,7 @@ def change_value(analysis: Analysis) -> Iterator[CandidateFix]:
     asked for.
     """
     for failure in (failure for failure in _failures(analysis) if failure.own and not failure.error):
-        device_filter, text, keys = failure.sieve, failure.clause.text, _keys(failure.clause)
+        device_filter, text, keys = failure.device_filter, failure.clause.text, _keys(failure.clause)
         free = (
             device for device in failure.devices if device_filter.match(device)._replace(mismatch=None).open
         )
@@ -161,7 +163,7 @@ def _failures(analysis: Analysis) -> Iterator[_Failure]:
             error = outcome.code == ReasonCode.SELECTOR_ERROR
             counts = dra_filter in lacking and (outcome.stage > FilterStage.CLASS or not dra_filter.in_class)
             if isinstance(outcome.detail, SelectorMismatch) and (
-                counts or (error and analysis.simulation.stopping)
+                counts or (error and analysis.simulation.aborting_nodes)
             ):
                 yield _Failure(dra_filter, *dra_filter.clause(outcome.detail), devices, error)
 

@@ -39,10 +39,10 @@ from gpuherd.vendors.resources import waits_for_gpus
 log = logging.getLogger(__name__)
 
 _RECHECK_SECONDS = 3600.0
-_LEAST_REST = 2.0
-_LONGEST_REST = 60.0  # the controller drops a verdict on a pod that it has yet to hear of
-_REST_FACTOR = 4  # so that the loop takes a fifth of a core at most, or half while nodes change their mode
-_PASSES_REMEMBERED = 100  # how many passes share one cache of CEL results
+_MIN_PAUSE_SECONDS = 2.0
+_MAX_PAUSE_SECONDS = 60.0  # the controller drops the reason of a pod that is not in its cache yet
+_PAUSE_FACTOR = 4  # so that the loop takes a fifth of a core at most, or half while nodes change their mode
+_PASSES_PER_CEL_CACHE = 100  # how many passes share one cache of CEL results
 _LONGEST_VERDICT = 800
 _MOST_CLAIMS = 4  # how many of a pod's claims get its Event
 _DRA = (ResourceSlice, ResourceClaim, ResourceClaimTemplate, DeviceClass, *RULE_VERSIONS)
@@ -59,14 +59,14 @@ class Explainer:
         self._client = client
         self._evaluator = evaluator
         self._changed = asyncio.Event()
-        watch: Callable[..., Informer[Any]] = partial(Informer, client, handler=self._note, compact=True)
+        watch: Callable[..., Informer[Any]] = partial(Informer, client, handler=self._on_change, compact=True)
         self._pods: Informer[Pod] = watch(ListOptions(Pod, fields=UNENDED_PODS), transform=_strip)
         self._informers: list[Informer[Any]] = [
             self._pods,
             *(watch(ListOptions(kind)) for kind in (Node, HerdNode)),
             *(watch(ListOptions(kind), recheck_absent=_RECHECK_SECONDS) for kind in _DRA),
         ]
-        self._volume_waits = VolumeWaits(client, self._note)
+        self._volume_waits = VolumeWaits(client, self._on_change)
 
     async def run(self) -> None:
         version = await self._client.version()
@@ -77,17 +77,17 @@ class Explainer:
             tasks.create_task(_send_heartbeats())
             while True:
                 cel_cache = CelCache(self._evaluator)
-                for _ in range(_PASSES_REMEMBERED):
-                    rest = _LEAST_REST if self._planner.is_waiting else _LONGEST_REST
-                    await wait_for_event(self._changed, rest)
+                for _ in range(_PASSES_PER_CEL_CACHE):
+                    pause = _MIN_PAUSE_SECONDS if self._planner.is_waiting else _MAX_PAUSE_SECONDS
+                    await wait_for_event(self._changed, pause)
                     while not all(informer.watching for informer in self._informers):  # noqa: ASYNC110
                         await asyncio.sleep(0.2)
                     began = time.monotonic()
                     await self._run_pass(version, cel_cache)
-                    factor = 1 if self._planner.is_waiting else _REST_FACTOR
-                    await asyncio.sleep(max(_LEAST_REST, factor * (time.monotonic() - began)))
+                    factor = 1 if self._planner.is_waiting else _PAUSE_FACTOR
+                    await asyncio.sleep(max(_MIN_PAUSE_SECONDS, factor * (time.monotonic() - began)))
 
-    def _note(self, _: ApiObject) -> None:
+    def _on_change(self, _: ApiObject) -> None:
         self._changed.set()
 
     async def _run_pass(self, version: KubeVersion, cel_cache: CelCache) -> None:

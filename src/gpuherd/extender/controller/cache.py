@@ -35,9 +35,9 @@ from gpuherd.placement.requests import PodGpuRequest
 K = TypeVar("K")
 V = TypeVar("V")
 
-_RECENT = 32
+_MAX_CACHED = 32
 # Seconds for which one call may search, blocking everything else: once a node is found, and at most.
-_ENOUGH, _LONGEST = 0.1, 1.0
+_SOFT_LIMIT_SECONDS, _HARD_LIMIT_SECONDS = 0.1, 1.0
 _OUT_OF_TIME = "the search for this pod's GPUs ran out of time before this node"
 _UNKNOWN_NODE = Reject("gpuherd has not heard of the node yet")
 
@@ -128,8 +128,8 @@ class SchedulerCache:
         """Drops what was computed for the node, and notifies the listeners."""
         self._capacities.pop(node, None)
         self._outdated.add(node)
-        for verdicts in self._results.values():
-            verdicts.pop(node, None)
+        for results in self._results.values():
+            results.pop(node, None)
         for listener in self.listeners:
             listener(node)
 
@@ -175,10 +175,10 @@ class SchedulerCache:
 
     def capacity(self, node: str, asking: Pod) -> NodeCapacity:
         """Returns the node's free capacity as the `asking` pod must see it."""
-        special = self.nominated.on(node) or asking.metadata.uid in self.binding.on(node)
+        depends_on_pod = self.nominated.on(node) or asking.metadata.uid in self.binding.on(node)
         return (
             self._capacities[node]
-            if node in self._capacities and not special
+            if node in self._capacities and not depends_on_pod
             else self.allocations(node, asking).free_capacity()
         )
 
@@ -189,34 +189,34 @@ class SchedulerCache:
         """
         if not gpu_request.containers:
             return NodeScores([0] * len(nodes))
-        known = self._results.get(gpu_request, {})
-        _keep_recent(self._results, gpu_request, known)
-        new = list(filterfalse(known.__contains__, nodes)) if known else nodes
-        passing: dict[str, FitResult] = {}  # results that must not be cached
+        cached = self._results.get(gpu_request, {})
+        _keep_recent(self._results, gpu_request, cached)
+        new = list(filterfalse(cached.__contains__, nodes)) if cached else nodes
+        uncached: dict[str, FitResult] = {}  # results that must not be cached
         try:
             capacities = list(map(self._capacities.__getitem__, new))
         except KeyError:
             for node in filterfalse(self._capacities.__contains__, new):
                 if (decision := self.decision(node, gpu_request)) is not PLACE:
-                    results = known if node in self._herd_nodes.items else passing
+                    results = cached if node in self._herd_nodes.items else uncached
                     results[node] = 0 if decision is PASS else decision.reason
-                elif _is_ours_alone(self._herd_node(node)):
+                elif _is_fractional_and_only_ours(self._herd_node(node)):
                     self._capacities[node] = self.allocations(node).free_capacity()
                 else:  # not cached, since a cached capacity would be used for every resource
-                    passing[node] = score(gpu_request, self.capacity(node, pod))
+                    uncached[node] = score(gpu_request, self.capacity(node, pod))
             new = list(filter(self._capacities.__contains__, new))
             capacities = list(map(self._capacities.__getitem__, new))
-        rated = score_nodes(gpu_request, capacities, _deadline())
-        known.update(zip(new, rated, strict=False))
+        scores = score_nodes(gpu_request, capacities, _deadline())
+        cached.update(zip(new, scores, strict=False))
         retried = (node for node, held in self.binding.by_node.items() if pod.metadata.uid in held)
         for node in (*self.nominated.by_node, *retried):
-            if node in known and node in self._capacities:
-                passing[node] = score(gpu_request, self.capacity(node, pod))
-        if len(rated) == len(nodes) and not passing:
-            return NodeScores(rated)
-        results = known | passing if passing else known
+            if node in cached and node in self._capacities:
+                uncached[node] = score(gpu_request, self.capacity(node, pod))
+        if len(scores) == len(nodes) and not uncached:
+            return NodeScores(scores)
+        results = cached | uncached if uncached else cached
         return NodeScores(
-            list(map(results.get, nodes, repeat(_OUT_OF_TIME))), out_of_time=len(rated) < len(new)
+            list(map(results.get, nodes, repeat(_OUT_OF_TIME))), out_of_time=len(scores) < len(new)
         )
 
     async def precompute(self) -> None:
@@ -225,7 +225,7 @@ class SchedulerCache:
             outdated, self._outdated = self._outdated, set()
             for node in outdated:
                 herd_node = self._herd_node(node) if node in self._herd_nodes.items else None
-                if herd_node and _is_ours_alone(herd_node) and node not in self._capacities:
+                if herd_node and _is_fractional_and_only_ours(herd_node) and node not in self._capacities:
                     self._capacities[node] = self.allocations(node).free_capacity()
                     await asyncio.sleep(0)
             self.warm.set()
@@ -243,23 +243,23 @@ class SchedulerCache:
         elif pod.status.nominated_node_name and self.pods.synced.is_set():
             self.on_nomination(pod)
         if node:
-            there = self._bound[node]
-            self._priorities[changed.spec.priority] += bool(pod) - bool(there.pop(uid, None))
+            on_node = self._bound[node]
+            self._priorities[changed.spec.priority] += bool(pod) - bool(on_node.pop(uid, None))
             if pod:
-                there[uid] = pod
-            elif not there:
+                on_node[uid] = pod
+            elif not on_node:
                 del self._bound[node]
             self.node_changed(node)
 
 
-def _is_ours_alone(herd_node: HerdNode) -> bool:
+def _is_fractional_and_only_ours(herd_node: HerdNode) -> bool:
     return herd_node.status.device_plugin.slots == "Fractional" and not herd_node.spec.served_by
 
 
 def _keep_recent(cache: dict[K, V], key: K, value: V) -> None:
     cache.pop(key, None)
     cache[key] = value
-    if len(cache) > _RECENT:
+    if len(cache) > _MAX_CACHED:
         del cache[next(iter(cache))]
 
 
@@ -267,8 +267,8 @@ def _deadline() -> Callable[[list[FitResult]], bool]:
     """Returns a check of whether a search may go on. It allows more time while no node has been found."""
     began = time.monotonic()
 
-    def in_time(verdicts: list[FitResult]) -> bool:
+    def in_time(results: list[FitResult]) -> bool:
         spent = time.monotonic() - began
-        return spent < _ENOUGH or (spent < _LONGEST and int not in map(type, verdicts))
+        return spent < _SOFT_LIMIT_SECONDS or (spent < _HARD_LIMIT_SECONDS and int not in map(type, results))
 
     return in_time

@@ -30,8 +30,8 @@ from gpuherd.util.errors import HerdError
 
 log = logging.getLogger(__name__)
 
-_HANDOVER = 1.0  # seconds for the former leader's last binds to arrive through our watch
-_BIND_SHOWS_WITHIN = 300.0
+_HANDOVER_SECONDS = 1.0  # seconds for the former leader's last binds to arrive through our watch
+_ASSUME_SECONDS = 300.0
 _LONG_LIST = 100
 
 
@@ -64,18 +64,18 @@ class Extender:
         self._client = client
         self._cache = cache
         self._leader_client = leader_client
-        self._binding = asyncio.Event()
+        self._may_bind = asyncio.Event()
 
     async def lead(self) -> None:
         """Enables binds, and runs requeueing and preemption, while this replica is the leader."""
         try:
-            await asyncio.sleep(_HANDOVER)
-            self._binding.set()
+            await asyncio.sleep(_HANDOVER_SECONDS)
+            self._may_bind.set()
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(self.unschedulable.run())
                 tasks.create_task(self.preemptor.queue.work())
         finally:
-            self._binding.clear()
+            self._may_bind.clear()
 
     def filter(self, args: FilterArgs) -> FilterResult:
         """Passes every node on which the pod fits, so that the scheduler's own preferences still apply.
@@ -83,20 +83,20 @@ class Extender:
         If no node passes, the leader queues the pod for a later retry and for preemption.
         """
         nodes, scores, gpu_request = evaluation = self._evaluate(args)
-        verdicts = scores.results
-        kinds = set(map(type, verdicts))
-        if str not in kinds:
+        results = scores.results
+        result_types = set(map(type, results))
+        if str not in result_types:
             failed, passed = {}, nodes
-        elif int not in kinds:
-            failed, passed = dict(zip(nodes, cast(list[str], verdicts), strict=True)), []
+        elif int not in result_types:
+            failed, passed = dict(zip(nodes, cast(list[str], results), strict=True)), []
         else:
             failed = {
-                node: reason for node, reason in zip(nodes, verdicts, strict=True) if type(reason) is str
+                node: reason for node, reason in zip(nodes, results, strict=True) if type(reason) is str
             }
             passed = list(filterfalse(failed.__contains__, nodes))
         if failed and not passed:
             self.metrics.refuse_filter(evaluation.refusal)
-        if gpu_request and failed and not passed and self._binding.is_set():
+        if gpu_request and failed and not passed and self._may_bind.is_set():
             self.unschedulable.add(args.pod, gpu_request, nodes)
             self.preemptor.enqueue(args.pod, nodes)
         elif passed:
@@ -111,11 +111,11 @@ class Extender:
     def prioritize(self, args: FilterArgs) -> list[HostPriority]:
         """Returns each node's score for the pod, with 0 where the pod does not fit."""
         nodes, scores, _ = self._evaluate(args)
-        verdicts = scores.results
-        scored: Iterable[tuple[str, FitResult]] = zip(nodes, verdicts, strict=True)
+        results = scores.results
+        scored: Iterable[tuple[str, FitResult]] = zip(nodes, results, strict=True)
         if len(nodes) > _LONG_LIST:
             # Leave out zeros: an omitted node scores 0, and the scheduler reads a long list slowly.
-            scored = compress(scored, verdicts)
+            scored = compress(scored, results)
         return [HostPriority(node, score if type(score) is int else 0) for node, score in scored]
 
     async def bind(self, args: BindArgs) -> BindResult:
@@ -146,8 +146,8 @@ class Extender:
         Nothing is awaited between finding room and reserving it, so no other bind can take the same room.
         """
         cache, node, uid = self._cache, args.node, args.pod_uid
-        if not self._binding.is_set():
-            await asyncio.sleep(_HANDOVER)
+        if not self._may_bind.is_set():
+            await asyncio.sleep(_HANDOVER_SECONDS)
         pod = cache.pods.items.get(f"{args.pod_namespace}/{args.pod_name}")
         if not (pod and pod.metadata.uid == uid):
             pod = await self._client.get(Pod, args.pod_name, args.pod_namespace)
@@ -165,24 +165,22 @@ class Extender:
         if decision is PASS:
             await self._leader_client().bind(pod, node, {})
             return
-        if not (self._binding.is_set() and cache.pods.connected):
+        if not (self._may_bind.is_set() and cache.pods.connected):
             raise _RefusedError("OutOfDate", "gpuherd's view of the cluster's pods may be out of date")
-        leader_client, capacity, earlier = (
-            self._leader_client(),
-            cache.capacity(node, pod),
-            cache.binding.on(node).get(uid),
-        )
+        leader_client = self._leader_client()
+        capacity = cache.capacity(node, pod)
+        earlier = cache.binding.on(node).get(uid)
         # An earlier write that got no answer may yet land, so a retry must use the same placement.
         placement = earlier.placement if earlier else place(gpu_request, capacity)
         if isinstance(placement, str):
             raise _RefusedError("NoRoom", placement)
         cache.nominated.forget(uid)
-        cache.binding.assume(node, PodAllocation.of(pod, placement), _BIND_SHOWS_WITHIN)
+        cache.binding.assume(node, PodAllocation.of(pod, placement), _ASSUME_SECONDS)
         try:
             await leader_client.bind(
                 pod,
                 node,
-                annotations_for(pod, placement, (card.gpu for card in capacity.cards), time.time_ns()),
+                annotations_for(pod, placement, (gpu.status for gpu in capacity.gpus), time.time_ns()),
             )
         except ApiError as error:
             if error.code < 500 and not earlier:

@@ -46,7 +46,7 @@ class LeaderProxy:
         """Returns whether an Authorization header proves that the caller has the replicas' TLS key."""
         identity = self._identity()
         return identity is not None and hmac.compare_digest(
-            authorization.encode(errors="replace"), _proof(identity).encode()
+            authorization.encode(errors="replace"), _bearer_token(identity).encode()
         )
 
     async def ask_leader(self, verb: str, body: bytes) -> bytes:
@@ -54,7 +54,7 @@ class LeaderProxy:
         address, identity = self._leader(), self._identity()
         if not (address and identity):
             raise HerdError("no controller with an extender holds the Lease")
-        headers = {"Authorization": _proof(identity), "Content-Type": "application/json"}
+        headers = {"Authorization": _bearer_token(identity), "Content-Type": "application/json"}
         try:
             async with self._session.post(
                 f"https://{address}/scheduler/{verb}",
@@ -77,5 +77,5 @@ def _pin(certificate: bytes) -> aiohttp.Fingerprint:
     return aiohttp.Fingerprint(fingerprint(certificates_in(certificate)[0]))
 
 
-def _proof(identity: TlsKeyPair) -> str:
+def _bearer_token(identity: TlsKeyPair) -> str:
     return "Bearer " + hmac.new(identity.key, b"gpuherd peer", "sha256").hexdigest()

@@ -21,7 +21,7 @@ from gpuherd.util.tasks import wait_for_event
 log = logging.getLogger(__name__)
 
 RETRY_ANNOTATION = "gpuherd.io/retry"  # any change to a waiting pod puts it back in the scheduler's queue
-_HEAD_START = 1.0  # seconds for the scheduler's own retry, which mostly makes the write needless
+_HEAD_START_SECONDS = 1.0  # seconds for the scheduler's own retry, which mostly makes the write needless
 _WOKEN_AT_ONCE = 10
 
 Refusal = tuple[PodGpuRequest, tuple[str, ...]]  # what was asked for, and the nodes that had no room for it
@@ -48,7 +48,7 @@ class UnschedulablePods:
         self._incoming[pod.metadata.uid] = pod, gpu_request, nodes
         self._wake.set()
 
-    def _file(self, pod: Pod, gpu_request: PodGpuRequest, nodes: Iterable[str]) -> None:
+    def _index(self, pod: Pod, gpu_request: PodGpuRequest, nodes: Iterable[str]) -> None:
         self._remove(uid := pod.metadata.uid)
         self._queue_of[uid] = self._queues.setdefault(
             (gpu_request, tuple(sorted(map(sys.intern, nodes)))), {}
@@ -58,20 +58,20 @@ class UnschedulablePods:
     async def run(self) -> None:
         """Wakes the refused pods as nodes change, until cancelled."""
         try:
-            self._inherit()
+            self._add_existing_pods()
             while True:
                 await wait_for_event(self._wake, 60)
-                await asyncio.sleep(_HEAD_START)
+                await asyncio.sleep(_HEAD_START_SECONDS)
                 while self._incoming:
-                    self._file(*self._incoming.pop(next(iter(self._incoming))))
+                    self._index(*self._incoming.pop(next(iter(self._incoming))))
                     await asyncio.sleep(0)
                 changed, self._changed = self._changed, set()
                 for refusal in list(self._queues):
-                    await self._review(refusal, changed)
+                    await self._wake_pods_that_fit(refusal, changed)
         finally:
             self._queues, self._queue_of, self._incoming = {}, {}, {}
 
-    def _inherit(self) -> None:
+    def _add_existing_pods(self) -> None:
         """Treats each unschedulable pod as refused on all nodes: the former leader's refusals are unknown."""
         nodes = sorted(self._cache.node_names)
         for pod in self._cache.pods.items.values():
@@ -89,7 +89,7 @@ class UnschedulablePods:
             self._changed.add(node)
             self._wake.set()
 
-    async def _review(self, refusal: Refusal, changed: set[str]) -> None:
+    async def _wake_pods_that_fit(self, refusal: Refusal, changed: set[str]) -> None:
         (gpu_request, refused_by), queue = refusal, self._queues[refusal]
         for uid, asked in list(queue.items()):
             if not (pod := self._cache.current(asked)) or pod.spec.node_name or pod.ending:
@@ -97,16 +97,16 @@ class UnschedulablePods:
         if not queue:
             del self._queues[refusal]
         nodes = list(changed.intersection(refused_by))
-        note = {"metadata": {"annotations": {RETRY_ANNOTATION: datetime.now(UTC).isoformat()}}}
-        most = _WOKEN_AT_ONCE if nodes else 0
-        for pod in sorted(queue.values(), key=lambda pod: -pod.spec.priority)[:most]:
-            verdicts = zip(nodes, self._cache.score_nodes(pod, gpu_request, nodes).results, strict=True)
-            if opened := [node for node, verdict in verdicts if not isinstance(verdict, str)]:
+        patch = {"metadata": {"annotations": {RETRY_ANNOTATION: datetime.now(UTC).isoformat()}}}
+        limit = _WOKEN_AT_ONCE if nodes else 0
+        for pod in sorted(queue.values(), key=lambda pod: -pod.spec.priority)[:limit]:
+            results = zip(nodes, self._cache.score_nodes(pod, gpu_request, nodes).results, strict=True)
+            if with_room := [node for node, result in results if not isinstance(result, str)]:
                 self._remove(pod.metadata.uid)
-                for node in opened:  # for the pods after these, if room is left
+                for node in with_room:  # for the pods after these, if room is left
                     self._node_changed(node)
                 try:
-                    await self._leader_client().merge_patch_status(pod, note)
+                    await self._leader_client().merge_patch_status(pod, patch)
                 except KubeError as error:
                     log.debug("cannot wake pod %s: %s", pod.key, error)
             await asyncio.sleep(0)

@@ -52,10 +52,14 @@ class Routes:
     """Builds the HTTP applications that serve the extender to schedulers and to other replicas."""
 
     def __init__(
-        self, extender: Extender, peers: LeaderProxy, leading: Callable[[], bool], synced: asyncio.Event
+        self,
+        extender: Extender,
+        leader_proxy: LeaderProxy,
+        leading: Callable[[], bool],
+        synced: asyncio.Event,
     ) -> None:
         self._extender = extender
-        self._leader_proxy = peers
+        self._leader_proxy = leader_proxy
         self._leading = leading
         self._synced = synced
 
@@ -69,11 +73,11 @@ class Routes:
 
         async def handle(request: web.Request) -> web.StreamResponse:
             certificate = request.get_extra_info("peercert") or {}
-            given = [
+            common_names = [
                 value for part in certificate.get("subject", ()) for key, value in part if key == "commonName"
             ]
-            if len(given) != 1 or given[0] not in names:
-                if (name := ", ".join(given)[:100]) not in refused and len(refused) < 100:
+            if len(common_names) != 1 or common_names[0] not in names:
+                if (name := ", ".join(common_names)[:100]) not in refused and len(refused) < 100:
                     refused.add(name)
                     log.warning("refusing the extender's client %r; its names are %s", name, ", ".join(names))
                 raise web.HTTPForbidden(text="the client certificate's name is not one of --client-name\n")

@@ -21,7 +21,7 @@ from gpuherd.util.tls import Listener, TlsKeyPair
 
 log = logging.getLogger(__name__)
 
-_REREAD_FILES = 10.0
+_RELOAD_SECONDS = 10.0
 
 
 @dataclass(frozen=True)
@@ -53,23 +53,26 @@ class ExtenderServer:
         self._ports = ports
         self._from_files = TlsKeyPair.read(*ports.tls_files) if ports.tls_files else None
         shared = from_secret if ports.use_secret else lambda: self._from_files
-        named, _ = ports.extender_address or ports.scheduler_address or ("", 0)
-        host = own_host(api_server) if named in ("", "0.0.0.0", "::") else named
+        listen_host, _ = ports.extender_address or ports.scheduler_address or ("", 0)
+        host = own_host(api_server) if listen_host in ("", "0.0.0.0", "::") else listen_host
         self._for_peers = Listener((host, ports.peer_port), shared, mutual=False)
         self.peer_address = (
             f"[{host}]:{self._for_peers.port}" if ":" in host else f"{host}:{self._for_peers.port}"
         )
-        self._for_cluster = ports.extender_address and Listener(
+        self._for_cluster_scheduler = ports.extender_address and Listener(
             ports.extender_address, lambda: self._from_files, mutual=True
         )
-        self._for_own = ports.scheduler_address and Listener(
+        self._for_own_scheduler = ports.scheduler_address and Listener(
             ports.scheduler_address, from_secret, mutual=True
         )
         self._for_webhook = ports.webhook_address and Listener(
             ports.webhook_address, from_secret, mutual=False
         )
         self._listeners = list(
-            filter(None, (self._for_peers, self._for_cluster, self._for_own, self._for_webhook))
+            filter(
+                None,
+                (self._for_peers, self._for_cluster_scheduler, self._for_own_scheduler, self._for_webhook),
+            )
         )
 
     @property
@@ -88,15 +91,15 @@ class ExtenderServer:
                 leader_proxy = LeaderProxy(session, leader, lambda: self._for_peers.serving)
                 routes = Routes(extender, leader_proxy, lambda: elector.leading, synced)
                 await self._for_peers.attach(routes.for_peers())
-                if self._for_cluster:
-                    await self._for_cluster.attach(routes.for_schedulers(self._ports.client_names))
-                if self._for_own:
-                    await self._for_own.attach(routes.for_schedulers([SCHEDULER_ACCOUNT]))
+                if self._for_cluster_scheduler:
+                    await self._for_cluster_scheduler.attach(routes.for_schedulers(self._ports.client_names))
+                if self._for_own_scheduler:
+                    await self._for_own_scheduler.attach(routes.for_schedulers([SCHEDULER_ACCOUNT]))
                 if self._for_webhook:
                     await self._for_webhook.attach(webhook_application())
                 while True:
                     await self._refresh()
-                    await wait_for_event(self.changed, _REREAD_FILES)
+                    await wait_for_event(self.changed, _RELOAD_SECONDS)
         finally:
             for listener in self._listeners:
                 await listener.close()

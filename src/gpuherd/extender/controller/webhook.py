@@ -37,8 +37,8 @@ def webhook_application() -> web.Application:
 
 async def _mutate(request: web.Request) -> web.Response:
     """Assigns a GPU pod to gpuherd's scheduler, unless the pod names a node or another scheduler."""
-    asked: _Request = (await read_json(request, _Review)).request
-    spec, response = asked.pod.spec, {"uid": asked.uid, "allowed": True}
+    admission: _Request = (await read_json(request, _Review)).request
+    spec, response = admission.pod.spec, {"uid": admission.uid, "allowed": True}
     undecided = spec.scheduler_name == DEFAULT_SCHEDULER and not spec.node_name
     if undecided and any(map(asks_for_gpus, spec.all_containers)):
         response |= {"patchType": "JSONPatch", "patch": _PATCH}

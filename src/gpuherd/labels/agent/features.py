@@ -62,12 +62,10 @@ class FeatureReporter:
             fingerprint = request, await on_thread(self._file_fingerprint)
             if fingerprint == seen and time.time() < due:
                 continue
-            seen, read = (
-                fingerprint,
-                partial(run_child, "reading the features", self._command, _TIMEOUT, given=encode(request)),
-            )
+            seen = fingerprint
+            read = partial(run_child, "reading the features", self._command, _TIMEOUT, given=encode(request))
             try:
-                readings = _decoded(await on_thread(read))
+                scan = _decoded(await on_thread(read))
             except ChildError as error:
                 if str(error) != self._failure:
                     log.warning("%s", error)
@@ -76,9 +74,9 @@ class FeatureReporter:
                 backoff.reset()
                 if self._failure or not self._scan:
                     log.info("read the node's features")
-                self._scan, self._failure = (request, readings), ""
-                due = time.time() + (readings.core.seconds or math.inf)
-                due = min(due, readings.expiry.timestamp()) if readings.expiry else due
+                self._scan, self._failure = (request, scan), ""
+                due = time.time() + (scan.core.seconds or math.inf)
+                due = min(due, scan.expiry.timestamp()) if scan.expiry else due
             self._on_change()
 
     def report(self, node: HerdNode, inventory: Inventory) -> FeatureReport | None:
@@ -94,16 +92,14 @@ class FeatureReporter:
             self._asked.set()
         if not self._scan or self._scan[1].core.no_publish:
             return FeatureReport(last.request if last else "", earlier, failure) if failure else last
-        request, readings = self._scan
+        request, scan = self._scan
         cards = {gpu.card: gpu.vendor for gpu in node.status.gpus}  # a card that is missing stays listed
-        of_gpus = gpu_sources(inventory, node.spec, readings.machine, cards)
-        new = readings.sources | {
-            name: filtered(name, source, readings.core) for name, source in of_gpus.items()
-        }
+        of_gpus = gpu_sources(inventory, node.spec, scan.machine, cards)
+        new = scan.sources | {name: filtered(name, source, scan.core) for name, source in of_gpus.items()}
         sources = {
             name: keep_last_known(name, _bounded(source), earlier.get(name)) for name, source in new.items()
         }
-        problems = failure + tuple(problem[:_MAX_TEXT] for problem in readings.problems[:_MAX_PROBLEMS])
+        problems = failure + tuple(problem[:_MAX_TEXT] for problem in scan.problems[:_MAX_PROBLEMS])
         self._last = FeatureReport(
             digest(request),
             {name: source for name, source in sources.items() if source != SourceReport()},
@@ -113,10 +109,10 @@ class FeatureReporter:
 
     def _file_fingerprint(self) -> list[object]:
         files, fingerprint = HostFiles(self._root), list[object]()
-        for folder in (FOLDER, f"{FOLDER}/features.d", f"{FOLDER}/custom.d"):
-            for name in files.names(folder, r"[^.].*"):
+        for directory in (FOLDER, f"{FOLDER}/features.d", f"{FOLDER}/custom.d"):
+            for name in files.names(directory, r"[^.].*"):
                 with suppress(OSError):
-                    fingerprint.append((name, files.local(f"{folder}/{name}").stat().st_ctime_ns))
+                    fingerprint.append((name, files.local(f"{directory}/{name}").stat().st_ctime_ns))
         return fingerprint
 
 

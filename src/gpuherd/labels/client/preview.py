@@ -17,7 +17,7 @@ from gpuherd.labels.rules import Expand, ParsedRule, parse_rules
 from gpuherd.labels.source_reports import filtered, gpu_sources, keep_last_known
 from gpuherd.labels.worker.features.collect import collect, worker_settings
 from gpuherd.labels.worker.features.reader import FeatureReader
-from gpuherd.labels.worker.features.system import DMI_FOLDER
+from gpuherd.labels.worker.features.system import DMI_DIRECTORY
 from gpuherd.labels.worker.templates import Templates
 from gpuherd.node_state.discovery import Discovery
 from gpuherd.snapshot.files import file_contents
@@ -27,7 +27,7 @@ from gpuherd.util.text import some_of
 
 K = TypeVar("K", bound=ApiObject)
 
-_SHAPES = {kind.kind: kind for kind in (NodeFeature, NodeFeatureRule, NodeFeatureGroup)}
+_KINDS = {kind.kind: kind for kind in (NodeFeature, NodeFeatureRule, NodeFeatureGroup)}
 
 
 class LabelPreview(NamedTuple):
@@ -71,7 +71,7 @@ def _machine(root: Path, worker: str | None, expand: Expand, problems: list[str]
     collected = collect(root, name, settings, datetime.now(UTC), expand)
     problems += collected.problems
     of_gpus = gpu_sources(
-        Discovery(root).scan(), PoolSettings(), files.text(f"{DMI_FOLDER}/product_name") or "", {}
+        Discovery(root).scan(), PoolSettings(), files.text(f"{DMI_DIRECTORY}/product_name") or "", {}
     )
     sources = collected.sources | {
         name: filtered(name, source, settings.core) for name, source in of_gpus.items()
@@ -103,7 +103,7 @@ def _objects(paths: Sequence[str], kind: type[K]) -> list[tuple[str, K]]:
         before = len(objects)
         for file, content in file_contents(path):
             try:
-                objects += [(file, obj) for _, obj in read_objects(content, _SHAPES) if isinstance(obj, kind)]
+                objects += [(file, obj) for _, obj in read_objects(content, _KINDS) if isinstance(obj, kind)]
             except ValueError as error:
                 raise InputError(f"{file}: {error}") from None
         if len(objects) == before:

@@ -50,7 +50,7 @@ from gpuherd.util.tasks import on_thread
 log = logging.getLogger(__name__)
 
 _FRESH_SECONDS = 10.0
-_REMEMBERED = 2048  # cached outcomes, one for each distinct set of inputs
+_MAX_OUTCOMES = 2048  # cached outcomes, one for each distinct set of inputs
 _MAX_EVENTS = 5  # Events about one object's errors, until the rules change
 _IDLE_SECONDS = 60.0  # after which the process for templates ends
 
@@ -107,10 +107,10 @@ class LabelEvaluator:
             manager.add_informer(informer)
         self._rule_set: _RuleSet | None = None
         self._started = time.monotonic()
-        self._reading = asyncio.Lock()
+        self._rule_set_lock = asyncio.Lock()
         self._specs: object = None
         self._templates = Templates()
-        self._one_at_a_time = asyncio.Lock()
+        self._evaluation_lock = asyncio.Lock()
         self._error_queue = WorkQueue("the errors of", self._emit_errors)
         self._errors: dict[str, dict[str, bool]] = {}  # by object and message: whether its Event was sent
         manager.before_leading(self._catch_up)
@@ -136,7 +136,7 @@ class LabelEvaluator:
             await self._current()
             while True:
                 await asyncio.sleep(_IDLE_SECONDS)
-                async with self._one_at_a_time:
+                async with self._evaluation_lock:
                     self._templates.stop()
 
     async def metadata(
@@ -161,9 +161,9 @@ class LabelEvaluator:
             (name, source.labels, source.features, source.partial) for name, source in sorted(sources.items())
         ]
         key = hashlib.sha256(encode([inputs, [other.spec for other in others]])).digest()
-        async with self._one_at_a_time:
+        async with self._evaluation_lock:
             if key not in rule_set.outcomes:
-                if len(rule_set.outcomes) >= _REMEMBERED:
+                if len(rule_set.outcomes) >= _MAX_OUTCOMES:
                     del rule_set.outcomes[next(iter(rule_set.outcomes))]
                 rule_set.outcomes[key] = await self._evaluate(rule_set, node, sources, others)
         if rule_set is not self._rule_set:
@@ -215,7 +215,7 @@ class LabelEvaluator:
 
         A new set is built on a thread, as patterns can be slow to compile.
         """
-        async with self._reading:
+        async with self._rule_set_lock:
             while not self._rule_set:
                 specs, objects = self._specs, (dict(self._rules.items), dict(self.groups.items))
                 rule_set = await on_thread(_build_rule_set, *objects)

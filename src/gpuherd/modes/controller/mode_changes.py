@@ -153,11 +153,9 @@ class ModeChangeReconciler:
             self._closed_nodes.pop(name, None)
             self._not_before.pop(name, None)
             return
-        reason, closed_node, now = (
-            self._reason(node, herd_node),
-            self._closed_nodes.get(name),
-            time.monotonic(),
-        )
+        reason = self._reason(node, herd_node)
+        closed_node = self._closed_nodes.get(name)
+        now = time.monotonic()
         if not herd_node.spec.changing_to:
             self._closed_nodes.pop(name, None)
             if reason and now < self._not_before.get(name, 0.0):
@@ -201,11 +199,11 @@ class ModeChangeReconciler:
         if closed_node.closed_at is None:
             waiting = list(self._pending_pods.items.values())
             closed_node.being_bound = {
-                pod.key for pod in waiting if await self._may_be_on_its_way(pod, herd_node)
+                pod.key for pod in waiting if await self._may_be_binding(pod, herd_node)
             }
             closed_node.closed_at = time.monotonic()
 
-    async def _may_be_on_its_way(self, pod: Pod, herd_node: HerdNode) -> bool:
+    async def _may_be_binding(self, pod: Pod, herd_node: HerdNode) -> bool:
         """Returns whether the scheduler may have chosen the node for the pod, and not bound it yet.
 
         Binding can be slow, as in a burst.

@@ -16,7 +16,7 @@ from gpuherd.labels.feature_requests import selected
 from gpuherd.labels.feature_scan import FeatureScan
 from gpuherd.labels.worker.features.collect import collect, worker_settings
 from gpuherd.labels.worker.features.reader import FeatureReader
-from gpuherd.labels.worker.features.system import DMI_FOLDER
+from gpuherd.labels.worker.features.system import DMI_DIRECTORY
 from gpuherd.labels.worker.templates import Templates
 from gpuherd.util.codec import decode, encode
 from gpuherd.util.errors import HerdError
@@ -40,7 +40,7 @@ def main(root: str, node_name: str, given: str, request_text: bytes) -> FeatureS
         },
         tuple(collected.problems),
         settings.core,
-        FeatureReader(Path(root)).text(f"{DMI_FOLDER}/product_name") or "",
+        FeatureReader(Path(root)).text(f"{DMI_DIRECTORY}/product_name") or "",
         collected.expiry,
     )
 

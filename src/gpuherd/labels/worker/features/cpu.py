@@ -48,22 +48,22 @@ _CONFIDENTIAL = (
 
 def read(files: FeatureReader) -> Features:
     info = _first_cpu(files.essential("/proc/cpuinfo"))
-    shown = set(info.get("flags", "").split())
-    instruction = cpuid.native() if shown and _is_this_processor(info) else None
+    kernel_flags = set(info.get("flags", "").split())
+    instruction = cpuid.native() if kernel_flags and _is_this_processor(info) else None
     topology = _topology(files)
     flags = {name.upper() for name in info.get("Features", "").split()}  # arm64, where they are the HWCAPs
-    if shown:
+    if kernel_flags:
         flags = (
-            cpuid.flags(instruction, {"AVX", "AVX512F"} & _translated(shown))
+            cpuid.flags(instruction, {"AVX", "AVX512F"} & _translated(kernel_flags))
             if instruction
-            else _translated(shown)
+            else _translated(kernel_flags)
         )
         flags |= set(_derived(flags, info, topology))
     attributes = {
         "cpu.model": _model(info, flags, instruction),
         "cpu.cstate": _cstate(files),
         "cpu.pstate": _pstate(files),
-        "cpu.rdt": _rdt(files, shown),
+        "cpu.rdt": _rdt(files, kernel_flags),
         "cpu.security": _security(files, flags, instruction),
         "cpu.sst": _speed_select(files, instruction),
         "cpu.topology": topology,
@@ -87,10 +87,10 @@ def _is_this_processor(info: Element) -> bool:
     return all(own.get(key) == info.get(key) for key in ("model name", "flags"))
 
 
-def _translated(shown: set[str]) -> set[str]:
+def _translated(kernel_flags: set[str]) -> set[str]:
     """Returns NFD's names for the flags of /proc/cpuinfo."""
     pairs = (pair.partition(":") for pair in _KERNEL_NAMES.split())
-    return {ours or name.upper().replace("_", "") for name, _, ours in pairs if name in shown}
+    return {ours or name.upper().replace("_", "") for name, _, ours in pairs if name in kernel_flags}
 
 
 def _derived(flags: set[str], info: Element, topology: Element) -> Iterable[str]:
@@ -100,10 +100,8 @@ def _derived(flags: set[str], info: Element, topology: Element) -> Iterable[str]
         yield f"X86_64_V{level}"
     if topology.get("hardware_multithreading") == "true":
         yield "HTT"
-    vendor, numbers = (
-        _VENDORS.get(info.get("vendor_id", "")),
-        (info.get("cpu family", ""), info.get("model", "")),
-    )
+    vendor = _VENDORS.get(info.get("vendor_id", ""))
+    numbers = (info.get("cpu family", ""), info.get("model", ""))
     family, model = (int(number) if number.isdecimal() else 0 for number in numbers)
     slow = (
         (family == 6 and model < 60) if vendor == "Intel" else vendor == "AMD" and (family, model) < (23, 49)
@@ -146,8 +144,10 @@ def _arm_model(info: Element) -> Element:
 
 def _topology(files: FeatureReader) -> Element:
     """Returns `cpu.topology`. An offline CPU has no topology, and is left out."""
-    folders = (f"{_CPUS}/{name}/topology" for name in files.names(_CPUS, r"cpu\d+"))
-    topologies = [files.values(folder, ("thread_siblings_list", "physical_package_id")) for folder in folders]
+    directories = (f"{_CPUS}/{name}/topology" for name in files.names(_CPUS, r"cpu\d+"))
+    topologies = [
+        files.values(directory, ("thread_siblings_list", "physical_package_id")) for directory in directories
+    ]
     if not (online := [cpu for cpu in topologies if len(cpu) == 2]):
         return {}
     return {
@@ -181,8 +181,8 @@ def _pstate(files: FeatureReader) -> Element:
     return attributes
 
 
-def _rdt(files: FeatureReader, shown: set[str]) -> Element:
-    attributes = {name: "true" for kernels, name in _RDT.items() if kernels in shown}
+def _rdt(files: FeatureReader, kernel_flags: set[str]) -> Element:
+    attributes = {name: "true" for kernel_name, name in _RDT.items() if kernel_name in kernel_flags}
     if "RDTL3CA" in attributes and (classes := files.number("/sys/fs/resctrl/info/L3/num_closids")):
         attributes["RDTL3CA_NUM_CLOSID"] = str(classes - 1)  # the first class is the default for all tasks
     return attributes

@@ -17,20 +17,20 @@ _OF_PODS = re.compile(
 
 def pci(files: FeatureReader) -> Features:
     bus, devices = "/sys/bus/pci/devices", []
-    for address in files.folder(bus):
-        folder = files.resolve(f"{bus}/{address}")
-        if len(ids := files.values(folder, _PCI_IDS)) == len(_PCI_IDS):
+    for address in files.essential_directory(bus):
+        directory = files.resolve(f"{bus}/{address}")
+        if len(ids := files.values(directory, _PCI_IDS)) == len(_PCI_IDS):
             ids = {name: value.removeprefix("0x")[:4] for name, value in ids.items()}
-            devices.append(ids | files.values(folder, _PCI_MORE))
+            devices.append(ids | files.values(directory, _PCI_MORE))
     return Features(instances={"pci.device": tuple(devices)})
 
 
 def usb(files: FeatureReader) -> Features:
-    def instances(folder: str) -> Iterator[Element]:
-        device = {_USB[name]: value for name, value in files.values(folder, _USB).items()}
+    def instances(directory: str) -> Iterator[Element]:
+        device = {_USB[name]: value for name, value in files.values(directory, _USB).items()}
         if device.get("class") == "00":  # each interface has its own class
             classes = (
-                files.text(f"{folder}/{name}/bInterfaceClass") for name in files.names(folder, ".+:.+")
+                files.text(f"{directory}/{name}/bInterfaceClass") for name in files.names(directory, ".+:.+")
             )
             yield from (device | {"class": device_class} for device_class in classes if device_class)
         elif "device" in device:
@@ -49,18 +49,20 @@ def usb(files: FeatureReader) -> Features:
 def network(files: FeatureReader) -> Features:
     """Reads the node's interfaces, without virtual functions and pods' links, which come and go with pods."""
     real, virtual = [], []
-    for name in files.folder("/sys/class/net"):
-        folder = files.resolve(f"/sys/class/net/{name}")
-        is_real = files.exists(f"{folder}/device")
-        has_kind = "DEVTYPE" in files.table(f"{folder}/uevent", "=")  # as a bridge, a bond or a VLAN has
+    for name in files.essential_directory("/sys/class/net"):
+        directory = files.resolve(f"/sys/class/net/{name}")
+        is_real = files.exists(f"{directory}/device")
+        has_kind = "DEVTYPE" in files.table(f"{directory}/uevent", "=")  # as a bridge, a bond or a VLAN has
         of_pods = (
-            files.exists(f"{folder}/device/physfn") if is_real else _OF_PODS.fullmatch(name) and not has_kind
+            files.exists(f"{directory}/device/physfn")
+            if is_real
+            else _OF_PODS.fullmatch(name) and not has_kind
         )
         if name == "bonding_masters" or of_pods:
             continue
-        interface = {"name": name} | files.values(folder, ("operstate", "speed", "mtu"))
+        interface = {"name": name} | files.values(directory, ("operstate", "speed", "mtu"))
         if is_real:
-            real.append(interface | files.values(f"{folder}/device", ("sriov_numvfs", "sriov_totalvfs")))
+            real.append(interface | files.values(f"{directory}/device", ("sriov_numvfs", "sriov_totalvfs")))
         else:
             virtual.append(interface)
     return Features(instances={"network.device": tuple(real), "network.virtual": tuple(virtual)})
@@ -70,7 +72,7 @@ def storage(files: FeatureReader) -> Features:
     names = ("dax", "rotational", "nr_zones", "zoned")
     disks = (
         {"name": disk} | files.values(f"/sys/block/{disk}/queue", names)
-        for disk in files.folder("/sys/block")
+        for disk in files.essential_directory("/sys/block")
         if not disk.startswith("rbd")  # a pod's volume
     )
     return Features(instances={"storage.block": tuple(disks)})

@@ -30,15 +30,15 @@ class FeatureReader(HostFiles):
             self.missing = f"{path} is missing or empty"
         return text or ""
 
-    def folder(self, path: str) -> list[str]:
-        """Lists a folder that every Linux has. Sets `missing` if it is absent."""
+    def essential_directory(self, path: str) -> list[str]:
+        """Lists a directory that every Linux has. Sets `missing` if it is absent."""
         if not self.exists(path):
             self.missing = f"{path} is missing"
         return self.names(path)
 
-    def values(self, folder: str, names: Iterable[str]) -> Element:
-        """Returns the text of each named file in `folder` that has any, cut to a maximum length."""
-        texts = ((name, self.text(f"{folder}/{name}")) for name in names)
+    def values(self, directory: str, names: Iterable[str]) -> Element:
+        """Returns the text of each named file in `directory` that has any, cut to a maximum length."""
+        texts = ((name, self.text(f"{directory}/{name}")) for name in names)
         return {name: text[:_LONGEST_VALUE] for name, text in texts if text is not None}
 
     def whole(self, path: str, *, packed: bool = False) -> bytes | None:

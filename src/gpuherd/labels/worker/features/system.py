@@ -20,7 +20,7 @@ _DMI = (
     "chassis_asset_tag chassis_type chassis_vendor chassis_version product_family product_name product_sku "
     "product_version sys_vendor"
 )
-DMI_FOLDER = "/sys/devices/virtual/dmi/id"
+DMI_DIRECTORY = "/sys/devices/virtual/dmi/id"
 
 
 def kernel(files: FeatureReader, config_file: str) -> Features:
@@ -85,6 +85,6 @@ def system(files: FeatureReader, node_name: str) -> Features:
             release |= {
                 f"VERSION_ID.{part}": number for part, number in numbers.groupdict().items() if number
             }
-    if dmi := files.values(DMI_FOLDER, _DMI.split()):
+    if dmi := files.values(DMI_DIRECTORY, _DMI.split()):
         attributes["system.dmiid"] = dmi
     return Features(attributes=attributes)

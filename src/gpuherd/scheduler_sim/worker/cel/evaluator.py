@@ -26,11 +26,11 @@ from gpuherd.scheduler_sim.worker.cel.tree import AstRewriter
 
 MAX_LENGTH = 10 * 1024  # Kubernetes' own limit, in bytes
 
-_COMPLAINT = re.compile(r"ERROR: <input>:(\d+):(\d+): (.*)")
+_COMPILE_ERROR = re.compile(r"ERROR: <input>:(\d+):(\d+): (.*)")
 _MISSING_KEY = re.compile(r'Key not found in map : "(.*)"')
 # Kubernetes and this CEL runtime can compare numbers of different types, but the type checker objects.
 _MIXED_NUMBERS = re.compile(r"'_[<>]=?_' applied to '\((u?int|double), (u?int|double)\)'")
-_MAKERS: dict[str, Callable[[Any], Any]] = {
+_CONSTRUCTORS: dict[str, Callable[[Any], Any]] = {
     "version": values.semver,
     "quantity": values.quantity,
     "versions": lambda texts: [values.semver(text) for text in texts],
@@ -61,7 +61,7 @@ class CelEvaluator:
         try:
             result = self._env.compile(expression).return_type()
         except (RuntimeError, TypeError) as error:
-            errors = _COMPLAINT.findall(str(error))
+            errors = _COMPILE_ERROR.findall(str(error))
             for line, column, text in (entry for entry in errors if not _MIXED_NUMBERS.search(entry[2])):
                 raise ExpressionError(f"line {line}, column {column}: {_readable(text)}") from None
             if not errors:
@@ -131,7 +131,7 @@ def _device(reads: tuple[AttributeRef, ...], row: Row) -> dict[str, Any]:
                 continue
             names = device[field].setdefault(domain, {})
             if name:
-                names[name] = _MAKERS[kind](value) if kind in _MAKERS else value
+                names[name] = _CONSTRUCTORS[kind](value) if kind in _CONSTRUCTORS else value
     return device
 
 
