@@ -14,11 +14,9 @@ from gpuherd.explain.caveats import missing_data_notes, notes_on, warnings_on
 from gpuherd.explain.device_filter import DeviceFilter
 from gpuherd.explain.fixes.search import fixes_for
 from gpuherd.explain.funnel import FunnelBuilder, nearest_miss, node_reasons
-from gpuherd.explain.gangs import with_its_group
-from gpuherd.explain.mig import with_mig_off
-from gpuherd.explain.modes import with_mode_obstacle
 from gpuherd.explain.plugin_filter import ExtendedResourceFilter
 from gpuherd.explain.readiness import UnreadyNodes
+from gpuherd.explain.special_cases import with_its_group, with_mig_off, with_mode_obstacle
 from gpuherd.explain.targets import pods_of
 from gpuherd.modes.obstacles import ModeObstacles
 from gpuherd.scheduler_sim.cluster import ANY_NODE

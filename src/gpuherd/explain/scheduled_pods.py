@@ -8,15 +8,16 @@ from msgspec.structs import replace
 
 from gpuherd.accounting.availability import availability
 from gpuherd.accounting.holders import gpu_holders
+from gpuherd.apis.checkpoint import DeviceGrant, repeated_requests
 from gpuherd.apis.gpuherd.herd_node import GpuStatus
 from gpuherd.apis.gpuherd.names import SCHEDULER_NAME
 from gpuherd.apis.k8s.core import Event
 from gpuherd.apis.k8s.core_full import Pod
 from gpuherd.apis.k8s.pod_groups import with_group_members
-from gpuherd.apis.k8s.resource import AllocatedDevice, ResourceClaim
+from gpuherd.apis.k8s.resource import AllocatedDevice, DeviceConstraint, ResourceClaim
 from gpuherd.explain.answer import Answer, Fix, Reason
-from gpuherd.explain.fewer_gpus import fewer_gpus
-from gpuherd.explain.text import one_line
+from gpuherd.explain.fixes.patches import append, patched
+from gpuherd.explain.text import named, one_line
 from gpuherd.placement import user_namespaces
 from gpuherd.scheduler_sim.cluster import Cluster
 from gpuherd.scheduler_sim.reasons import ReasonCode
@@ -25,6 +26,7 @@ from gpuherd.scheduler_sim.simulator import Simulator
 from gpuherd.util.text import abbreviate, some_of
 
 _LONGEST = 600
+_PCI_BUS_ID = "resource.kubernetes.io/pciBusID"
 _NO_GPU_FITS = "NoGpuFits"
 # Who evicted a pod, by the reason of the Event.
 _EVICTORS = {
@@ -106,7 +108,7 @@ def after_placing(subject: str, pod: Pod, simulator: Simulator) -> Answer:
     elif words := "; ".join(_unhealthy_gpus(pod, cluster)):
         code = ReasonCode.GPU_UNHEALTHY
         verdict += f", but {words}"
-    elif repeats := list(fewer_gpus(pod, cluster)):
+    elif repeats := list(_fewer_gpus(pod, cluster)):
         code, words = ReasonCode.FEWER_GPUS, "; ".join(words for words, _ in repeats)
         fixes = tuple(fix for _, fix in repeats)
         verdict += f", but {words}"
@@ -217,3 +219,31 @@ def _taints_on(results: Iterable[AllocatedDevice], simulator: Simulator) -> Iter
                     yield from (
                         f"Its device {device_index.name_of(device)} is tainted {taint}." for taint in taints
                     )
+
+
+def _fewer_gpus(pod: Pod, cluster: Cluster) -> Iterator[tuple[str, Fix]]:
+    """Yields a description and a fix for each of the pod's requests that got several shares of one GPU."""
+    for claim in cluster.claims_of(pod):
+        for request, gpu in repeated_requests(map(DeviceGrant.of, claim.gpus)).items():
+            words = f"request {request} of claim {claim.name} has got several shares of one GPU, {gpu}"
+            yield words, _keep_apart(pod, claim, request, cluster)
+
+
+def _keep_apart(pod: Pod, claim: ResourceClaim, request: str, cluster: Cluster) -> Fix:
+    entry = next((name for name, made in pod.claim_names.items() if made == claim.name), "")
+    names = (
+        pod_claim.resource_claim_template_name
+        for pod_claim in pod.spec.resource_claims
+        if pod_claim.name == entry
+    )
+    template = cluster.templates.get(f"{pod.metadata.namespace}/{next(names, '')}")
+    pointer = "/spec/spec/devices/constraints" if template else "/spec/devices/constraints"
+    constraint = DeviceConstraint(requests=(request,), distinct_attribute=_PCI_BUS_ID)
+    message = (
+        f"add the constraint {{requests: [{request}], distinctAttribute: {_PCI_BUS_ID}}} "
+        f"to {named(template or claim)}, and create the pod again"
+    )
+    candidate = patched(
+        template or claim, message, "", *append(pointer, claim.spec.devices.constraints, [constraint])
+    )
+    return Fix(candidate.message, candidate.changes)

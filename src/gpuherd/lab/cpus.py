@@ -16,15 +16,6 @@ def own_cpus() -> list[Cpu]:
     return [Cpu(cpu, cpu, usable[0], 0, 0) for cpu in usable]
 
 
-def two_sockets(cores: int) -> list[Cpu]:
-    """Returns the CPUs of two sockets, each with `cores` cores of two threads, numbered as Linux does."""
-    return [
-        Cpu(thread * 2 * cores + core, core, core // cores * cores, core // cores, core // cores, 2)
-        for thread in range(2)
-        for core in range(2 * cores)
-    ]
-
-
 def lay_out(fs: FakeFs, cpus: Sequence[Cpu]) -> None:
     """Writes the files in sysfs and /proc that describe these CPUs."""
 

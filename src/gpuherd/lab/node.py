@@ -121,14 +121,6 @@ class LabNode:
         if self._workdir.config.image:
             self.load_image(self._workdir.dir / self._workdir.config.image)
 
-    def power_off(self) -> None:
-        """Kills all the node's processes and empties /run, as a loss of power does."""
-        for process in (self.init, self.containerd, self.kubelet, self.agent):
-            process.stop()
-        for entry in (self.root / "run").glob("*"):
-            if entry.name != "nvidia":  # part of the simulated hardware
-                shutil.rmtree(entry) if entry.is_dir() else entry.unlink()
-
     def start_kubelet(self) -> None:
         supervised = ("sh", "-c", _SUPERVISOR, "sh", "kubelet", f"--config-dir={KUBELET_DROP_INS}")
         self._start_inside(

@@ -19,6 +19,7 @@ from tests.support.builders.profiles import ROLE, SINGLE, profile
 from tests.support.cluster.queries import Audit, findings, published, wait_logged
 from tests.support.cluster.tenant import request
 from tests.support.helpers import example, run
+from tests.support.machines import two_sockets
 
 CARDS = flex_170("0000:03:00.0"), replace(flex_170("0000:83:00.0"), numa_node=1)
 _lab = module_lab(nodes={"a": CARDS[:1], "b": CARDS}, max_shares=1, profiles=True)
@@ -304,7 +305,7 @@ def _id(tenant, pod):
 
 
 def test_the_scheduler_finds_a_gpu_and_cpus_on_one_numa_node(lab, tenant):
-    cpus.lay_out(lab.node("b").machine.fs, cpus.two_sockets(cores=max(OWN[0] + 1, 2)))
+    cpus.lay_out(lab.node("b").machine.fs, two_sockets(cores=max(OWN[0] + 1, 2)))
     select(lab, "b")
     count = 4 * max(OWN[0] + 1, 2)
     isolated = format_cpus(set(range(count)) - {OWN[0]})

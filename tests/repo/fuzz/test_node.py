@@ -37,6 +37,7 @@ from gpuherd.vendors.drm.fdinfo import read_clients
 from gpuherd.vendors.resources import GPU_RESOURCE
 from tests.support.fuzzing import WORDS, bytes_near, json_near, on_files, outcome, spoiled_json
 from tests.support.helpers import I915, claim, driver_of, grant
+from tests.support.machines import two_sockets
 
 NOW = datetime(2030, 1, 1, tzinfo=UTC)
 INTEL, AMD = flex_170("0000:03:00.0"), mi210("0000:63:00.0")
@@ -81,7 +82,7 @@ def test_a_bad_value_in_sysfs_costs_one_gpu_at_most(machine, of_gpus, data):
 @pytest.fixture
 def of_features(machine):
     tree = machine.fs
-    cpus.lay_out(tree, cpus.two_sockets(1))
+    cpus.lay_out(tree, two_sockets(1))
     tree.write("proc", cpuinfo="cpu family\t: 6\nmodel\t: 143\nflags\t: avx\n", meminfo="MemTotal: 8 kB")
     tree.write("proc/sys/kernel", osrelease="6.1.0-1")
     tree.write("etc", **{"os-release": 'ID=debian\nVERSION_ID="12.1"'})

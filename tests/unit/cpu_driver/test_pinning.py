@@ -11,12 +11,13 @@ from gpuherd.host.files import HostFiles
 from gpuherd.kubelet import ttrpc
 from gpuherd.lab import cpus
 from gpuherd.util.errors import HerdError
+from tests.support.machines import two_sockets
 
 ALL, CLAIMED, REST, NONE = frozenset(range(4)), frozenset({2, 3}), frozenset({0, 1}), frozenset()
 
 
 def test_threads_of_a_core_stand_together_in_slices_of_even_length(machine):
-    cpus.lay_out(machine.fs, cpus.two_sockets(33))
+    cpus.lay_out(machine.fs, two_sockets(33))
     files = HostFiles(machine.fs.root)
     first, second = build_cpu_slices(topology(files, online_cpus(files)))
     assert (len(first), len(second)) == (66, 66)

@@ -219,8 +219,9 @@ def test_custom_rules_in_their_short_forms(tree):
     assert labels(tree, "custom", sources={"custom": custom}) == {"a": "x", "b": "x"}
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_feature_files(tree, encoding):
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+@pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
+def test_feature_files(tree, encoding, line_end):
     lines = [
         "plain",
         " x.io/a=b=c ",
@@ -230,7 +231,7 @@ def test_feature_files(tree, encoding):
         "brief",
     ]
     tree.write(FEATURE_FILES, b="plain=later", **{".editor": "swap"})
-    tree.local(f"{FEATURE_FILES}/a").write_bytes("\r\n".join(lines).encode(encoding))
+    tree.local(f"{FEATURE_FILES}/a").write_bytes(line_end.join(lines).encode(encoding))
     found = read(tree)
     assert found.sources["local"].labels == {"plain": "later", "x.io/a": "b=c", "brief": "true"}
     assert found.sources["local"].features.attributes["local.feature"]["hidden"] == "1"

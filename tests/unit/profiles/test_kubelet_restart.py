@@ -21,6 +21,7 @@ from gpuherd.profiles.kubelet_checks import (
 )
 from gpuherd.profiles.kubelet_config import MANAGERS_OFF, drop_in
 from tests.support.builders.profiles import SINGLE, profile, read
+from tests.support.machines import two_sockets
 
 CPU, MEMORY = "cpu_manager_state", "memory_manager_state"
 
@@ -31,7 +32,7 @@ def file(**written):
 
 @pytest.fixture
 def host(machine):
-    cpus.lay_out(machine.fs, cpus.two_sockets(2))
+    cpus.lay_out(machine.fs, two_sockets(2))
     machine.fs.write("proc", meminfo="MemTotal: 8388608 kB")
     return lambda: read_host_info(HostFiles(machine.fs.root))
 

@@ -1,6 +1,5 @@
 """Reads every source except the GPUs, and derives its labels."""
 
-import json
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -104,7 +103,7 @@ def _local(files: FeatureReader, now: datetime, collected: CollectedFeatures) ->
                 f"{path}: it is left out, since it has more than {feature_files.MAX_BYTES} bytes"
             )
             continue
-        parsed = feature_files.parse(content.decode(json.detect_encoding(content), errors="replace"), now)
+        parsed = feature_files.parse(content.decode("utf-8-sig", errors="replace"), now)
         labels, features = labels | parsed.labels, features | parsed.features
         collected.problems += (f"{path}: {problem}" for problem in parsed.problems)
         collected.expiry = min(filter(None, (collected.expiry, parsed.expiry)), default=None)
