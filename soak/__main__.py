@@ -38,7 +38,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(prog="make soak", description=__doc__)
     parser.add_argument("seeds", nargs="*", type=int, default=[1, 2, 3, 4])
     parser.add_argument("--faults", type=int, default=500, help="for each seed")
-    parser.add_argument("--logs", type=Path, help="a folder for the logs; by default a new one")
+    parser.add_argument("--logs", type=Path, help="a directory for the logs; by default a new one")
     arguments = parser.parse_args()
     if reason := why_no_kubelets():
         parser.error(f"it needs kubelets: {reason}")

@@ -48,7 +48,7 @@ async def _explain(fleet: Fleet) -> list[Figure]:
     fleet.lab.apply(*too_large())
 
     def has_event() -> bool:
-        if "no pod is told why" in (log := fleet.controller.log.read_text()):
+        if "the explainer is down" in (log := fleet.controller.log.read_text()):
             raise SystemExit(log[-1000:])
         return any(request.resource == "events" and request.writes for request in audit.of("controller"))
 

@@ -53,7 +53,7 @@ def find_root_cause(analysis: Analysis, builders: Mapping[DeviceFilter, FunnelBu
             return _shortfall_cause(need, builders, usable)
     if not ready:
         return RootCause(
-            (ReasonCode.TOO_FEW_DEVICES,), "no one node has devices for all of its requests", len(usable)
+            (ReasonCode.TOO_FEW_DEVICES,), "no single node has devices for all of its requests", len(usable)
         )
     return _conflict_cause(analysis, ready)
 
@@ -289,7 +289,7 @@ def _conflict_cause(analysis: Analysis, ready: list[NodeAnalysis]) -> RootCause:
             broken = joined([str(constraint) for constraint in blamed])
             message = f"{there} they do not satisfy {broken}: on {freed[0]}, {values}"
             return RootCause((ReasonCode.CONSTRAINT_UNSATISFIED,), message, len(freed))
-    message = f"on {some_of('node', nodes)} there are devices for each request, but not for all of it at once"
+    message = f"on {some_of('node', nodes)} there are devices for each request, but not for all at once"
     return RootCause((ReasonCode.TOO_FEW_DEVICES,), message, len(nodes))
 
 

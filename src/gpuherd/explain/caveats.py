@@ -87,7 +87,10 @@ def _on_the_manifest(analysis: Analysis) -> Iterator[str]:
     if name not in scheduler.names and not pod.created:
         yield f"No pod shows that a scheduler named {name} is running."
     if simulation.gpu_request.needs_placing and SCHEDULER_NAME in scheduler.names and name != SCHEDULER_NAME:
-        yield f"It goes to {name}, not {SCHEDULER_NAME}. Without the extender, that sees only nodes' totals."
+        yield (
+            f"The pod's scheduler is {name}, not {SCHEDULER_NAME}. "
+            "Without the extender, a scheduler sees only each node's totals."
+        )
     admin = any(request.spec.admin_access for request in simulation.device_requests.all_alternatives)
     if admin and pod.metadata.namespace not in cluster.namespaces:
         yield f"Admin access also needs the label {ADMIN_LABEL}=true on the Namespace, which was not read."
@@ -112,9 +115,9 @@ def _on_the_manifest(analysis: Analysis) -> Iterator[str]:
             )
         elif cluster.slices and cluster.classes:
             yield (
-                f"The cluster has devices of DRA, "
-                f"but no class of theirs stands for {device_filter.resource}. "
-                f"A claim can ask for those of {abbreviate(sorted(cluster.classes))}."
+                f"The cluster has DRA devices, "
+                f"but no DeviceClass offers them as {device_filter.resource}. "
+                f"A claim can ask for the devices of {abbreviate(sorted(cluster.classes))}."
             )
 
 
@@ -143,11 +146,11 @@ def _on_placing(simulation: SimulationResult) -> Iterator[str]:
         yield f"It is bound only once its devices' driver reports {abbreviate(conditions)}."
     if not pod.spec.host_users and (restricted := _nodes_for_host_users_only(simulation)):
         yield f"On {some_of('node', restricted)} it could not open every GPU: {user_namespaces.CAUSE}."
-        yield f"For that, {user_namespaces.FIX}."
+        yield f"To fix that, {user_namespaces.FIX}."
     if unsure := sorted(set(simulation.candidate_nodes) - set(simulation.nodes)):
         yield f"It may also fit on {some_of('node', unsure)}."
     for name in simulation.deallocated_claims:
-        yield f"The scheduler first takes back the devices of claim {name}, which are in the way."
+        yield f"The scheduler first deallocates claim {name}, whose devices keep the pod off these nodes."
     if (condition := pod.condition("PodScheduled")) and condition.status == "False":
         yield f"The scheduler last said: {condition.message}"
 

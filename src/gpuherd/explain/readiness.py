@@ -54,7 +54,7 @@ class UnreadyNodes:
             verdict=f"{answer.subject} cannot be {'placed' if pod.name else 'allocated'}: {cause}",
             cause=(ReasonCode.GPUS_NOT_READY,),
             reasons=(Reason(ReasonCode.GPUS_NOT_READY, len(nodes), cause), *others),
-            fixes=(Fix(f"Mend node {nodes[0]}; `gpuherd doctor` says how", ()), *answer.fixes),
+            fixes=(Fix(f"Fix node {nodes[0]}; `gpuherd doctor` says how", ()), *answer.fixes),
         )
 
     def _first_cause(self, nodes: list[str]) -> tuple[list[str], str]:

@@ -45,7 +45,7 @@ _START_ERRORS = ("PreStartHookError", "CreateContainerError", "CreateContainerCo
 _HINTS = {
     "not registered": "The driver's plugin is not running on that node, or has not reached its kubelet.",
     "registered DRA drivers": "The driver's plugin has not registered with that node's kubelet.",
-    "unresolvable CDI": "The driver's CDI file is missing, or the container runtime has CDI turned off.",
+    "unresolvable CDI": "The driver's CDI spec is missing, or the container runtime has CDI turned off.",
     "no healthy devices": "The device plugin had not registered, or its devices were faulty. Try a new pod.",
     "invalid volume specification": "Docker cannot mount a path with colons. Set byPath: none in the pool.",
 }
@@ -94,7 +94,7 @@ def after_placing(subject: str, pod: Pod, simulator: Simulator) -> Answer:
     fixes: tuple[Fix, ...] = ()
     if status.phase == "Failed" and _ADMISSION.fullmatch(status.reason):
         code, words = ReasonCode.REJECTED, one_line(f"{status.reason}: {status.message}", _LONGEST)
-        verdict += f", but its kubelet has turned it away: {words}"
+        verdict += f", but its kubelet has rejected it: {words}"
     elif words := one_line(next(_start_failures(pod, events), ""), _LONGEST):
         code = ReasonCode.PREPARE_FAILED
         verdict += f", but it has failed to start there: {words}"
@@ -102,7 +102,7 @@ def after_placing(subject: str, pod: Pod, simulator: Simulator) -> Answer:
         code = ReasonCode.USER_NAMESPACE
         words = f"it cannot open {abbreviate(restricted)}: {user_namespaces.CAUSE}"
         verdict += f", but {words}"
-        notes = (f"For that, {user_namespaces.FIX}.", *notes)
+        notes = (f"To fix that, {user_namespaces.FIX}.", *notes)
     elif pod.ended:
         verdict += f", and has ended ({status.reason or status.phase})"
     elif words := "; ".join(_unhealthy_gpus(pod, cluster)):
@@ -150,9 +150,7 @@ def _evictions(events: Iterable[Event], pod: Pod | None) -> Iterator[Reason]:
         words = one_line(event.message.removeprefix("evicted, since "), _LONGEST)
         yield Reason(ReasonCode.EVICTED, 1, f"was evicted by {_EVICTORS[event.reason]}: {words}")
         if event.reason == _NO_GPU_FITS and not (pod and pod.spec.scheduler_name == SCHEDULER_NAME):
-            yield Reason(
-                ReasonCode.WRONG_SCHEDULER, 1, "it was placed without a word from gpuherd's extender"
-            )
+            yield Reason(ReasonCode.WRONG_SCHEDULER, 1, "it was placed without a call to gpuherd's extender")
         return
     if pod and (disruption := pod.condition("DisruptionTarget")) and disruption.status == "True":
         yield Reason(
@@ -240,7 +238,7 @@ def _keep_apart(pod: Pod, claim: ResourceClaim, request: str, cluster: Cluster) 
     pointer = "/spec/spec/devices/constraints" if template else "/spec/devices/constraints"
     constraint = DeviceConstraint(requests=(request,), distinct_attribute=_PCI_BUS_ID)
     message = (
-        f"add the constraint {{requests: [{request}], distinctAttribute: {_PCI_BUS_ID}}} "
+        f"Add the constraint {{requests: [{request}], distinctAttribute: {_PCI_BUS_ID}}} "
         f"to {named(template or claim)}, and create the pod again"
     )
     candidate = patched(

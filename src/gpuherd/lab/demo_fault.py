@@ -44,11 +44,11 @@ def fail_and_recover(lab: Lab, progress: Callable[[str], None]) -> list[Timeline
     note(f"pod {second} is on {spare}")
     # Until the agent has also read the GPU's state, the XID alone makes a fault that only a person ends.
     _wait(lab, "the agent to read the GPU", lambda: _can_recover(lab, faulty_gpu))
-    progress("Mending the GPU")
+    progress("Repairing the GPU")
     lab.node(_NODE).mend(faulty_gpu)
-    note(f"{faulty_gpu} is mended")
+    note(f"{faulty_gpu} is repaired")
     _wait(lab, "the recovery", lambda: _taints(lab, faulty_gpu) == [])
-    note("after a quiet time its taint is lifted, and it is on offer again")
+    note("after a quiet time its taint is removed, and it is on offer again")
     return timeline
 
 

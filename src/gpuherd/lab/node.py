@@ -78,7 +78,7 @@ class LabNode:
         self._workdir.apply(
             {"apiVersion": "v1", "kind": "Node", "metadata": {"name": self.name, "labels": labels}}
         )
-        # Admission adds this taint, and the lab runs no node lifecycle controller to lift it.
+        # Admission adds this taint, and the lab runs no node lifecycle controller to remove it.
         self._workdir.kubectl("taint", "node", self.name, "node.kubernetes.io/not-ready-")
         if self._workdir.config.kubelets:
             self._configure(f"10.97.0.{number}", f"10.244.{number}.0/24")

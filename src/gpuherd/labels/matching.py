@@ -69,7 +69,7 @@ def _compiled(pattern: str) -> Callable[[str], object]:
         search: Callable[[str], object] = re2.compile(pattern, options).search
     except re2.error as error:
         cause = error.args[0].decode(errors="replace") if isinstance(error.args[0], bytes) else error
-        raise RuleError(f"{pattern[:64]!r} is no regular expression: {cause}") from None
+        raise RuleError(f"{pattern[:64]!r} is not a valid regular expression: {cause}") from None
     return search
 
 

@@ -105,7 +105,10 @@ class ModeObstacles:
                 problem = (
                     why_not_dra(self._cluster.nodes[herd_node.name], herd_node) if mode == "DRA" else None
                 )
-                fix = f"mend node {herd_node.name}, which cannot change: {problem or 'see `gpuherd doctor`'}"
+                fix = (
+                    f"fix node {herd_node.name}, which cannot change its mode: "
+                    f"{problem or 'see `gpuherd doctor`'}"
+                )
             case Remedy.EDIT_POOL if spec.fractional:
                 fix = (
                     f"move node {herd_node.name} from the fractional pool {spec.pool} to a pool of mode Auto"

@@ -48,7 +48,7 @@ PLACE: Final = Accept.PLACE
 PASS: Final = Accept.PASS
 
 _SERVED_BY_ANOTHER = Reject("another device plugin serves the node's GPUs")
-_NO_FRACTIONAL_SLOTS = Reject("its agent offers no fractional slots yet; see `gpuherd doctor`")
+_NO_FRACTIONAL_SLOTS = Reject("the node's agent offers no fractional slots yet; see `gpuherd doctor`")
 _NOT_FRACTIONAL = Reject("the node is in no fractional pool, so it cannot promise amounts or particular GPUs")
 
 

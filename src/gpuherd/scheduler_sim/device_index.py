@@ -12,8 +12,8 @@ from gpuherd.apis.k8s.selectors import NodeSelector, NodeSelectorTerm
 from gpuherd.apis.k8s.versions import KubeVersion
 from gpuherd.scheduler_sim.reasons import FailureReason, ReasonCode
 
-_STALE = FailureReason(ReasonCode.STALE_POOL, "the pool has a newer generation")
-_NO_NODE = FailureReason(ReasonCode.UNREACHABLE, "no node of the cluster is within reach")
+_STALE = FailureReason(ReasonCode.STALE_POOL, "the ResourceSlice pool has a newer generation")
+_NO_NODE = FailureReason(ReasonCode.UNREACHABLE, "the ResourceSlice selects no node of the cluster")
 
 
 class DevicePool(NamedTuple):
@@ -208,7 +208,8 @@ class DeviceIndex:
         usable = not flaw
         if len(present) != expected and (self._validates_whole_pools or not flaw):
             flaw = FailureReason(
-                ReasonCode.INCOMPLETE_POOL, f"pool {name} has {len(present)} of its {expected} slices"
+                ReasonCode.INCOMPLETE_POOL,
+                f"ResourceSlice pool {name} has {len(present)} of its {expected} slices",
             )
             usable = not self._validates_whole_pools
         return DevicePool(name, tuple(slices), flaw, usable)
@@ -224,10 +225,13 @@ class DeviceIndex:
         ):
             if len(set(names)) < len(names):
                 ((twice, _),) = Counter(names).most_common(1)
-                return FailureReason(ReasonCode.INVALID_POOL, f"pool {name} has two {what} named {twice}")
+                return FailureReason(
+                    ReasonCode.INVALID_POOL, f"ResourceSlice pool {name} has two {what} named {twice}"
+                )
         for used in (used for spec in specs for device in spec.devices for used in device.consumes_counters):
             for counter in (counter for counter in used.counters if (used.counter_set, counter) not in known):
                 return FailureReason(
-                    ReasonCode.INVALID_POOL, f"pool {name} has no counter {used.counter_set}/{counter}"
+                    ReasonCode.INVALID_POOL,
+                    f"ResourceSlice pool {name} has no counter {used.counter_set}/{counter}",
                 )
         return None

@@ -207,7 +207,7 @@ def _source(
         (joining and len(users) >= MAX_CONSUMERS, f"already serves {MAX_CONSUMERS} pods, which is the most"),
         (
             joining and CLOSED_ANNOTATION in claim.metadata.annotations,
-            "is closed while its pods leave its GPU",
+            "takes no new pod while its pods are evicted from its GPU",
         ),
     ):
         if unusable:

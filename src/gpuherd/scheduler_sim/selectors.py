@@ -180,5 +180,5 @@ def _fact(domain: str, name: str, entry: DeviceAttribute | DeviceCapacity) -> Fa
     for kind, value in entry.items():
         return domain, name, kind, value  # type: ignore[return-value]  # a TypedDict's values are objects
     raise UnknownTypeError(
-        f"the attribute {domain}/{name} is no string, int, bool or version, and no list of those"
+        f"the attribute {domain}/{name} is not a string, int, bool or version, or a list of those"
     )

@@ -127,7 +127,7 @@ def test_a_bad_request_gets_a_4xx_and_changes_nothing(lab, team):
     ]:
         assert send(lab, f"/scheduler/{path}", body, **options)[0] == expected, (path, str(body)[:200])
     assert call(lab, "bind", **good | {"PodUID": "another"})["Error"]
-    assert "not heard" in call(lab, "bind", **good | {"Node": "nowhere"})["Error"]
+    assert "no HerdNode for the node" in call(lab, "bind", **good | {"Node": "nowhere"})["Error"]
     assert {resource for _, resource in audit.writes()} <= {"leases", "gpupools"}
 
 
@@ -137,7 +137,7 @@ def test_every_node_that_fits_passes_and_each_other_has_its_reason(lab, team):
     assert answer["NodeNames"] == ["a", "b"]
     assert [
         "no fractional pool" in answer["FailedNodes"]["plain"],
-        "not heard" in answer["FailedNodes"]["new"],
+        "no HerdNode for the node" in answer["FailedNodes"]["new"],
     ] == [True] * 2
     assert passing(lab, team.make("slot")) == passing(lab, team.make("cpu", asking(gpus=0))) == list(NODES)
     whole = call(lab, "filter", Pod=share, Nodes=lab.get("nodes"))["Nodes"]["items"]

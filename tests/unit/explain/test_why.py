@@ -392,7 +392,7 @@ def event(reason, message, uid="1"):
             },
             [],
             (True, "Rejected"),
-            "turned it away",
+            "its kubelet has rejected it",
         ),
         (
             {"phase": "Failed"},

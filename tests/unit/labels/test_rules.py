@@ -144,7 +144,7 @@ ANY = term("cpu.cpuid", name="Exists")
         (rule("r", term("kernel.config", X86="Gt 1")), "Gt needs integers, and has 'y'"),
         (rule("r", term("kernel.config", HZ="GtLt 5 5")), "must be below"),
         (rule("r", term("kernel.config", HZ="In")), "In takes one value or more"),
-        (rule("r", term("kernel.config", HZ="InRegexp (?=x)")), "is no regular expression"),
+        (rule("r", term("kernel.config", HZ="InRegexp (?=x)")), "is not a valid regular expression"),
         (rule("r", term("kernel.config", HZ="Near 5")), "Near"),
         (rule("r", term("kernel.config", HZ="In" + " 1" * 2000)), "more than 2000 expressions"),
         (

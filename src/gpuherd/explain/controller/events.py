@@ -115,7 +115,9 @@ class PendingPodEvents:
                 await self._listen()
                 backoff.reset()
             except ChildError as error:
-                log.warning("no pod is told why it waits, and no node changes its mode for one: %s", error)
+                log.warning(
+                    "the explainer is down, so waiting pods get no Event and no change of mode: %s", error
+                )
                 self._on_plan(())
                 await asyncio.sleep(backoff.next())
 
@@ -157,7 +159,7 @@ class PendingPodEvents:
             try:
                 await self._emit(reason, before.times + 1)
             except KubeError as error:
-                log.warning("pod %s is not told why it waits: %s", reason.pod.name, error)
+                log.warning("cannot emit the Event that says why pod %s waits: %s", reason.pod.name, error)
                 if uid in self._emitted:
                     self._emitted[uid] = before._replace(due=time.monotonic() + SETTLE_SECONDS)
                     self._to_emit.setdefault(uid, reason)

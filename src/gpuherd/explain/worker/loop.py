@@ -110,7 +110,7 @@ class Explainer:
             except MemoryError:
                 raise
             except Exception:  # one strange pod must not silence the others
-                log.exception("pod %s", pod.key)
+                log.exception("cannot explain why pod %s waits", pod.key)
                 continue
             cause = tuple(sorted(answers[key].cause))
             claims = tuple(_named(claim) for claim in cluster.claims_of(pod) if not claim.status.allocation)

@@ -39,7 +39,7 @@ _MAX_CACHED = 32
 # Seconds for which one call may search, blocking everything else: once a node is found, and at most.
 _SOFT_LIMIT_SECONDS, _HARD_LIMIT_SECONDS = 0.1, 1.0
 _OUT_OF_TIME = "the search for this pod's GPUs ran out of time before this node"
-_UNKNOWN_NODE = Reject("gpuherd has not heard of the node yet")
+_UNKNOWN_NODE = Reject("gpuherd has no HerdNode for the node yet")
 
 
 @dataclass(slots=True)

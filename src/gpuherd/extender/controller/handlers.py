@@ -153,11 +153,11 @@ class Extender:
             pod = await self._client.get(Pod, args.pod_name, args.pod_namespace)
             pod = cache.current(pod) or pod
         if pod.metadata.uid != uid:
-            raise _RefusedError("PodChanged", "that pod is gone, and another has its name")
+            raise _RefusedError("PodChanged", "the pod was deleted, and a new pod has its name")
         if pod.spec.node_name:
             if pod.spec.node_name == node:
                 return  # the answer to an earlier call was lost
-            raise _RefusedError("PodChanged", f"it is already on node {pod.spec.node_name}")
+            raise _RefusedError("PodChanged", f"the pod is already bound to node {pod.spec.node_name}")
         gpu_request = parse_gpu_request(pod)
         decision = cache.decision(node, gpu_request)
         if isinstance(decision, Reject):

@@ -25,7 +25,7 @@ def own_host(api_server: str) -> str:
             return str(probe.getsockname()[0])
     except OSError as error:
         raise HerdError(
-            f"cannot tell its own address, since {target.hostname} has no route: {error}"
+            f"cannot find the controller's own address, since there is no route to {target.hostname}: {error}"
         ) from error
 
 

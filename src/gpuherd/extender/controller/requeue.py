@@ -108,5 +108,5 @@ class UnschedulablePods:
                 try:
                     await self._leader_client().merge_patch_status(pod, patch)
                 except KubeError as error:
-                    log.debug("cannot wake pod %s: %s", pod.key, error)
+                    log.debug("cannot make the scheduler retry pod %s: %s", pod.key, error)
             await asyncio.sleep(0)

@@ -79,7 +79,9 @@ class Routes:
             if len(common_names) != 1 or common_names[0] not in names:
                 if (name := ", ".join(common_names)[:100]) not in refused and len(refused) < 100:
                     refused.add(name)
-                    log.warning("refusing the extender's client %r; its names are %s", name, ", ".join(names))
+                    log.warning(
+                        "refusing the extender's client %r; the allowed names are %s", name, ", ".join(names)
+                    )
                 raise web.HTTPForbidden(text="the client certificate's name is not one of --client-name\n")
             verb, began = request.match_info["verb"], time.monotonic()
             try:
@@ -108,7 +110,7 @@ class Routes:
         verb = request.match_info["verb"]
         args = await read_json(request, _ARGUMENTS[verb])
         if isinstance(args, FilterArgs) and args.node_names is None and args.nodes is None:
-            raise web.HTTPBadRequest(text="it has neither NodeNames nor Nodes\n")
+            raise web.HTTPBadRequest(text="the request has neither NodeNames nor Nodes\n")
         if (
             may_forward
             and not self._leading()

@@ -109,7 +109,9 @@ class ExtenderServer:
             if self._ports.tls_files:
                 self._from_files = TlsKeyPair.read(*self._ports.tls_files)
         except HerdError as error:
-            log.warning("keeping the certificate that it has: %s", error)
+            log.warning(
+                "cannot reload the extender's certificate, so the previous one stays in use: %s", error
+            )
         for listener in self._listeners:
             try:
                 await listener.refresh()

@@ -47,7 +47,9 @@ def _build_server(manager: Manager, ports: ExtenderPorts, api_server: str) -> Ex
 
 def _serve(manager: Manager, extender: Extender, cache: SchedulerCache, server: ExtenderServer) -> None:
     def why_unready() -> str:
-        return server.why_unready if cache.warm.is_set() else "it is still reading the cluster's pods"
+        return (
+            server.why_unready if cache.warm.is_set() else "the extender is still reading the cluster's pods"
+        )
 
     async def lead() -> None:
         await cache.warm.wait()

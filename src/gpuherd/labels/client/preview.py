@@ -45,7 +45,7 @@ def preview_labels(
     others = [node_feature for _, node_feature in _objects(features, NodeFeature)]
     if len(nodes := sorted({other.metadata.labels.get(NODE_LABEL, "") for other in others} - {""})) > 1:
         raise InputError(
-            f"{', '.join(features)}: these are the features of {some_of('node', nodes)}; give one's"
+            f"{', '.join(features)}: these are the features of {some_of('node', nodes)}; give only one node's"
         )
     listed, problems = _rules(rules), list[str]()
     with Templates() as templates:

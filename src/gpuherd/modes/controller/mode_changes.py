@@ -163,7 +163,7 @@ class ModeChangeReconciler:
             elif reason:
                 await self._begin(herd_node, reason)
         elif not (reason and closed_node):
-            await self._abandon(herd_node, "it is no longer needed, or the node is in use")
+            await self._abandon(herd_node, "the change is no longer needed, or the node is in use")
         elif now - closed_node.began > _LONGEST_CLOSURE_SECONDS:
             self._not_before[name] = now + _RETRY_SECONDS
             await self._abandon(herd_node, "the node has not become idle")

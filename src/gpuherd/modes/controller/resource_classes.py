@@ -122,7 +122,10 @@ class ResourceClassReconciler:
             await self._leader_client().delete(device_class)
             self.informer.forget(device_class)
             self._note_backed()
-            log.info("deleted DeviceClass %s: another has its resource, or DRA backs none", device_class.name)
+            log.info(
+                "deleted DeviceClass %s: another class has its resource, or DRAExtendedResource is off",
+                device_class.name,
+            )
         elif device_class.spec != wanted.spec:
             fields = {
                 "/spec/selectors": wanted.spec.selectors,

@@ -13,7 +13,7 @@ _Network = ipaddress.IPv4Interface | ipaddress.IPv6Interface  # an interface kee
 
 def url(text: str) -> Tagged:
     if not (urlsplit(text).scheme or text.startswith("/")) or not text.isprintable():
-        raise ValueError(f"{text[:64]!r} is no absolute URL or path")
+        raise ValueError(f"{text[:64]!r} is not an absolute URL or path")
     return Tagged(kind="url", text=text)
 
 
