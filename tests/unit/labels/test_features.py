@@ -6,6 +6,7 @@ import os
 import platform
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 
@@ -15,7 +16,7 @@ from gpuherd.apis.gpuherd.label_settings import MasterSettings, WorkerSettings
 from gpuherd.lab.gpu_models import FakeGpu
 from gpuherd.labels.evaluation import evaluate
 from gpuherd.labels.source_reports import keep_last_known
-from gpuherd.labels.worker.features import cpu
+from gpuherd.labels.worker.features import cpu, cpuid
 from gpuherd.labels.worker.features.collect import CUSTOM_RULES, FEATURE_FILES, collect
 from gpuherd.labels.worker.features.reader import FeatureReader
 from gpuherd.labels.worker.settings import read_settings
@@ -103,6 +104,18 @@ def test_this_processor_has_what_the_kernel_says(tree):
     assert ("SSE2" if platform.machine() == "x86_64" else "ASIMD") in told
     by_the_kernel = {"IBPB", "STIBP", "SPEC_CTRL_SSBD", "HTT"}  # it derives these from other bits
     assert told - by_the_kernel <= asked
+
+
+def test_the_kernels_flags_serve_where_cpuid_may_not_be_run(tree):
+    """SELinux, for example, can forbid the executable memory that running the instruction needs."""
+    tree.write("proc", cpuinfo=XEON)
+    expected = read(tree).sources["cpu"]
+    with (
+        patch.object(cpu, "_is_this_processor", return_value=True),
+        patch.object(cpuid, "native", side_effect=PermissionError(13, "Permission denied")),
+    ):
+        assert read(tree).sources["cpu"] == expected
+    assert (expected.error, expected.labels["cpu-cpuid.AESNI"]) == ("", "true")
 
 
 @pytest.mark.parametrize("release", ["7.2.12+deb14-amd64", "7.2.12+", "7.2.12~rc1", "7.2.12.el10.x86_64"])

@@ -14,7 +14,7 @@ _IMPLEMENTERS = (
     "41:ARM 42:Broadcom 43:Cavium 44:DEC 46:Fujitsu 49:Infineon 4d:Motorola 4e:NVIDIA 50:AMCC 51:Qualcomm "
     "56:Marvell 69:Intel c0:Ampere"
 )
-# For another machine's files, where CPUID cannot be run: the kernel's names, and NFD's where they differ.
+# For where CPUID cannot be run: the kernel's names, and NFD's where they differ.
 _KERNEL_NAMES = (
     "fpu:X87 cx8:CMPXCHG8 sep:SYSEE cmov mmx fxsr sse sse:FXSROPT sse2 pni:SSE3 pclmulqdq:CLMUL vmx ssse3 "
     "cx16 sse4_1:SSE4 sse4_2:SSE42 movbe popcnt aes:AESNI xsave xsave:OSXSAVE f16c rdrand hypervisor "
@@ -49,7 +49,7 @@ _CONFIDENTIAL = (
 def read(files: FeatureReader) -> Features:
     info = _first_cpu(files.essential("/proc/cpuinfo"))
     kernel_flags = set(info.get("flags", "").split())
-    instruction = cpuid.native() if kernel_flags and _is_this_processor(info) else None
+    instruction = _native_cpuid() if kernel_flags and _is_this_processor(info) else None
     topology = _topology(files)
     flags = {name.upper() for name in info.get("Features", "").split()}  # arm64, where they are the HWCAPs
     if kernel_flags:
@@ -77,6 +77,14 @@ def read(files: FeatureReader) -> Features:
 def _first_cpu(text: str) -> Element:
     pairs = (line.partition(":") for line in text.partition("\n\n")[0].splitlines())
     return {key.strip(): value.strip() for key, _, value in pairs}
+
+
+def _native_cpuid() -> cpuid.Cpuid | None:
+    """Returns a function that runs CPUID, or None where this process may not map executable memory."""
+    try:
+        return cpuid.native()
+    except OSError:
+        return None
 
 
 def _is_this_processor(info: Element) -> bool:
