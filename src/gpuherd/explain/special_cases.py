@@ -6,8 +6,9 @@ from msgspec.structs import replace
 
 from gpuherd.apis.gpuherd.gpu_pool import GpuPool
 from gpuherd.apis.k8s.core_full import Pod
+from gpuherd.apis.k8s.resource import ResourceClaim
 from gpuherd.explain.answer import Answer, Fix, FixChange, Reason
-from gpuherd.explain.fixes.patches import put
+from gpuherd.explain.fixes.patches import deletion, put
 from gpuherd.modes.obstacles import ModeObstacles
 from gpuherd.modes.projection import modes_for
 from gpuherd.modes.trial_placement import TrialPlacement
@@ -33,6 +34,7 @@ def with_mode_obstacle(answer: Answer, pod: Pod, obstacles: ModeObstacles) -> An
     changes: tuple[FixChange, ...] = ()
     if obstacle.pool_mode:
         changes = (FixChange(GpuPool.kind, obstacle.pool, patch=(put("/spec/mode", obstacle.pool_mode),)),)
+    changes += tuple(deletion(ResourceClaim.kind, key) for key in obstacle.claims_to_delete)
     others = (reason for reason in answer.reasons if reason.code != ReasonCode.NO_DEVICES)
     return replace(
         answer,

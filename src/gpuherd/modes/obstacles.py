@@ -17,6 +17,7 @@ class Remedy(Enum):
 
     CHANGES_BY_ITSELF = auto()
     CHANGES_ONCE_IDLE = auto()
+    DELETE_CLAIMS = auto()
     EDIT_POOL = auto()
     FIX_NODE = auto()
 
@@ -30,8 +31,9 @@ class ModeObstacle:
     remedy: Remedy
     pool: str
     pool_mode: str | None  # the mode to give the pool, if that is the fix
-    cause: str
+    cause: str  # goes into the pod's Event, so it names no other tenant's object
     fix: str
+    claims_to_delete: tuple[str, ...] = ()  # by key, if that is part of the fix
 
 
 class ModeObstacles:
@@ -81,8 +83,13 @@ class ModeObstacles:
         if mode == "DRA" and why_not_dra(node, herd_node):
             return Remedy.FIX_NODE
         if may_change(node, herd_node, self._backed, self._simulator.scheduler.version):
-            idle = self._projection.is_idle(herd_node.name)
-            return Remedy.CHANGES_BY_ITSELF if idle else Remedy.CHANGES_ONCE_IDLE
+            if self._projection.is_idle(node.name):
+                return Remedy.CHANGES_BY_ITSELF
+            return (
+                Remedy.DELETE_CLAIMS
+                if self._projection.unreserved_claims(node.name)
+                else Remedy.CHANGES_ONCE_IDLE
+            )
         stays_in_dra = herd_node.spec.mode == "DRA" and self._is_backed(herd_node)
         return Remedy.FIX_NODE if herd_node.spec.automatic and not stays_in_dra else Remedy.EDIT_POOL
 
@@ -90,17 +97,16 @@ class ModeObstacles:
         self, herd_node: HerdNode, nodes: tuple[str, ...], mode: ServingMode, remedy: Remedy
     ) -> ModeObstacle:
         spec, pool_mode = herd_node.spec, None
+        claims: tuple[str, ...] = ()
         cause = f"it would fit on {some_of('node', nodes)} in mode {mode}, but the mode there is {spec.mode}"
         if spec.mode == "DRA":
             cause += self._why_dra_does_not_serve(herd_node)
         match remedy:
             case Remedy.CHANGES_BY_ITSELF:
                 fix = f"wait: pool {spec.pool} has the mode Auto, so an idle node changes within 30 s"
-            case Remedy.CHANGES_ONCE_IDLE:
-                fix = (
-                    f"wait for the GPU pods on node {herd_node.name} to end: "
-                    "only an idle node changes its mode"
-                )
+            case Remedy.CHANGES_ONCE_IDLE | Remedy.DELETE_CLAIMS:
+                claims = self._projection.unreserved_claims(herd_node.name)
+                fix = f"{self._how_to_empty(herd_node.name, claims)}: only an idle node changes its mode"
             case Remedy.FIX_NODE:
                 problem = (
                     why_not_dra(self._cluster.nodes[herd_node.name], herd_node) if mode == "DRA" else None
@@ -118,8 +124,19 @@ class ModeObstacles:
                 pool_mode = "DevicePlugin" if stays_in_dra else "Auto"
                 fix = f"set the mode of pool {spec.pool} to {pool_mode}"
                 if not self._projection.is_idle(herd_node.name):
-                    fix += f", and wait for the GPU pods on node {herd_node.name} to end"
-        return ModeObstacle(nodes, mode, remedy, spec.pool, pool_mode, cause, fix)
+                    claims = self._projection.unreserved_claims(herd_node.name)
+                    fix += f", and {self._how_to_empty(herd_node.name, claims)}"
+        return ModeObstacle(nodes, mode, remedy, spec.pool, pool_mode, cause, fix, claims)
+
+    def _how_to_empty(self, node: str, unreserved_claims: tuple[str, ...]) -> str:
+        """Returns, in words, what it takes for a busy node to become idle."""
+        steps = []
+        if unreserved_claims:
+            claims = some_of("claim", unreserved_claims)
+            steps.append(f"delete {claims}, allocated on node {node} but reserved for no pod")
+        if self._projection.has_gpu_pods(node):
+            steps.append(f"wait for the GPU pods on node {node} to end")
+        return ", and ".join(steps)
 
     def _is_backed(self, herd_node: HerdNode) -> bool:
         return resources_of(herd_node) <= self._backed and not herd_node.spec.claims_only

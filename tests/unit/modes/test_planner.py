@@ -17,7 +17,7 @@ from gpuherd.apis.k8s.meta import ObjectMeta
 from gpuherd.apis.k8s.resource import DRIVER, DeviceClass, ResourceClaim, ResourceSlice, SlicePool, SliceSpec
 from gpuherd.apis.k8s.versions import KubeVersion
 from gpuherd.dra.slices import DEVICE_CLASS, build_slices
-from gpuherd.explain.explain import explain
+from gpuherd.explain.explain import explain, summary
 from gpuherd.modes import extended_resources, history
 from gpuherd.modes.extended_resources import USUAL_RESOURCES, class_for, dra_serves_both, wanted_classes
 from gpuherd.modes.planner import ModePlanner
@@ -365,6 +365,36 @@ def test_why_names_the_mode_and_its_fix(objects, cause, fix):
     assert answer.cause == ("WrongMode",)
     assert cause in answer.verdict
     assert fix in answer.fixes[0].message
+
+
+def allocated_claim(name, bus, *pods):
+    """Another tenant's claim on a GPU of node a, reserved for these pods."""
+    result = {"request": "gpu", "driver": DRIVER, "pool": "a", "device": gpu(bus).name}
+    status = {
+        "allocation": {"devices": {"results": [result]}},
+        "reservedFor": [{"resource": "pods", "name": pod, "uid": pod} for pod in pods],
+    }
+    manifest = {"metadata": {"name": name, "namespace": "other"}, "status": status}
+    return [from_builtins(manifest, ResourceClaim)]
+
+
+@pytest.mark.parametrize("automatic", [True, False])
+@pytest.mark.parametrize("with_pod", [False, True])
+def test_a_claim_that_no_pod_reserves_is_named_as_what_keeps_a_node_busy(automatic, with_pod):
+    objects = [machine("a", "DRA", gpus=3, automatic=automatic), allocated_claim("left", 0), ordinary("it")]
+    if with_pod:
+        objects.append(allocated_claim("used", 1, "running"))
+    fix = why(*objects).fixes[0]
+    assert "delete claim other/left, " in fix.message.lower()
+    assert ("GPU pods on node a to end" in fix.message) is with_pod
+    deleted = [(change.kind, change.namespace, change.name) for change in fix.changes if change.delete]
+    assert deleted == [("ResourceClaim", "other", "left")]
+
+
+def test_an_event_does_not_name_another_tenants_claim():
+    solver = solver_for(machine("a", "DRA"), allocated_claim("secret", 0), ordinary("it"))
+    answer = summary("It", solver.cluster.pods["team/it"], solver)
+    assert (answer.cause, "secret" in answer.verdict) == (("WrongMode",), False)
 
 
 def test_the_mode_is_not_blamed_where_the_other_would_not_help():
