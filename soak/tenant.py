@@ -138,7 +138,7 @@ class Tenant:
     async def _add(self, pod: Pod, life: float, lifecycle: _Lifecycle = _SERVER) -> str:
         name = f"{pod.node}-{next(self._numbers)}"
         pod.created = time.time()
-        pod.runs_once = shape.restart == "Never"
+        pod.runs_once = lifecycle.restart == "Never"
         self._record.pods[name], self._delete_at[name] = pod, pod.created + life
         container: Object = {
             "name": "main",

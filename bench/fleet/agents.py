@@ -12,9 +12,9 @@ from typing import Any
 
 import uvloop
 
+from bench.fleet.machine import CopiedFeatures, TemplateMachine
 from gpuherd.agent.features import setup_features
 from gpuherd.agent.reconciler import AgentReconciler
-from bench.fleet.machine import CopiedFeatures, TemplateMachine
 from gpuherd.apis.gpuherd.herd_node import HerdNode
 from gpuherd.cli.agent import agent as agent_command
 from gpuherd.dra.agent.server import plugin_dir
