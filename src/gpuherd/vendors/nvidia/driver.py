@@ -149,7 +149,10 @@ class NvidiaDriver(GpuDriver):
                 usable.append(gpu)
                 cuda_problems[gpu.name] = why_cuda_would_fail(files, driver, gpu, nvml_gpu)
         gpus = []
-        for gpu, no_spec in self._toolkit.with_edits(files, driver, specs, usable):
+        with_edits = self._toolkit.with_edits(
+            files, driver, specs, usable, some_unreadable=bool(report.problems)
+        )
+        for gpu, no_spec in with_edits:
             if problem := cuda_problems[gpu.name] or no_spec:
                 files.problems.append(problem)
             spec_error = no_spec.advice if no_spec else None

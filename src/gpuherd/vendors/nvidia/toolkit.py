@@ -48,16 +48,25 @@ class Toolkit:
         return NvidiaCtk.find(files, self._toolkit_dir)
 
     def with_edits(
-        self, files: HostFiles, driver: NvidiaDriverRoot, paths: list[Path], gpus: list[Gpu]
+        self,
+        files: HostFiles,
+        driver: NvidiaDriverRoot,
+        paths: list[Path],
+        gpus: list[Gpu],
+        *,
+        some_unreadable: bool,
     ) -> Iterator[tuple[Gpu, Problem | None]]:
-        """Yields each GPU with `toolkit_edits` from a current spec, or else with why it has none."""
+        """Yields each GPU with `toolkit_edits` from a current spec, or else with why it has none.
+
+        `some_unreadable` says that NVML could not read some other GPU of the node.
+        """
         saved = list(_read_specs(files, paths))
 
         def from_spec(gpu: Gpu) -> ContainerEdits | None:
             return _first_current(files, gpu, *_entries(saved, gpu), self._generated.get(gpu.uuid))
 
         lacking = [gpu for gpu in gpus if not from_spec(gpu)]
-        cause, fix = self._generate(files, driver, lacking) if lacking else ("", "")
+        cause, fix = self._generate(files, driver, lacking, some_unreadable) if lacking else ("", "")
         for gpu in gpus:
             last_resort = self._driver_only and merge_edits(
                 [self._driver_only, ContainerEdits(device_nodes=gpu.nodes)]
@@ -67,7 +76,9 @@ class Toolkit:
             else:
                 yield gpu, Problem(gpu.name, f"it has no current CDI spec, and {cause}", fix, "NotOffered")
 
-    def _generate(self, files: HostFiles, driver: NvidiaDriverRoot, gpus: list[Gpu]) -> tuple[str, str]:
+    def _generate(
+        self, files: HostFiles, driver: NvidiaDriverRoot, gpus: list[Gpu], some_unreadable: bool
+    ) -> tuple[str, str]:
         """Runs nvidia-ctk. Returns the cause and the fix to report for any GPU that still has no spec."""
         fixes = fixes_for(files, driver)
         if not (ctk := self.find_ctk(files)):
@@ -76,11 +87,8 @@ class Toolkit:
         try:
             self._keep(ctk.generate(files, driver), gpus)
         except ChildError as error:
-            # Ask NVML again, since a GPU may have failed after discovery read it.
             with suppress(ChildError):
-                if (report := driver.read_nvml()).problems:
-                    cards = {gpu.address for gpu in report.gpus}
-                    readable = [gpu for gpu in gpus if gpu.pci_address in cards]
+                if readable := gpus if some_unreadable else _survivors_of_a_new_failure(driver, gpus):
                     self._generate_for_readable(files, driver, ctk, readable)
             return str(error), fixes.toolkit_fails
         return "nvidia-ctk made none that matches it", fixes.toolkit_fails
@@ -104,6 +112,16 @@ class Toolkit:
 
     def _keep(self, specs: list[CdiSpec], gpus: list[Gpu]) -> None:
         self._generated |= {gpu.uuid: edits for gpu in gpus for edits in _entries(specs, gpu)}
+
+
+def _survivors_of_a_new_failure(driver: NvidiaDriverRoot, gpus: list[Gpu]) -> list[Gpu]:
+    """Asks NVML again. If a card has failed since discovery read it, returns those of `gpus` that have not.
+
+    Otherwise returns none, since nvidia-ctk has then failed for another reason. Raises ChildError.
+    """
+    report = driver.read_nvml()
+    readable = {gpu.address for gpu in report.gpus}
+    return [gpu for gpu in gpus if gpu.pci_address in readable] if report.problems else []
 
 
 def _read_specs(files: HostFiles, paths: list[Path]) -> Iterator[CdiSpec]:
