@@ -521,7 +521,7 @@ def test_a_driver_upgrade_by_nvidias_operator_is_no_fault(lab, pods):
     pods.settle(1)
     since, before = len(node.agent.log.read_text()), node_events(lab, "dra", "GpuFault")
     lab.kubectl("label", "node", "dra", f"{label}=paused-for-driver-upgrade")
-    wait_logged(node.agent, "let go of NVML", since)
+    wait_logged(node.agent, "closed NVML", since)
     for card in node.machine.cards:
         node.machine.unbind(card)
     wait_health(lab, "dra", names_of("dra")[-1], "Unavailable")

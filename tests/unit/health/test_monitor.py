@@ -352,7 +352,7 @@ async def test_a_hung_driver_is_a_problem_and_no_fault_and_hides_no_other_card(m
         await node.until_watched(FIRST)
         for process in node.nvml:
             os.kill(int(process.name), signal.SIGSTOP)
-        await node.until(lambda: {stuck.address, "nvml"} <= node.health.source_errors.keys())
+        await node.until(lambda: {stuck.address, "NVML"} <= node.health.source_errors.keys())
         node.inject(other, "pcie-fatal")
         await node.until(lambda: node.kinds)
         assert node.kinds == {other.address: "pcie-fatal"}
@@ -383,7 +383,7 @@ async def test_a_gpu_whose_calls_hang_hides_no_xid_and_no_other_gpu(machine, sta
         (machine.fs.root / machine.nvidia.facts / "pipe").replace(
             machine.fs.root / machine.nvidia.facts / "gpu0/temperature"
         )
-        await node.until(lambda: gpu_name(FIRST.address) in node.health.source_errors.get("nvml", ""))
+        await node.until(lambda: gpu_name(FIRST.address) in node.health.source_errors.get("NVML", ""))
         node.inject(FIRST, "xid-119")
         node.inject(SECOND, "remap-failed")
         await node.until(lambda: len(node.kinds) == 2)

@@ -138,7 +138,7 @@ def _gpu_problems(node: HerdNode) -> Iterator[Finding]:
     The GPUs of a node that are not offered mostly share a cause, so each cause is reported once. Its fix
     comes from the agent, which knows what applies on its node.
     """
-    # A report has no details if the CRD is older than the agent, or if it comes from an older dump.
+    # A report has no details if its agent, the CRD or the dump that it comes from is an older one.
     problems = node.status.problem_details or [Problem(cause=message) for message in node.status.problems]
     about_gpus = [problem for problem in problems if problem.code in ("NotOffered", "ServedWithoutCdi")]
     for problem, count in Counter(replace(problem, subject="") for problem in about_gpus).items():
