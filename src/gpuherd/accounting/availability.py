@@ -37,9 +37,9 @@ def availability(herd_node: HerdNode, gpu: GpuStatus) -> Availability:
     return Availability(gpu.health, "NotOffered", gpu.message)
 
 
-def health_of(report: HerdNode, gpu: GpuStatus) -> ShownHealth:
+def health_of(herd_node: HerdNode, gpu: GpuStatus) -> ShownHealth:
     """Returns the GPU's health, which is Unknown while its agent is silent."""
-    return "Unknown" if report.silent else gpu.health
+    return "Unknown" if herd_node.silent else gpu.health
 
 
 def node_obstacle(herd_node: HerdNode) -> Condition | None:

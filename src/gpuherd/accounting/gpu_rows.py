@@ -55,10 +55,10 @@ def allocation_rows(
         GpuAllocationRow(
             node=node.name,
             name=gpu.name,
-            health=state.health,
-            available=state.reason is None,
-            reason=state.reason,
-            message=state.message,
+            health=gpu_availability.health,
+            available=gpu_availability.reason is None,
+            reason=gpu_availability.reason,
+            message=gpu_availability.message,
             vendor=gpu.vendor,
             product=gpu.product,
             pci_id=gpu.pci_id,
@@ -74,7 +74,7 @@ def allocation_rows(
         )
         for node in sorted(nodes, key=lambda node: node.name)
         for gpu in node.status.gpus
-        for state in [availability(node, gpu)]
+        for gpu_availability in [availability(node, gpu)]
         for used in [_consumed(grants[node.name, gpu.name], gpu)]
     ]
 

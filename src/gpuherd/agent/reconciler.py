@@ -239,5 +239,5 @@ class AgentReconciler:
             return "", 0.0
         if self._dra.plugin.refusal:
             return self._dra.plugin.refusal, math.inf
-        silence = f"no kubelet has registered the agent; is its directory {self._options.kubelet_dir}?"
-        return silence, time.monotonic() - self._started
+        message = f"no kubelet has registered the agent; is its directory {self._options.kubelet_dir}?"
+        return message, time.monotonic() - self._started

@@ -172,8 +172,8 @@ def _degraded(gpus: tuple[GpuStatus, ...], problems: list[str]) -> Condition:
         return condition(
             DEGRADED, True, "GpuFault", f"{name} has the fault {first.kind}{more}: {first.message}"
         )
-    if troubles := [f"{gpu.name}: {gpu.message}" for gpu in gpus if gpu.health == "Lost"] + problems:
-        return condition(DEGRADED, True, "GpuProblems", troubles[0])
+    if messages := [f"{gpu.name}: {gpu.message}" for gpu in gpus if gpu.health == "Lost"] + problems:
+        return condition(DEGRADED, True, "GpuProblems", messages[0])
     return condition(DEGRADED, False, "NoProblems")
 
 

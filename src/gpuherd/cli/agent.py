@@ -11,10 +11,10 @@ from gpuherd.kube.credentials import Credentials
 from gpuherd.node_state.options import AgentOptions
 from gpuherd.util.tasks import run_until_stopped
 
-_FOLDER = click.Path(file_okay=False, path_type=Path)
+_DIRECTORY = click.Path(file_okay=False, path_type=Path)
 
 
-def _none_or_a_second(_: click.Context, __: click.Parameter, seconds: float) -> float:
+def _zero_or_at_least_one(_: click.Context, __: click.Parameter, seconds: float) -> float:
     if not (seconds == 0 or seconds >= 1):
         raise click.BadParameter("it must be 0, or at least 1")
     return seconds
@@ -30,10 +30,12 @@ def _none_or_a_second(_: click.Context, __: click.Parameter, seconds: float) -> 
     help="The Node that this agent serves.",
 )
 @options.root
-@click.option("--kubelet-dir", type=_FOLDER, default="/var/lib/kubelet", help="The kubelet's root directory.")
+@click.option(
+    "--kubelet-dir", type=_DIRECTORY, default="/var/lib/kubelet", help="The kubelet's root directory."
+)
 @click.option(
     "--device-plugin-dir",
-    type=_FOLDER,
+    type=_DIRECTORY,
     default="/var/lib/kubelet/device-plugins",
     help="The kubelet's directory for device plugins' sockets. The kubelet's --root-dir does not move it.",
 )
@@ -46,7 +48,7 @@ def _none_or_a_second(_: click.Context, __: click.Parameter, seconds: float) -> 
 )
 @click.option(
     "--cdi-dir",
-    type=_FOLDER,
+    type=_DIRECTORY,
     default="/var/run/cdi",
     help="The directory in which the container runtime looks for CDI specs.",
 )
@@ -68,7 +70,7 @@ def _none_or_a_second(_: click.Context, __: click.Parameter, seconds: float) -> 
     "--usage-interval",
     type=click.FloatRange(0, 3600),
     default=10.0,
-    callback=_none_or_a_second,
+    callback=_zero_or_at_least_one,
     help="Seconds between samples of the GPUs' use. 0 turns sampling off.",
 )
 @click.option(

@@ -42,11 +42,13 @@ def admit(
     """
     gas_policy = read_gas_policy(settings.steering, gpus)
 
-    def room(reservations: Sequence[GpuReservations], counts: Callable[[GpuStatus], bool]) -> NodeCapacity:
+    def capacity(
+        reservations: Sequence[GpuReservations], counts: Callable[[GpuStatus], bool]
+    ) -> NodeCapacity:
         # Ignore what is on offer: a node that has stopped offering still owes its bound pods their GPUs.
-        cards = (replace(gpu, max_shares=settings.max_shares if counts(gpu) else 0) for gpu in gpus)
+        counted = (replace(gpu, max_shares=settings.max_shares if counts(gpu) else 0) for gpu in gpus)
         return free_capacity(
-            cards, settings.allocation_policy, settings.unsized_containers, gas_policy, reservations
+            counted, settings.allocation_policy, settings.unsized_containers, gas_policy, reservations
         )
 
     try:
@@ -54,15 +56,15 @@ def admit(
     except InvalidGpuRequestError as error:
         return AdmissionResult(None, reason=str(error), final=True)
     # A cordon does not revoke a placement that was made before it.
-    if (named := annotated_placement(pod, gpus)) and fits(
-        gpu_request, room(held, lambda gpu: gpu.usable), named
+    if (annotated := annotated_placement(pod, gpus)) and fits(
+        gpu_request, capacity(held, lambda gpu: gpu.usable), annotated
     ):
-        return AdmissionResult(named, as_promised=True)
+        return AdmissionResult(annotated, as_promised=True)
     taken = [*held, *promised]
     if not isinstance(
-        placement := place(gpu_request, room(taken, lambda gpu: gpu.present and not gpu.taints)), str
+        placement := place(gpu_request, capacity(taken, lambda gpu: gpu.present and not gpu.taints)), str
     ):
         return AdmissionResult(placement)
     seen = {gpu.resource for gpu in gpus}.issuperset(request.resource for request in gpu_request.containers)
-    never_fits = isinstance(place(gpu_request, room(taken, lambda gpu: not gpu.taints)), str)
+    never_fits = isinstance(place(gpu_request, capacity(taken, lambda gpu: not gpu.taints)), str)
     return AdmissionResult(None, reason=placement, final=seen and never_fits)

@@ -104,13 +104,13 @@ def monitoring_resource(settings: PoolSettings, gpu: GpuStatus) -> str:
 def _plain(
     settings: PoolSettings, resource: str, gpus: Collection[GpuStatus], held: HeldSlots, readmitting: bool
 ) -> tuple[Slot, ...]:
-    here = held.ids.get(resource, ())
-    listed = {slot_id: Slot(slot_id, healthy=False) for slot_id in here}
+    held_ids = held.ids.get(resource, ())
+    listed = {slot_id: Slot(slot_id, healthy=False) for slot_id in held_ids}
     for gpu in sorted(gpus, key=lambda gpu: gpu.present):  # a lost GPU's number may be reused
         own = _plain_ids(gpu.device_id, settings.max_shares) if gpu.resource == resource else []
         ids = [
             *own,
-            *(slot_id for slot_id in here if device_of(slot_id) == gpu.device_id and slot_id not in own),
+            *(slot_id for slot_id in held_ids if device_of(slot_id) == gpu.device_id and slot_id not in own),
         ]
         # Slots that were handed out under another resource or device ID still take up the GPU.
         elsewhere = held.through_other_slots.get(gpu.device_id, 0) + sum(
@@ -120,12 +120,12 @@ def _plain(
             for slot_id in held.ids[name]
         )
         in_service = gpu.present and not gpu.taints
-        healthy = _choose(ids, here, gpu.max_shares - elsewhere) if in_service else set()
+        healthy = _choose(ids, held_ids, gpu.max_shares - elsewhere) if in_service else set()
         listed |= {slot_id: Slot(slot_id, slot_id in healthy, gpu.numa_node) for slot_id in ids}
     # A held slot of an out-of-service GPU stays healthy, or the scheduler would count its pod against a free
     # slot. If no other slot is free it is withdrawn, since the next pod could only be given that very slot.
-    if readmitting or any(slot.healthy and slot.id not in here for slot in listed.values()):
-        listed |= {slot_id: listed[slot_id]._replace(healthy=True) for slot_id in here}
+    if readmitting or any(slot.healthy and slot.id not in held_ids for slot in listed.values()):
+        listed |= {slot_id: listed[slot_id]._replace(healthy=True) for slot_id in held_ids}
     return tuple(sorted(listed.values()))
 
 
@@ -142,22 +142,22 @@ def _fractional(
 
     These slots stand for no particular GPU, so only free slots are withdrawn when the offer shrinks.
     """
-    here = held.ids.get(resource, ())
+    held_ids = held.ids.get(resource, ())
     offered = {gpu.name: gpu.max_shares for gpu in gpus if gpu.resource == resource}
     # Shares held beyond a GPU's present offer must not reduce the slots of the other GPUs.
     beyond = sum(
         max(0, shares - offered.get(gpu, 0)) for gpu, shares in held.shares.get(resource, {}).items()
     )
-    in_service = sum(offered.values()) + min(beyond, len(here))
+    in_service = sum(offered.values()) + min(beyond, len(held_ids))
     usual = [
         f"{_FRACTIONAL}{number}" for number in range(max(in_service, len(offered) * settings.max_shares))
     ]
     # A slot that another plugin handed out replaces one of ours, so that the capacity stays the same.
     ids = sorted(
-        _choose([*usual, *set(here).difference(usual)], here, len(usual)),
+        _choose([*usual, *set(held_ids).difference(usual)], held_ids, len(usual)),
         key=lambda slot_id: (len(slot_id), slot_id),
     )
-    healthy = _choose(ids, here, in_service)
+    healthy = _choose(ids, held_ids, in_service)
     return tuple(Slot(slot_id, slot_id in healthy) for slot_id in ids)
 
 
@@ -176,7 +176,7 @@ def preferred_allocation(
 ) -> list[str]:
     """Returns `size` plain slots. Unless `packed`, a GPU is taken twice only once all have been taken.
 
-    GPUs that have the same value in `link_groups` are well connected, so one island is preferred to several.
+    GPUs that have the same value in `link_groups` are well connected, so one group is preferred to several.
     """
     chosen = list(required)
     free: dict[str, list[str]] = defaultdict(list)
@@ -188,8 +188,8 @@ def preferred_allocation(
     def rank(device: str) -> tuple[object, ...]:
         if policy == "packed":
             return (device,)
-        island = link_groups.get(device)
-        apart = island not in map(link_groups.get, taken) if taken else neighbours[island] < size
+        link_group = link_groups.get(device)
+        apart = link_group not in map(link_groups.get, taken) if taken else neighbours[link_group] < size
         return taken[device], apart, -len(free[device]), device
 
     while len(chosen) < size and any(free.values()):

@@ -1,7 +1,7 @@
 """Which links a container finds in /dev/dri/by-path.
 
-Each request mounts a folder there, and in a container that uses several requests the last mount
-hides the others. So each of those requests' folders must hold the links of them all.
+Each request mounts a directory there, and in a container that uses several requests the last mount
+hides the others. So each of those requests' directories must hold the links of them all.
 """
 
 from collections.abc import Iterable, Mapping
@@ -23,11 +23,11 @@ def requests_per_container(pod: Pod | None, claims: Iterable[PreparedClaim]) -> 
     }
     if pod is None:
         return (tuple(keys.values()),)
-    made = pod.status.extended_resource_claim_status or ExtendedResourceClaim()
+    extended_claim = pod.status.extended_resource_claim_status or ExtendedResourceClaim()
 
     def uses(container: Container, claim: str, request: str) -> bool:
-        if claim == made.resource_claim_name:
-            return RequestMapping(container.name, request) in made.request_mappings
+        if claim == extended_claim.resource_claim_name:
+            return RequestMapping(container.name, request) in extended_claim.request_mappings
         return any(
             pod.claim_names.get(use.name) == claim and use.request.partition("/")[0] in ("", request)
             for use in container.resources.claims
@@ -52,9 +52,9 @@ def links_by_request(
     for request in claim.requests:
         own = claim.request_key(request)
         keys = {own}.union(*(group for group in claim.used_together if own in group))
-        cards = [gpus[name] for key, name in granted if key in keys and name in gpus]
-        if all(card.toolkit_edits for card in cards):
-            # NVIDIA's toolkit makes the links in a hook, which could not write to our read-only folder.
-            cards = []
-        links[request] = {link: node for card in cards for link, node in card.by_path.items()}
+        visible_gpus = [gpus[name] for key, name in granted if key in keys and name in gpus]
+        if all(gpu.toolkit_edits for gpu in visible_gpus):
+            # NVIDIA's toolkit makes the links in a hook, which could not write to our read-only directory.
+            visible_gpus = []
+        links[request] = {link: node for gpu in visible_gpus for link, node in gpu.by_path.items()}
     return links

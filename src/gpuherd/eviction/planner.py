@@ -126,7 +126,7 @@ def _for_overuse(herd_node: HerdNode, holder: GpuHolder) -> Iterator[PlannedEvic
             taint = Taint("", NO_EXECUTE, time_added=overuse.since)
             until = (overuse.confirmed or overuse.since) + _CONFIRMED_FOR
             cause = EvictionCause(
-                "overuse", taint, overuse.uid, overuse.words, status_is_current(herd_node), until=until
+                "overuse", taint, overuse.uid, overuse.description, status_is_current(herd_node), until=until
             )
             yield PlannedEviction(GpuHolder(holder.pod, holder.gpu), cause, AT_ONCE)
 

@@ -55,9 +55,9 @@ class CardRegistry:
             serial = gpu.serial if serials[gpu.serial] == 1 else None
             pci_id = None if gpu.physical_function else gpu.pci_id
             card = by_serial.get(serial) if serial else None
-            if card is None and (there := earlier.get(address)):
-                moved = there in claimed and serials[there.record.serial] == 1
-                card = None if moved or _differs(there.record, serial, pci_id) else there
+            if card is None and (at_address := earlier.get(address)):
+                moved = at_address in claimed and serials[at_address.record.serial] == 1
+                card = None if moved or _differs(at_address.record, serial, pci_id) else at_address
             self.by_address[address] = card = card or CardHealth(CardRecord())
             card.record = replace(
                 card.record,

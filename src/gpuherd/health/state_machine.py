@@ -64,18 +64,21 @@ class CardHealth:
         }
         self.record = replace(self.record, counts=lasting)
         self._states[source] = states
-        troubled = False
+        has_signal = False
         for signal, message in (events | states).items():
             severity = signals.severity(signal, settings)
-            troubled |= severity != "Ignore"
+            has_signal |= severity != "Ignore"
             if severity == "Fatal" or (severity == "Transient" and self._sample(signal, settings, now)):
                 self._fail(
                     Fault(signal, message, now.wall, False), severity == "Fatal", signal in states, settings
                 )
-        began, last = self._quiet.pop(source, (now.ticks, now.ticks))
-        if reading.complete and not troubled:
-            self._quiet[source] = began if now.ticks - last <= _LONGEST_GAP else now.ticks, now.ticks
-        elif troubled:
+        began, last = self._quiet.pop(source, (now.monotonic, now.monotonic))
+        if reading.complete and not has_signal:
+            self._quiet[source] = (
+                began if now.monotonic - last <= _LONGEST_GAP else now.monotonic,
+                now.monotonic,
+            )
+        elif has_signal:
             self._quiet.clear()
         return [*events, *states]
 
@@ -86,7 +89,7 @@ class CardHealth:
             return
         needed = settings.fault_quiet_seconds * 2**record.relapses
         spans = [self._quiet[source] for source in sources]
-        if any(now.ticks - last > _LONGEST_GAP for _, last in spans):
+        if any(now.monotonic - last > _LONGEST_GAP for _, last in spans):
             return
         quiet = min((last - began for began, last in spans), default=needed)
         if quiet >= needed:
@@ -139,10 +142,10 @@ class CardHealth:
     def _sample(self, signal: str, settings: PoolSettings, now: Instant) -> bool:
         """Counts one sample of a transient signal, and returns whether there are enough for a fault."""
         times = self._samples.setdefault(signal, deque())
-        while times and now.ticks - times[0] > _SAMPLE_WINDOW:
+        while times and now.monotonic - times[0] > _SAMPLE_WINDOW:
             times.popleft()
-        if not times or now.ticks - times[-1] >= _SAMPLE_GAP:
-            times.append(now.ticks)
+        if not times or now.monotonic - times[-1] >= _SAMPLE_GAP:
+            times.append(now.monotonic)
         return len(times) >= settings.fault_samples
 
     def _fail(self, new: Fault, fatal: bool, is_state: bool, settings: PoolSettings) -> None:

@@ -29,7 +29,7 @@ def with_health(
 
 
 def _with_health(gpu: GpuStatus, fault: Fault | None, spec: HerdNodeSpec) -> GpuStatus:
-    orders = [order for order in spec.taints if covers(order.gpu, gpu)]
+    requested = [desired for desired in spec.taints if covers(desired.gpu, gpu)]
     taints: dict[tuple[str, str], Taint] = {}
     if fault and spec.on_fault != "Report" and spec.mode != "Observe":
         effects = [NO_SCHEDULE]
@@ -39,14 +39,14 @@ def _with_health(gpu: GpuStatus, fault: Fault | None, spec: HerdNodeSpec) -> Gpu
             effects.append(NO_EXECUTE)
         for effect in effects:
             taints[FAULT, effect] = Taint(FAULT, effect, fault.kind, fault.since)
-    for order in orders:
-        taints.setdefault((order.taint.key, order.taint.effect), order.taint)
+    for desired in requested:
+        taints.setdefault((desired.taint.key, desired.taint.effect), desired.taint)
     gpu = replace(gpu, fault=fault, taints=tuple(taints.values()), max_shares=0 if taints else gpu.max_shares)
     if gpu.health != "Healthy":
         return gpu
     if fault:
         return replace(gpu, health="Faulty", message=fault.message)
-    return replace(gpu, message=orders[0].reason) if orders and not gpu.message else gpu
+    return replace(gpu, message=requested[0].reason) if requested and not gpu.message else gpu
 
 
 def cordon_taint(cordon: GpuCordon) -> Taint:
@@ -111,4 +111,4 @@ def desired_taints(
 
 def under_maintenance(spec: HerdNodeSpec, card: str, *keys: str) -> bool:
     """Returns whether a person has taken the whole card out of service with one of these taint keys."""
-    return any(order.taint.key in keys and order.gpu in ("", gpu_name(card)) for order in spec.taints)
+    return any(desired.taint.key in keys and desired.gpu in ("", gpu_name(card)) for desired in spec.taints)

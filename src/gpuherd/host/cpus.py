@@ -29,20 +29,20 @@ def topology(files: HostFiles, cpus: CpuSet) -> list[Cpu]:
     }
 
     def read(cpu: int) -> Cpu:
-        folder = f"{_CPUS}/cpu{cpu}"
-        threads = _listed(files, f"{folder}/topology/thread_siblings_list") or {cpu}
-        caches = [f"{folder}/cache/{name}" for name in files.names(f"{folder}/cache", r"index[0-9]+")]
+        directory = f"{_CPUS}/cpu{cpu}"
+        threads = _listed(files, f"{directory}/topology/thread_siblings_list") or {cpu}
+        caches = [f"{directory}/cache/{name}" for name in files.names(f"{directory}/cache", r"index[0-9]+")]
         last = max(caches, key=lambda cache: files.number(f"{cache}/level") or 0, default=None)
         cache = min(_listed(files, f"{last}/shared_cpu_list"), default=None) if last else None
-        socket = files.number(f"{folder}/topology/physical_package_id")
+        socket = files.number(f"{directory}/topology/physical_package_id")
         return Cpu(cpu, min(threads), cache, None if socket == -1 else socket, nodes.get(cpu), len(threads))
 
     return [read(cpu) for cpu in sorted(cpus)]
 
 
 def read_host_info(files: HostFiles) -> HostInfo:
-    folders: dict[int | None, str] = {None: "/sys/kernel/mm/hugepages"}
-    folders |= {node: f"{_NODES}/node{node}/hugepages" for node in memory_nodes(files)}
+    directories: dict[int | None, str] = {None: "/sys/kernel/mm/hugepages"}
+    directories |= {node: f"{_NODES}/node{node}/hugepages" for node in memory_nodes(files)}
     total = re.search(r"MemTotal:\s*([0-9]{1,15}) kB", files.text("/proc/meminfo") or "")
     return HostInfo(
         processor=_processor(files),
@@ -54,9 +54,9 @@ def read_host_info(files: HostFiles) -> HostInfo:
         or "PREEMPT_RT" in (files.text("/proc/sys/kernel/version") or ""),
         page_size=f"{os.sysconf('SC_PAGESIZE') // 1024}k",
         huge_pages={
-            (int(name[10:-2]), node): files.number(f"{folder}/{name}/nr_hugepages") or 0
-            for node, folder in folders.items()
-            for name in files.names(folder, r"hugepages-[0-9]+kB")
+            (int(name[10:-2]), node): files.number(f"{directory}/{name}/nr_hugepages") or 0
+            for node, directory in directories.items()
+            for name in files.names(directory, r"hugepages-[0-9]+kB")
         },
     )
 

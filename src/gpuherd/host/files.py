@@ -21,7 +21,7 @@ class HostFiles:
     def __init__(self, root: Path) -> None:
         self.root = root.resolve()
         self.problems: list[Problem] = []
-        self._folders: dict[str, str] = {}  # a cache of resolved folders
+        self._directories: dict[str, str] = {}  # a cache of resolved directories
 
     def report(self, subject: str, cause: str) -> None:
         """Adds a problem. `subject` is a path, a card's PCI address or a GPU's name."""
@@ -29,10 +29,10 @@ class HostFiles:
 
     def resolve(self, path: str) -> str:
         """Follows symbolic links as the node would: an absolute link starts again at the node's root."""
-        folder, _, name = path.rpartition("/")
-        if folder not in self._folders:
-            self._folders[folder] = self._follow("/", folder)
-        return self._follow(self._folders[folder], name)
+        directory, _, name = path.rpartition("/")
+        if directory not in self._directories:
+            self._directories[directory] = self._follow("/", directory)
+        return self._follow(self._directories[directory], name)
 
     def _follow(self, resolved: str, path: str) -> str:
         pending = path.split("/")[::-1]
@@ -62,20 +62,20 @@ class HostFiles:
     def exists(self, path: str) -> bool:
         return os.path.exists(self.local(path))  # noqa: PTH110 - Path.exists raises on EACCES
 
-    def names(self, folder: str, pattern: str = ".*") -> list[str]:
-        """Returns the sorted names in the folder that match `pattern` in full."""
+    def names(self, directory: str, pattern: str = ".*") -> list[str]:
+        """Returns the sorted names in the directory that match `pattern` in full."""
         try:
-            entries = [entry.name for entry in self.local(folder).iterdir()]
+            entries = [entry.name for entry in self.local(directory).iterdir()]
         except OSError as error:
-            self._note(folder, error)
+            self._note(directory, error)
             return []
         return sorted(name for name in entries if re.fullmatch(pattern, name, re.DOTALL))
 
     def link_name(self, path: str) -> str | None:
         """Returns the last part of a link's target, whether or not that target exists."""
-        folder, _, name = path.rpartition("/")
+        directory, _, name = path.rpartition("/")
         try:
-            return (self.local(folder) / name).readlink().name
+            return (self.local(directory) / name).readlink().name
         except OSError:
             return None
 

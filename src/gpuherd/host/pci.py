@@ -19,7 +19,7 @@ class PciDevice:
     """A display controller or an accelerator, as sysfs describes it."""
 
     address: str
-    path: str  # its folder in sysfs
+    path: str  # its directory in sysfs
     id: str  # vendor:device
     pci_class: str  # with its subclass: 0380
     driver: str | None
@@ -61,8 +61,8 @@ def pci_devices(files: HostFiles) -> list[PciDevice]:
     """Returns the display controllers and accelerators, in the order of their addresses."""
     by_address: dict[str, PciDevice] = {}
     seen = set()
-    for folder in _folders(files):
-        path = files.resolve(folder)
+    for directory in _directories(files):
+        path = files.resolve(directory)
         if path not in seen and (device := _read(files, path)):
             by_address.setdefault(device.address, device)
         seen.add(path)
@@ -70,15 +70,17 @@ def pci_devices(files: HostFiles) -> list[PciDevice]:
 
 
 def locate(files: HostFiles, address: str) -> str | None:
-    """Returns a device's folder in sysfs, or None. If sysfs could not be read, `files.problems` says so."""
-    if files.names(folder := f"{_BUS}/{address}"):
-        return folder
-    return next((folder for folder in _drm_folders(files) if address_of(files, folder) == address), None)
+    """Returns a device's sysfs directory, or None. If sysfs could not be read, `files.problems` says so."""
+    if files.names(directory := f"{_BUS}/{address}"):
+        return directory
+    return next(
+        (directory for directory in _drm_directories(files) if address_of(files, directory) == address), None
+    )
 
 
-def address_of(files: HostFiles, folder: str) -> str | None:
-    """Returns the PCI address of a sysfs device folder, or None if it is not a PCI device."""
-    path = files.resolve(folder)
+def address_of(files: HostFiles, directory: str) -> str | None:
+    """Returns the PCI address of a sysfs device directory, or None if it is not a PCI device."""
+    path = files.resolve(directory)
     address = files.table(f"{path}/uevent", "=").get("PCI_SLOT_NAME", path.rpartition("/")[2])
     return address if re.fullmatch(ADDRESS_PATTERN, address) and files.exists(path) else None
 
@@ -88,14 +90,14 @@ def driver_version(files: HostFiles, module: str) -> str | None:
     return files.text(f"/sys/module/{module}/version") or files.text("/proc/sys/kernel/osrelease")
 
 
-def _folders(files: HostFiles) -> Iterator[str]:
+def _directories(files: HostFiles) -> Iterator[str]:
     # The bus also has the GPUs that lack a driver; the DRM class is all that some sandboxes show.
     for address in files.names(_BUS, ADDRESS_PATTERN):
         yield f"{_BUS}/{address}"
-    yield from _drm_folders(files)
+    yield from _drm_directories(files)
 
 
-def _drm_folders(files: HostFiles) -> Iterator[str]:
+def _drm_directories(files: HostFiles) -> Iterator[str]:
     for card in files.names("/sys/class/drm", r"card\d+"):
         yield f"/sys/class/drm/{card}/device"
 

@@ -24,10 +24,10 @@ def pod_in(cgroups: str) -> str:
 def pod_names(root: Path) -> dict[str, tuple[str, str]]:
     """Returns the namespace and name of each of the node's pods, by UID.
 
-    They come from the folders in /var/log/pods, since asking the kubelet would cost requests.
+    They come from the directories in /var/log/pods, since asking the kubelet would cost requests.
     """
-    folders = (name.split("_") for name in HostFiles(root).names("/var/log/pods", "[^_]+_[^_]+_[^_]+"))
-    return {uid: (namespace, name) for namespace, name, uid in folders}
+    directories = (name.split("_") for name in HostFiles(root).names("/var/log/pods", "[^_]+_[^_]+_[^_]+"))
+    return {uid: (namespace, name) for namespace, name, uid in directories}
 
 
 class Processes:
@@ -37,7 +37,7 @@ class Processes:
     """
 
     def __init__(self, root: Path) -> None:
-        self.folder = root / "proc"
+        self.proc_dir = root / "proc"
         # Each process's pod, and how often it was read. The key is the PID and the inode, since a process
         # that reuses a PID has another inode.
         self._known: dict[tuple[int, int], tuple[str, int]] = {}
@@ -45,7 +45,7 @@ class Processes:
     def pod_of(self, pid: int) -> str | None:
         """Returns the process's pod UID, "" for a process of the host, or None if it is not visible."""
         try:
-            return pod_in((self.folder / f"{pid}/cgroup").read_text(errors="replace"))
+            return pod_in((self.proc_dir / f"{pid}/cgroup").read_text(errors="replace"))
         except OSError:
             return None
 
@@ -64,7 +64,7 @@ class Processes:
 
     def _listed(self) -> list[tuple[int, int]]:
         try:
-            with os.scandir(self.folder) as entries:
+            with os.scandir(self.proc_dir) as entries:
                 return [(int(entry.name), entry.inode()) for entry in entries if entry.name.isdecimal()]
         except OSError:
             return []

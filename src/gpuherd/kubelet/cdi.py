@@ -1,4 +1,4 @@
-"""The files that put GPUs into containers: CDI specs, and the folders that become /dev/dri/by-path."""
+"""The files that put GPUs into containers: CDI specs, and the directories that become /dev/dri/by-path."""
 
 import os
 import re
@@ -24,12 +24,12 @@ _CONTAINER_FILE = b"system_u:object_r:container_file_t:s0"
 
 
 class CdiFiles:
-    """Manages one driver's CDI specs and by-path link folders.
+    """Manages one driver's CDI specs and by-path link directories.
 
-    Each owner, such as a claim, has one spec, and a link folder for each of its parts. `cdi_dir` and
-    `links_dir` must have the same paths for the agent as for the container runtime. The link folders are kept
-    out of the CDI folder: running containers have them mounted, and would lose their links if that folder
-    were emptied.
+    Each owner, such as a claim, has one spec, and a link directory for each of its parts. `cdi_dir` and
+    `links_dir` must have the same paths for the agent as for the container runtime. The link directories are
+    kept out of the CDI directory: running containers have them mounted, and would lose their links if that
+    directory were emptied.
     """
 
     def __init__(self, cdi_dir: Path, links_dir: Path, driver: str = DRIVER) -> None:
@@ -38,7 +38,7 @@ class CdiFiles:
         self._links_dir = links_dir.absolute()
 
     def owners(self) -> set[str]:
-        """Returns the owners that have a spec or a link folder."""
+        """Returns the owners that have a spec or a link directory."""
         specs = (
             path.stem.removeprefix(f"{self._driver}-")
             for path in self._cdi_dir.glob(f"{self._driver}-*.json")
@@ -78,33 +78,33 @@ class CdiFiles:
 
     def by_path(self, owner: str, part: str, gpus: Iterable[Gpu], choice: ByPath) -> ContainerEdits:
         """Returns the /dev/dri/by-path mount that the pool's `choice` gives a container with these GPUs."""
-        # The hook of a vendor's toolkit makes its own links, and could not write to our read-only folder.
+        # The hook of a vendor's toolkit makes its own links, and could not write to our read-only directory.
         links = {link: node for gpu in gpus if not gpu.toolkit_edits for link, node in gpu.by_path.items()}
         if choice == "none" or not links:
             return ContainerEdits()
-        return _mounted(_BY_PATH) if choice == "all" else self.link_folder(owner, part, links)
+        return _mounted(_BY_PATH) if choice == "all" else self.make_link_dir(owner, part, links)
 
-    def link_folder(self, owner: str, part: str, links: dict[str, str]) -> ContainerEdits:
-        """Makes a folder that has exactly these links, and returns its mount at /dev/dri/by-path.
+    def make_link_dir(self, owner: str, part: str, links: dict[str, str]) -> ContainerEdits:
+        """Makes a directory that has exactly these links, and returns its mount at /dev/dri/by-path.
 
         Intel's runtime needs real symbolic links, and a link that is mounted by itself arrives as a device.
         """
         if not links:
             return ContainerEdits()
-        folder = self._links_dir / _file_name(owner) / _file_name(part)
-        if not folder.is_dir():
-            folder.mkdir(parents=True)
-            folder.chmod(0o755)  # whatever the umask; containers need not run as root
-        wanted = {folder / name: Path("..", node) for name, node in links.items()}
-        for link in folder.iterdir():
+        directory = self._links_dir / _file_name(owner) / _file_name(part)
+        if not directory.is_dir():
+            directory.mkdir(parents=True)
+            directory.chmod(0o755)  # whatever the umask; containers need not run as root
+        wanted = {directory / name: Path("..", node) for name, node in links.items()}
+        for link in directory.iterdir():
             if wanted.get(link) != link.readlink():
                 link.unlink()
         for link, target in wanted.items():
             if not link.is_symlink():
                 link.symlink_to(target)
-        for path in (folder, *wanted):
+        for path in (directory, *wanted):
             _label_for_containers(path)
-        return _mounted(str(folder))
+        return _mounted(str(directory))
 
     def _spec_path(self, owner: str) -> Path:
         return self._cdi_dir / f"{self._driver}-{_file_name(owner)}.json"
@@ -122,9 +122,9 @@ def _label_for_containers(path: Path) -> None:
             os.setxattr(path, _SELINUX_LABEL, _CONTAINER_FILE, follow_symlinks=False)
 
 
-def _mounted(folder: str) -> ContainerEdits:
+def _mounted(directory: str) -> ContainerEdits:
     options = ("bind", "ro", "nosuid", "nodev", "noexec")
-    return ContainerEdits(mounts=(Mount(host_path=folder, container_path=_BY_PATH, options=options),))
+    return ContainerEdits(mounts=(Mount(host_path=directory, container_path=_BY_PATH, options=options),))
 
 
 def _file_name(text: str) -> str:

@@ -70,9 +70,9 @@ class _File(msgspec.Struct, rename="pascal"):
     data: _Data
 
 
-def read_checkpoint(folder: Path, resources: re.Pattern[str]) -> DeviceCheckpoint | None:
+def read_checkpoint(directory: Path, resources: re.Pattern[str]) -> DeviceCheckpoint | None:
     """Reads the entries whose resource matches. Returns None if no plugin has ever registered."""
-    path = folder / FILE_NAME
+    path = directory / FILE_NAME
     try:
         data = decode(path.read_bytes(), _File).data
         of_gpus = (

@@ -26,10 +26,10 @@ class RuntimeInfo(Record, frozen=True):
         if self.cdi_enabled is False:
             return f"{title} has CDI turned off; set enable_cdi = true in its CRI settings, and restart it"
         if self.cdi_dirs and _plain(cdi_dir) not in map(_plain, self.cdi_dirs):
-            folders = " and ".join(self.cdi_dirs)
-            return f"{title} reads CDI specs from {folders}, not {cdi_dir}; set cdiDir in the chart"
+            directories = " and ".join(self.cdi_dirs)
+            return f"{title} reads CDI specs from {directories}, not {cdi_dir}; set cdiDir in the chart"
         return ""
 
 
-def _plain(folder: str) -> str:
-    return re.sub("^/var/run/", "/run/", folder.rstrip("/") + "/")
+def _plain(directory: str) -> str:
+    return re.sub("^/var/run/", "/run/", directory.rstrip("/") + "/")

@@ -143,10 +143,10 @@ def unique_tag() -> str:
     return secrets.token_hex(3)
 
 
-def remove_dead_sockets(folder: Path, pattern: str) -> None:
+def remove_dead_sockets(directory: Path, pattern: str) -> None:
     """Removes the matching sockets on which nothing listens, which a killed process has left behind."""
     with suppress(OSError):
-        for path in filter(Path.is_socket, folder.glob(pattern)):
+        for path in filter(Path.is_socket, directory.glob(pattern)):
             try:
                 probe_socket(path)
             except (ConnectionRefusedError, FileNotFoundError):

@@ -19,7 +19,7 @@ _RELEASE = ("ID", "VERSION_ID", "VERSION_ID.major", "VERSION_ID.minor", "OSTREE_
 
 def built_in_labels(source: str, features: Features, settings: SourceSettings) -> dict[str, str]:
     """Returns NFD's labels for the features of one source, such as `cpu`."""
-    return {f"{source}-{key}": as_value(value) for key, value in _OF[source](features, settings)}
+    return {f"{source}-{key}": as_value(value) for key, value in _LABELLERS[source](features, settings)}
 
 
 def _mirrored(features: Features, feature: str, prefix: str, only: Iterable[str] | None = None) -> _Labels:
@@ -118,7 +118,7 @@ def _fake(_: Features, __: SourceSettings) -> _Labels:
     return ((f"fakefeature{number}", _TRUE) for number in (1, 2, 3))
 
 
-_OF: dict[str, Callable[[Features, SourceSettings], _Labels]] = {
+_LABELLERS: dict[str, Callable[[Features, SourceSettings], _Labels]] = {
     "cpu": _cpu,
     "kernel": _kernel,
     "memory": _memory,

@@ -22,14 +22,14 @@ T = TypeVar("T")
 
 # The limits for one node. More could get its whole patch refused, and would burden every client that watches
 # Nodes.
-MOST = {"label": 1000, "annotation": 64, "resource": 64, "taint": 32}
+MAX_PER_NODE = {"label": 1000, "annotation": 64, "resource": 64, "taint": 32}
 _LONGEST_ANNOTATION = 1024
 _EFFECTS = ("NoSchedule", "PreferNoSchedule", "NoExecute")
 # The prefixes of each source's label keys, for the sources where they are known.
 _PREFIXES = {
     **{source: (f"{PREFIX}{source}-",) for source in BUILT_IN_SOURCES},
     **{name: vendor.label_prefixes for name, vendor in VENDORS.items() if vendor.label_prefixes},
-    "gpu": (f"{key_validation.OURS}/", f"{PREFIX}pci-", f"{PREFIX}amd-"),
+    "gpu": (f"{key_validation.OWN_DOMAIN}/", f"{PREFIX}pci-", f"{PREFIX}amd-"),
 }
 
 
@@ -82,16 +82,18 @@ def evaluate(
         builder.add_resources(output.extended_resources, entry)
         builder.add_taints(output.taints, entry)
     partial = {source for source, report in sources.items() if report.partial}
-    doubtful = list(_rules_that_read(partial, (result.entry.rule for result in results)))
+    uncertain_rules = list(_rules_that_read(partial, (result.entry.rule for result in results)))
     node_metadata = NodeMetadata(
         labels={} if limits.disable_labels else builder.labels,
         resources={} if limits.disable_extended_resources else builder.resources,
         annotations={} if limits.disable_annotations else builder.annotations,
         taints=tuple(builder.taints.values()) if settings.enable_taints and not limits.disable_taints else (),
-        kept=tuple(key for rule in doubtful for key in _keys(rule, settings)),
-        kept_labels=EVERYTHING if any(rule.labels_template for rule in doubtful) else _prefixes(partial),
+        kept=tuple(key for rule in uncertain_rules for key in _keys(rule, settings)),
+        kept_labels=EVERYTHING
+        if any(rule.labels_template for rule in uncertain_rules)
+        else _prefixes(partial),
     )
-    return Evaluation(node_metadata, builder.origins, results, builder.refusals)
+    return Evaluation(node_metadata, builder.origins, results, builder.rejected_keys)
 
 
 def _rules_that_read(sources: set[str], rules: Iterable[FeatureRule | None]) -> Iterator[FeatureRule]:
@@ -128,7 +130,7 @@ class _MetadataBuilder:
         self.resources: dict[str, Quantity] = {}
         self.taints: dict[str, Taint] = {}
         self.origins: dict[str, ParsedRule | str] = {}
-        self.refusals: list[RejectedKey] = []
+        self.rejected_keys: list[RejectedKey] = []
         self._features = features
         self._settings = settings
 
@@ -146,7 +148,7 @@ class _MetadataBuilder:
             refusal = refusal or key_validation.label_refusal(
                 key, value, self._settings, from_node=bool(source)
             )
-            if key_validation.within(domain, key_validation.OURS) and not (
+            if key_validation.within(domain, key_validation.OWN_DOMAIN) and not (
                 source == "gpu" and name.startswith("gpu.")
             ):
                 refusal = f"the namespace {domain} is protected"
@@ -193,12 +195,12 @@ class _MetadataBuilder:
     def _take(
         self, kind: str, taken: dict[str, T], key: str, value: T, origin: ParsedRule | str, refusal: str
     ) -> bool:
-        if not refusal and key not in taken and len(taken) >= MOST[kind]:
-            refusal = f"a node gets {MOST[kind]} at most"
+        if not refusal and key not in taken and len(taken) >= MAX_PER_NODE[kind]:
+            refusal = f"a node gets {MAX_PER_NODE[kind]} at most"
         if not refusal:
             taken[key] = value
-        elif len(self.refusals) < MOST["label"]:
-            self.refusals.append(RejectedKey(origin, f"the {kind} {key[:320]} is left out: {refusal}"))
+        elif len(self.rejected_keys) < MAX_PER_NODE["label"]:
+            self.rejected_keys.append(RejectedKey(origin, f"the {kind} {key[:320]} is left out: {refusal}"))
         return not refusal
 
     def _resolved(self, value: str) -> tuple[str, str]:

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 
 from gpuherd.apis.gpuherd.gpu import Gpu
 from gpuherd.apis.k8s.label_values import as_value
-from gpuherd.labels.key_validation import OURS
+from gpuherd.labels.key_validation import OWN_DOMAIN
 from gpuherd.vendors.registry import VENDORS
 from gpuherd.vendors.spec import Labels
 
@@ -29,7 +29,7 @@ def neutral_labels(gpus: Sequence[Gpu]) -> Labels:
     labels |= {f"model.{model}": count for model, count in models.items() if model}
     if sizes := [gpu.memory_bytes for gpu in gpus if gpu.memory_bytes]:
         labels["memory"] = min(sizes) // 2**20
-    return {f"{OURS}/gpu.{key}": str(value) for key, value in labels.items()}
+    return {f"{OWN_DOMAIN}/gpu.{key}": str(value) for key, value in labels.items()}
 
 
 def presence_labels(cards: Iterable[tuple[str, str]]) -> Labels:

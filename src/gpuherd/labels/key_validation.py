@@ -7,7 +7,7 @@ from functools import lru_cache
 from gpuherd.apis.external.nfd import PREFIX
 from gpuherd.apis.gpuherd.label_settings import MasterSettings
 
-OURS = "gpuherd.io"
+OWN_DOMAIN = "gpuherd.io"
 _NAME = re.compile(r"[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?")
 _DOMAIN = re.compile(r"(?=.{1,253}\Z)[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*")
 _PROTECTED = ("kubernetes.io", "k8s.io")
@@ -41,9 +41,9 @@ def is_protected(key: str, allowed: Collection[str] = ()) -> bool:
 def key_refusal(key: str) -> str:
     """Returns why a rule may not set this annotation, resource or taint, or "" if it may."""
     domain = key.rpartition("/")[0]
-    if is_protected(key) or within(domain, _PROFILES, OURS):
+    if is_protected(key) or within(domain, _PROFILES, OWN_DOMAIN):
         return f"the namespace {domain} is protected"
-    return _malformation(key)
+    return _syntax_error(key)
 
 
 def label_refusal(key: str, value: str, settings: MasterSettings, *, from_node: bool) -> str:
@@ -60,7 +60,7 @@ def label_refusal(key: str, value: str, settings: MasterSettings, *, from_node: 
     )
     if denied and domain not in extra and not within(domain, _FEATURES, _PROFILES):
         return f"the namespace {domain} is in denyLabelNs"
-    return _malformation(key) or ("" if is_value(value) else f"{value[:70]!r} is not a valid value")
+    return _syntax_error(key) or ("" if is_value(value) else f"{value[:70]!r} is not a valid value")
 
 
 @lru_cache(maxsize=1024)
@@ -70,7 +70,7 @@ def within(domain: str, *parents: str) -> bool:
 
 
 @lru_cache(maxsize=1024)  # a fleet's nodes have much the same keys
-def _malformation(key: str) -> str:
+def _syntax_error(key: str) -> str:
     domain, slash, name = key.rpartition("/")
     if not slash:
         return "the key has no namespace"

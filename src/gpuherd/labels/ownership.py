@@ -35,9 +35,10 @@ from gpuherd.vendors.resources import GPU_RESOURCE, is_plugin_resource
 
 T = TypeVar("T")
 
-_OF_AMD = ("amd.com/gpu.", "beta.amd.com/gpu.")  # its labeller writes the Node, and keeps no record
+# AMD's labeller writes the Node itself, and keeps no record of its keys.
+_AMD_LABEL_PREFIXES = ("amd.com/gpu.", "beta.amd.com/gpu.")
 # What NVIDIA's labeller and Intel's plugin put into feature files.
-_OF_RETIRED = re.compile(
+_VENDOR_LABELLER_KEYS = re.compile(
     r"nvidia\.com/(gpu|cuda|mig|mig-.+|mps|vgpu|gfd)\..+"
     r"|gpu\.intel\.com/(cards|millicores|memory\.max|tiles|(gpu-numbers|numa-gpu-map|pci-groups)[0-9]*)"
 )
@@ -62,7 +63,9 @@ def adopted_record(node: Node) -> AdoptedKeys:
 def untracked_labels(node: Node) -> list[str]:
     """Returns the keys of the labels of AMD's labeller that gpuherd does not own."""
     own = owned_keys(node).labels
-    return sorted(key for key in node.metadata.labels if key.startswith(_OF_AMD) and key not in own)
+    return sorted(
+        key for key in node.metadata.labels if key.startswith(_AMD_LABEL_PREFIXES) and key not in own
+    )
 
 
 def plugin_capacity(node: Node) -> dict[str, int]:
@@ -103,13 +106,13 @@ def adopted(node: Node, resources: Mapping[str, int], allowed: Collection[str], 
         tuple(sorted({*earlier.labels, *untracked})),
         earlier.resources or dict(resources),
     )
-    owned, theirs = owned_keys(node, allowed), tracked_by(nfd)
+    owned, adopted_keys = owned_keys(node, allowed), tracked_by(nfd)
     owned = OwnedKeys(
         owned.version,
-        (*owned.labels, *theirs.labels, *untracked),
-        (*owned.resources, *theirs.resources),
-        (*owned.annotations, *theirs.annotations),
-        (*owned.taints, *theirs.taints),
+        (*owned.labels, *adopted_keys.labels, *untracked),
+        (*owned.resources, *adopted_keys.resources),
+        (*owned.annotations, *adopted_keys.annotations),
+        (*owned.taints, *adopted_keys.taints),
         reported=True,
     )
     annotations = dict.fromkeys(nfd) | owned_annotation(owned) | {ADOPTED: encode(record).decode()}
@@ -118,19 +121,19 @@ def adopted(node: Node, resources: Mapping[str, int], allowed: Collection[str], 
 
 def adopted_metadata(node: Node) -> NodeMetadata:
     """Returns the other stack's labels, resources, annotations and taints that the Node still has."""
-    theirs, metadata = _theirs(node), node.metadata
+    adopted_keys, metadata = _adopted_keys(node), node.metadata
     return NodeMetadata(
-        _among(metadata.labels, theirs.labels),
-        _among(node.status.capacity, theirs.resources),
-        _among(metadata.annotations, theirs.annotations),
-        tuple(taint for taint in node.spec.taints if taint_key(taint) in theirs.taints),
+        _among(metadata.labels, adopted_keys.labels),
+        _among(node.status.capacity, adopted_keys.resources),
+        _among(metadata.annotations, adopted_keys.annotations),
+        tuple(taint for taint in node.spec.taints if taint_key(taint) in adopted_keys.taints),
     )
 
 
 def restore_ownership(node: Node) -> Node:
     """Returns the Node with `adopted` undone: NFD's record is back, and gpuherd's lacks the adopted keys."""
-    owned, theirs = owned_keys(node), _theirs(node)
-    rest = {kind: tuple(set(getattr(owned, kind)) - set(getattr(theirs, kind))) for kind in KINDS}
+    owned, adopted_keys = owned_keys(node), _adopted_keys(node)
+    rest = {kind: tuple(set(getattr(owned, kind)) - set(getattr(adopted_keys, kind))) for kind in KINDS}
     annotations = owned_annotation(replace(owned, **rest)) | adopted_record(node).nfd | {ADOPTED: None}
     return _with(node, {MIGRATION: None, POOL_LABEL: None}, annotations)
 
@@ -155,7 +158,7 @@ def without_vendor_labellers(
     """
 
     def rest(entries: dict[str, str]) -> dict[str, str]:
-        return {key: value for key, value in entries.items() if not _OF_RETIRED.fullmatch(key)}
+        return {key: value for key, value in entries.items() if not _VENDOR_LABELLER_KEYS.fullmatch(key)}
 
     sources = dict(sources)
     if local := sources.get("local"):
@@ -165,7 +168,7 @@ def without_vendor_labellers(
     return sources, [other for other in others if not other.name.startswith(_GFD_OBJECT)]
 
 
-def _theirs(node: Node) -> OwnedKeys:
+def _adopted_keys(node: Node) -> OwnedKeys:
     record = adopted_record(node)
     tracked = tracked_by(record.nfd)
     return replace(tracked, labels=(*tracked.labels, *record.labels))
@@ -175,10 +178,12 @@ def _among(entries: Mapping[str, T], keys: Collection[str]) -> dict[str, T]:
     return {key: value for key, value in entries.items() if key in keys}
 
 
-def _with(node: Node, labels: Mapping[str, str | None], notes: Mapping[str, str | None]) -> Node:
+def _with(node: Node, labels: Mapping[str, str | None], annotations: Mapping[str, str | None]) -> Node:
     def merged(old: dict[str, str], changes: Mapping[str, str | None]) -> dict[str, str]:
         return {key: value for key, value in {**old, **changes}.items() if value is not None}
 
     old = node.metadata
-    metadata = replace(old, labels=merged(old.labels, labels), annotations=merged(old.annotations, notes))
+    metadata = replace(
+        old, labels=merged(old.labels, labels), annotations=merged(old.annotations, annotations)
+    )
     return replace(node, metadata=metadata)

@@ -25,12 +25,12 @@ def keep_last_known(source: str, new: SourceReport, old: SourceReport | None) ->
         return new if new.partial else replace(new, error="", missing=new.error)
     if source in GPU_SOURCES:  # these labels count cards, so the new values would be wrong
         return replace(old, labels=new.labels | old.labels, error=new.error)
-    ours, theirs = new.features, old.features
-    features = Features.merged([theirs, replace(ours, attributes={}, instances={})])
-    for name, attributes in ours.attributes.items():
-        features.attributes[name] = _updated(theirs.attributes.get(name, {}), attributes)
-    for name, instances in ours.instances.items():
-        features.instances[name] = _united(theirs.instances.get(name, ()), instances)
+    new_features, old_features = new.features, old.features
+    features = Features.merged([old_features, replace(new_features, attributes={}, instances={})])
+    for name, attributes in new_features.attributes.items():
+        features.attributes[name] = _updated(old_features.attributes.get(name, {}), attributes)
+    for name, instances in new_features.instances.items():
+        features.instances[name] = _merged_instances(old_features.instances.get(name, ()), instances)
     return SourceReport(_updated(old.labels, new.labels), features, new.error, old.partial)
 
 
@@ -39,13 +39,13 @@ def _updated(old: Element, new: Element) -> Element:
     return new | old | {key: value for key, value in new.items() if value != "false"}
 
 
-def _united(old: tuple[Element, ...], new: tuple[Element, ...]) -> tuple[Element, ...]:
+def _merged_instances(old: tuple[Element, ...], new: tuple[Element, ...]) -> tuple[Element, ...]:
     """Returns the old instances and the new ones. A device that was read only in part is not added twice."""
     unseen, added = list(old), []
     for instance in new:
-        if (same := next((it for it in unseen if instance.items() <= it.items()), None)) is not None:
+        if (same := next((known for known in unseen if instance.items() <= known.items()), None)) is not None:
             unseen.remove(same)
-        elif not any(it.get("name", object()) == instance.get("name") for it in old):
+        elif not any(known.get("name", object()) == instance.get("name") for known in old):
             added.append(instance)
     return (*old, *added)
 
@@ -83,9 +83,11 @@ def filtered(source: str, report: SourceReport, core: CoreSettings) -> SourceRep
 def _missed(vendor: str, inventory: Inventory, known: Collection[tuple[str, str]]) -> str:
     """Returns why the inventory may lack some of the vendor's GPUs, or ""."""
     present = {gpu.card for gpu in inventory.gpus if gpu.vendor == vendor}
-    away = sorted(card for card, its in known if its == vendor and card in inventory.on_bus - present)
-    if away:
-        return f"{away[0]} is on the bus, and its driver does not offer it"
+    unlisted = sorted(
+        card for card, card_vendor in known if card_vendor == vendor and card in inventory.on_bus - present
+    )
+    if unlisted:
+        return f"{unlisted[0]} is on the bus, and its driver does not offer it"
     if not present and inventory.problems and (vendor in inventory.vendors or not inventory.on_bus):
         return inventory.problems[0].message
     return ""

@@ -16,7 +16,7 @@ from gpuherd.device_plugin.slots import HeldSlots, list_slots
 from gpuherd.health.taints import with_health
 from gpuherd.labels.device_plugin import device_plugin_metadata
 from gpuherd.labels.evaluation import evaluate
-from gpuherd.labels.key_validation import OURS
+from gpuherd.labels.key_validation import OWN_DOMAIN
 from gpuherd.labels.node_patch import NO_SCALE_DOWN, OWNED, NodeMetadata, node_patches, taint_key
 from gpuherd.labels.ownership import plugin_capacity, without_vendor_labellers
 from gpuherd.labels.rules import Expand, ParsedRule
@@ -43,8 +43,8 @@ class Difference(NamedTuple):
         An addition does no harm, unless it attracts pods or keeps them off.
         """
         if self.before is not None:
-            return not self.key.startswith(f"{OURS}/") or selected
-        return self.kind in ("taint", "capacity") or (selected and not self.key.startswith(f"{OURS}/"))
+            return not self.key.startswith(f"{OWN_DOMAIN}/") or selected
+        return self.kind in ("taint", "capacity") or (selected and not self.key.startswith(f"{OWN_DOMAIN}/"))
 
     def is_accepted(self, patterns: Sequence[str], selected: bool) -> bool:
         """Returns whether the difference needs no consent, or one of the `--accept` patterns covers it.

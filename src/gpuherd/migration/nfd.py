@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from gpuherd.apis.external.nfd import FOLDER
+from gpuherd.apis.external.nfd import NFD_CONFIG_DIR
 from gpuherd.apis.gpuherd.label_settings import MasterSettings, WorkerSettings
 from gpuherd.migration.components import ComponentKind, StackComponent, is_true
 from gpuherd.util.codec import from_builtins, place_and_cause
@@ -29,7 +29,7 @@ def nfd_settings(component: StackComponent) -> dict[str, Any]:
     `-options` overrides the configuration file, and the other flags override both.
     """
     worker, flags = component.kind == ComponentKind.NFD_WORKER, component.flags
-    path = flags.get("config", f"{FOLDER}/nfd-{'worker' if worker else 'master'}.conf")
+    path = flags.get("config", f"{NFD_CONFIG_DIR}/nfd-{'worker' if worker else 'master'}.conf")
     given = {_key(name): _value(name, flags[name]) for name in _FLAGS if name in flags}
     gates = " ".join((*component.container.command, *component.container.args))
     if not worker and "DisableAutoPrefix=true" in gates:

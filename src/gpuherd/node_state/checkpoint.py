@@ -66,13 +66,13 @@ class CheckpointStore:
     is a change made with `update_best_effort`. `stored` is always what was last read or written.
     """
 
-    def __init__(self, folder: Path, *, writable: bool = True) -> None:
+    def __init__(self, directory: Path, *, writable: bool = True) -> None:
         """Loads the checkpoint.
 
         With `writable=False` the file belongs to another agent, which may be of another version. An
         unreadable file is then left alone, and treated as empty.
         """
-        self._path = folder / "state.json"
+        self._path = directory / "state.json"
         self._writable = writable
         self.current = self.stored = self._load() if writable else self._peek()
         self._retry_at = 0.0

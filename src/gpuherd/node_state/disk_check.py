@@ -14,15 +14,19 @@ class DiskCheck:
     """Holds in `problem` why the agent cannot write its files, or "" if it can."""
 
     def __init__(
-        self, state: CheckpointStore, folders: Sequence[Path], on_change: Callable[[], None]
+        self, checkpoint: CheckpointStore, directories: Sequence[Path], on_change: Callable[[], None]
     ) -> None:
         self.problem = ""
-        self._checkpoint = state
-        self._folders = folders
+        self._checkpoint = checkpoint
+        self._directories = directories
         self._on_change = on_change
 
     def refresh(self) -> None:
-        full = (f"the file system of {folder} is full" for folder in self._folders if _is_full(folder))
+        full = (
+            f"the file system of {directory} is full"
+            for directory in self._directories
+            if _is_full(directory)
+        )
         problem = next(full, "") or self._checkpoint.why_unwritable()
         if problem != self.problem:
             if problem:
@@ -31,13 +35,13 @@ class DiskCheck:
             self._on_change()
 
 
-def _is_full(folder: Path) -> bool:
-    """Returns whether the folder's file system has run out of blocks or inodes.
+def _is_full(directory: Path) -> bool:
+    """Returns whether the directory's file system has run out of blocks or inodes.
 
     A file system that has no limit on blocks or on inodes reports a total of 0.
     """
     try:
-        usage = os.statvfs(folder)
-    except OSError:  # the folder is created with its first file
+        usage = os.statvfs(directory)
+    except OSError:  # the directory is created with its first file
         return False
     return (usage.f_blocks > 0 and usage.f_bfree == 0) or (usage.f_files > 0 and usage.f_ffree == 0)

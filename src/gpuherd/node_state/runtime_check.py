@@ -49,14 +49,14 @@ class RuntimeCheck:
             if runtime:
                 self._answered = present
                 self.name, self.default_binary = runtime.name, runtime.default_binary
-                self._note(runtime.cdi_problem(self._cdi_dir), "")
+                self._set_result(runtime.cdi_problem(self._cdi_dir), "")
                 return
         if self._answered is None:
-            self._note("", f"CDI may be off, since {cause}; set runtimeSocket in the chart")
+            self._set_result("", f"CDI may be off, since {cause}; set runtimeSocket in the chart")
 
-    def _note(self, problem: str, doubt: str) -> None:
-        if (problem, doubt) != (self.problem, self.warning):
-            news = problem or doubt
-            log.log(logging.WARNING if news else logging.INFO, "%s", news or "the runtime has CDI")
-            self.problem, self.warning = problem, doubt
+    def _set_result(self, problem: str, warning: str) -> None:
+        if (problem, warning) != (self.problem, self.warning):
+            message = problem or warning
+            log.log(logging.WARNING if message else logging.INFO, "%s", message or "the runtime has CDI")
+            self.problem, self.warning = problem, warning
             self._on_change()

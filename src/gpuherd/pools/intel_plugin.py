@@ -72,7 +72,7 @@ def read_plugin(plugin: GpuDevicePlugin, mode: Mode, present: GpuPoolSpec | None
 
     An invalid object leaves the `present` spec unchanged. If there is no pool yet, the mode is Observe.
     """
-    notes = [_ignored(plugin.spec, mode)]
+    conditions = [_ignored(plugin.spec, mode)]
     selector = _DEFAULT_SELECTOR
     try:
         used = msgspec.convert(plugin.spec, _Used)
@@ -82,9 +82,9 @@ def read_plugin(plugin: GpuDevicePlugin, mode: Mode, present: GpuPoolSpec | None
             raise ValueError(f"sharedDevNum must be from 1 to {MAX_SHARES}")
         allowed, denied = _pci_ids("allowIDs", used.allow_ids), _pci_ids("denyIDs", used.deny_ids)
     except (ValueError, msgspec.ValidationError) as error:
-        wrong = condition(READY, False, INVALID_PLUGIN, f"GpuDevicePlugin {plugin.name}: {error}")
+        invalid = condition(READY, False, INVALID_PLUGIN, f"GpuDevicePlugin {plugin.name}: {error}")
         kept = present or GpuPoolSpec(mode="Observe", vendor="intel", node_selector=selector)
-        return ConvertedPlugin(kept, [*notes, wrong])
+        return ConvertedPlugin(kept, [*conditions, invalid])
     spec = replace(
         present or GpuPoolSpec(),  # settings that Intel's object lacks are made in the pool itself
         mode=mode,
@@ -99,7 +99,7 @@ def read_plugin(plugin: GpuDevicePlugin, mode: Mode, present: GpuPoolSpec | None
         monitoring=(slots.monitoring_mode or _monitoring_mode(plugin)) if slots.enable_monitoring else "none",
         by_path=slots.bypath_mode or "single",
     )
-    return ConvertedPlugin(spec if mode == "DRA" else replace(spec, fault_effect="NoSchedule"), notes)
+    return ConvertedPlugin(spec if mode == "DRA" else replace(spec, fault_effect="NoSchedule"), conditions)
 
 
 def source_of(pool: GpuPool) -> OwnerReference | None:

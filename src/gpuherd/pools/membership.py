@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from gpuherd.apis.gpuherd.conditions import CHANGE_PENDING, READY
 from gpuherd.apis.gpuherd.gpu_pool import GpuPool, PoolSettings
 from gpuherd.apis.gpuherd.herd_node import HerdNode, HerdNodeSpec, Mode, PluginStatus
-from gpuherd.apis.gpuherd.migration import MIGRATION, ORDERS
+from gpuherd.apis.gpuherd.migration import MIGRATION, MIGRATION_ACTIONS
 from gpuherd.apis.k8s.core import Node
 from gpuherd.apis.k8s.meta import find_condition
 from gpuherd.util.quantity import Quantity
@@ -107,10 +107,14 @@ def settings_of(pool: GpuPool) -> HerdNodeSpec:
 
 
 def with_migration(spec: HerdNodeSpec, node: Node) -> HerdNodeSpec:
-    """Returns the spec with the migration order from the label that `gpuherd migrate` sets on the Node.
+    """Returns the spec with the migration action from the label that `gpuherd migrate` sets on the Node.
 
     The agent of such a node handles the vendors' device plugins itself, so they leave `served_by`.
     """
-    order = ORDERS.get(node.metadata.labels.get(MIGRATION, ""), "") if spec.mode == "DevicePlugin" else ""
-    served_by = tuple(name for name in spec.served_by if not order or name in VENDOR_DRA_DRIVERS)
-    return replace(spec, migration=order, served_by=served_by)
+    action = (
+        MIGRATION_ACTIONS.get(node.metadata.labels.get(MIGRATION, ""), "")
+        if spec.mode == "DevicePlugin"
+        else ""
+    )
+    served_by = tuple(name for name in spec.served_by if not action or name in VENDOR_DRA_DRIVERS)
+    return replace(spec, migration=action, served_by=served_by)

@@ -34,27 +34,27 @@ def evidence_of_silence(
         or UNINSTALL_ANNOTATION in herd_node.metadata.annotations
     ):
         return set()
-    fingerprint = set()
+    evidence = set()
     if node.down:
-        fingerprint.add(SilenceEvidence.NODE_DOWN)
+        evidence.add(SilenceEvidence.NODE_DOWN)
     if pod_missing:
-        fingerprint.add(SilenceEvidence.POD_NOT_RUNNING)
+        evidence.add(SilenceEvidence.POD_NOT_RUNNING)
     offered = [gpu for gpu in herd_node.status.gpus if gpu.max_shares]
     if not offered or herd_node.ready.status == "False":  # then the agent has said why the kubelet has none
-        return fingerprint
+        return evidence
     if herd_node.status.device_plugin.slots:
         if all(node.status.allocatable.get(gpu.resource, Quantity(0)) == Quantity(0) for gpu in offered):
-            fingerprint.add(SilenceEvidence.SLOTS_GONE)
+            evidence.add(SilenceEvidence.SLOTS_GONE)
     elif not has_slices:
-        fingerprint.add(SilenceEvidence.SLICES_GONE)
-    return fingerprint
+        evidence.add(SilenceEvidence.SLICES_GONE)
+    return evidence
 
 
 def silent_conditions(
-    herd_node: HerdNode, fingerprint: Collection[SilenceEvidence], now: datetime
+    herd_node: HerdNode, evidence: Collection[SilenceEvidence], now: datetime
 ) -> tuple[Condition, ...]:
     """Returns the HerdNode's conditions with Ready and Degraded set to Unknown, naming the first sign."""
-    cause = next(sign.value for sign in SilenceEvidence if sign in fingerprint)
+    cause = next(sign.value for sign in SilenceEvidence if sign in evidence)
     message = f"the agent does not answer, and {cause}"
     conditions = [
         Condition(condition.type, "Unknown", AGENT_SILENT, message)

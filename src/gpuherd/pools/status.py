@@ -48,7 +48,9 @@ def pool_status(
         if len(member.pools) > 1
     }
     reports = {
-        member.name: _report(pool, member.herd_node) for member in members if member.name not in contested
+        member.name: _node_conditions(pool, member.herd_node)
+        for member in members
+        if member.name not in contested
     }
 
     def nodes_where(type_: str, status: str) -> dict[str, Condition]:
@@ -61,11 +63,11 @@ def pool_status(
     unready = contested | nodes_where(READY, "False")
     excused = set() if pool.spec.node_selector else agentless - contested.keys()
     blocking = {name: condition for name, condition in unready.items() if name not in excused}
-    all_well = "Observing" if pool.spec.mode == "Observe" else "NodesReady"
+    ready_reason = "Observing" if pool.spec.mode == "Observe" else "NodesReady"
     conditions = [
         summary(READY, False, blocking)
         or _unknown(READY, silent)
-        or condition(READY, True, all_well if members else "NoNodes"),
+        or condition(READY, True, ready_reason if members else "NoNodes"),
         summary(CONFLICT, True, contested) or condition(CONFLICT, False, "NoConflict"),
         summary(DEGRADED, True, nodes_where(DEGRADED, "True"))
         or _unknown(DEGRADED, silent)
@@ -93,8 +95,8 @@ def without_agent(nodes: Mapping[str, HerdNode | None]) -> set[str]:
     A pool with no selector cannot avoid such nodes, so it does not wait for them. If no node at all has an
     agent, something is wrong, and the result is empty.
     """
-    silent = {name for name, node in nodes.items() if not (node and node.status.conditions)}
-    return set() if len(silent) == len(nodes) else silent
+    agentless = {name for name, node in nodes.items() if not (node and node.status.conditions)}
+    return set() if len(agentless) == len(nodes) else agentless
 
 
 def with_condition(pool: GpuPool, new: Condition, now: datetime) -> GpuPoolStatus:
@@ -108,7 +110,7 @@ def _overridden(conditions: Sequence[Condition], overrides: Sequence[Condition])
     return list({condition.type: condition for condition in (*conditions, *overrides)}.values())
 
 
-def _report(pool: GpuPool, node: HerdNode | None) -> tuple[Condition, ...]:
+def _node_conditions(pool: GpuPool, node: HerdNode | None) -> tuple[Condition, ...]:
     """Returns a node's conditions, or `WAITING` until its agent has seen the pool's present settings."""
     if node and node.silent:
         return node.status.conditions

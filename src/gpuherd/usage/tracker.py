@@ -81,9 +81,9 @@ class _UsageHistory:
             self.over_since = self.confirmed = None
             return None
         self.over_since = self.over_since or now
-        if now.ticks - self.over_since.ticks < settings.overuse_seconds:
+        if now.monotonic - self.over_since.monotonic < settings.overuse_seconds:
             return None
-        if not self.confirmed or now.ticks - self.confirmed.ticks >= _CONFIRM_EVERY:
+        if not self.confirmed or now.monotonic - self.confirmed.monotonic >= _CONFIRM_EVERY:
             self.confirmed = now
         return self.over_since.wall, self.confirmed.wall if settings.on_overuse == "Evict" else None
 
@@ -116,7 +116,9 @@ class UsageTracker:
         self.report = UsageReport(FORMAT_VERSION)
         self.overuse: tuple[Overuse, ...] = ()
         self.unreserved: dict[UnreservedUse, str] = {}  # with each pod's UID
-        self._accounts: dict[tuple[str, str], _UsageHistory] = {}  # by GPU and pod; "" for the GPU as a whole
+        self._histories: dict[
+            tuple[str, str], _UsageHistory
+        ] = {}  # by GPU and pod; "" for the GPU as a whole
         self._at: float | None = None
 
     def record(
@@ -132,36 +134,40 @@ class UsageTracker:
 
         `names` has the pods' namespaces and names, by UID.
         """
-        seconds, self._at = now.ticks - (now.ticks if self._at is None else self._at), now.ticks
-        earlier, self._accounts = self._accounts, {}
+        seconds, self._at = now.monotonic - (now.monotonic if self._at is None else self._at), now.monotonic
+        earlier, self._histories = self._histories, {}
 
-        def account(gpu: str, pod: str, use: Utilization) -> _UsageHistory:
-            existing = self._accounts[gpu, pod] = earlier.get((gpu, pod)) or _UsageHistory()
-            existing.add(use.busy, seconds, now.ticks)
-            return existing
+        def update_history(gpu: str, pod: str, use: Utilization) -> _UsageHistory:
+            history = self._histories[gpu, pod] = earlier.get((gpu, pod)) or _UsageHistory()
+            history.add(use.busy, seconds, now.monotonic)
+            return history
 
         totals, pods, overuse = [], [], []
         self.unreserved = {}
         for gpu in gpus:
             sample, uses, monotonic = measured.get(gpu.name, GpuMeasurement(UsageSample(), {}))
-            total, own = sample.total, account(gpu.name, "", sample.total)
-            figures = total.memory_bytes, total.busy, own.busy_seconds, sample.celsius
-            totals.append(GpuUse(gpu.name, gpu_name(gpu.card), *figures, own.watts(sample, now.ticks)))
+            total, history = sample.total, update_history(gpu.name, "", sample.total)
+            figures = total.memory_bytes, total.busy, history.busy_seconds, sample.celsius
+            totals.append(
+                GpuUse(gpu.name, gpu_name(gpu.card), *figures, history.watts(sample, now.monotonic))
+            )
 
             here = [share for share in shares if share.gpu == gpu.name]
             used = {pod: use.memory_bytes or 0 for pod, use in uses.items()}
             # An integrated GPU uses the system's memory, which shares do not cover.
             over = {} if gpu.integrated else pods_over_share(here, used, gpu.memory_bytes)
-            taken = Instant(now.wall.replace(microsecond=0), now.ticks if monotonic is None else monotonic)
+            taken = Instant(
+                now.wall.replace(microsecond=0), now.monotonic if monotonic is None else monotonic
+            )
             for pod, use in _present(here, uses):
-                own = account(gpu.name, pod, use)
-                if lasting := own.overuse(pod in over, settings, taken):
+                history = update_history(gpu.name, pod, use)
+                if lasting := history.overuse(pod in over, settings, taken):
                     overuse.append(Overuse(pod, gpu.name, over[pod], *lasting))
                 holds_a_share = any(pod in share.pods for share in here)
-                if own.stays_unreserved(holds_a_share, taken.ticks) and pod in names:
+                if history.stays_unreserved(holds_a_share, taken.monotonic) and pod in names:
                     self.unreserved[UnreservedUse("/".join(names[pod]), gpu.name)] = pod
                 if pod in names:
-                    idle = None if use.busy is None else now.ticks - (own.idle_since or now.ticks)
+                    idle = None if use.busy is None else now.monotonic - (history.idle_since or now.monotonic)
                     pods.append(
                         PodUse(
                             pod,
@@ -170,7 +176,7 @@ class UsageTracker:
                             reserved_bytes=reserved(here, pod, gpu.memory_bytes),
                             memory_bytes=use.memory_bytes,
                             busy=use.busy,
-                            busy_seconds=own.busy_seconds,
+                            busy_seconds=history.busy_seconds,
                             idle_seconds=idle,
                             over_share=bool(lasting),
                         )

@@ -7,7 +7,7 @@ from pathlib import Path
 log = logging.getLogger(__name__)
 
 
-async def watch_folders(directories: Iterable[Path], on_change: Callable[[], None]) -> None:
+async def watch_directories(directories: Iterable[Path], on_change: Callable[[], None]) -> None:
     """Calls `on_change` when an entry is deleted or replaced. Returns if inotify cannot be used."""
     from asyncinotify import Inotify, Mask  # Linux only, and the command line also runs elsewhere
 

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from gpuherd.apis.external.nfd import FOLDER, PREFIX
+from gpuherd.apis.external.nfd import NFD_CONFIG_DIR, PREFIX
 from gpuherd.lab.gpu_models import a100, mi210
 from gpuherd.lab.process import wait_until
 from gpuherd.lab.vendors.nvidia.driver import uuid_of
@@ -88,7 +88,7 @@ def operator(lab):
     lines = " ".join(f"nvidia.com/{key}={value}" for key, value in OF_GFD.items())
     script = f"printf '%s\\n' {lines} > /out/gfd; trap 'rm /out/gfd; exit 0' TERM; sleep 1d & wait"
     gfd = idle("gpu-feature-discovery", volumeMounts=[{"name": "out", "mountPath": "/out"}])
-    conf, conf_volume = mounting("worker-conf", FOLDER)
+    conf, conf_volume = mounting("worker-conf", NFD_CONFIG_DIR)
     return [
         plain_object("ConfigMap", "slicing", HOME, data={"any": SLICED}),
         plain_object("ConfigMap", "worker-conf", HOME, data={"nfd-worker.conf": WORKER_CONFIG}),

@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 from itertools import groupby
 from pathlib import Path
 
-from gpuherd.apis.external.nfd import FOLDER, NODE_LABEL, PREFIX, WORKER_ANNOTATION
+from gpuherd.apis.external.nfd import NFD_CONFIG_DIR, NODE_LABEL, PREFIX, WORKER_ANNOTATION
 from gpuherd.apis.k8s.core import Node
 from gpuherd.kube.client import Client, ListOptions
 from gpuherd.kube.errors import KubeError
@@ -25,7 +25,7 @@ from tests.support.cluster.queries import credentials, patch
 from tests.support.cluster.tenant import WAIT
 from tests.support.helpers import run
 
-FEATURE_FILES = f"{FOLDER}/features.d"
+FEATURE_FILES = f"{NFD_CONFIG_DIR}/features.d"
 TRACKED = "nfd.node.kubernetes.io/feature-labels"
 TRACKED_AMOUNTS = "nfd.node.kubernetes.io/extended-resources"
 INTEL_AMOUNTS = [f"gpu.intel.com/{name}" for name in ("memory.max", "millicores", "tiles")]

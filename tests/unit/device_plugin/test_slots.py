@@ -242,7 +242,7 @@ def test_a_call_matches_only_an_entry_with_exactly_its_slots(tmp_path):
     (tmp_path / "pods/u").mkdir(parents=True)
     (tmp_path / FILE_NAME).unlink()
     found.read(())
-    assert (len(found.entries), found.unsure) == (1, True)  # its pod may still run
+    assert (len(found.entries), found.may_be_incomplete) == (1, True)  # its pod may still run
 
 
 async def test_the_kubelet_is_made_to_drop_a_pod_that_came_and_went_between_two_looks(tmp_path, monkeypatch):

@@ -8,7 +8,7 @@ from gpuherd.apis.external.nfd import NodeFeature
 from gpuherd.apis.gpuherd.features import Features, SourceReport
 from gpuherd.apis.gpuherd.label_settings import MasterSettings
 from gpuherd.apis.k8s.label_values import as_value
-from gpuherd.labels.evaluation import MOST, evaluate
+from gpuherd.labels.evaluation import MAX_PER_NODE, evaluate
 from gpuherd.labels.feature_requests import RuleLimits, build_requests, selected
 from gpuherd.labels.key_validation import is_value
 from gpuherd.labels.rules import parse_rules
@@ -221,7 +221,7 @@ def test_rules_beat_node_features_which_beat_the_node(outcome):
 
 def test_a_node_gets_a_bounded_number_of_labels(outcome):
     found = outcome(rule("r", ANY, labelsTemplate="{{ range until 1500 }}l{{ . }}=1\n{{ end }}"))
-    assert len(labels(found)) == MOST["label"]
+    assert len(labels(found)) == MAX_PER_NODE["label"]
     assert "1000 at most" in found.rejected_keys[0].message
 
 

@@ -7,7 +7,7 @@ import pytest
 from msgspec import structs
 
 from gpuherd.apis.external.intel import GpuDevicePlugin
-from gpuherd.apis.external.nfd import FOLDER, PREFIX, NodeFeature
+from gpuherd.apis.external.nfd import NFD_CONFIG_DIR, PREFIX, NodeFeature
 from gpuherd.apis.gpuherd.features import FeatureReport, SourceReport
 from gpuherd.apis.gpuherd.gpu import DevicePluginIdentity, Inventory
 from gpuherd.apis.gpuherd.gpu_pool import GpuPool, GpuPoolSpec
@@ -161,7 +161,7 @@ def test_a_program_is_known_by_its_container(container, role):
 
 @pytest.mark.parametrize("text", ["{}", "\ufeff{}\r\n", "---\n{}\n---\n"])
 def test_nfds_file_is_overlaid_by_its_options_and_then_its_flags(text):
-    mounts, volumes = mounting("config", FOLDER)
+    mounts, volumes = mounting("config", NFD_CONFIG_DIR)
     args = ['-options={"core": {"sleepInterval": "5s"}}', "-label-sources", "cpu,pci", "-port=8080"]
     conf = text.format(
         "core: {sleepInterval: 1s, labelSources: [all]}\nsources: {pci: {deviceLabelFields: [vendor]}}"

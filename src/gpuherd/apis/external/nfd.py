@@ -13,7 +13,7 @@ API_VERSION = "nfd.k8s-sigs.io/v1alpha1"
 PREFIX = "feature.node.kubernetes.io/"  # the default for a key with no prefix
 NODE_LABEL = "nfd.node.kubernetes.io/node-name"
 WORKER_ANNOTATION = "nfd.node.kubernetes.io/worker.version"  # on the NodeFeatures of NFD's own workers
-FOLDER = "/etc/kubernetes/node-feature-discovery"
+NFD_CONFIG_DIR = "/etc/kubernetes/node-feature-discovery"
 MATCHED = "rule.matched"  # the feature that holds earlier rules' labels and vars
 
 
@@ -123,7 +123,7 @@ class NodeFeatureSpec(Record, frozen=True):
             {name: tuple(feature.elements or ()) for name, feature in stated.flags.items()},
             {name: feature.elements or {} for name, feature in stated.attributes.items()},
             {
-                name: tuple(it.attributes for it in feature.elements or ())
+                name: tuple(instance.attributes for instance in feature.elements or ())
                 for name, feature in stated.instances.items()
             },
         )

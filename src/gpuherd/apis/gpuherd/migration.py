@@ -21,7 +21,8 @@ FORMAT_VERSION = 1
 POOL_LABEL = "gpuherd.io/pool"  # for a pool whose nodes no other label can select
 
 MigrationAction = Literal["", "TakeOver", "GiveBack"]
-ORDERS: dict[str, MigrationAction] = {JOINING: "TakeOver", DONE: "TakeOver", RETURNING: "GiveBack"}
+# By the value of the label MIGRATION.
+MIGRATION_ACTIONS: dict[str, MigrationAction] = {JOINING: "TakeOver", DONE: "TakeOver", RETURNING: "GiveBack"}
 
 
 class AdoptedKeys(Record, frozen=True):

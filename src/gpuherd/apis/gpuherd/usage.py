@@ -90,7 +90,7 @@ class Overuse(Record, frozen=True):
     ] = None
 
     @property
-    def words(self) -> str:
+    def description(self) -> str:
         """A clause that describes the over-use, for a message about the pod."""
         return f"it keeps using more memory on GPU {self.gpu} than its share of {Quantity(self.share_bytes)}"
 

@@ -16,7 +16,7 @@ class Instant(NamedTuple):
     """A moment, by both the wall clock and the monotonic clock."""
 
     wall: datetime
-    ticks: float  # monotonic; durations use this, since a node's clock jumps when it is first set
+    monotonic: float  # durations use this, since a node's clock jumps when it is first set
 
 
 class OwnerReference(Record, frozen=True):

@@ -29,22 +29,24 @@ class CpuDriver:
         self,
         options: AgentOptions,
         client: Client,
-        state: CheckpointStore,
+        checkpoint: CheckpointStore,
         gate: CallGate,
         on_change: Callable[[], None],
     ) -> None:
         self.problem = ""
         self._root = options.root
-        self._home = plugin_dir(options.kubelet_dir, CPU_DRIVER)
+        self._plugin_dir = plugin_dir(options.kubelet_dir, CPU_DRIVER)
         self._nri_socket = options.nri_socket
         self._on_change = on_change
         self._pinning = Pinning()
-        self.claims = CpuClaimPreparer(options, client, state, self._pinning, self._to_prepare, on_change)
+        self.claims = CpuClaimPreparer(
+            options, client, checkpoint, self._pinning, self._preparable_cpus, on_change
+        )
         self._plugin = DraPlugin(
             options.kubelet_dir, options.node_name, self.claims, gate, on_change, CPU_DRIVER
         )
         self._nri = NriPlugin(self._pinning, self.claims.of_container, self._nodes_of)
-        self._pinner: asyncio.Task[None] | None = None
+        self._nri_task: asyncio.Task[None] | None = None
         self._has_pinned = False
         self._wanted: CpuSet | None = None
         self._cpus: list[Cpu] = []
@@ -67,23 +69,23 @@ class CpuDriver:
         None leaves either setting as it is. The driver keeps running for as long as a claim is prepared.
         """
         self._wanted = self._wanted if cpus is None else cpus
-        if running or self.claims.prepared or (running is None and self._pinner):
+        if running or self.claims.prepared or (running is None and self._nri_task):
             self._read_cpus()
-            if self._pinner and self._pinner.done():
-                self._pinner.result()
-            self._pinner = self._pinner or asyncio.create_task(self._pin())
+            if self._nri_task and self._nri_task.done():
+                self._nri_task.result()
+            self._nri_task = self._nri_task or asyncio.create_task(self._pin())
             await self._plugin.listen()
             self.claims.rewrite_cdi_specs()
-        elif running is False and self._pinner:
+        elif running is False and self._nri_task:
             self.close()
-            shutil.rmtree(self._home, ignore_errors=True)
+            shutil.rmtree(self._plugin_dir, ignore_errors=True)
             log.info("the CPU driver has stopped")
 
     def close(self) -> None:
         self._plugin.close()
-        if self._pinner:
-            self._pinner.cancel()
-        self._pinner, self._has_pinned, self.problem = None, False, ""
+        if self._nri_task:
+            self._nri_task.cancel()
+        self._nri_task, self._has_pinned, self.problem = None, False, ""
 
     def _read_cpus(self) -> None:
         files = HostFiles(self._root)
@@ -91,7 +93,7 @@ class CpuDriver:
             self._cpus, self._memory_nodes = topology(files, online), memory_nodes(files)
             self._pinning.online = online
 
-    def _to_prepare(self) -> CpuSet:
+    def _preparable_cpus(self) -> CpuSet:
         """Returns the CPUs that a claim may be prepared with. Raises HerdError while NRI is not connected."""
         if not self._nri.connected:
             raise HerdError(self.problem or "the agent has yet to reach the runtime's NRI")

@@ -95,17 +95,17 @@ class NriPlugin:
                 return wire.StopContainerResponse(update=self._updates(moves)).SerializeToString()
             case "StateChange":
                 change = wire.StateChangeEvent.FromString(payload)
-                self._note(change.event, change.container.id)
+                self._on_event(change.event, change.container.id)
             # Newer runtimes send these two in place of StateChange.
             case "PostStartContainer":
-                self._note(_POST_START, wire.PostStartContainerRequest.FromString(payload).container.id)
+                self._on_event(_POST_START, wire.PostStartContainerRequest.FromString(payload).container.id)
             case "RemoveContainer":
-                self._note(_REMOVE, wire.RemoveContainerRequest.FromString(payload).container.id)
+                self._on_event(_REMOVE, wire.RemoveContainerRequest.FromString(payload).container.id)
             case _:
                 return None
         return b""
 
-    def _note(self, event: int, container: str) -> None:
+    def _on_event(self, event: int, container: str) -> None:
         if event == _POST_START:
             self._pinning.started(container)
         elif event == _REMOVE:
@@ -121,7 +121,7 @@ class NriPlugin:
             PinnedContainer(
                 container.id,
                 self._claimed(namespaces.get(container.pod_sandbox_id, ""), container.env),
-                _present(container),
+                _current_cpus(container),
                 time.monotonic() if container.state == _CREATED else None,
             )
             for container in listing.containers
@@ -163,7 +163,7 @@ def _registration() -> ttrpc.Message:
     return ttrpc.Message(ttrpc.CALLING, 1, ttrpc.REQUEST, call.SerializeToString())
 
 
-def _present(container: wire.Container) -> CpuSet | None:
+def _current_cpus(container: wire.Container) -> CpuSet | None:
     """Returns the CPUs that the container is pinned to now, or None if it has no valid cpuset."""
     try:
         return parse_cpus(container.linux.resources.cpu.cpus) or None

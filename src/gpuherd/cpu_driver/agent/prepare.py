@@ -11,7 +11,7 @@ from gpuherd.cpu_driver.pinning import Pinning
 from gpuherd.cpu_driver.slices import device_name
 from gpuherd.dra.agent.server import PreparedDevice, plugin_dir, unprepare_each
 from gpuherd.kube.client import Client
-from gpuherd.kubelet import dra_checkpoint as checkpoint
+from gpuherd.kubelet import dra_checkpoint
 from gpuherd.kubelet.cdi import CdiFiles
 from gpuherd.node_state.checkpoint import CheckpointStore
 from gpuherd.node_state.options import AgentOptions
@@ -36,14 +36,14 @@ class CpuClaimPreparer:
         self,
         options: AgentOptions,
         client: Client,
-        state: CheckpointStore,
+        checkpoint: CheckpointStore,
         pinning: Pinning,
         offered: Callable[[], CpuSet],
         on_change: Callable[[], None],
     ) -> None:
         self._node = options.node_name
         self._client = client
-        self._checkpoint = state
+        self._checkpoint = checkpoint
         self._pinning = pinning
         self._offered = offered
         self._kubelet_dir = options.kubelet_dir
@@ -85,7 +85,7 @@ class CpuClaimPreparer:
 
     def recover_from_kubelet(self) -> None:
         """Restores the claims that the kubelet's checkpoint lists and the agent's has lost."""
-        for claim, ids in (checkpoint.prepared_claims(self._kubelet_dir, CPU_DRIVER) or {}).items():
+        for claim, ids in (dra_checkpoint.prepared_claims(self._kubelet_dir, CPU_DRIVER) or {}).items():
             if claim.uid not in self.prepared and (tags := list(filter(None, map(_CDI_ID.fullmatch, ids)))):
                 cpus, answers = tuple(sorted({int(tag[1]) for tag in tags})), max(int(tag[2]) for tag in tags)
                 self._checkpoint.update_best_effort(
@@ -98,7 +98,7 @@ class CpuClaimPreparer:
 
         A kubelet that lost its checkpoint would never unprepare them.
         """
-        held = checkpoint.prepared_claims(self._kubelet_dir, CPU_DRIVER) if self.prepared else None
+        held = dra_checkpoint.prepared_claims(self._kubelet_dir, CPU_DRIVER) if self.prepared else None
         for claim in list(self.prepared.values()):
             if held is None or claim.id in held or self._pinning.in_use.intersection(claim.cpus):
                 self._write(claim)

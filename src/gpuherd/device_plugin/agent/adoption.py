@@ -31,18 +31,18 @@ class AdoptedPods:
 
     def __init__(
         self,
-        state: CheckpointStore,
+        checkpoint: CheckpointStore,
         inventory: InventoryCache,
         files: CdiFiles,
         pods: PodLookup,
-        holders: KubeletAssignments,
+        assignments: KubeletAssignments,
         on_change: Callable[[], None],
     ) -> None:
-        self._checkpoint = state
+        self._checkpoint = checkpoint
         self._inventory = inventory
         self._files = files
         self._pods = pods
-        self._assignments = holders
+        self._assignments = assignments
         self._on_change = on_change
         self._ended: set[str] = set()  # UIDs of ended pods, which the kubelet's checkpoint keeps for a while
 
@@ -53,7 +53,7 @@ class AdoptedPods:
         """
         serving, new = self._checkpoint.current.serving, defaultdict(list)
         for entry in self._entries:
-            if entry.pod_uid not in self._checkpoint.current.pods and self._assignments.has_folder(
+            if entry.pod_uid not in self._checkpoint.current.pods and self._assignments.has_pod_dir(
                 entry.pod_uid
             ):
                 new[entry.pod_uid].append(VendorAssignment(entry.container, entry.ids, entry.tile_mask))

@@ -17,13 +17,13 @@ _REWRITE_ANYWAY = 60.0  # the pod-resources socket does not show a pod whose ini
 class KubeletAssignments:
     """Holds the GPU entries of the kubelet's checkpoint. If a read fails, the last entries are kept."""
 
-    def __init__(self, folder: Path, kubelet_dir: Path, list_again: Callable[[], None]) -> None:
+    def __init__(self, plugin_dir: Path, kubelet_dir: Path, list_again: Callable[[], None]) -> None:
         self.entries: list[PodDeviceEntry] = []
         self.registered: Collection[str] = ()
         self.error = ""
         self.readmitting = True  # whether a restarted kubelet may still have to readmit its pods
         self.pods_dir = kubelet_dir / "pods"
-        self._folder = folder
+        self._plugin_dir = plugin_dir
         self._kubelet_dir = kubelet_dir
         self._list_again = list_again
         self._allocated_at = self._rewritten_at = float("-inf")
@@ -31,7 +31,7 @@ class KubeletAssignments:
         self._pods_seen_at: float | None = None
 
     @property
-    def unsure(self) -> bool:
+    def may_be_incomplete(self) -> bool:
         """Whether `entries` may be incomplete, after a failed read or just after an allocation."""
         return bool(self.error) or time.monotonic() - self._allocated_at < _LAG
 
@@ -56,24 +56,24 @@ class KubeletAssignments:
         elif await list_device_holders(self._kubelet_dir):
             self._pods_seen_at = time.monotonic()
 
-    def has_folder(self, uid: str) -> bool:
-        """Returns whether the kubelet has a folder for this pod."""
+    def has_pod_dir(self, uid: str) -> bool:
+        """Returns whether the kubelet has a directory for this pod."""
         return (self.pods_dir / uid).exists()
 
     def read(self, known_pods: Collection[str]) -> None:
         """Rereads the kubelet's checkpoint.
 
-        A missing file is an error only while a known pod has a folder.
+        A missing file is an error only while a known pod has a directory.
         """
         try:
-            checkpoint = read_checkpoint(self._folder, GPU_RESOURCE)
+            checkpoint = read_checkpoint(self._plugin_dir, GPU_RESOURCE)
         except HerdError as error:
             self.error = str(error)
             return
         if checkpoint:
             self.entries, self.registered, self.error = checkpoint.entries, checkpoint.registered, ""
-        elif any(map(self.has_folder, (*known_pods, *(entry.pod_uid for entry in self.entries)))):
-            self.error = f"{self._folder / FILE_NAME} is missing"
+        elif any(map(self.has_pod_dir, (*known_pods, *(entry.pod_uid for entry in self.entries)))):
+            self.error = f"{self._plugin_dir / FILE_NAME} is missing"
         else:
             self.entries, self.error = [], ""
 
@@ -86,13 +86,13 @@ class KubeletAssignments:
             entry for entry in self.entries if (entry.resource, entry.ids) == (resource, tuple(sorted(ids)))
         ]
 
-    async def refresh(self, *, surely: bool = False) -> None:
-        """Makes the kubelet rewrite its checkpoint, if the holders may have changed or `surely` is set.
+    async def refresh(self, *, force: bool = False) -> None:
+        """Makes the kubelet rewrite its checkpoint, if the holders may have changed or `force` is set.
 
         Otherwise a pod that has ended stays in the checkpoint until the next pod arrives.
         """
         # Compare the entries too: a pod that came and went between two calls has changed only them.
         seen = await list_device_holders(self._kubelet_dir), self.entries
-        if surely or seen != self._last_seen or time.monotonic() - self._rewritten_at > _REWRITE_ANYWAY:
+        if force or seen != self._last_seen or time.monotonic() - self._rewritten_at > _REWRITE_ANYWAY:
             self._last_seen, self._rewritten_at = seen, time.monotonic()
             self._list_again()

@@ -43,14 +43,14 @@ class FractionalAllocator:
 
     def __init__(
         self,
-        state: CheckpointStore,
+        checkpoint: CheckpointStore,
         inventory: InventoryCache,
         files: CdiFiles,
         pods: PodLookup,
         kubelet_dir: Path,
         on_change: Callable[[], None],
     ) -> None:
-        self._checkpoint = state
+        self._checkpoint = checkpoint
         self._inventory = inventory
         self._files = files
         self._pods = pods
@@ -96,16 +96,14 @@ class FractionalAllocator:
             (f"{SHARE_KIND}={secrets.token_hex(16)}",),
         )
 
-    async def pre_start(
-        self, matches: Sequence[PodDeviceEntry], checkpoint: Sequence[PodDeviceEntry]
-    ) -> None:
+    async def pre_start(self, matches: Sequence[PodDeviceEntry], entries: Sequence[PodDeviceEntry]) -> None:
         """Admits the pod if it is new, and writes the CDI spec of all its containers.
 
         The kubelet has allocated slots to all of them by the time the first container starts.
         """
         uid = matches[0].pod_uid
-        record = self._admitted.get(uid) or await self._admit(uid, checkpoint)
-        own = (entry for entry in checkpoint if entry.pod_uid == uid)
+        record = self._admitted.get(uid) or await self._admit(uid, entries)
+        own = (entry for entry in entries if entry.pod_uid == uid)
         names = {cdi_id.rpartition("=")[2]: entry.container for entry in own for cdi_id in entry.cdi_ids}
         record = replace(record, cdi_names=record.cdi_names | names)
         self._checkpoint.update(pods={**self._admitted, uid: record})
@@ -127,13 +125,13 @@ class FractionalAllocator:
                 log.info("rewrote the CDI spec of pod %s/%s", record.namespace, record.name)
 
     def clean_up(self, active: Collection[str]) -> set[str]:
-        """Forgets the pods that are gone from both the kubelet's checkpoint (`active`) and its pod folders.
+        """Forgets the pods that have no directory and are not in the kubelet's checkpoint (`active`).
 
-        The kubelet updates its checkpoint when prompted, and removes a folder once the containers have
-        stopped. Returns the pods that have no folder but are still `active`, for which the kubelet must be
+        The kubelet updates its checkpoint when prompted, and removes a directory once the containers have
+        stopped. Returns the pods that have no directory but are still `active`, for which the kubelet must be
         prompted.
         """
-        present = {folder.name for folder in self._pods_dir.iterdir()}
+        present = {pod_dir.name for pod_dir in self._pods_dir.iterdir()}
         known = {*self._admitted, *self._refused, *self._with_files()}
         self._forget(known - present - set(active))
         return (known - present).intersection(active)
@@ -145,16 +143,16 @@ class FractionalAllocator:
     def _with_files(self) -> set[str]:
         return {owner.removeprefix(_OWNER) for owner in self._files.owners() if owner.startswith(_OWNER)}
 
-    async def _admit(self, uid: str, checkpoint: Sequence[PodDeviceEntry]) -> AdmittedPod:
+    async def _admit(self, uid: str, entries: Sequence[PodDeviceEntry]) -> AdmittedPod:
         """Returns the record of a pod that fits on the node's GPUs, or raises HerdError.
 
         Nothing is awaited between the decision and its record, so no two pods can take the same capacity.
         """
-        active = {entry.pod_uid for entry in checkpoint}
+        active = {entry.pod_uid for entry in entries}
         leaving = self._admitted.keys() - active
         listed = await self._pods.listing(self._serving.settings.kubelet)
         # A pod with files and no record was started before the state was lost.
-        pods = listed or await self._fetch({uid} | (self._with_files() & active), checkpoint)
+        pods = listed or await self._fetch({uid} | (self._with_files() & active), entries)
         if record := self._admitted.get(uid):
             return record
         if not (pod := pods.get(uid)):
@@ -165,7 +163,7 @@ class FractionalAllocator:
         if (
             not listed and not self._admission_result(uid, pods, leaving).as_promised
         ):  # the pod must yield to other pods' placements
-            pods |= await self._fetch(active - pods.keys(), checkpoint)
+            pods |= await self._fetch(active - pods.keys(), entries)
         backoff, deadline = Backoff(first=0.2, limit=2.0), time.monotonic() + _WAIT_FOR_LEAVING
         # Do not move or refuse the pod because of a departing pod, whose containers may have stopped by now.
         while not (result := self._admission_result(uid, pods, leaving)).as_promised and (
@@ -202,9 +200,9 @@ class FractionalAllocator:
             composite=tuple(container.name for container in containers if is_composite(container)),
         )
 
-    async def _fetch(self, uids: set[str], checkpoint: Sequence[PodDeviceEntry]) -> dict[str, Pod]:
+    async def _fetch(self, uids: set[str], entries: Sequence[PodDeviceEntry]) -> dict[str, Pod]:
         """Fetches from the API server those pods in `uids` that have not been admitted."""
-        return await self._pods.fetch_each(uids - self._admitted.keys(), checkpoint)
+        return await self._pods.fetch_each(uids - self._admitted.keys(), entries)
 
     def _admission_result(self, uid: str, pods: Mapping[str, Pod], leaving: set[str]) -> AdmissionResult:
         serving, started = self._serving, self._with_files()
@@ -223,8 +221,8 @@ class FractionalAllocator:
     async def _forget_stopped(self, leaving: set[str], listed: Mapping[str, Pod] | None) -> None:
         """Forgets the pods in `leaving` whose containers have stopped.
 
-        The pod's folder alone does not show that: an ended pod keeps its folder until it is deleted, and a
-        stuck volume can keep the folder for good.
+        The pod's directory alone does not show that: an ended pod keeps its directory until it is deleted,
+        and a stuck volume can keep the directory indefinitely.
         """
         for uid in leaving:
             if record := self._admitted.get(uid):

@@ -25,13 +25,13 @@ class DevicePluginHandler:
 
     def __init__(
         self,
-        mode: DevicePluginManager,
+        manager: DevicePluginManager,
         inventory: InventoryCache,
         runtime: RuntimeCheck,
         on_change: Callable[[], None],
     ) -> None:
-        self._manager = mode
-        self._assignments = mode.assignments
+        self._manager = manager
+        self._assignments = manager.assignments
         self._inventory = inventory
         self._runtime = runtime
         self._on_change = on_change
@@ -49,7 +49,7 @@ class DevicePluginHandler:
         # The kubelet offers the slots of a pod that has ended before its checkpoint shows that.
         entries = [entry for entry in self._assignments.entries if set(available).isdisjoint(entry.ids)]
         held, in_service = self._manager.held(serving.gpus, entries), devices_in_service(serving.gpus)
-        roomy = [
+        candidates = [
             slot_id
             for slot_id in available
             if slot_id in required
@@ -58,10 +58,12 @@ class DevicePluginHandler:
                 and not find_overcommitted([slot_id], held, serving.settings.max_shares)
             )
         ]
-        islands = {
+        link_groups = {
             gpu.plugin.device_id: gpu.link_group or gpu.numa_node for gpu in self._inventory.usable.values()
         }
-        return preferred_allocation(serving.settings.allocation_policy, roomy, required, size, islands)
+        return preferred_allocation(
+            serving.settings.allocation_policy, candidates, required, size, link_groups
+        )
 
     async def allocate(self, resource: str, ids: Sequence[str]) -> AllocateResult:
         """Returns what a container gets for these slots. Raises HerdError if it may not have them."""
@@ -76,13 +78,15 @@ class DevicePluginHandler:
             return self._manager.fractional.allocate()
         if any(map(is_fractional, ids)):
             raise HerdError("the node's pool has just changed; create the pod again")
-        if full := find_overcommitted(
+        if overcommitted := find_overcommitted(
             ids, self._manager.held(gpus, self._assignments.entries), settings.max_shares
         ):
-            raise HerdError(f"pods from before a change of pool or card still fill GPU {device_of(full)}")
-        if closed := set(map(device_of, ids)) - devices_in_service(gpus):
+            raise HerdError(
+                f"pods from before a change of pool or card still fill GPU {device_of(overcommitted)}"
+            )
+        if out_of_service := set(map(device_of, ids)) - devices_in_service(gpus):
             self._manager.servers.list_again()  # the rewritten checkpoint then drops the slot's last pod
-            raise HerdError(f"GPU {min(closed)} is out of service; see `gpuherd get gpus -o wide`")
+            raise HerdError(f"GPU {min(out_of_service)} is out of service; see `gpuherd get gpus -o wide`")
         self._assignments.note_allocation()
         return self._manager.plain.allocate(ids, settings)
 

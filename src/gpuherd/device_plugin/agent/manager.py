@@ -31,7 +31,7 @@ from gpuherd.node_state.inventory import InventoryCache
 from gpuherd.node_state.runtime_check import RuntimeCheck
 from gpuherd.pools.gpu_status import gpu_statuses
 from gpuherd.util.errors import HerdError
-from gpuherd.util.inotify import watch_folders
+from gpuherd.util.inotify import watch_directories
 from gpuherd.util.tasks import wait_for_event
 
 log = logging.getLogger(__name__)
@@ -57,7 +57,7 @@ class DevicePluginManager:
         files: CdiFiles,
         pods: PodLookup,
         claims_held: Callable[[], bool],
-        folder: Path,
+        plugin_dir: Path,
         kubelet_dir: Path,
         gate: CallGate,
         on_change: Callable[[], None],
@@ -66,17 +66,17 @@ class DevicePluginManager:
         self.blocker = ""  # what keeps the pool's settings from taking effect
         self.plain = PlainAllocator(inventory, runtime, files)
         self.fractional = FractionalAllocator(checkpoint, inventory, files, pods, kubelet_dir, on_change)
-        self.servers = DevicePluginServers(folder, gate, on_change, self._before_registering)
-        self.assignments = KubeletAssignments(folder, kubelet_dir, self.servers.list_again)
+        self.servers = DevicePluginServers(plugin_dir, gate, on_change, self._before_registering)
+        self.assignments = KubeletAssignments(plugin_dir, kubelet_dir, self.servers.list_again)
         self.adopted_pods = AdoptedPods(checkpoint, inventory, files, pods, self.assignments, on_change)
-        self.takeover = PluginTakeover(folder, self.servers, on_change)
+        self.takeover = PluginTakeover(plugin_dir, self.servers, on_change)
         self._checkpoint = checkpoint
         self._inventory = inventory
         self._health = health
         self._runtime = runtime
         self._disk = disk
         self._claims_held = claims_held
-        self._folder = folder
+        self._plugin_dir = plugin_dir
         self._on_change = on_change
         self._vendor_plugins: dict[str, VendorPlugin] = {}
         self._yields_to: set[str] = set()
@@ -93,16 +93,16 @@ class DevicePluginManager:
 
     @property
     def status(self) -> PluginStatus:
-        own, rivals = self._checkpoint.current.resources, tuple(sorted(self._vendor_plugins))
+        own, vendor_resources = self._checkpoint.current.resources, tuple(sorted(self._vendor_plugins))
         if not self.serving:
-            return PluginStatus(resources=own, rivals=rivals, settled=self.takeover.settled)
+            return PluginStatus(resources=own, rivals=vendor_resources, settled=self.takeover.settled)
         fractional = self.serving.settings.fractional
-        started = (entry for entry in self.assignments.entries if self.assignments.has_folder(entry.pod_uid))
+        started = (entry for entry in self.assignments.entries if self.assignments.has_pod_dir(entry.pod_uid))
         records = self.fractional.placements if fractional else placements(started, self.serving.gpus)
         return PluginStatus(
             slots="Fractional" if fractional else "Plain",
             resources=own,
-            rivals=rivals,
+            rivals=vendor_resources,
             settled=self.takeover.settled,
             vendors=self._inventory.current.vendors,
             placements=tuple(sorted(records, key=lambda record: record.uid)),
@@ -112,7 +112,7 @@ class DevicePluginManager:
     @property
     def any_held(self) -> bool:
         """Whether a pod holds, or may hold, a slot."""
-        return bool(self.serving and (self.assignments.entries or self.assignments.unsure))
+        return bool(self.serving and (self.assignments.entries or self.assignments.may_be_incomplete))
 
     def served_by(self, spec: HerdNodeSpec) -> tuple[str, ...]:
         """Returns the resources under which another plugin serves the node's GPUs.
@@ -132,7 +132,9 @@ class DevicePluginManager:
         kubelet_changed, asked = asyncio.Event(), set[str]()
         await self._began.wait()
         async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(watch_folders([self._folder, self.assignments.pods_dir], kubelet_changed.set))
+            tasks.create_task(
+                watch_directories([self._plugin_dir, self.assignments.pods_dir], kubelet_changed.set)
+            )
             while True:
                 try:
                     self.update()
@@ -146,7 +148,7 @@ class DevicePluginManager:
                         {entry.pod_uid for entry in self.assignments.entries}
                     )
                     if still_listed - asked:
-                        await self.assignments.refresh(surely=True)
+                        await self.assignments.refresh(force=True)
                     asked = still_listed
                 except (HerdError, OSError) as error:
                     log.warning("not cleaning up: %s", error)
@@ -179,7 +181,7 @@ class DevicePluginManager:
         changing = bool(self.serving and self.serving.settings.changing_to)
         if self.serving and (self.blocker or self._holds_outdated_slots or changing):
             with suppress(HerdError):
-                await self.assignments.refresh(surely=changing and bool(self.assignments.entries))
+                await self.assignments.refresh(force=changing and bool(self.assignments.entries))
 
     def _restore_files(self, settings: HerdNodeSpec) -> None:
         if settings.fractional:
@@ -233,14 +235,14 @@ class DevicePluginManager:
                 self.assignments.read(())
             return
         self.assignments.read(self._checkpoint.current.pods)
-        self._vendor_plugins = find_vendor_plugins(self._folder)
-        order = spec.migration if spec.migration != "TakeOver" or self._can_take_over(spec) else ""
-        ceded = set() if order == "TakeOver" else set(self._vendor_plugins)
+        self._vendor_plugins = find_vendor_plugins(self._plugin_dir)
+        action = spec.migration if spec.migration != "TakeOver" or self._can_take_over(spec) else ""
+        ceded = set() if action == "TakeOver" else set(self._vendor_plugins)
         own -= ceded
         # A resource that a vendor's plugin has served stays with that plugin while it restarts.
-        theirs = ceded | (set(spec.served_by) - own)
+        left_to_others = ceded | (set(spec.served_by) - own)
         # In a hand-back, each resource is served until its vendor's plugin is listening.
-        self._yields_to = set() if order else ceded
+        self._yields_to = set() if action else ceded
         served_elsewhere = self._yields_to or set(spec.served_by) - own
         wanted = spec if spec.mode == "DevicePlugin" and not (self.uninstalling or served_elsewhere) else None
         entries = [
@@ -254,20 +256,22 @@ class DevicePluginManager:
         # under a name that the pool does not use.
         listed: Slots = dict.fromkeys(self._vendor_plugins if serving else (), ())
         listed = {
-            name: same
-            for name, same in (listed | self._slots(serving, entries)).items()
-            if name not in theirs
+            name: slots
+            for name, slots in (listed | self._slots(serving, entries)).items()
+            if name not in left_to_others
         }
         self._record(serving, {*own.intersection(self.assignments.registered), *listed})
-        self.takeover.sync(order if serving or order == "GiveBack" else "", self._vendor_plugins)
-        self.servers.offer(listed, theirs, pre_start=self._needs_pre_start(serving, entries))
+        self.takeover.sync(action if serving or action == "GiveBack" else "", self._vendor_plugins)
+        self.servers.offer(listed, left_to_others, pre_start=self._needs_pre_start(serving, entries))
 
     def _can_take_over(self, spec: HerdNodeSpec) -> bool:
         """Returns whether the agent could offer the GPUs. If not, a working vendor's plugin is left alone."""
         if self.serving or not self._vendor_plugins:
             return True
-        unfit = self.assignments.error or (spec.fractional and self._runtime.problem) or self._claims_held()
-        return bool(self._inventory.current.gpus) and not unfit
+        obstacle = (
+            self.assignments.error or (spec.fractional and self._runtime.problem) or self._claims_held()
+        )
+        return bool(self._inventory.current.gpus) and not obstacle
 
     def _record(self, serving: ActivePluginConfig | None, own: set[str]) -> None:
         before, resources = self.serving, tuple(sorted(own))
@@ -289,9 +293,9 @@ class DevicePluginManager:
         if not present and wanted and self._claims_held():
             return None, "claims from mode DRA still hold GPUs"
         # Adopted pods count as plain or fractional according to the pool's settings at the takeover.
-        adoptive = (present or wanted or HerdNodeSpec()).fractional
-        kinds = {adoptive if entry.adopted else entry.fractional for entry in entries}
-        if present and self.assignments.unsure:
+        adopted_are_fractional = (present or wanted or HerdNodeSpec()).fractional
+        kinds = {adopted_are_fractional if entry.adopted else entry.fractional for entry in entries}
+        if present and self.assignments.may_be_incomplete:
             kinds.add(present.fractional)
         if not (others := kinds - ({wanted.fractional} if wanted else set())):
             return wanted, ""
@@ -324,9 +328,9 @@ class DevicePluginManager:
         tainted, draining = tainted_devices(serving.gpus), tainted_devices(serving.gpus, DRAIN)
         withdrawn = tainted | {gpu.device_id for gpu in serving.gpus if gpu.health == "Unavailable"}
         self._holds_outdated_slots = any(
-            _counts(same) != _counts(unheld.get(name, ()))
+            _counts(slots) != _counts(unheld.get(name, ()))
             or not withdrawn.isdisjoint(map(device_of, held.ids.get(name, ())))
-            for name, same in listed.items()
+            for name, slots in listed.items()
         )
         self._healthy_slots = {
             name: sum(slot.healthy and device_of(slot.id) not in draining for slot in listed[name])

@@ -80,7 +80,7 @@ class PlainAllocator:
         return True
 
     def restore_links(self, entries: Iterable[PodDeviceEntry], by_path: ByPath) -> None:
-        """Recreates the by-path folders of the containers that gpuherd allocated and that can still start."""
+        """Recreates the by-path links of the containers that gpuherd allocated and that can still start."""
         for entry in entries:
             if not entry.adopted and self.can_start(entry):
                 self._links(self._gpus(entry.ids), by_path)

@@ -53,10 +53,10 @@ class PodLookup:
         except HerdError as error:
             if not isinstance(error, KubeletDownError):
                 self._ask_at = time.monotonic() + self._pause.next()
-            self._note(f"the kubelet at {address} does not list its pods: {error}")
+            self._set_problem(f"the kubelet at {address} does not list its pods: {error}")
             return None
         self._pause.reset()
-        self._note("")
+        self._set_problem("")
         return {pod.metadata.uid: pod for pod in pods}
 
     async def fetch(self, uid: str, namespace: str, name: str) -> Pod | None:
@@ -88,9 +88,9 @@ class PodLookup:
                     return holders[slot]
         return None
 
-    def _note(self, problem: str) -> None:
+    def _set_problem(self, problem: str) -> None:
         if problem != self.problem:
-            news = f"{problem}; asking the API server" if problem else "the kubelet lists its pods again"
-            log.log(logging.WARNING if problem else logging.INFO, "%s", news)
+            message = f"{problem}; asking the API server" if problem else "the kubelet lists its pods again"
+            log.log(logging.WARNING if problem else logging.INFO, "%s", message)
             self.problem = problem
             self._on_change()

@@ -70,17 +70,17 @@ class SlotHandler(Protocol):
 
 
 async def register(
-    folder: Path, resource: str, socket: str, options: wire.DevicePluginOptions | None = None
+    plugin_dir: Path, resource: str, socket: str, options: wire.DevicePluginOptions | None = None
 ) -> None:
     """Registers `socket` as the resource's plugin. Returns once the kubelet has connected to it."""
     request = wire.RegisterRequest(
         version="v1beta1", endpoint=socket, resource_name=resource, options=options
     )
-    async with asyncio.timeout(_TIMEOUT), channel_to(folder / KUBELET_SOCKET) as channel:
+    async with asyncio.timeout(_TIMEOUT), channel_to(plugin_dir / KUBELET_SOCKET) as channel:
         await RegistrationStub(channel).Register(request)
 
 
-async def make_kubelet_forget(folder: Path, resource: str) -> None:
+async def make_kubelet_forget(plugin_dir: Path, resource: str) -> None:
     """Clears the kubelet's record of which plugin registered the resource last.
 
     Until the next registration, the kubelet then drops no plugin when a connection ends. A failed
@@ -88,19 +88,24 @@ async def make_kubelet_forget(folder: Path, resource: str) -> None:
     plugin.
     """
     with suppress(GRPCError):
-        await register(folder, resource, KUBELET_SOCKET)
+        await register(plugin_dir, resource, KUBELET_SOCKET)
 
 
 class DevicePluginServer(DevicePluginBase):
     """The device plugin for one resource, which registers again whenever the kubelet restarts."""
 
     def __init__(
-        self, folder: Path, resource: str, handler: SlotHandler, gate: CallGate, on_change: Callable[[], None]
+        self,
+        plugin_dir: Path,
+        resource: str,
+        handler: SlotHandler,
+        gate: CallGate,
+        on_change: Callable[[], None],
     ) -> None:
         self.resource = resource
         self.problem = ""
         self.failing_since = 0.0
-        self._folder = folder
+        self._plugin_dir = plugin_dir
         self._handler = handler
         self._gate = gate
         self._on_change = on_change
@@ -162,12 +167,12 @@ class DevicePluginServer(DevicePluginBase):
                 try:
                     # Probe before opening a socket, since a starting kubelet deletes all sockets before it
                     # listens.
-                    probe_socket(self._folder / KUBELET_SOCKET)
+                    probe_socket(self._plugin_dir / KUBELET_SOCKET)
                 except OSError as error:
-                    problem = f"no kubelet answers at {self._folder / KUBELET_SOCKET}: {cause_of(error)}"
+                    problem = f"no kubelet answers at {self._plugin_dir / KUBELET_SOCKET}: {cause_of(error)}"
                     if problem != self.problem:
                         on_new_kubelet()  # now, since a hand-over may register ahead of this loop
-                    self._note(problem)
+                    self._set_problem(problem)
                     just_gone = time.monotonic() - self.failing_since < _QUICK_PROBES_FOR
                     await asyncio.sleep(_QUICK_PROBE_INTERVAL if just_gone else _PROBE_INTERVAL)
                     continue
@@ -178,7 +183,7 @@ class DevicePluginServer(DevicePluginBase):
                         on_new_kubelet()
                         await self.register()
                 except (HerdError, *CALL_ERRORS) as error:
-                    self._note(f"cannot register {self.resource} with the kubelet: {cause_of(error)}")
+                    self._set_problem(f"cannot register {self.resource} with the kubelet: {cause_of(error)}")
                     await asyncio.sleep(
                         _PROBE_INTERVAL if time.monotonic() - self.failing_since < _TIMEOUT else 2
                     )
@@ -192,7 +197,7 @@ class DevicePluginServer(DevicePluginBase):
         """Takes over the kubelet's calls, so that the resource's other connections can end unnoticed."""
         try:
             await self.register()
-            await make_kubelet_forget(self._folder, self.resource)
+            await make_kubelet_forget(self._plugin_dir, self.resource)
         finally:  # after a failure too, `run` has to register again
             self._forgotten = True
             self._wake.set()
@@ -241,11 +246,11 @@ class DevicePluginServer(DevicePluginBase):
             while len(self._sockets) > len(self._watchers):
                 self._sockets.pop(0).close()
             name = SOCKET_PATTERN.replace("*", f"{self.resource.replace('/', '-')}-{unique_tag()}")
-            await (socket := ServedSocket(self._folder / name, self)).open()
+            await (socket := ServedSocket(self._plugin_dir / name, self)).open()
             self._announced = self._options
             self._listed.clear()
             try:
-                await register(self._folder, self.resource, name, self._announced)
+                await register(self._plugin_dir, self.resource, name, self._announced)
                 await self._listed.wait()
             except BaseException:
                 socket.close()
@@ -258,9 +263,9 @@ class DevicePluginServer(DevicePluginBase):
             log.info("registered %s with the kubelet, which asks before it starts a container", self.resource)
         else:
             log.info("registered %s with the kubelet", self.resource)
-        self._note("")
+        self._set_problem("")
 
-    def _note(self, problem: str) -> None:
+    def _set_problem(self, problem: str) -> None:
         if problem != self.problem:
             if problem:
                 log.warning("%s", problem)

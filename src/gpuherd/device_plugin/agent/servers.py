@@ -15,10 +15,14 @@ class DevicePluginServers:
     """Starts and stops a `DevicePluginServer` for each resource that the node offers."""
 
     def __init__(
-        self, folder: Path, gate: CallGate, on_change: Callable[[], None], on_new_kubelet: Callable[[], None]
+        self,
+        plugin_dir: Path,
+        gate: CallGate,
+        on_change: Callable[[], None],
+        on_new_kubelet: Callable[[], None],
     ) -> None:
         """Slots that the `on_new_kubelet` callback offers are in the first list that the new kubelet gets."""
-        self._folder = folder
+        self._plugin_dir = plugin_dir
         self._gate = gate
         self._on_new_kubelet = on_new_kubelet
         self._on_change = on_change
@@ -32,9 +36,9 @@ class DevicePluginServers:
     @property
     def registration_error(self) -> tuple[str, float]:
         """Why some resource is not registered, and for how many seconds that has been so."""
-        for endpoint in self._servers.values():
-            if endpoint.problem and endpoint.resource in self._wanted:
-                return endpoint.problem, time.monotonic() - endpoint.failing_since
+        for server in self._servers.values():
+            if server.problem and server.resource in self._wanted:
+                return server.problem, time.monotonic() - server.failing_since
         return "", 0.0
 
     @property
@@ -52,28 +56,28 @@ class DevicePluginServers:
         resource's new plugin.
         """
         self._wanted, self._ceded, self._pre_start = slots, ceded, pre_start
-        for resource, endpoint in self._servers.items():
-            endpoint.offer(slots.get(resource), pre_start=pre_start)
+        for resource, server in self._servers.items():
+            server.offer(slots.get(resource), pre_start=pre_start)
         self._changed.set()
 
     def list_again(self) -> None:
         """Sends every list of slots again, which makes the kubelet rewrite its checkpoint."""
-        for endpoint in self._servers.values():
-            endpoint.send()
+        for server in self._servers.values():
+            server.send()
 
-    def is_connected(self, resource: str) -> bool:
+    def has_server(self, resource: str) -> bool:
         """Returns whether the resource has a server, even if the kubelet is not connected to it now."""
         return resource in self._servers
 
     async def register_again(self, resource: str) -> bool:
         """Registers the resource again. Returns False, and does nothing, if it is not on offer."""
-        if endpoint := self._servers.get(resource) if resource in self._wanted else None:
-            await endpoint.register()
-        return bool(endpoint)
+        if server := self._servers.get(resource) if resource in self._wanted else None:
+            await server.register()
+        return bool(server)
 
     def end_older_streams(self, resource: str) -> None:
-        if endpoint := self._servers.get(resource):
-            endpoint.end_older_streams()
+        if server := self._servers.get(resource):
+            server.end_older_streams()
 
     async def release(self, resource: str) -> None:
         """Disconnects the resource's plugin from the kubelet, even if the resource has been ceded."""
@@ -87,20 +91,20 @@ class DevicePluginServers:
 
         That agent's lists of slots stay in force until this agent offers its own.
         """
-        attempts = (self._endpoint_for(resource, handler).supersede() for resource in resources)
+        attempts = (self._server_for(resource, handler).supersede() for resource in resources)
         for outcome in await asyncio.gather(*attempts, return_exceptions=True):
             if outcome:
                 raise outcome
 
     async def run(self, handler: SlotHandler) -> None:
         """Keeps a server running for each offered resource, and releases those neither offered nor ceded."""
-        remove_dead_sockets(self._folder, SOCKET_PATTERN)
+        remove_dead_sockets(self._plugin_dir, SOCKET_PATTERN)
         self._running.clear()  # tasks are left over if the last run failed
         async with asyncio.TaskGroup() as tasks:
             while True:
                 for resource in {*self._wanted, *self._servers} - self._running.keys():
-                    endpoint = self._endpoint_for(resource, handler)
-                    self._running[resource] = tasks.create_task(self._serve(endpoint))
+                    server = self._server_for(resource, handler)
+                    self._running[resource] = tasks.create_task(self._serve(server))
                 # let new tasks start: a task cancelled before then would not disconnect
                 await asyncio.sleep(0)
                 for resource in self._running.keys() - self._wanted.keys() - set(self._ceded):
@@ -110,19 +114,19 @@ class DevicePluginServers:
                 await wait_for_event(self._changed, None)
 
     def close(self) -> None:
-        for endpoint in self._servers.values():
-            endpoint.close()
+        for server in self._servers.values():
+            server.close()
 
-    async def _serve(self, endpoint: DevicePluginServer) -> None:
+    async def _serve(self, server: DevicePluginServer) -> None:
         try:
-            await endpoint.run(self._on_new_kubelet)
+            await server.run(self._on_new_kubelet)
         finally:
-            if self._servers.get(endpoint.resource) is endpoint:
-                del self._servers[endpoint.resource]
+            if self._servers.get(server.resource) is server:
+                del self._servers[server.resource]
 
-    def _endpoint_for(self, resource: str, handler: SlotHandler) -> DevicePluginServer:
+    def _server_for(self, resource: str, handler: SlotHandler) -> DevicePluginServer:
         if resource not in self._servers:
-            endpoint = DevicePluginServer(self._folder, resource, handler, self._gate, self._on_change)
-            endpoint.offer(self._wanted.get(resource), pre_start=self._pre_start)
-            self._servers[resource] = endpoint
+            server = DevicePluginServer(self._plugin_dir, resource, handler, self._gate, self._on_change)
+            server.offer(self._wanted.get(resource), pre_start=self._pre_start)
+            self._servers[resource] = server
         return self._servers[resource]

@@ -44,10 +44,10 @@ class VendorPlugin(NamedTuple):
     since: float
 
 
-def find_vendor_plugins(folder: Path) -> dict[str, VendorPlugin]:
+def find_vendor_plugins(plugin_dir: Path) -> dict[str, VendorPlugin]:
     """Returns the vendors' plugins that are listening now, by resource. Socket names identify them."""
     plugins = {}
-    for path in folder.glob("*"):
+    for path in plugin_dir.glob("*"):
         for pattern, domain in _SOCKETS.items():
             if (name := re.fullmatch(pattern, path.name)) and is_plugin_resource(domain + name[1]):
                 with suppress(OSError):
@@ -59,9 +59,9 @@ def find_vendor_plugins(folder: Path) -> dict[str, VendorPlugin]:
 class PluginTakeover:
     """Takes resources over from vendors' plugins, or gives them back, as the pool's migration requires."""
 
-    def __init__(self, folder: Path, plugins: DevicePluginServers, on_change: Callable[[], None]) -> None:
-        self._folder = folder
-        self._servers = plugins
+    def __init__(self, plugin_dir: Path, servers: DevicePluginServers, on_change: Callable[[], None]) -> None:
+        self._plugin_dir = plugin_dir
+        self._servers = servers
         self._on_change = on_change
         self._wanted: dict[str, tuple[MigrationAction, VendorPlugin]] = {}
         self._done: dict[str, tuple[MigrationAction, VendorPlugin]] = {}
@@ -80,16 +80,16 @@ class PluginTakeover:
         """
         return bool(self._wanted or self._done)
 
-    def sync(self, order: MigrationAction, vendor_plugins: Mapping[str, VendorPlugin]) -> None:
+    def sync(self, action: MigrationAction, vendor_plugins: Mapping[str, VendorPlugin]) -> None:
         """Sets what `run` should do about each vendor's plugin.
 
-        With no order, a resource of ours for which a vendor's plugin has appeared is given back to that
+        With no action, a resource of ours for which a vendor's plugin has appeared is given back to that
         plugin.
         """
         wanted = {
-            name: (order or "GiveBack", vendor_plugin)
+            name: (action or "GiveBack", vendor_plugin)
             for name, vendor_plugin in vendor_plugins.items()
-            if order or self._servers.is_connected(name)
+            if action or self._servers.has_server(name)
         }
         if wanted != self._wanted:
             self._wanted = dict(wanted)
@@ -115,9 +115,9 @@ class PluginTakeover:
                 await self._servers.register_again(resource)
                 del self._done[resource]
                 return
-            order, vendor_plugin = wanted
+            action, vendor_plugin = wanted
             await (
-                self._displace(resource) if order == "TakeOver" else self._reinstate(resource, vendor_plugin)
+                self._displace(resource) if action == "TakeOver" else self._reinstate(resource, vendor_plugin)
             )
             self._done[resource] = wanted
         except (HerdError, *CALL_ERRORS) as error:
@@ -126,7 +126,7 @@ class PluginTakeover:
     async def _displace(self, resource: str) -> None:
         if not await self._servers.register_again(resource):
             raise HerdError("the agent does not offer it yet")
-        await make_kubelet_forget(self._folder, resource)
+        await make_kubelet_forget(self._plugin_dir, resource)
         self._servers.end_older_streams(resource)
         log.info("took %s over from the vendor's plugin, which can now be stopped", resource)
 
@@ -136,11 +136,11 @@ class PluginTakeover:
         The agent registers on that plugin's behalf, since a displaced plugin does not know that it was
         displaced.
         """
-        async with asyncio.timeout(_TIMEOUT), channel_to(self._folder / vendor_plugin.socket) as channel:
+        async with asyncio.timeout(_TIMEOUT), channel_to(self._plugin_dir / vendor_plugin.socket) as channel:
             # fails if this is not a device plugin
             await DevicePluginStub(channel).GetDevicePluginOptions(Empty())
         await self._register_for(resource, vendor_plugin)
-        await make_kubelet_forget(self._folder, resource)
+        await make_kubelet_forget(self._plugin_dir, resource)
         await self._servers.release(resource)
         await asyncio.sleep(DISCONNECT_DELAY)
         await self._register_for(resource, vendor_plugin)
@@ -151,9 +151,9 @@ class PluginTakeover:
 
         Newer kubelets refuse a socket that they are already connected to.
         """
-        alias = self._folder / SOCKET_PATTERN.replace("*", f"for-vendor-{unique_tag()}")
+        alias = self._plugin_dir / SOCKET_PATTERN.replace("*", f"for-vendor-{unique_tag()}")
         alias.symlink_to(vendor_plugin.socket)
         try:
-            await register(self._folder, resource, alias.name)
+            await register(self._plugin_dir, resource, alias.name)
         finally:
             alias.unlink(missing_ok=True)  # the connection stays

@@ -89,16 +89,16 @@ def _reported(node: HerdNode, excused: bool) -> Iterator[Finding]:
             fix = "if it has GPUs, see that the agent's nodeSelector and tolerations let it run there"
             yield Finding("NoReport", message, fix, severity="note" if excused else "error")
     elif ready.status == "False" and ready.reason != SERVED_ELSEWHERE:
-        yield _split(ready.reason, ready.message)
+        yield _from_message(ready.reason, ready.message)
     elif ready.status == "True" and ready.message:
-        yield _split("RuntimeUnknown", ready.message)._replace(severity="note")
+        yield _from_message("RuntimeUnknown", ready.message)._replace(severity="note")
     if sharing and sharing.status == "False":
-        yield _split("GateDisabled", sharing.message)
+        yield _from_message("GateDisabled", sharing.message)
     if fallback := find_condition(status.conditions, PODS_FROM_API_SERVER):
         cause = re.sub(r" at \S+", "", fallback.message, count=1)  # without its address, so that nodes group
-        yield _split(fallback.type, cause)._replace(severity="note")
+        yield _from_message(fallback.type, cause)._replace(severity="note")
     if status.gpu_exposure:
-        yield _split("GpusExposed", status.gpu_exposure)._replace(
+        yield _from_message("GpusExposed", status.gpu_exposure)._replace(
             severity="error" if node.spec.serves else "note"
         )
     for use in status.unreserved_use:
@@ -167,7 +167,7 @@ def _repeats_a_fault(problem: Problem, node: HerdNode) -> bool:
     return bool(cards) and (problem.code == "GpuUnreachable" or problem.subject in cards)
 
 
-def _split(code: str, text: str) -> Finding:
+def _from_message(code: str, text: str) -> Finding:
     """Makes a finding from a message in a HerdNode's status.
 
     A condition has only one text, so the agent writes it as `CAUSE; FIX`, unless `_FIXES` has the fix.
@@ -201,7 +201,7 @@ def old_runtimes(install: InstallState) -> Iterator[Finding]:
     for node in install.of(Node):
         name, _, version = node.status.node_info.container_runtime_version.partition("://")
         if node.name in using_cdi and (problem := RuntimeInfo(name, version).cdi_problem()):
-            yield _split(RUNTIME_WITHOUT_CDI, problem)._replace(nodes=(node.name,))
+            yield _from_message(RUNTIME_WITHOUT_CDI, problem)._replace(nodes=(node.name,))
 
 
 def missing_extender(install: InstallState) -> Iterator[Finding]:
@@ -228,7 +228,7 @@ def other_stacks(install: InstallState) -> Iterator[Finding]:
         drivers[slice_summary.spec.node_name].append(slice_summary.spec.driver)
     for node in install.of(Node):
         spec = herd_nodes[node.name].spec if node.name in herd_nodes else HerdNodeSpec()
-        here = Finding("", "", "", (node.name,), "note" if spec.mode == "Observe" else "error")
+        template = Finding("", "", "", (node.name,), "note" if spec.mode == "Observe" else "error")
         offering, effect = (
             other_gpu_stacks(node, drivers[node.name], herd_nodes.get(node.name)),
             "so gpuherd offers no GPU there",
@@ -240,7 +240,7 @@ def other_stacks(install: InstallState) -> Iterator[Finding]:
             )
         elif offering and spec.migration and not spec.served_by:
             message = f"the old plugin for {', '.join(offering)} still runs; a restarting kubelet may call it"
-            yield here._replace(
+            yield template._replace(
                 code="OldPluginRuns", message=message, fix="`gpuherd migrate plan` says how to stop it"
             )
         elif offering or spec.served_by:
@@ -251,7 +251,7 @@ def other_stacks(install: InstallState) -> Iterator[Finding]:
             )
             if not offering:
                 fix = "`gpuherd migrate plan`, or once its pods are gone, `kubectl delete herdnode NODE`"
-            yield here._replace(code="RivalPlugin", message=message, fix=fix)
+            yield template._replace(code="RivalPlugin", message=message, fix=fix)
 
 
 def pool_problems(install: InstallState) -> Iterator[Finding]:

@@ -1,4 +1,4 @@
-"""A prepared claim's files: its CDI spec, and the folders that become /dev/dri/by-path."""
+"""A prepared claim's files: its CDI spec, and the directories that become /dev/dri/by-path."""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -22,7 +22,7 @@ def cdi_ids(claim: PreparedClaim) -> list[list[str]]:
 
     A kubelet that prepares a claim again, as after a reboot, adds the answer to the earlier ones
     (kubernetes/kubernetes#140471). The kubelet puts each device's first ID into the pod's status, and two
-    equal IDs get that status refused for good. So each answer starts with new tags.
+    equal IDs get that status refused permanently. So each answer starts with new tags.
     """
     edits = {request: [claim.request_key(request)] for request in claim.requests}
     return [
@@ -42,7 +42,7 @@ def _tag(claim: PreparedClaim, answer: int, index: int) -> str:
 
 
 class ClaimFiles(CdiFiles):
-    """Writes the CDI specs and by-path folders of prepared claims."""
+    """Writes the CDI specs and by-path directories of prepared claims."""
 
     def write(
         self, claim: PreparedClaim, gpus: Mapping[str, Gpu], links: Mapping[str, dict[str, str]]
@@ -56,7 +56,7 @@ class ClaimFiles(CdiFiles):
         for request in claim.requests:
             names = [grant.gpu for grant in claim.grants if grant.request == request]
             if all(name in gpus for name in names):
-                by_path = self.link_folder(claim.id.uid, request, links[request])
+                by_path = self.make_link_dir(claim.id.uid, request, links[request])
                 assigned = [AssignedGpu(gpus[name]) for name in names]
                 devices[claim.request_key(request)] = container_edits(assigned, by_path)
         for index, grant in enumerate(claim.grants):

@@ -17,11 +17,11 @@ from gpuherd.dra.agent.server import PreparedDevice, unprepare_each
 from gpuherd.dra.by_path import RequestGroups, links_by_request, requests_per_container
 from gpuherd.kube.client import Client
 from gpuherd.kube.errors import ApiError, KubeError
-from gpuherd.kubelet import dra_checkpoint as checkpoint
+from gpuherd.kubelet import dra_checkpoint
 from gpuherd.node_state.checkpoint import CheckpointStore
 from gpuherd.node_state.inventory import InventoryCache
 from gpuherd.util.errors import HerdError
-from gpuherd.util.inotify import watch_folders
+from gpuherd.util.inotify import watch_directories
 from gpuherd.util.tasks import wait_for_event
 
 log = logging.getLogger(__name__)
@@ -40,14 +40,14 @@ class ClaimPreparer:
         self,
         node: str,
         client: Client,
-        state: CheckpointStore,
+        checkpoint: CheckpointStore,
         inventory: InventoryCache,
         files: ClaimFiles,
         kubelet_dir: Path,
     ) -> None:
         self._node = node
         self._client = client
-        self._checkpoint = state
+        self._checkpoint = checkpoint
         self._inventory = inventory
         self._files = files
         self._kubelet_dir = kubelet_dir
@@ -73,9 +73,9 @@ class ClaimPreparer:
 
         Until recovery is complete, a failure to read the kubelet's checkpoint also counts as a claim.
         """
-        if self._prepared or checkpoint.prepared_claims(self._kubelet_dir):
+        if self._prepared or dra_checkpoint.prepared_claims(self._kubelet_dir):
             return True
-        return not self._recovered and checkpoint.has_read_error(self._kubelet_dir)
+        return not self._recovered and dra_checkpoint.has_read_error(self._kubelet_dir)
 
     async def prepare(self, claims: Sequence[ClaimId]) -> dict[str, list[PreparedDevice] | HerdError]:
         """Prepares the claims, and returns each claim's devices or error by UID."""
@@ -119,7 +119,7 @@ class ClaimPreparer:
         if self._recovered:
             return
         async with self._lock:
-            if (held := checkpoint.prepared_claims(self._kubelet_dir)) is None:
+            if (held := dra_checkpoint.prepared_claims(self._kubelet_dir)) is None:
                 return  # the kubelet's checkpoint is unreadable, so the next call tries again
             for claim, ids in held.items():
                 if claim.uid in self._prepared or claim.uid in self._unprepared:
@@ -151,7 +151,7 @@ class ClaimPreparer:
         changed = asyncio.Event()
         await self._inventory.scanned.wait()
         async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(watch_folders([self._kubelet_dir], changed.set))
+            tasks.create_task(watch_directories([self._kubelet_dir], changed.set))
             while True:
                 try:
                     await self._link_for_users()
@@ -163,7 +163,7 @@ class ClaimPreparer:
 
     async def _link_for_users(self) -> None:
         by_pod: dict[str, set[str]] = defaultdict(set)
-        for claim, pods in checkpoint.claim_users(self._kubelet_dir).items() if self._prepared else ():
+        for claim, pods in dra_checkpoint.claim_users(self._kubelet_dir).items() if self._prepared else ():
             for pod in pods if claim in self._prepared else ():
                 by_pod[pod].add(claim)
         self._linked_for = {pod: claims for pod, claims in self._linked_for.items() if pod in by_pod}
@@ -286,10 +286,10 @@ class ClaimPreparer:
     async def _forget_abandoned(self, claims: list[PreparedClaim]) -> None:
         """Unprepares the claims that neither the kubelet nor the API server knows any more.
 
-        A kubelet that lost its checkpoint never unprepares them, so their GPUs would be held for good. The
-        API server's word alone is not enough, since a force-deleted pod may still run.
+        A kubelet that lost its checkpoint never unprepares them, so their GPUs would be held indefinitely.
+        The API server's word alone is not enough, since a force-deleted pod may still run.
         """
-        held = checkpoint.prepared_claims(self._kubelet_dir)
+        held = dra_checkpoint.prepared_claims(self._kubelet_dir)
         for claim in claims:
             if held is not None and claim.id not in held and not await self._read([claim.id]):
                 log.warning("neither the kubelet nor the API server knows %s any more", claim.id)

@@ -42,7 +42,7 @@ class ClaimHandler(Protocol):
 
 
 def plugin_dir(kubelet_dir: Path, driver: str = DRIVER) -> Path:
-    """Returns the driver's own folder under the kubelet's."""
+    """Returns the driver's own directory under the kubelet's."""
     return kubelet_dir / "plugins" / driver
 
 
@@ -76,7 +76,7 @@ class DraPlugin(RegistrationBase):
             await self._service.open()
             await self._registration.open()
         except HerdError as error:  # not fatal: the error may clear, and meanwhile it is reported
-            self._note(False, str(error))
+            self._set_registration(False, str(error))
 
     def remove_dead_sockets(self) -> None:
         """Removes the sockets of instances of this driver that have ended.
@@ -86,7 +86,7 @@ class DraPlugin(RegistrationBase):
         remove_dead_sockets(self._registration.path.parent, f"{self._driver}-*.sock")
         remove_dead_sockets(self._service.path.parent, "dra*.sock")
 
-    def _note(self, registered: bool, refusal: str) -> None:
+    def _set_registration(self, registered: bool, refusal: str) -> None:
         if refusal and refusal != self.refusal:
             log.warning("%s", refusal)
         self.registered, self.refusal = registered, refusal
@@ -116,10 +116,10 @@ class DraPlugin(RegistrationBase):
     ) -> None:
         if status := await stream.recv_message():
             if status.plugin_registered:
-                self._note(True, "")
+                self._set_registration(True, "")
                 log.info("registered with the kubelet as %s", self._driver)
             else:
-                self._note(False, f"the kubelet refused the agent: {status.error}")
+                self._set_registration(False, f"the kubelet refused the agent: {status.error}")
         await stream.send_message(registration_pb2.RegistrationStatusResponse())
 
 

@@ -153,7 +153,7 @@ class EvictionStatusReporter:
         pods = {pod.metadata.uid: pod for pod in self._cache.pods(node)}
         current = {replace(entry, confirmed=None) for entry in overuse if entry.uid in pods}
         for new in current - self._overuse.get(node, set()):
-            message = f"{new.words}; see `gpuherd top pods`"
+            message = f"{new.description}; see `gpuherd top pods`"
             await emit_event(
                 self._leader_client(), pods[new.uid], "GpuShareExceeded", message, occasion=new.since
             )

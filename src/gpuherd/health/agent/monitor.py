@@ -115,7 +115,7 @@ class HealthMonitor:
         await self._kernel_events.run()
 
     async def _poll(self, address: str) -> None:
-        was: object = None
+        last_state: object = None
         temperatures = TemperatureReader()
         answered_at, has_answered = time.monotonic(), False
         while card := self._health.cards.by_address.get(address):
@@ -146,9 +146,9 @@ class HealthMonitor:
                     silent = {UNREACHABLE: "its sensors and error counters give nothing"}
                     reading = replace(reading, states=reading.states | silent)
                 self._observe(address, SYSFS, reading)
-            if was not in (None, state := (sysfs_health.on_bus, sysfs_health.driver)):
+            if last_state not in (None, state := (sysfs_health.on_bus, sysfs_health.driver)):
                 self._rescan()
-            was = state
+            last_state = state
             await asyncio.sleep(_INTERVAL)
 
     def _with_presence(

@@ -77,8 +77,8 @@ class HealthStore:
             self.signals[address, signal] += 1
             if signal.startswith("xid-"):
                 self.last_xids[address] = int(signal.removeprefix("xid-"))
-            if now.ticks - self._logged_at.get((address, signal), -math.inf) >= _REPEAT_IN_LOG:
-                self._logged_at[address, signal] = now.ticks
+            if now.monotonic - self._logged_at.get((address, signal), -math.inf) >= _REPEAT_IN_LOG:
+                self._logged_at[address, signal] = now.monotonic
                 log.info("%s signals %s", gpu_name(address), signal)
         card.recover(self._required_sources(address, card.record), self.settings, now)
         if card.record != before or "disk" in self.source_errors:
@@ -118,18 +118,18 @@ class HealthStore:
         """Returns the reading without the events that another source has just reported."""
         new = {}
         for signal, message in reading.events.items():
-            last_source, at = self._last_events.get((address, signal), (source, now.ticks))
-            if last_source == source or now.ticks - at > _SAME_EVENT:
-                self._last_events[address, signal] = source, now.ticks
+            last_source, at = self._last_events.get((address, signal), (source, now.monotonic))
+            if last_source == source or now.monotonic - at > _SAME_EVENT:
+                self._last_events[address, signal] = source, now.monotonic
                 new[signal] = message
         return replace(reading, events=new)
 
-    def set_source_error(self, who: str, error: str) -> None:
-        """Records why the source `who` cannot be watched. An empty `error` clears the record."""
-        if error != self.source_errors.get(who, ""):
-            self.source_errors.pop(who, None)
+    def set_source_error(self, source: str, error: str) -> None:
+        """Records why the source `source` cannot be watched. An empty `error` clears the record."""
+        if error != self.source_errors.get(source, ""):
+            self.source_errors.pop(source, None)
             if error:
-                self.source_errors[who] = error
+                self.source_errors[source] = error
                 log.warning("%s", error)
             self._on_change()
 
@@ -144,12 +144,15 @@ class HealthStore:
         A card that is gone is forgotten when its fault is cleared, or when the HerdNode is recreated.
         """
         self.cards.adopt(node.status.gpus)
-        there = inventory.on_bus | {gpu.card for gpu in inventory.gpus}
+        present_cards = inventory.on_bus | {gpu.card for gpu in inventory.gpus}
         for address, card in list(self.cards.by_address.items()):
-            named, fault = node.metadata.annotations.get(CLEAR_PREFIX + gpu_name(address)), card.record.fault
-            if cleared := fault and named == fault.since.isoformat():
+            clear_request, fault = (
+                node.metadata.annotations.get(CLEAR_PREFIX + gpu_name(address)),
+                card.record.fault,
+            )
+            if cleared := fault and clear_request == fault.since.isoformat():
                 card.clear(self.settings, _now())
-            if address not in there and (cleared or not node.status.conditions):
+            if address not in present_cards and (cleared or not node.status.conditions):
                 self.cards.forget(address)
         self._commit()
 
@@ -162,9 +165,11 @@ class HealthStore:
         return {address: record.fault for address, record in records if record.fault}
 
     def _commit(self) -> None:
-        lag = self._checkpoint.update_best_effort(cards=self.cards.records)
+        write_error = self._checkpoint.update_best_effort(cards=self.cards.records)
         before, self.faults = self.faults, self._faults()
-        self.set_source_error("disk", lag and f"no fault can end until the state is saved: {lag}")
+        self.set_source_error(
+            "disk", write_error and f"no fault can end until the state is saved: {write_error}"
+        )
         for address in before.keys() - self.faults.keys():
             log.info("%s no longer has the fault %s", gpu_name(address), before[address].kind)
         for address, fault in self.faults.items():

@@ -19,7 +19,7 @@ _PCIE_ERRORS = {
 
 
 class SysfsHealth(NamedTuple):
-    """The result of one read of a card's sysfs folder."""
+    """The result of one read of a card's sysfs directory."""
 
     on_bus: bool | None  # None: sysfs cannot be read, so this is unknown
     reading: HealthReading = HealthReading()
@@ -34,11 +34,11 @@ def read_sysfs_health(
 ) -> SysfsHealth:
     """Reads a card's health. This blocks if the driver hangs, so call it on a thread of its own."""
     files = HostFiles(root)
-    folder = locate(files, address)
-    if folder is None:
+    directory = locate(files, address)
+    if directory is None:
         mounted = files.exists("/sys/bus/pci/devices") or files.exists("/sys/class/drm")
         return SysfsHealth(False if mounted and not files.problems else None)
-    card = HostFiles(files.local(folder))
+    card = HostFiles(files.local(directory))
     own = driver.read_health(card) if driver else HealthReading(complete=True)
     sensors, unreadable = (temperatures or TemperatureReader()).read(card)
     card.problems += unreadable

@@ -37,26 +37,28 @@ async def clear_faults(
     Returns the faults that the hardware has raised again at once. A request names its fault by the start
     time, so a request that an agent reads late cannot clear a later fault.
     """
-    by, waiting, again = await user_name(client), set(faults), {}
+    user, waiting, raised_again = await user_name(client), set(faults), {}
 
     async def ask(card: GpuRef) -> None:
         await client.annotate(herd_nodes[card.node], CLEAR_PREFIX + card.gpu, faults[card].since.isoformat())
-        message = f"{by} has cleared the fault {faults[card].kind} of {card.gpu}: {reason}".removesuffix(": ")
+        message = f"{user} has cleared the fault {faults[card].kind} of {card.gpu}: {reason}".removesuffix(
+            ": "
+        )
         await emit_node_event(client, herd_nodes[card.node], "GpuCleared", message)
 
-    async def look(card: GpuRef) -> None:
+    async def check(card: GpuRef) -> None:
         herd_node = await client.get(HerdNode, card.node)
         fault = faults_of([card], {card.node: herd_node}).get(card)
         if not fault or fault.since != faults[card].since:
             await client.annotate(herd_node, CLEAR_PREFIX + card.gpu, None)
             waiting.discard(card)
-            again.update({card: fault} if fault else {})
+            raised_again.update({card: fault} if fault else {})
 
     await for_each(faults, ask)
     async for _ in poll(seconds):
-        await for_each(list(waiting), look)
+        await for_each(list(waiting), check)
         if not waiting:
-            return again
+            return raised_again
     nodes = some_of("node", sorted({card.node for card in waiting}))
     raise HerdError(
         f"after {seconds:g} s no agent has answered on {nodes}; it will clear the fault when it is back"

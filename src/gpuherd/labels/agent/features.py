@@ -9,7 +9,7 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-from gpuherd.apis.external.nfd import FOLDER
+from gpuherd.apis.external.nfd import NFD_CONFIG_DIR
 from gpuherd.apis.gpuherd.features import FeatureReport, FeatureRequests, SourceReport
 from gpuherd.apis.gpuherd.gpu import Inventory
 from gpuherd.apis.gpuherd.herd_node import HerdNode
@@ -109,7 +109,7 @@ class FeatureReporter:
 
     def _file_fingerprint(self) -> list[object]:
         files, fingerprint = HostFiles(self._root), list[object]()
-        for directory in (FOLDER, f"{FOLDER}/features.d", f"{FOLDER}/custom.d"):
+        for directory in (NFD_CONFIG_DIR, f"{NFD_CONFIG_DIR}/features.d", f"{NFD_CONFIG_DIR}/custom.d"):
             for name in files.names(directory, r"[^.].*"):
                 with suppress(OSError):
                     fingerprint.append((name, files.local(f"{directory}/{name}").stat().st_ctime_ns))

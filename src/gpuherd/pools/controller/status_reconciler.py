@@ -64,16 +64,16 @@ class PoolStatusReconciler:
         members: dict[str, list[PoolNode]] = defaultdict(list)
         for name, node in self._nodes.items.items():
             herd_node = self._herd_nodes.items.get(name)
-            wanting = tuple(sorted(pool.name for pool in matching_pools(node, pools, herd_node)))
-            for pool_name in wanting:
-                members[pool_name].append(PoolNode(name, herd_node, wanting))
+            pool_names = tuple(sorted(pool.name for pool in matching_pools(node, pools, herd_node)))
+            for pool_name in pool_names:
+                members[pool_name].append(PoolNode(name, herd_node, pool_names))
         agentless = without_agent({name: self._herd_nodes.items.get(name) for name in self._nodes.items})
         for pool in pools:
-            findings: list[Condition] = []
+            extra_conditions: list[Condition] = []
             for source in self.condition_sources:
-                findings += source(pool, members[pool.name])
+                extra_conditions += source(pool, members[pool.name])
             status = pool_status(
-                pool, members[pool.name], datetime.now(UTC), findings + self._refusals, agentless
+                pool, members[pool.name], datetime.now(UTC), extra_conditions + self._refusals, agentless
             )
             if status != pool.status:
                 self._pools.store_write(await self._leader_client().json_patch(pool, {"/status": status}))

@@ -129,7 +129,7 @@ class UsageSampler:
         if serving.settings.fractional:
             return allocations.of_admitted_pods(checkpoint.pods)
         assignments = self._device_plugins.assignments
-        started = (entry for entry in assignments.entries if assignments.has_folder(entry.pod_uid))
+        started = (entry for entry in assignments.entries if assignments.has_pod_dir(entry.pod_uid))
         return allocations.of_placements(placements(started, serving.gpus), serving.settings.max_shares)
 
     def _scan_processes(
@@ -140,7 +140,7 @@ class UsageSampler:
         opened = {}
         for pod in {pod for share in held if share.gpu in names for pod in share.pods} & pids.keys():
             try:
-                opened[pod] = list(descriptors(self._processes.folder, pids[pod]))
+                opened[pod] = list(descriptors(self._processes.proc_dir, pids[pod]))
             except OSError as error:
                 log.debug("the use of pod %s is unknown: %s", pod, error)
         owners = {pid: self._processes.pod_of(pid) for pid in listed}

@@ -46,7 +46,7 @@ async def read_usage(client: Client, own_namespace: str, selector: str, namespac
         list(allocations.of_cluster(nodes, claims, pods)),
     )
     if namespace:
-        used = {holding.node for holding in held}
+        used = {allocation.node for allocation in held}
         nodes = [node for node in nodes if node.name in used]
     reports, notice = await _ask_agents(client, own_namespace, {node.name for node in nodes})
     return UsageSnapshot(build_top_report(nodes, held, reports, namespace), notice)

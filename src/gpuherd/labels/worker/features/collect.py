@@ -8,7 +8,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from gpuherd.apis.external.nfd import FOLDER
+from gpuherd.apis.external.nfd import NFD_CONFIG_DIR
 from gpuherd.apis.gpuherd.features import Features, SourceReport
 from gpuherd.apis.gpuherd.label_settings import WorkerSettings
 from gpuherd.labels import feature_files
@@ -21,9 +21,9 @@ from gpuherd.labels.worker.features.reader import FeatureReader
 from gpuherd.labels.worker.settings import read_settings
 from gpuherd.util.documents import ALL, normalize, parse_documents
 
-FEATURE_FILES = f"{FOLDER}/features.d"
-CUSTOM_RULES = f"{FOLDER}/custom.d"
-SETTINGS = f"{FOLDER}/nfd-worker.conf"
+FEATURE_FILES = f"{NFD_CONFIG_DIR}/features.d"
+CUSTOM_RULES = f"{NFD_CONFIG_DIR}/custom.d"
+SETTINGS = f"{NFD_CONFIG_DIR}/nfd-worker.conf"
 
 # NFD's source for tests. It is off unless it is named.
 _FAKE = Features(
