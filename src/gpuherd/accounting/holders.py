@@ -81,7 +81,8 @@ def strip_pod(pod: Pod) -> Pod | None:
         kept = Pod(metadata=metadata, spec=PodSpec(node_name=pod.spec.node_name))
     if not (kept and pod.spec.resource_claims):
         return kept
-    spec, status = kept.spec, replace(kept.status, start_time=pod.status.start_time)
+    spec = kept.spec
+    status = replace(kept.status, start_time=pod.status.start_time)
     if pod.group:  # a PodGroup's claims do not name the pod, so the pod must name them
         spec = replace(
             spec, scheduling_group=pod.spec.scheduling_group, resource_claims=pod.spec.resource_claims

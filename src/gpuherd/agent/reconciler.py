@@ -89,11 +89,13 @@ class AgentReconciler:
             stored = structs.replace(stored, spec=force_observe_mode(stored.spec))
         await self._apply_spec(stored)
 
-        node, inventory = self._corrected(stored), self._manager.inventory.current
+        node = self._corrected(stored)
+        inventory = self._manager.inventory.current
         # After an outage the feature gates may have changed, so shares are tried again.
         shares_dropped = shares_were_dropped(node) and self._manager.herd_nodes.recoveries == self._recoveries
         version = await self._server_version()
-        state, publish_error = self._agent_state(node, shares_dropped), None
+        state = self._agent_state(node, shares_dropped)
+        publish_error = None
         try:
             if slices.synced.is_set() and state.dra_served:
                 state = replace(
@@ -103,7 +105,8 @@ class AgentReconciler:
         except ApiError as error:
             if error.is_conflict_or_gone:
                 raise
-            state, publish_error = replace(state, publish_error=str(error)), error
+            state = replace(state, publish_error=str(error))
+            publish_error = error
         await self._status_writer.write(stored, self._status(node, inventory, state))
         if publish_error:
             raise publish_error
@@ -111,7 +114,8 @@ class AgentReconciler:
 
     async def _apply_spec(self, node: HerdNode) -> None:
         """Saves the spec in the checkpoint, and passes it to the features once the cards have been read."""
-        manager, features = self._manager, self._features
+        manager = self._manager
+        features = self._features
         before = features.health.settings
         pause_changed = any(
             driver.vendor.paused_by(node.spec) != driver.vendor.paused_by(before)
@@ -178,7 +182,8 @@ class AgentReconciler:
     def _discovered(self, node: HerdNode) -> DiscoveredHardware:
         # After a restart, the last report supplies the machine until the features have been read.
         earlier = node.status.discovered.machine if node.status.discovered else ""
-        assignments, inventory = self._device_plugins.assignments, self._manager.inventory
+        assignments = self._device_plugins.assignments
+        inventory = self._manager.inventory
         cdi_ids = [cdi_id for entry in assignments.entries for cdi_id in entry.cdi_ids]
         return DiscoveredHardware(
             strip_container_fields(inventory.discovered),
@@ -197,11 +202,14 @@ class AgentReconciler:
         if self._version is None or recoveries != self._recoveries:
             if self._version:
                 self._dra.slices.recheck()
-            self._version, self._recoveries = await self._manager.client.version(), recoveries
+            self._version = await self._manager.client.version()
+            self._recoveries = recoveries
         return self._version
 
     def _agent_state(self, node: HerdNode, shares_dropped: bool) -> AgentState:
-        manager, health, usage = self._manager, self._features.health, self._features.usage
+        manager = self._manager
+        health = self._features.health
+        usage = self._features.usage
         ready = find_condition(node.status.conditions, READY)
         # Report a missing registration only after a grace period, or each restart would cost two status
         # writes.

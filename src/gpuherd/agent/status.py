@@ -166,7 +166,8 @@ def _dra_problem(inventory: Inventory, state: AgentState) -> str:
 
 def _degraded(gpus: tuple[GpuStatus, ...], problems: list[str]) -> Condition:
     if faults := list({gpu_name(gpu.card): gpu.fault for gpu in gpus if gpu.fault}.items()):
-        (name, first), more = faults[0], and_more(len(faults))
+        name, first = faults[0]
+        more = and_more(len(faults))
         if all(gpu.recovers_at for gpu in gpus if gpu.fault):
             return condition(DEGRADED, True, "GpuRecovering", f"{name} is recovering from {first.kind}{more}")
         return condition(

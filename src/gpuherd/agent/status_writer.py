@@ -35,4 +35,5 @@ class StatusWriter:
             self._pause.reset()
         else:
             log.warning("the API server has dropped fields of the status; upgrade gpuherd's CRDs")
-            self._stored_as, self._resend_at = (status, stored), time.monotonic() + self._pause.next()
+            self._stored_as = (status, stored)
+            self._resend_at = time.monotonic() + self._pause.next()

@@ -67,7 +67,8 @@ class Pinning:
             if starting and not other.claimed and new.claimed & (other.present or self.online):
                 # A runtime loses a change to a container that it is starting. The kubelet tries again.
                 raise HerdError("another container is just starting on its CPUs")
-        new.created, new.present = now, None
+        new.created = now
+        new.present = None
         self._containers[new.id] = new
         self._arrived([new])
         return self._moves(new.id)
@@ -89,7 +90,8 @@ class Pinning:
         self._awaited = {claim: cpus for claim, cpus in self._awaited.items() if not cpus & claimed}
 
     def _moves(self, new: str = "") -> dict[str, CpuSet]:
-        pool, moves = self.online - self.in_use, {}
+        pool = self.online - self.in_use
+        moves = {}
         for container in self._containers.values():
             if (wanted := container.claimed or pool) and not (
                 container.sure and wanted == (container.present or self.online)

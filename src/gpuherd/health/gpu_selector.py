@@ -20,8 +20,9 @@ class GpuRef(NamedTuple):
 
     def gpus(self, herd_nodes: Mapping[str, HerdNode]) -> list[GpuStatus]:
         """Returns the reported GPUs that this name covers."""
-        herd_node = herd_nodes.get(self.node)
-        return [gpu for gpu in (herd_node.status.gpus if herd_node else ()) if covers(self.gpu, gpu)]
+        if not (herd_node := herd_nodes.get(self.node)):
+            return []
+        return [gpu for gpu in herd_node.status.gpus if covers(self.gpu, gpu)]
 
 
 class GpuSelector(NamedTuple):

@@ -96,7 +96,8 @@ class CardRegistry:
                 card.adopt(gpu.fault)
             elif not (gpu.fault or self._adopted):
                 card.adopt_counts(gpu.error_counts)
-        self._adopted, self._loaded = True, None
+        self._adopted = True
+        self._loaded = None
 
     def forget(self, address: str) -> None:
         """Drops a missing card. A fault from before it went missing is kept, in case the card comes back."""

@@ -19,7 +19,8 @@ def severity(signal: str, settings: PoolSettings) -> Severity:
 
     A numbered signal that neither lists, such as `xid-999`, has the severity of its stem.
     """
-    table, name = ChainMap(settings.fault_signals, DEFAULT_SEVERITIES), signal.partition("/")[0]
+    table = ChainMap(settings.fault_signals, DEFAULT_SEVERITIES)
+    name = signal.partition("/")[0]
     return table.get(name) or table.get(name.rpartition("-")[0], "Transient")
 
 

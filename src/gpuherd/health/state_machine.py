@@ -84,7 +84,9 @@ class CardHealth:
 
     def recover(self, sources: Collection[str], settings: PoolSettings, now: Instant) -> None:
         """Ends the fault if all of `sources` have been quiet for long enough, or updates `recovers_at`."""
-        record, announced, self.recovers_at = self.record, self.recovers_at, None
+        record = self.record
+        announced = self.recovers_at
+        self.recovers_at = None
         if not record.fault or record.fault.latched or not self._quiet.keys() >= set(sources):
             return
         needed = settings.fault_quiet_seconds * 2**record.relapses
@@ -158,10 +160,8 @@ class CardHealth:
             fault = replace(new, since=record.fault.since)  # so that tolerationSeconds does not restart
         else:
             fault = record.fault
-        fatal, shown = (
-            record.fatal or fatal,
-            record.shown or (fatal and is_state and _explains(new.kind, fault.kind)),
-        )
+        shown = record.shown or (fatal and is_state and _explains(new.kind, fault.kind))
+        fatal = record.fatal or fatal
         latched = record.relapses >= settings.fault_relapses or (fatal and not shown)
         self.record = replace(record, fault=replace(fault, latched=latched), fatal=fatal, shown=shown)
 

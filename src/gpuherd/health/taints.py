@@ -100,8 +100,9 @@ def desired_taints(
             word = "drained" if cordon.spec.drain else "cordoned"
             reason = f"{word}: {cordon.spec.reason}".removesuffix(": ")
             yield DesiredTaint(cordon_taint(cordon), cordon.spec.gpu, reason)
-        # In mode DRA the scheduler reads the rules for itself.
-        for rule in sorted(rules, key=lambda rule: rule.name) if spec.mode == "DevicePlugin" else ():
+        if spec.mode != "DevicePlugin":  # in mode DRA the scheduler reads the rules for itself
+            return
+        for rule in sorted(rules, key=lambda rule: rule.name):
             if applies(rule, node):
                 reason = f"tainted by DeviceTaintRule {rule.name}"
                 yield DesiredTaint(rule.spec.taint, rule.spec.selector.device, reason)

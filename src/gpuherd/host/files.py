@@ -46,7 +46,8 @@ class HostFiles:
                 continue
             links += 1
             if target.startswith("/"):
-                resolved, target = "/", self.on_node(target)
+                resolved = "/"
+                target = self.on_node(target)
             pending += target.split("/")[::-1]
         return resolved
 

@@ -51,11 +51,16 @@ class Processes:
 
     def of_pods(self, uids: Collection[str]) -> dict[str, list[int]]:
         """Returns the PIDs of these pods, by UID. A pod with no visible process is left out."""
-        earlier, known, pids_by_pod = self._known, {}, defaultdict(list)
-        for key in self._listed() if uids else ():
-            pod, reads = earlier.get(key, ("", 0))
+        if not uids:
+            self._known = {}
+            return {}
+        known = {}
+        pids_by_pod = defaultdict(list)
+        for key in self._listed():
+            pod, reads = self._known.get(key, ("", 0))
             if reads < 2:  # a container's first process begins in its runtime's cgroup
-                pod, reads = self.pod_of(key[0]) or "", reads + 1
+                pod = self.pod_of(key[0]) or ""
+                reads = reads + 1
             known[key] = pod, reads
             if pod in uids:
                 pids_by_pod[pod].append(key[0])

@@ -25,9 +25,8 @@ def built_in_labels(source: str, features: Features, settings: SourceSettings) -
 def _mirrored(features: Features, feature: str, prefix: str, only: Iterable[str] | None = None) -> _Labels:
     """Yields a label for each attribute of `feature`, or for each attribute in `only`."""
     attributes = features.attributes.get(feature, {})
-    return (
-        (prefix + key, attributes[key]) for key in (attributes if only is None else only) if key in attributes
-    )
+    keys = attributes if only is None else only
+    return ((prefix + key, attributes[key]) for key in keys if key in attributes)
 
 
 def _if_true(features: Features, feature: str, attribute: str, label: str) -> _Labels:
@@ -43,7 +42,8 @@ def _if_any(features: Features, feature: str, test: Callable[[Element], object],
 def _cpu(features: Features, settings: SourceSettings) -> _Labels:
     only, never = settings.cpu.cpuid.attribute_whitelist, settings.cpu.cpuid.attribute_blacklist
     for flag in features.flags.get("cpu.cpuid", ()):
-        if flag in only if only else flag not in never:
+        wanted = flag in only if only else flag not in never
+        if wanted:
             yield f"cpuid.{flag}", _TRUE
     for name in ("cpuid", "model", "cstate", "pstate"):
         yield from _mirrored(features, f"cpu.{name}", f"{name}.")

@@ -20,7 +20,8 @@ def device_plugin_metadata(node: HerdNode) -> NodeMetadata | None:
 
     A GPU counts whatever its health. A smaller total would make a restarting kubelet reject running pods.
     """
-    status, plugin = node.status, node.status.device_plugin
+    status = node.status
+    plugin = node.status.device_plugin
     if not status.conditions or not node.current:
         return None
     if not plugin.slots:
@@ -29,7 +30,8 @@ def device_plugin_metadata(node: HerdNode) -> NodeMetadata | None:
         return NodeMetadata(kept=_KEYS)
     gpus = [gpu for gpu in status.gpus if gpu.resource]
     cards = [gpu for gpu in gpus if gpu.vendor == "intel" and re.fullmatch("card[0-9]{1,6}", gpu.device_id)]
-    labels, amounts = intel_labels((gpu.pci_class, gpu.pci_id or "") for gpu in cards), {}
+    labels = intel_labels((gpu.pci_class, gpu.pci_id or "") for gpu in cards)
+    amounts = {}
     if plugin.slots == "Fractional":
         if gpus:
             amounts = {resources.MEMORY: _memory(gpus), resources.MILLICORES: _millicores(gpus)}
@@ -78,5 +80,6 @@ def _card_labels(cards: list[GpuStatus]) -> dict[str, str]:
     }
     labels = {f"{_INTEL}cards": ".".join(f"card{number}" for number in by_number)[:63].rstrip(".")}
     for name, value in long_values.items():
-        labels |= split_label(_INTEL + name, value) if value else {}
+        if value:
+            labels |= split_label(_INTEL + name, value)
     return labels

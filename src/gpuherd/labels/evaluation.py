@@ -71,11 +71,13 @@ def evaluate(
     """
     results, features = run_rules(rules, features_of(sources, others), expand)
     outputs = [(result.entry, result.output) for result in results if result.output]
-    limits, builder = settings.restrictions, _MetadataBuilder(features, settings)
+    limits = settings.restrictions
+    builder = _MetadataBuilder(features, settings)
     for source in (source for source in SOURCES if source in sources):
         builder.add_labels(key_validation.prefixed(sources[source].labels), f"source {source}", source)
-    for other in () if limits.deny_node_feature_labels else others:
-        builder.add_labels(builder.prefixed(other.spec.labels), f"{other.kind} {other.key}")
+    if not limits.deny_node_feature_labels:
+        for other in others:
+            builder.add_labels(builder.prefixed(other.spec.labels), f"{other.kind} {other.key}")
     for entry, output in outputs:
         builder.add_labels(builder.prefixed(output.labels), entry)
         builder.add_annotations(output.annotations, entry)
@@ -98,8 +100,10 @@ def evaluate(
 
 def _rules_that_read(sources: set[str], rules: Iterable[FeatureRule | None]) -> Iterator[FeatureRule]:
     """Yields the rules that read these sources, or that may read what such a rule has set."""
+    if not sources:
+        return
     reached = set(sources)
-    for rule in filter(None, rules if sources else ()):
+    for rule in filter(None, rules):
         values = (*rule.labels.values(), *rule.extended_resources.values())
         read = [
             *(term.feature.lower() for term in rule.terms),
@@ -171,7 +175,8 @@ class _MetadataBuilder:
 
     def add_resources(self, resources: dict[str, str], origin: ParsedRule) -> None:
         for key, written in self.prefixed(resources).items():
-            (value, refusal), amount = self._resolved(written), Quantity(0)
+            value, refusal = self._resolved(written)
+            amount = Quantity(0)
             try:
                 amount = Quantity(value)
                 if not Quantity(0) <= amount < Quantity(2**63) or amount != Quantity(int(amount)):

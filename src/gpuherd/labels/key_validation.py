@@ -51,7 +51,8 @@ def label_refusal(key: str, value: str, settings: MasterSettings, *, from_node: 
 
     No setting lets a label from the node's own report (`from_node`) into a protected namespace.
     """
-    domain, extra = key.rpartition("/")[0], settings.extra_label_ns
+    domain = key.rpartition("/")[0]
+    extra = settings.extra_label_ns
     if is_protected(key, () if from_node else extra):
         return f"the namespace {domain} is protected"
     denied = any(

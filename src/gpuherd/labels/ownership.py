@@ -95,18 +95,17 @@ def adopted(node: Node, resources: Mapping[str, int], allowed: Collection[str], 
 
     `resources` are the old plugins' resources, and `pool` is set as a label.
     """
-    earlier, nfd, untracked = (
-        adopted_record(node),
-        nfd_record(node.metadata.annotations),
-        untracked_labels(node),
-    )
+    earlier = adopted_record(node)
+    nfd = nfd_record(node.metadata.annotations)
+    untracked = untracked_labels(node)
     record = AdoptedKeys(
         FORMAT_VERSION,
         earlier.nfd | nfd,
         tuple(sorted({*earlier.labels, *untracked})),
         earlier.resources or dict(resources),
     )
-    owned, adopted_keys = owned_keys(node, allowed), tracked_by(nfd)
+    owned = owned_keys(node, allowed)
+    adopted_keys = tracked_by(nfd)
     owned = OwnedKeys(
         owned.version,
         (*owned.labels, *adopted_keys.labels, *untracked),
@@ -121,7 +120,8 @@ def adopted(node: Node, resources: Mapping[str, int], allowed: Collection[str], 
 
 def adopted_metadata(node: Node) -> NodeMetadata:
     """Returns the other stack's labels, resources, annotations and taints that the Node still has."""
-    adopted_keys, metadata = _adopted_keys(node), node.metadata
+    adopted_keys = _adopted_keys(node)
+    metadata = node.metadata
     return NodeMetadata(
         _among(metadata.labels, adopted_keys.labels),
         _among(node.status.capacity, adopted_keys.resources),
@@ -132,7 +132,8 @@ def adopted_metadata(node: Node) -> NodeMetadata:
 
 def restore_ownership(node: Node) -> Node:
     """Returns the Node with `adopted` undone: NFD's record is back, and gpuherd's lacks the adopted keys."""
-    owned, adopted_keys = owned_keys(node), _adopted_keys(node)
+    owned = owned_keys(node)
+    adopted_keys = _adopted_keys(node)
     rest = {kind: tuple(set(getattr(owned, kind)) - set(getattr(adopted_keys, kind))) for kind in KINDS}
     annotations = owned_annotation(replace(owned, **rest)) | adopted_record(node).nfd | {ADOPTED: None}
     return _with(node, {MIGRATION: None, POOL_LABEL: None}, annotations)

@@ -41,7 +41,8 @@ def _updated(old: Element, new: Element) -> Element:
 
 def _merged_instances(old: tuple[Element, ...], new: tuple[Element, ...]) -> tuple[Element, ...]:
     """Returns the old instances and the new ones. A device that was read only in part is not added twice."""
-    unseen, added = list(old), []
+    unseen = list(old)
+    added = []
     for instance in new:
         if (same := next((known for known in unseen if instance.items() <= known.items()), None)) is not None:
             unseen.remove(same)

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator
 
 from gpuherd.apis.external.nfd import PREFIX
 from gpuherd.apis.gpuherd.conditions import RUNTIME_WITHOUT_CDI
-from gpuherd.apis.gpuherd.features import SourceReport
+from gpuherd.apis.gpuherd.features import FeatureReport, SourceReport
 from gpuherd.apis.gpuherd.herd_node import HerdNode
 from gpuherd.apis.gpuherd.names import NOT_INSTALLED
 from gpuherd.apis.k8s.core import Node
@@ -119,9 +119,13 @@ def of_node(node: Node, herd_node: HerdNode | None, needs_cdi: bool) -> Iterator
     if herd_node and (drivers := VENDOR_DRA_DRIVERS.intersection(herd_node.spec.served_by)):
         fix = "remove it and its claims' pods, then `kubectl delete herdnode NODE`"
         yield Finding("DraDriver", f"the claims of the DRA driver {min(drivers)} cannot be adopted", fix)
-    for name, source in (
-        herd_node.status.features.sources.items() if herd_node and herd_node.status.features else ()
-    ):
+    if herd_node and herd_node.status.features:
+        yield from _failed_sources(herd_node.status.features, labels)
+
+
+def _failed_sources(report: FeatureReport, labels: Collection[str]) -> Iterator[Finding]:
+    """Yields a blocker for each source of labels that the agent cannot read."""
+    for name, source in report.sources.items():
         if source.partial:
             message = f"the agent cannot read the source {name}, so its labels would go stale: {source.error}"
             yield Finding("SourceFailed", message, "fix the cause; `gpuherd doctor` says more")

@@ -80,7 +80,8 @@ class CheckpointStore:
 
     def open(self) -> None:
         """Reloads the checkpoint and allows writes. Call this once the agent holds the lock."""
-        self._writable, self._write_error = True, ""
+        self._writable = True
+        self._write_error = ""
         self.current = self.stored = self._load()
 
     def close(self) -> None:

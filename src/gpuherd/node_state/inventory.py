@@ -63,7 +63,8 @@ class InventoryCache:
 
         The result is not cached, since a vendor's runtime may reread its settings for each container.
         """
-        files, runtime = HostFiles(self._discovery.root), self._runtime
+        files = HostFiles(self._discovery.root)
+        runtime = self._runtime
         for vendor in self.discovered.vendors:
             exposure = self.drivers[vendor].gpu_exposure(
                 files, runtime.default_binary, settings, runtime_has_cdi=not runtime.problem

@@ -117,7 +117,8 @@ def left_out(members: Sequence[PoolNode]) -> list[Condition]:
     mixed = {
         member.name: condition(GPUS_LEFT_OUT, True, "OtherVendors", f"its {gpu.vendor} GPUs are not offered")
         for member in sorted(members, key=lambda member: member.name)
-        for gpu in (member.herd_node.status.gpus if member.herd_node else ())
+        if member.herd_node
+        for gpu in member.herd_node.status.gpus
         if gpu.vendor != "intel"
     }
     return [left] if (left := summary(GPUS_LEFT_OUT, True, mixed)) else []
@@ -158,7 +159,8 @@ def _pci_ids(field: str, listed: str) -> tuple[str, ...]:
 
 def _ignored(spec: dict[str, Any], mode: Mode) -> Condition:
     used = {*_Used.__struct_encode_fields__, *(_WHY_IGNORED_IN_DRA if mode == "DevicePlugin" else ())}
-    names, reasons = sorted(spec.keys() - used), _WHY_IGNORED | _WHY_IGNORED_IN_DRA
+    names = sorted(spec.keys() - used)
+    reasons = _WHY_IGNORED | _WHY_IGNORED_IN_DRA
     notes = [
         f"{name[:60]} ({reasons.get(name, 'unknown to gpuherd')})"
         for name in names[:20]

@@ -116,7 +116,8 @@ def build_top_report(
         totals = {gpu_use.name: gpu_use for gpu_use in report.gpus}
         seen = _grouped((pod for pod in report.pods if namespace in ("", pod.namespace)), lambda pod: pod.gpu)
         for gpu in node.status.gpus:
-            here, use = shares[node.name, gpu.name], totals.get(gpu.name, GpuUse(gpu.name, gpu.name))
+            here = shares[node.name, gpu.name]
+            use = totals.get(gpu.name, GpuUse(gpu.name, gpu.name))
             own = _pod_rows(node.name, gpu.name, gpu.memory_bytes, here, seen[gpu.name])
             memory = gpu.memory_bytes, total_reserved(here, gpu.memory_bytes), use.memory_bytes
             figures = use.busy, use.celsius, use.watts
@@ -133,10 +134,8 @@ def build_top_report(
                 )
             )
             pods += own
-    by_node, by_namespace = (
-        _grouped(pods, lambda pod_row: pod_row.node),
-        _grouped(pods, lambda pod_row: pod_row.namespace),
-    )
+    by_node = _grouped(pods, lambda pod_row: pod_row.node)
+    by_namespace = _grouped(pods, lambda pod_row: pod_row.namespace)
     return TopReport(
         gpus,
         [

@@ -134,7 +134,8 @@ class UsageTracker:
 
         `names` has the pods' namespaces and names, by UID.
         """
-        seconds, self._at = now.monotonic - (now.monotonic if self._at is None else self._at), now.monotonic
+        seconds = now.monotonic - (now.monotonic if self._at is None else self._at)
+        self._at = now.monotonic
         earlier, self._histories = self._histories, {}
 
         def update_history(gpu: str, pod: str, use: Utilization) -> _UsageHistory:
@@ -146,7 +147,8 @@ class UsageTracker:
         self.unreserved = {}
         for gpu in gpus:
             sample, uses, monotonic = measured.get(gpu.name, GpuMeasurement(UsageSample(), {}))
-            total, history = sample.total, update_history(gpu.name, "", sample.total)
+            total = sample.total
+            history = update_history(gpu.name, "", sample.total)
             figures = total.memory_bytes, total.busy, history.busy_seconds, sample.celsius
             totals.append(
                 GpuUse(gpu.name, gpu_name(gpu.card), *figures, history.watts(sample, now.monotonic))
@@ -181,7 +183,8 @@ class UsageTracker:
                             over_share=bool(lasting),
                         )
                     )
-        self.report, self.overuse = UsageReport(FORMAT_VERSION, tuple(totals), tuple(pods)), tuple(overuse)
+        self.report = UsageReport(FORMAT_VERSION, tuple(totals), tuple(pods))
+        self.overuse = tuple(overuse)
 
 
 def _present(

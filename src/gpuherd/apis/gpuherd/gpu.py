@@ -123,7 +123,8 @@ class Inventory(Record, frozen=True):
 
         def memory(gpu: Gpu) -> int | None:
             if gpu.pci_id in overrides:
-                override, whole = int(overrides[gpu.pci_id]), int(gpu.traits.get("card.memory") or 0)
+                override = int(overrides[gpu.pci_id])
+                whole = int(gpu.traits.get("card.memory") or 0)
                 if gpu.type == "gpu":
                     return override
                 if gpu.memory_bytes and whole:  # a partition keeps its part of the card

@@ -85,12 +85,15 @@ class CpuDriver:
         self._plugin.close()
         if self._nri_task:
             self._nri_task.cancel()
-        self._nri_task, self._has_pinned, self.problem = None, False, ""
+        self._nri_task = None
+        self._has_pinned = False
+        self.problem = ""
 
     def _read_cpus(self) -> None:
         files = HostFiles(self._root)
         if (online := online_cpus(files)) and online != self._pinning.online:
-            self._cpus, self._memory_nodes = topology(files, online), memory_nodes(files)
+            self._cpus = topology(files, online)
+            self._memory_nodes = memory_nodes(files)
             self._pinning.online = online
 
     def _preparable_cpus(self) -> CpuSet:
@@ -113,7 +116,8 @@ class CpuDriver:
         def connected() -> None:
             backoff.reset()
             log.info("pinning containers through NRI")
-            self._has_pinned, self.problem = True, ""
+            self._has_pinned = True
+            self.problem = ""
             self._on_change()
 
         while True:

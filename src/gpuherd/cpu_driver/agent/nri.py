@@ -127,12 +127,14 @@ class NriPlugin:
             for container in listing.containers
             if container.state != _STOPPED
         )
-        self._listing, self.connected = bytearray(), True
+        self._listing = bytearray()
+        self.connected = True
         return wire.SynchronizeResponse(update=self._updates(moves))
 
     def _create(self, event: wire.CreateContainerRequest) -> wire.CreateContainerResponse:
         new = PinnedContainer(event.container.id, self._claimed(event.pod.namespace, event.container.env))
-        moves, creation = self._pinning.create(new, time.monotonic()), wire.CreateContainerResponse()
+        moves = self._pinning.create(new, time.monotonic())
+        creation = wire.CreateContainerResponse()
         if cpus := moves.pop(new.id, None):
             creation.adjust.linux.resources.CopyFrom(self._resources(cpus))
         creation.update.extend(self._updates(moves))

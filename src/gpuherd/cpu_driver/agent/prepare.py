@@ -87,7 +87,8 @@ class CpuClaimPreparer:
         """Restores the claims that the kubelet's checkpoint lists and the agent's has lost."""
         for claim, ids in (dra_checkpoint.prepared_claims(self._kubelet_dir, CPU_DRIVER) or {}).items():
             if claim.uid not in self.prepared and (tags := list(filter(None, map(_CDI_ID.fullmatch, ids)))):
-                cpus, answers = tuple(sorted({int(tag[1]) for tag in tags})), max(int(tag[2]) for tag in tags)
+                cpus = tuple(sorted({int(tag[1]) for tag in tags}))
+                answers = max(int(tag[2]) for tag in tags)
                 self._checkpoint.update_best_effort(
                     cpu_claims={**self.prepared, claim.uid: CpuClaim(claim, cpus, answers)}
                 )
@@ -114,7 +115,8 @@ class CpuClaimPreparer:
         if resource_claim.metadata.uid != claim_id.uid or not results:
             raise HerdError(f"claim {claim_id} is gone, or has no CPU allocated on node {self._node}")
         known = self.prepared.get(claim_id.uid)
-        numbers = {device_name(cpu): cpu for cpu in (*self._offered(), *(known.cpus if known else ()))}
+        own_cpus = known.cpus if known else ()
+        numbers = {device_name(cpu): cpu for cpu in (*self._offered(), *own_cpus)}
         held = {cpu: other.id for other in self.prepared.values() if other is not known for cpu in other.cpus}
         names = [result.device for result in results if not result.admin_access]
         for name in names:

@@ -51,7 +51,8 @@ class AdoptedPods:
 
         No other pod may be admitted before they are recorded.
         """
-        serving, new = self._checkpoint.current.serving, defaultdict(list)
+        serving = self._checkpoint.current.serving
+        new = defaultdict(list)
         for entry in self._entries:
             if entry.pod_uid not in self._checkpoint.current.pods and self._assignments.has_pod_dir(
                 entry.pod_uid

@@ -39,7 +39,8 @@ class KubeletAssignments:
         self._allocated_at = time.monotonic()
 
     def note_new_kubelet(self) -> None:
-        self.readmitting, self._pods_seen_at = True, None
+        self.readmitting = True
+        self._pods_seen_at = None
 
     async def poll_readmission(self) -> None:
         """Clears `readmitting` once a restarted kubelet has had time to admit its pods again.
@@ -71,11 +72,14 @@ class KubeletAssignments:
             self.error = str(error)
             return
         if checkpoint:
-            self.entries, self.registered, self.error = checkpoint.entries, checkpoint.registered, ""
+            self.entries = checkpoint.entries
+            self.registered = checkpoint.registered
+            self.error = ""
         elif any(map(self.has_pod_dir, (*known_pods, *(entry.pod_uid for entry in self.entries)))):
             self.error = f"{self._plugin_dir / FILE_NAME} is missing"
         else:
-            self.entries, self.error = [], ""
+            self.entries = []
+            self.error = ""
 
     def matching(self, resource: str, ids: Collection[str]) -> list[PodDeviceEntry]:
         """Returns the entries that have exactly these slots.
@@ -94,5 +98,6 @@ class KubeletAssignments:
         # Compare the entries too: a pod that came and went between two calls has changed only them.
         seen = await list_device_holders(self._kubelet_dir), self.entries
         if force or seen != self._last_seen or time.monotonic() - self._rewritten_at > _REWRITE_ANYWAY:
-            self._last_seen, self._rewritten_at = seen, time.monotonic()
+            self._last_seen = seen
+            self._rewritten_at = time.monotonic()
             self._list_again()

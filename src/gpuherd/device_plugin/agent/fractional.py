@@ -164,7 +164,8 @@ class FractionalAllocator:
             not listed and not self._admission_result(uid, pods, leaving).as_promised
         ):  # the pod must yield to other pods' placements
             pods |= await self._fetch(active - pods.keys(), entries)
-        backoff, deadline = Backoff(first=0.2, limit=2.0), time.monotonic() + _WAIT_FOR_LEAVING
+        backoff = Backoff(first=0.2, limit=2.0)
+        deadline = time.monotonic() + _WAIT_FOR_LEAVING
         # Do not move or refuse the pod because of a departing pod, whose containers may have stopped by now.
         while not (result := self._admission_result(uid, pods, leaving)).as_promised and (
             awaited := leaving & self._admitted.keys()
@@ -205,7 +206,8 @@ class FractionalAllocator:
         return await self._pods.fetch_each(uids - self._admitted.keys(), entries)
 
     def _admission_result(self, uid: str, pods: Mapping[str, Pod], leaving: set[str]) -> AdmissionResult:
-        serving, started = self._serving, self._with_files()
+        serving = self._serving
+        started = self._with_files()
         if uid in started and (allocation := allocation_from_annotations(pods[uid], serving.gpus)):
             # The pod's other containers may be running on those GPUs.
             return AdmissionResult(allocation.placement, as_promised=True)
@@ -231,10 +233,12 @@ class FractionalAllocator:
                     if listed is None
                     else listed.get(uid)
                 )
-                missing_for = (
-                    0.0 if pod else time.monotonic() - self._missing_since.setdefault(uid, time.monotonic())
-                )
-                if pod.ended if pod else missing_for > _LONGEST_EXIT or not (self._pods_dir / uid).exists():
+                if pod:
+                    stopped = pod.ended
+                else:
+                    missing_for = time.monotonic() - self._missing_since.setdefault(uid, time.monotonic())
+                    stopped = missing_for > _LONGEST_EXIT or not (self._pods_dir / uid).exists()
+                if stopped:
                     self._forget([uid])
 
     def _write_files(self, uid: str, record: AdmittedPod) -> bool:
@@ -242,7 +246,8 @@ class FractionalAllocator:
 
         A container whose GPU is gone is left out: its old device nodes may by now be another GPU's.
         """
-        usable, devices = self._inventory.usable, {}
+        usable = self._inventory.usable
+        devices = {}
         for name, container in record.cdi_names.items():
             assignments = record.placement.get(container, ())
             if assignments and all(assignment.gpu in usable for assignment in assignments):

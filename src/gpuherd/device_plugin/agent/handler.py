@@ -48,7 +48,8 @@ class DevicePluginHandler:
             return [*required, *spare][:size]
         # The kubelet offers the slots of a pod that has ended before its checkpoint shows that.
         entries = [entry for entry in self._assignments.entries if set(available).isdisjoint(entry.ids)]
-        held, in_service = self._manager.held(serving.gpus, entries), devices_in_service(serving.gpus)
+        held = self._manager.held(serving.gpus, entries)
+        in_service = devices_in_service(serving.gpus)
         candidates = [
             slot_id
             for slot_id in available
@@ -67,7 +68,8 @@ class DevicePluginHandler:
 
     async def allocate(self, resource: str, ids: Sequence[str]) -> AllocateResult:
         """Returns what a container gets for these slots. Raises HerdError if it may not have them."""
-        settings, gpus = (serving := await self._serving()).settings, serving.gpus
+        serving = await self._serving()
+        settings, gpus = serving.settings, serving.gpus
         if not GPU_RESOURCE.fullmatch(resource):
             names = {gpu.name for gpu in gpus if monitoring_resource(settings, gpu) == resource}
             return AllocateResult(

@@ -93,7 +93,8 @@ class DevicePluginManager:
 
     @property
     def status(self) -> PluginStatus:
-        own, vendor_resources = self._checkpoint.current.resources, tuple(sorted(self._vendor_plugins))
+        own = self._checkpoint.current.resources
+        vendor_resources = tuple(sorted(self._vendor_plugins))
         if not self.serving:
             return PluginStatus(resources=own, rivals=vendor_resources, settled=self.takeover.settled)
         fractional = self.serving.settings.fractional
@@ -129,7 +130,8 @@ class DevicePluginManager:
 
         Runs whenever the kubelet's files change, and periodically in case an event was missed.
         """
-        kubelet_changed, asked = asyncio.Event(), set[str]()
+        kubelet_changed = asyncio.Event()
+        asked = set[str]()
         await self._began.wait()
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(
@@ -227,9 +229,12 @@ class DevicePluginManager:
 
         `reported` names resources that are ours even if the agent's checkpoint does not list them.
         """
-        spec, own = self._checkpoint.current.settings, {*self._checkpoint.current.resources, *reported}
+        spec = self._checkpoint.current.settings
+        own = {*self._checkpoint.current.resources, *reported}
         if spec is None or not (spec.mode == "DevicePlugin" or own or self.serving):
-            self._vendor_plugins, self._yields_to, self.blocker = {}, set(), ""
+            self._vendor_plugins = {}
+            self._yields_to = set()
+            self.blocker = ""
             self.takeover.sync("", {})
             if spec and spec.served_by:
                 self.assignments.read(())
@@ -274,7 +279,8 @@ class DevicePluginManager:
         return bool(self._inventory.current.gpus) and not obstacle
 
     def _record(self, serving: ActivePluginConfig | None, own: set[str]) -> None:
-        before, resources = self.serving, tuple(sorted(own))
+        before = self.serving
+        resources = tuple(sorted(own))
         if before and not (serving and serving.settings.fractional == before.settings.fractional):
             try:
                 (self.fractional if before.settings.fractional else self.plain).clear()

@@ -41,7 +41,8 @@ log = logging.getLogger(__name__)
 # second, and rejects those whose plugin is not back.
 _PROBE_INTERVAL = 0.1
 # A kubelet that is short of processor time admits its pods only moments after it has begun to listen.
-_QUICK_PROBE_INTERVAL, _QUICK_PROBES_FOR = 0.005, 60.0
+_QUICK_PROBE_INTERVAL = 0.005
+_QUICK_PROBES_FOR = 60.0
 _TIMEOUT = 5.0
 _MOST_STREAMS = 3
 # Seconds for the kubelet to notice that a connection has ended. That takes milliseconds, but cannot be seen
@@ -257,7 +258,8 @@ class DevicePluginServer(DevicePluginBase):
                 self._forgotten = True  # any failed registration clears the kubelet's record
                 raise
             self._sockets.append(socket)
-            self._registered, self._forgotten = self._announced, False
+            self._registered = self._announced
+            self._forgotten = False
             self._wake.set()
         if self._registered.pre_start_required:
             log.info("registered %s with the kubelet, which asks before it starts a container", self.resource)

@@ -55,7 +55,9 @@ class DevicePluginServers:
         A `ceded` resource stays connected but sends no list: disconnecting would make the kubelet drop the
         resource's new plugin.
         """
-        self._wanted, self._ceded, self._pre_start = slots, ceded, pre_start
+        self._wanted = slots
+        self._ceded = ceded
+        self._pre_start = pre_start
         for resource, server in self._servers.items():
             server.offer(slots.get(resource), pre_start=pre_start)
         self._changed.set()
@@ -71,9 +73,10 @@ class DevicePluginServers:
 
     async def register_again(self, resource: str) -> bool:
         """Registers the resource again. Returns False, and does nothing, if it is not on offer."""
-        if server := self._servers.get(resource) if resource in self._wanted else None:
-            await server.register()
-        return bool(server)
+        if resource not in self._wanted or not (server := self._servers.get(resource)):
+            return False
+        await server.register()
+        return True
 
     def end_older_streams(self, resource: str) -> None:
         if server := self._servers.get(resource):

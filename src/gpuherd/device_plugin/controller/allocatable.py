@@ -32,11 +32,8 @@ class AllocatableReconciler:
             self._queue.add(herd_node.name)
 
     async def _reconcile(self, name: str) -> None:
-        node, herd_node, done = (
-            self._nodes.items.get(name),
-            self._herd_nodes.items.get(name),
-            self._done.pop(name, None),
-        )
+        node, herd_node = self._nodes.items.get(name), self._herd_nodes.items.get(name)
+        done = self._done.pop(name, None)
         if not (node and herd_node and (plugin := herd_node.status.device_plugin).healthy_slots):
             return
         lower = {

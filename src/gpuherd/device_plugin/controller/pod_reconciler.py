@@ -57,7 +57,8 @@ class PodPlacementReconciler:
         warned = self._warned.pop(name, set())
         if not (node and herd_node):
             return
-        plugin, gpus = herd_node.status.device_plugin, herd_node.status.gpus
+        plugin = herd_node.status.device_plugin
+        gpus = herd_node.status.gpus
         records = {record.uid: record for record in plugin.placements}
         gas_policy = read_gas_policy(node.metadata.labels, gpus)
         for pod in [pod for pod in self._cache.pods_on(name) if not pod.ending]:

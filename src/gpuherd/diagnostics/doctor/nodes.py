@@ -229,10 +229,7 @@ def other_stacks(install: InstallState) -> Iterator[Finding]:
     for node in install.of(Node):
         spec = herd_nodes[node.name].spec if node.name in herd_nodes else HerdNodeSpec()
         template = Finding("", "", "", (node.name,), "note" if spec.mode == "Observe" else "error")
-        offering, effect = (
-            other_gpu_stacks(node, drivers[node.name], herd_nodes.get(node.name)),
-            "so gpuherd offers no GPU there",
-        )
+        offering = other_gpu_stacks(node, drivers[node.name], herd_nodes.get(node.name))
         if (phase := node.metadata.labels.get(MIGRATION, DONE)) != DONE:
             fix = "run `gpuherd migrate apply NODE` or `gpuherd migrate rollback NODE`"
             yield Finding(
@@ -245,7 +242,8 @@ def other_stacks(install: InstallState) -> Iterator[Finding]:
             )
         elif offering or spec.served_by:
             verb = "offers" if offering else "has offered"
-            message = f"another plugin or driver {verb} {', '.join(offering or spec.served_by)}, {effect}"
+            names = ", ".join(offering or spec.served_by)
+            message = f"another plugin or driver {verb} {names}, so gpuherd offers no GPU there"
             fix = "take the node over with `gpuherd migrate`, or " + (
                 "leave it as it is" if spec.mode == "Observe" else "put it in a pool of mode Observe"
             )
@@ -259,7 +257,8 @@ def pool_problems(install: InstallState) -> Iterator[Finding]:
 
     Overlaps are computed here, so that they show even if the controller is down.
     """
-    pools, herd_nodes = install.of(GpuPool), {node.name: node for node in install.of(HerdNode)}
+    pools = install.of(GpuPool)
+    herd_nodes = {node.name: node for node in install.of(HerdNode)}
     for node in install.of(Node):
         herd_node = herd_nodes.get(node.name)
         names = sorted(pool.name for pool in matching_pools(node, pools, herd_node))
@@ -277,8 +276,10 @@ def pool_problems(install: InstallState) -> Iterator[Finding]:
                 "note",
             )
     for pool in pools:
+        if not pool.status:
+            continue
         edit = f"kubectl edit gpudeviceplugin {pool.name.removeprefix(POOL_PREFIX)}"
-        for condition in pool.status.conditions if pool.status else ():
+        for condition in pool.status.conditions:
             if condition.reason == INVALID_PLUGIN:
                 yield Finding(INVALID_PLUGIN, condition.message, edit)
             elif condition.type in _EVICTION_FIXES:
@@ -301,9 +302,11 @@ def unserved_plugins(install: InstallState) -> Iterator[Finding]:
         for component in install.components
         if component.program == "controller" and component.workload
     ]
+    if not controllers:
+        return
     pools = {source_of(pool): pool for pool in install.of(GpuPool)}
     enabled = any(controller.has_flag("--gpu-device-plugins") for controller in controllers)
-    for plugin in install.of(GpuDevicePlugin) if controllers else ():
+    for plugin in install.of(GpuDevicePlugin):
         pool = pools.get(plugin.as_owner())
         if pool and not enabled:
             message = f"gpuDevicePlugins is off, so pool {pool.name} serves on without following its object"

@@ -163,9 +163,11 @@ class ClaimPreparer:
 
     async def _link_for_users(self) -> None:
         by_pod: dict[str, set[str]] = defaultdict(set)
-        for claim, pods in dra_checkpoint.claim_users(self._kubelet_dir).items() if self._prepared else ():
-            for pod in pods if claim in self._prepared else ():
-                by_pod[pod].add(claim)
+        pods_by_claim = dra_checkpoint.claim_users(self._kubelet_dir) if self._prepared else {}
+        for claim, pods in pods_by_claim.items():
+            if claim in self._prepared:
+                for pod in pods:
+                    by_pod[pod].add(claim)
         self._linked_for = {pod: claims for pod, claims in self._linked_for.items() if pod in by_pod}
         for pod, uids in by_pod.items():
             claims = [self._prepared[uid] for uid in sorted(uids) if uid in self._prepared]

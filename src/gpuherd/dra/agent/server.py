@@ -63,7 +63,8 @@ class DraPlugin(RegistrationBase):
         self.refusal = ""  # why the driver is not registered, where that is known
         self._on_change = on_change
         self.health = health_stream.HealthStream(pool)
-        tag, claims = unique_tag(), _ClaimService(pool, handler, gate)
+        tag = unique_tag()
+        claims = _ClaimService(pool, handler, gate)
         self._service = ServedSocket(plugin_dir(kubelet_dir, driver) / f"dra-{tag}.sock", claims, self.health)
         self._registration = ServedSocket(kubelet_dir / "plugins_registry" / f"{driver}-{tag}-reg.sock", self)
 

@@ -24,7 +24,8 @@ class DraDriver(NamedTuple):
 
 def setup(manager: AgentManager, health: HealthStore) -> DraDriver:
     """Returns the driver. The reconciler decides what its slices hold."""
-    options, name = manager.options, manager.options.node_name
+    options = manager.options
+    name = manager.options.node_name
     files = ClaimFiles(options.cdi_dir, manager.lock.directory / "by-path")
     claims = ClaimPreparer(
         name, manager.client, manager.checkpoint, manager.inventory, files, options.kubelet_dir

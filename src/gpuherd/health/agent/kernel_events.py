@@ -78,7 +78,8 @@ class KernelEvents:
             if has_just_caught_up or (events and not only_report):
                 self._checkpoint.update_best_effort(kernel_log=LogPosition(kernel_log.boot_id, next_sequence))
             if has_just_caught_up:
-                self.caught_up, only_report = True, False
+                self.caught_up = True
+                only_report = False
             await asyncio.sleep(0 if records else _INTERVAL)
 
     def _events_in(self, records: list[KernelRecord]) -> list[LoggedEvent]:

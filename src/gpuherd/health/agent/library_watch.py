@@ -97,7 +97,8 @@ class LibraryWatch:
         return not settings.serves or paused or under_maintenance(settings, address, DRAIN)
 
     async def _watch(self, addresses: list[str]) -> None:
-        backoff, library = Backoff(first=2.0, limit=60.0), self._vendor.library
+        backoff = Backoff(first=2.0, limit=60.0)
+        library = self._vendor.library
         while True:
             heard_at = dict.fromkeys(addresses, time.monotonic())
             try:

@@ -117,7 +117,8 @@ class HealthMonitor:
     async def _poll(self, address: str) -> None:
         last_state: object = None
         temperatures = TemperatureReader()
-        answered_at, has_answered = time.monotonic(), False
+        answered_at = time.monotonic()
+        has_answered = False
         while card := self._health.cards.by_address.get(address):
             driver = self._inventory.drivers.get(card.record.vendor)
             read = on_thread(read_sysfs_health, self._root, address, driver, temperatures)
@@ -158,7 +159,8 @@ class HealthMonitor:
         if not sysfs_health.on_bus:
             gone = was_on_bus and sysfs_health.on_bus is False
             return HealthReading(states={LOST: "it is no longer on the PCI bus"} if gone else {})
-        settings, states = self._health.settings, sysfs_health.reading.states
+        settings = self._health.settings
+        states = sysfs_health.reading.states
         paused = driver is not None and bool(driver.vendor.paused_by(settings))
         planned = paused or under_maintenance(settings, address, CORDON, DRAIN)
         if lost := self._bindings.lost(

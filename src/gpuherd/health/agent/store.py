@@ -70,7 +70,9 @@ class HealthStore:
         """Applies one reading to a card, and begins or ends its fault. Unknown cards are ignored."""
         if not (card := self.cards.by_address.get(address)):
             return
-        before, recovery, now = card.record, card.recovers_at, _now()
+        before = card.record
+        recovery = card.recovers_at
+        now = _now()
         if reading.events:
             reading = self._without_repeats(address, source, reading, now)
         for signal in card.observe(source, reading, self.settings, now):
@@ -146,10 +148,8 @@ class HealthStore:
         self.cards.adopt(node.status.gpus)
         present_cards = inventory.on_bus | {gpu.card for gpu in inventory.gpus}
         for address, card in list(self.cards.by_address.items()):
-            clear_request, fault = (
-                node.metadata.annotations.get(CLEAR_PREFIX + gpu_name(address)),
-                card.record.fault,
-            )
+            clear_request = node.metadata.annotations.get(CLEAR_PREFIX + gpu_name(address))
+            fault = card.record.fault
             if cleared := fault and clear_request == fault.since.isoformat():
                 card.clear(self.settings, _now())
             if address not in present_cards and (cleared or not node.status.conditions):

@@ -37,7 +37,9 @@ async def clear_faults(
     Returns the faults that the hardware has raised again at once. A request names its fault by the start
     time, so a request that an agent reads late cannot clear a later fault.
     """
-    user, waiting, raised_again = await user_name(client), set(faults), {}
+    user = await user_name(client)
+    waiting = set(faults)
+    raised_again = {}
 
     async def ask(card: GpuRef) -> None:
         await client.annotate(herd_nodes[card.node], CLEAR_PREFIX + card.gpu, faults[card].since.isoformat())
@@ -52,7 +54,8 @@ async def clear_faults(
         if not fault or fault.since != faults[card].since:
             await client.annotate(herd_node, CLEAR_PREFIX + card.gpu, None)
             waiting.discard(card)
-            raised_again.update({card: fault} if fault else {})
+            if fault:
+                raised_again[card] = fault
 
     await for_each(faults, ask)
     async for _ in poll(seconds):

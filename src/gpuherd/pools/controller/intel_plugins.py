@@ -49,7 +49,8 @@ class GpuDevicePluginReconciler:
 
     async def report(self, pool: GpuPool, status: GpuPoolStatus, members: Sequence[PoolNode]) -> None:
         """Copies the pool's status to the GpuDevicePlugin that owns the pool, if there is one."""
-        plugin, wanted = self._source(pool), plugin_status(status, members)
+        plugin = self._source(pool)
+        wanted = plugin_status(status, members)
         if not (plugin and wanted) or to_builtins(wanted) == plugin.status:
             return
         if plugin.has_daemon_set and time.monotonic() < self._yield_until.get(plugin.name, 0.0):

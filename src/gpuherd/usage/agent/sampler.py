@@ -77,7 +77,8 @@ class UsageSampler:
         """
         if not self.tracker.unreserved:
             return ()
-        claims, users = self._checkpoint.current.claims, claim_users(self._kubelet_dir)
+        claims = self._checkpoint.current.claims
+        users = claim_users(self._kubelet_dir)
         admin = (uid for uid, claim in claims.items() if any(grant.admin for grant in claim.grants))
         allowed = {pod for uid in admin for pod in users.get(uid, ())}
         return tuple(use for use, pod in self.tracker.unreserved.items() if pod not in allowed)
@@ -94,14 +95,17 @@ class UsageSampler:
                 await self.sample()
             except Exception:  # serving GPUs matters more than measuring them
                 log.exception("cannot sample the GPUs' use")
-                self.tracker, self.measured = UsageTracker(), {}
+                self.tracker = UsageTracker()
+                self.measured = {}
             if self.tracker.overuse != before:
                 self._on_overuse()
             await asyncio.sleep(self._interval)
 
     async def sample(self) -> None:
         """Measures every GPU once, and records the result in the tracker."""
-        gpus, held, now = self._inventory.current.gpus, self._allocations(), time.monotonic()
+        gpus = self._inventory.current.gpus
+        held = self._allocations()
+        now = time.monotonic()
         self._from_libraries = {
             uuid: heard
             for uuid, heard in self._from_libraries.items()
@@ -119,10 +123,13 @@ class UsageSampler:
             measured[name] = GpuMeasurement(sample, by_pod(sample, owners, scan.running), monotonic)
         settings = self._checkpoint.current.settings or HerdNodeSpec()
         self.tracker.record(gpus, measured, held, scan.names, settings, Instant(datetime.now(UTC), now))
-        self.gpus, self.shares, self.measured = gpus, held, measured
+        self.gpus = gpus
+        self.shares = held
+        self.measured = measured
 
     def _allocations(self) -> list[GpuAllocation]:
-        checkpoint, serving = self._checkpoint.current, self._device_plugins.serving
+        checkpoint = self._checkpoint.current
+        serving = self._device_plugins.serving
         if not serving:
             users = claim_users(self._kubelet_dir) if checkpoint.claims else {}
             return allocations.of_prepared_claims(checkpoint.claims.values(), users)
@@ -148,7 +155,8 @@ class UsageSampler:
 
     async def _read(self, gpus: list[Gpu], opened: OpenFiles) -> dict[str, GpuMeasurement]:
         """Measures each GPU on its own thread. A GPU whose last read is still stuck is skipped."""
-        drivers, now = self._inventory.drivers, time.monotonic()
+        drivers = self._inventory.drivers
+        now = time.monotonic()
         stuck = {name: read for name, read in self._reads.items() if not read.done()}
         begun = {
             gpu.name: in_background(

@@ -41,10 +41,8 @@ async def install_namespace(client: Client) -> str:
 async def read_usage(client: Client, own_namespace: str, selector: str, namespace: str) -> UsageSnapshot:
     """Returns the report for `gpuherd top`. A node whose agent cannot be read shows only reservations."""
     nodes, claims, pods = await read_holders(client, selector, namespace)
-    nodes, held = (
-        [node for node in nodes if node.status.gpus],
-        list(allocations.of_cluster(nodes, claims, pods)),
-    )
+    held = list(allocations.of_cluster(nodes, claims, pods))
+    nodes = [node for node in nodes if node.status.gpus]
     if namespace:
         used = {allocation.node for allocation in held}
         nodes = [node for node in nodes if node.name in used]
