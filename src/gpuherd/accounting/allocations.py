@@ -28,10 +28,12 @@ class GpuAllocation(NamedTuple):
     def gpu(self) -> str:
         return self.grant.gpu
 
-    @property
-    def memory_bytes(self) -> int | None:
-        """The memory that the pods have between them: None for the whole GPU, and 0 if they named none."""
-        return self.grant.amounts.get(MEMORY, 0) if self.grant.amounts else None
+    def memory_bytes(self, whole: int | None) -> int | None:
+        """Returns the memory that the pods have between them, or None if that is unknown.
+
+        `whole` is the GPU's memory, if it is known. A share that names no memory has 0.
+        """
+        return self.grant.amounts.get(MEMORY, 0) if self.grant.amounts else whole
 
 
 def of_cluster(

@@ -10,11 +10,7 @@ def reserved(shares: Iterable[GpuAllocation], pod: str, whole: int | None) -> in
 
     A shared claim is split evenly, so that the parts add up. `whole` is the GPU's memory.
     """
-    own = [
-        (whole if share.memory_bytes is None else share.memory_bytes, len(share.pods))
-        for share in shares
-        if pod in share.pods
-    ]
+    own = [(share.memory_bytes(whole), len(share.pods)) for share in shares if pod in share.pods]
     if not own or any(amount is None for amount, _ in own):
         return None
     return sum((amount or 0) // pods for amount, pods in own)
@@ -22,7 +18,7 @@ def reserved(shares: Iterable[GpuAllocation], pod: str, whole: int | None) -> in
 
 def total_reserved(shares: Iterable[GpuAllocation], whole: int | None) -> int | None:
     """Returns the bytes that one GPU's `shares` add up to, or None if its memory, `whole`, is unknown."""
-    return whole and sum(whole if share.memory_bytes is None else share.memory_bytes for share in shares)
+    return whole and sum(share.memory_bytes(whole) or 0 for share in shares)
 
 
 def pods_over_share(
@@ -34,7 +30,7 @@ def pods_over_share(
     use more than an even part are returned.
     """
     unlimited = {
-        pod for share in memory_shares if share.memory_bytes in (None, 0, whole) for pod in share.pods
+        pod for share in memory_shares if share.memory_bytes(whole) in (0, whole) for pod in share.pods
     }
     shares = {pod: reserved(memory_shares, pod, None) or 0 for share in memory_shares for pod in share.pods}
     excess = {}

@@ -1,6 +1,5 @@
 """`gpuherd describe`."""
 
-import re
 from collections.abc import Iterable, Iterator
 from datetime import datetime
 
@@ -20,6 +19,7 @@ from gpuherd.diagnostics.describe import (
     name_of,
 )
 from gpuherd.health.gpu_selector import GpuSelector, match_gpus
+from gpuherd.health.taints import without_cordon_state
 from gpuherd.kube.credentials import Credentials
 from gpuherd.snapshot.read import read_from
 from gpuherd.snapshot.saved import FileSource
@@ -97,7 +97,7 @@ def _print_gpu(gpu: GpuDescription, *, pods_known: bool) -> None:
     _print_field("  Resource", [gpu.resource])
     _print_field("  Memory", [size(gpu.memory_bytes)], "unknown")
     message = "" if gpu.fault and gpu.message == gpu.fault.message else gpu.message
-    message = re.sub("^(cordoned|drained)(: |$)", "", message)  # `health_of` already shows that word
+    message = without_cordon_state(message)  # `health_of` already shows that state
     _print_field("  Health", [f"{health_of(gpu)}: {message}".removesuffix(": ")])
     if fault := gpu.fault:
         latched = "it is latched: only `gpuherd clear` ends it" if fault.latched else ""

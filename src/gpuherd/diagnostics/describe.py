@@ -10,6 +10,7 @@ from gpuherd.accounting import allocations
 from gpuherd.accounting.allocations import GpuAllocation
 from gpuherd.accounting.capacity import consumed_capacity, gpu_capacity
 from gpuherd.accounting.gpu_rows import GpuAllocationRow, allocation_rows
+from gpuherd.apis.gpuherd.events import summary_of
 from gpuherd.apis.gpuherd.gpu import GpuType, gpu_name
 from gpuherd.apis.gpuherd.gpu_cordon import GpuCordon, PendingPod
 from gpuherd.apis.gpuherd.herd_node import GpuStatus, HerdNode, Mode, ServingMode
@@ -204,7 +205,7 @@ def _event_rows(target: GpuRef, gpus: Sequence[GpuStatus], events: Iterable[Even
         for event in events
         if event.from_gpuherd
         and (event.involved_object.kind, event.involved_object.name) == ("Node", target.node)
-        and (not target.gpu or mention.search(event.message.partition(": ")[0]))
+        and (not target.gpu or mention.search(summary_of(event.message)))
     )
     return [
         EventRow(event.last_timestamp or "", event.reason, event.message) for event in sorted(own, key=_order)

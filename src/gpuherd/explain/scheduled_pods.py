@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from gpuherd.accounting.availability import availability
 from gpuherd.accounting.holders import gpu_holders
 from gpuherd.apis.checkpoint import DeviceGrant, repeated_requests
+from gpuherd.apis.gpuherd.events import EVICTION_PREFIX, GPU_EVICTION, NO_GPU_FITS
 from gpuherd.apis.gpuherd.herd_node import GpuStatus
 from gpuherd.apis.gpuherd.names import SCHEDULER_NAME
 from gpuherd.apis.k8s.core import Event
@@ -27,11 +28,10 @@ from gpuherd.util.text import abbreviate, some_of
 
 _LONGEST = 600
 _PCI_BUS_ID = "resource.kubernetes.io/pciBusID"
-_NO_GPU_FITS = "NoGpuFits"
 # Who evicted a pod, by the reason of the Event.
 _EVICTORS = {
-    "GpuEviction": "gpuherd",
-    _NO_GPU_FITS: "gpuherd",
+    GPU_EVICTION: "gpuherd",
+    NO_GPU_FITS: "gpuherd",
     "DeviceTaintManagerEviction": "Kubernetes, for a NoExecute taint on its device",
     "Preempted": "a pod of higher priority",
     "Evicted": "its kubelet",
@@ -147,9 +147,9 @@ def _evictions(events: Iterable[Event], pod: Pod | None) -> Iterator[Reason]:
     for event in (event for event in events if event.reason in _EVICTORS):
         if event.message.startswith("Cancelling"):  # an eviction and its cancellation share a reason
             break
-        words = one_line(event.message.removeprefix("evicted, since "), _LONGEST)
+        words = one_line(event.message.removeprefix(EVICTION_PREFIX), _LONGEST)
         yield Reason(ReasonCode.EVICTED, 1, f"was evicted by {_EVICTORS[event.reason]}: {words}")
-        if event.reason == _NO_GPU_FITS and not (pod and pod.spec.scheduler_name == SCHEDULER_NAME):
+        if event.reason == NO_GPU_FITS and not (pod and pod.spec.scheduler_name == SCHEDULER_NAME):
             yield Reason(ReasonCode.WRONG_SCHEDULER, 1, "it was placed without a call to gpuherd's extender")
         return
     if pod and (disruption := pod.condition("DisruptionTarget")) and disruption.status == "True":

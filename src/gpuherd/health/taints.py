@@ -12,6 +12,8 @@ from gpuherd.apis.gpuherd.herd_node import DesiredTaint, GpuStatus, HerdNode, He
 from gpuherd.apis.k8s.resource import DRIVER
 from gpuherd.apis.k8s.taints import CORDON, DRAIN, FAULT, NO_EXECUTE, NO_SCHEDULE, DeviceTaintRule, Taint
 
+_CORDONED, _DRAINED = "cordoned", "drained"
+
 
 def covers(name: str, gpu: GpuStatus) -> bool:
     """Returns whether `name` refers to this GPU.
@@ -52,6 +54,17 @@ def _with_health(gpu: GpuStatus, fault: Fault | None, spec: HerdNodeSpec) -> Gpu
 def cordon_taint(cordon: GpuCordon) -> Taint:
     added = datetime.fromisoformat(cordon.metadata.creation_timestamp)
     return Taint(DRAIN if cordon.spec.drain else CORDON, NO_SCHEDULE, time_added=added)
+
+
+def _cordon_message(cordon: GpuCordon) -> str:
+    state = _DRAINED if cordon.spec.drain else _CORDONED
+    return f"{state}: {cordon.spec.reason}".removesuffix(": ")
+
+
+def without_cordon_state(message: str) -> str:
+    """Returns only the cordon's reason if a GPU's message is from a cordon, and any other message whole."""
+    state, _, reason = message.partition(": ")
+    return reason if state in (_CORDONED, _DRAINED) else message
 
 
 def selects_our_driver(rule: DeviceTaintRule) -> bool:
@@ -97,9 +110,7 @@ def desired_taints(
 
     def each() -> Iterator[DesiredTaint]:
         for cordon in sorted(cordons, key=lambda cordon: (cordon.metadata.creation_timestamp, cordon.name)):
-            word = "drained" if cordon.spec.drain else "cordoned"
-            reason = f"{word}: {cordon.spec.reason}".removesuffix(": ")
-            yield DesiredTaint(cordon_taint(cordon), cordon.spec.gpu, reason)
+            yield DesiredTaint(cordon_taint(cordon), cordon.spec.gpu, _cordon_message(cordon))
         if spec.mode != "DevicePlugin":  # in mode DRA the scheduler reads the rules for itself
             return
         for rule in sorted(rules, key=lambda rule: rule.name):

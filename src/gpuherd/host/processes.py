@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Collection
 from pathlib import Path
 
+from gpuherd.apis.gpuherd.usage import NoPod
 from gpuherd.host.files import HostFiles
 
 # cgroupfs has .../podUID/..., and systemd ...-podUID.slice/... with underscores. A static pod's is a hash.
@@ -40,14 +41,14 @@ class Processes:
         self.proc_dir = root / "proc"
         # Each process's pod, and how often it was read. The key is the PID and the inode, since a process
         # that reuses a PID has another inode.
-        self._known: dict[tuple[int, int], tuple[str, int]] = {}
+        self._known: dict[tuple[int, int], tuple[str | NoPod, int]] = {}
 
-    def pod_of(self, pid: int) -> str | None:
-        """Returns the process's pod UID, "" for a process of the host, or None if it is not visible."""
+    def pod_of(self, pid: int) -> str | NoPod:
+        """Returns the UID of the process's pod, or why it has none."""
         try:
-            return pod_in((self.proc_dir / f"{pid}/cgroup").read_text(errors="replace"))
+            return pod_in((self.proc_dir / f"{pid}/cgroup").read_text(errors="replace")) or NoPod.HOST
         except OSError:
-            return None
+            return NoPod.UNKNOWN
 
     def of_pods(self, uids: Collection[str]) -> dict[str, list[int]]:
         """Returns the PIDs of these pods, by UID. A pod with no visible process is left out."""
@@ -57,12 +58,12 @@ class Processes:
         known = {}
         pids_by_pod = defaultdict(list)
         for key in self._listed():
-            pod, reads = self._known.get(key, ("", 0))
+            pod, reads = self._known.get(key, (NoPod.UNKNOWN, 0))
             if reads < 2:  # a container's first process begins in its runtime's cgroup
-                pod = self.pod_of(key[0]) or ""
+                pod = self.pod_of(key[0])
                 reads = reads + 1
             known[key] = pod, reads
-            if pod in uids:
+            if isinstance(pod, str) and pod in uids:
                 pids_by_pod[pod].append(key[0])
         self._known = known
         return pids_by_pod

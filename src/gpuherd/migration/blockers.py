@@ -8,6 +8,7 @@ from gpuherd.apis.gpuherd.conditions import RUNTIME_WITHOUT_CDI
 from gpuherd.apis.gpuherd.features import FeatureReport, SourceReport
 from gpuherd.apis.gpuherd.herd_node import HerdNode
 from gpuherd.apis.gpuherd.names import NOT_INSTALLED
+from gpuherd.apis.gpuherd.problems import Problem, split_advice
 from gpuherd.apis.k8s.core import Node
 from gpuherd.diagnostics.doctor.findings import Finding
 from gpuherd.diagnostics.doctor.install import APPLY_AGAIN, is_enforced
@@ -16,6 +17,7 @@ from gpuherd.kubelet.runtime_info import RuntimeInfo
 from gpuherd.migration.cluster_state import ClusterState
 from gpuherd.migration.components import PLUGINS, ComponentKind, is_true
 from gpuherd.migration.nvidia import MPS
+from gpuherd.pools.gpu_status import MAX_TEXT
 from gpuherd.pools.membership import VENDOR_DRA_DRIVERS
 from gpuherd.util.digest import digest
 
@@ -105,14 +107,12 @@ def of_node(node: Node, herd_node: HerdNode | None, needs_cdi: bool) -> Iterator
     if needs_cdi:
         name, _, version = node.status.node_info.container_runtime_version.partition("://")
         if problem := (discovered and discovered.runtime_problem) or RuntimeInfo(name, version).cdi_problem():
-            cause, _, fix = problem.partition("; ")
+            cause, fix = split_advice(problem)
             yield Finding(RUNTIME_WITHOUT_CDI, f"its pool needs CDI, and {cause}", fix)
-    if discovered and (
-        needs_cdi or not discovered.runtime_problem
-    ):  # else NVIDIA's runtime will go on serving
+    # If the runtime lacks CDI and the pool needs none, NVIDIA's runtime will go on serving.
+    if herd_node and discovered and (needs_cdi or not discovered.runtime_problem):
         for error in sorted({gpu.spec_error for gpu in discovered.inventory.gpus if gpu.spec_error}):
-            cause, _, fix = error.rpartition("; ")
-            yield Finding("NoCdiSpec", f"a GPU's containers would get no libraries: {cause}", fix)
+            yield _no_cdi_spec(error, herd_node.status.problem_details)
     if discovered and discovered.checkpoint_problem:
         message = f"its running pods cannot be adopted: {discovered.checkpoint_problem}"
         yield Finding("CheckpointUnread", message, "check the chart's devicePluginDir")
@@ -121,6 +121,16 @@ def of_node(node: Node, herd_node: HerdNode | None, needs_cdi: bool) -> Iterator
         yield Finding("DraDriver", f"the claims of the DRA driver {min(drivers)} cannot be adopted", fix)
     if herd_node and herd_node.status.features:
         yield from _failed_sources(herd_node.status.features, labels)
+
+
+def _no_cdi_spec(spec_error: str, details: Collection[Problem]) -> Finding:
+    """Returns the blocker for a GPU's `spec_error`, with the cause and the fix of the problem behind it.
+
+    The report lacks that problem if its CRD is outdated, or if it lists other problems in its place.
+    """
+    plain = Problem(cause=spec_error, fix="fix the cause; `gpuherd doctor` says more")
+    problem = next((problem for problem in details if problem.advice[:MAX_TEXT] == spec_error), plain)
+    return Finding("NoCdiSpec", f"a GPU's containers would get no libraries: {problem.cause}", problem.fix)
 
 
 def _failed_sources(report: FeatureReport, labels: Collection[str]) -> Iterator[Finding]:

@@ -13,6 +13,7 @@ from gpuherd.apis.gpuherd.usage import (
     FORMAT_VERSION,
     GpuMeasurement,
     GpuUse,
+    NoPod,
     Overuse,
     PodUse,
     UnreservedUse,
@@ -28,18 +29,18 @@ _UNRESERVED_FOR = 9.0  # two samples, at the usual interval
 
 
 def by_pod(
-    sample: UsageSample, owners: Mapping[int, str | None], running: Iterable[str]
+    sample: UsageSample, owners: Mapping[int, str | NoPod], running: Iterable[str]
 ) -> dict[str, Utilization]:
     """Adds up a sample's processes by pod, for a driver that lists processes.
 
-    `owners` has each process's pod UID: "" for a process of the host, and None if the pod is unknown.
+    `owners` has each process's pod UID, by PID.
     """
     grouped: dict[str, list[Utilization]] = defaultdict(list)
     for pid, use in sample.processes.items():
-        if pod := owners.get(pid):
+        if isinstance(pod := owners.get(pid), str):
             grouped[pod].append(use)
     # A process that cannot be traced may be any pod's, so no pod is reported as using nothing.
-    absent = Utilization() if None in owners.values() else sample.unlisted
+    absent = Utilization() if NoPod.UNKNOWN in owners.values() else sample.unlisted
     return dict.fromkeys(running, absent) | {pod: _sum(uses) for pod, uses in grouped.items()}
 
 

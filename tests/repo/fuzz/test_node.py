@@ -17,7 +17,7 @@ from gpuherd.apis.k8s.resource import DRIVER
 from gpuherd.apis.k8s.versions import NEWEST
 from gpuherd.cpu_driver.slices import build_cpu_slices
 from gpuherd.dra.slices import build_slices
-from gpuherd.health.agent.sysfs import read_sysfs_health
+from gpuherd.health.agent.sysfs import Presence, read_sysfs_health
 from gpuherd.host.cpus import online_cpus, read_host_info, topology
 from gpuherd.host.files import HostFiles
 from gpuherd.host.uevents import parse_wedged_event
@@ -69,7 +69,7 @@ def of_gpus(machine):
 def test_a_bad_value_in_sysfs_costs_one_gpu_at_most(machine, of_gpus, data):
     with one_spoiled(data, of_gpus):
         found = Discovery(machine.fs.root).scan()
-        assert read_sysfs_health(machine.fs.root, AMD.address, driver_of("amd")).on_bus
+        assert read_sysfs_health(machine.fs.root, AMD.address, driver_of("amd")).presence is Presence.ON_BUS
     assert found.gpus
     assert not [problem for problem in found.problems if "discovery failed" in problem.message]
     offered = to_builtins(build_slices(found.with_memory({}).gpus, 4, NEWEST))

@@ -20,7 +20,7 @@ from gpuherd.health.agent import library_watch, monitor
 from gpuherd.health.agent.metrics import health_metrics
 from gpuherd.health.agent.monitor import HealthMonitor
 from gpuherd.health.agent.store import HealthStore
-from gpuherd.health.agent.sysfs import read_sysfs_health
+from gpuherd.health.agent.sysfs import Presence, read_sysfs_health
 from gpuherd.health.signals import DEFAULT_SEVERITIES
 from gpuherd.health.taints import with_health
 from gpuherd.host.uevents import parse_wedged_event
@@ -409,7 +409,8 @@ def test_a_failed_read_vouches_for_nothing(machine, tmp_path):
     machine.reset_health(card)
     machine.fs.write(f"{folder}/hwmon/hwmon0", temp1_input="")
     assert not read_sysfs_health(root, card.address, driver_of("amd")).reading.complete
-    assert read_sysfs_health(tmp_path / "no-sysfs", card.address, driver_of("amd")).on_bus is None
+    unmounted = read_sysfs_health(tmp_path / "no-sysfs", card.address, driver_of("amd"))
+    assert unmounted.presence is Presence.UNKNOWN
 
 
 def test_amds_counts_under_their_newer_names(machine):

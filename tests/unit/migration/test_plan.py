@@ -21,6 +21,7 @@ from gpuherd.apis.gpuherd.migration import (
     DiscoveredHardware,
 )
 from gpuherd.apis.gpuherd.placement import GpuAssignment, PodPlacement
+from gpuherd.apis.gpuherd.problems import Problem
 from gpuherd.apis.k8s import manifests
 from gpuherd.apis.k8s.core import Node, Secret
 from gpuherd.apis.k8s.meta import ObjectMeta, condition
@@ -33,6 +34,7 @@ from gpuherd.labels.autoscaler import autoscaler_metadata
 from gpuherd.labels.node_patch import OWNED, NodeMetadata, node_patches, owned_keys
 from gpuherd.labels.ownership import adopted, restore_ownership, without_vendor_labellers
 from gpuherd.labels.source_reports import keep_last_known
+from gpuherd.migration.blockers import of_node
 from gpuherd.migration.cluster_state import ClusterState
 from gpuherd.migration.components import ComponentKind, find_components
 from gpuherd.migration.diff import Difference
@@ -292,6 +294,19 @@ def test_an_object_of_intels_that_a_pool_follows_is_not_to_be_deleted():
 )
 def test_blockers(code, plan):
     assert code in codes(plan())
+
+
+def test_a_missing_cdi_spec_is_reported_with_its_problems_own_fix():
+    problem = Problem("gpu-0", "it has no spec; nvidia-ctk fails", "upgrade it; then wait", "NotOffered")
+    plain = report("a", problem=problem.advice)
+    detailed = structs.replace(plain, status=structs.replace(plain.status, problem_details=(problem,)))
+
+    (blocker,) = of_node(node(), detailed, needs_cdi=False)
+    assert blocker.message.endswith(f"no libraries: {problem.cause}")
+    assert blocker.fix == problem.fix
+
+    (blocker,) = of_node(node(), plain, needs_cdi=False)
+    assert blocker.message.endswith(f"no libraries: {problem.advice}")
 
 
 def test_a_plain_pool_needs_no_cdi_where_the_old_plugin_needed_none():

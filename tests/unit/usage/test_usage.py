@@ -21,6 +21,7 @@ from gpuherd.apis.gpuherd.placement import AdmittedPod, GpuAssignment, GpuReserv
 from gpuherd.apis.gpuherd.usage import (
     GpuMeasurement,
     GpuUse,
+    NoPod,
     Overuse,
     PodUse,
     UsageReport,
@@ -160,8 +161,14 @@ def test_with_a_process_that_cannot_be_traced_no_pod_is_said_to_use_nothing():
         processes={1: Utilization(5, 0.25), 2: Utilization(3, 0.5), 3: Utilization(9, 0.1)},
         unlisted=Utilization(0, 0.0),
     )
-    assert by_pod(sample, {1: A, 2: A, 3: ""}, [A, B]) == {A: Utilization(8, 0.75), B: Utilization(0, 0.0)}
-    assert by_pod(sample, {1: A, 2: A, 3: None}, [A, B]) == {A: Utilization(8, 0.75), B: Utilization()}
+    assert by_pod(sample, {1: A, 2: A, 3: NoPod.HOST}, [A, B]) == {
+        A: Utilization(8, 0.75),
+        B: Utilization(0, 0.0),
+    }
+    assert by_pod(sample, {1: A, 2: A, 3: NoPod.UNKNOWN}, [A, B]) == {
+        A: Utilization(8, 0.75),
+        B: Utilization(),
+    }
 
 
 def allocation_of(gpu, pods, memory):
@@ -351,11 +358,11 @@ def test_stakes_by_each_way():
         claim("x", grant()),
     ]
     users = {one.id.uid: [A] for one in claims[:3]}
-    assert [stake.memory_bytes for stake in allocations.of_prepared_claims(claims, users)] == [5, None]
+    assert [held.memory_bytes(16) for held in allocations.of_prepared_claims(claims, users)] == [5, 16]
     placed = [PodPlacement(A, {"one": (GpuAssignment("g"),), "two": (GpuAssignment("g"),)})]
-    for shares, memory in ((1, None), (4, 0)):
+    for shares, memory in ((1, 16), (4, 0)):
         (held,) = allocations.of_placements(placed, shares)
-        assert (held.gpu, held.pods, held.memory_bytes) == ("g", (A,), memory)
+        assert (held.gpu, held.pods, held.memory_bytes(16)) == ("g", (A,), memory)
 
 
 def history(*uses, on_overuse="Report"):

@@ -15,6 +15,7 @@ _CONSEQUENCES: dict[ProblemCode, str] = {
     "NotOffered": "not offered",
     "ServedWithoutCdi": "served through NVIDIA's runtime",
 }
+_BEFORE_FIX = "; "
 
 
 class Problem(Record, frozen=True):
@@ -33,9 +34,18 @@ class Problem(Record, frozen=True):
     @property
     def advice(self) -> str:
         """The cause, followed by the fix if there is one."""
-        return f"{self.cause}; {self.fix}" if self.fix else self.cause
+        return f"{self.cause}{_BEFORE_FIX}{self.fix}" if self.fix else self.cause
 
     @property
     def message(self) -> str:
         """The whole problem in one line."""
         return ": ".join(filter(None, (self.subject, _CONSEQUENCES.get(self.code), self.advice)))
+
+
+def split_advice(text: str) -> tuple[str, str]:
+    """Returns the cause and the fix in a text of the form of `Problem.advice`. The fix may be empty.
+
+    This is for a field that holds only text, such as a condition's message.
+    """
+    cause, _, fix = text.partition(_BEFORE_FIX)
+    return cause, fix

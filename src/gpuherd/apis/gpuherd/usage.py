@@ -1,6 +1,7 @@
 """Measurements of GPU use. None always means that the driver does not say. No figure is ever stored."""
 
 from collections.abc import Mapping
+from enum import Enum, auto
 from typing import Annotated, NamedTuple
 
 from msgspec import Meta, field
@@ -11,6 +12,13 @@ from gpuherd.util.quantity import Quantity
 
 FORMAT_VERSION = 1
 ROUTE = "/usage"
+
+
+class NoPod(Enum):
+    """Why a process has no pod UID."""
+
+    HOST = auto()  # the process runs outside any pod
+    UNKNOWN = auto()  # the agent cannot see the process, so it may be any pod's
 
 
 class Utilization(Record, frozen=True):

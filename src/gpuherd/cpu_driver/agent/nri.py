@@ -82,6 +82,7 @@ class NriPlugin:
         return ttrpc.frames(message._replace(type=ttrpc.RESPONSE, payload=answer.SerializeToString()))
 
     def _answer(self, method: str, payload: bytes) -> bytes | None:
+        """Returns the encoded response to a call, or None if the plugin does not implement the method."""
         match method:
             case "Configure":
                 events = sum(1 << event - 1 for event in (_CREATE, _POST_START, _STOP, _REMOVE))

@@ -3,6 +3,7 @@
 import time
 from contextlib import suppress
 
+from gpuherd.apis.gpuherd.events import EVICTION_PREFIX, NO_GPU_FITS
 from gpuherd.apis.gpuherd.herd_node import HerdNode
 from gpuherd.apis.gpuherd.placement import Placement, PodPlacement
 from gpuherd.apis.k8s.core import Node, Pod
@@ -86,8 +87,8 @@ class PodPlacementReconciler:
 
     async def _evict(self, pod: Pod, refusal: str) -> None:
         if pod.status.phase == "Pending":  # a running pod was admitted once, whatever the agent reports now
-            message = f"evicted, since it fits on none of the GPUs of node {pod.spec.node_name}: {refusal}"
-            await emit_event(self._leader_client(), pod, "NoGpuFits", message)
+            cause = f"it fits on none of the GPUs of node {pod.spec.node_name}: {refusal}"
+            await emit_event(self._leader_client(), pod, NO_GPU_FITS, EVICTION_PREFIX + cause)
             (await evict_pod(self._leader_client(), pod)).raise_if_refused()
 
     async def _correct(self, pod: Pod, placement: Placement, herd_node: HerdNode) -> None:

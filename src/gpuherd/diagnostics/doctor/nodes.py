@@ -34,7 +34,7 @@ from gpuherd.apis.gpuherd.gpu_pool import GpuPool
 from gpuherd.apis.gpuherd.herd_node import HerdNode, HerdNodeSpec
 from gpuherd.apis.gpuherd.migration import DONE, MIGRATION
 from gpuherd.apis.gpuherd.names import LEASE_NAME, UNINSTALL_ANNOTATION
-from gpuherd.apis.gpuherd.problems import Problem
+from gpuherd.apis.gpuherd.problems import Problem, split_advice
 from gpuherd.apis.k8s.core import Lease, Node, TenantPod
 from gpuherd.apis.k8s.meta import find_condition
 from gpuherd.apis.k8s.resource import SliceSummary
@@ -174,7 +174,7 @@ def _from_message(code: str, text: str) -> Finding:
     """
     if code in _FIXES:
         return Finding(code, text, _FIXES[code])
-    cause, _, fix = text.partition("; ")
+    cause, fix = split_advice(text)
     return Finding(code, cause, fix or "see the agent's log")
 
 

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 
 from gpuherd.accounting.client.read import list_own
+from gpuherd.apis.gpuherd.events import node_event_message
 from gpuherd.apis.gpuherd.gpu_cordon import GpuCordon, GpuCordonSpec, PendingPod
 from gpuherd.apis.gpuherd.herd_node import HerdNode
 from gpuherd.apis.k8s.meta import ObjectMeta
@@ -50,7 +51,7 @@ async def create_cordons(
         if not (earlier := present.get(cordon.name)):
             await client.create(cordon)
             verb, event_reason = ("drained", "GpuDrained") if drain else ("cordoned", "GpuCordoned")
-            message = f"{by} has {verb} {cordon.spec.gpu or ALL_GPUS}: {reason}".removesuffix(": ")
+            message = node_event_message(f"{by} has {verb} {cordon.spec.gpu or ALL_GPUS}", reason)
             await emit_node_event(client, herd_nodes[cordon.spec.node], event_reason, message)
         elif reason and reason != earlier.spec.reason:
             await client.merge_patch(earlier, {"spec": {"reason": reason, "by": by}})
@@ -89,7 +90,7 @@ async def delete_cordons(
     await for_each(cordons, lambda cordon: client.delete(cordon, any_version=True))
 
     async def emit(target: GpuRef) -> None:
-        message = f"{by} has uncordoned {target.gpu or ALL_GPUS}: {reason}".removesuffix(": ")
+        message = node_event_message(f"{by} has uncordoned {target.gpu or ALL_GPUS}", reason)
         await emit_node_event(client, herd_nodes.get(target.node), "GpuUncordoned", message)
 
     await for_each(set(map(target_of, cordons)), emit)

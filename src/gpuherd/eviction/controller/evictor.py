@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from gpuherd.apis.gpuherd.events import EVICTION_PREFIX, GPU_EVICTION
 from gpuherd.apis.gpuherd.gpu_cordon import Stage
 from gpuherd.apis.gpuherd.herd_node import HerdNodeSpec
 from gpuherd.apis.k8s.core import DisruptionBudget, Pod
@@ -184,7 +185,7 @@ class Evictor:
             return
         self._attempts[node][_key(eviction)] = _Attempt("Terminating")
         self.evictions[eviction.cause.origin] += 1
-        await emit_event(self._leader_client(), pod, "GpuEviction", f"evicted, since {eviction.why}")
+        await emit_event(self._leader_client(), pod, GPU_EVICTION, EVICTION_PREFIX + eviction.why)
 
     async def _request(self, pod: Pod, *, dry_run: bool = False) -> EvictionResult:
         result = await evict_pod(self._leader_client(), pod, dry_run=dry_run)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from gpuherd.apis.gpuherd.events import node_event_message
 from gpuherd.apis.gpuherd.faults import Fault
 from gpuherd.apis.gpuherd.gpu import gpu_name
 from gpuherd.apis.gpuherd.gpu_cordon import GpuCordon, GpuCordonStatus, PendingPod
@@ -117,7 +118,7 @@ class EvictionStatusReporter:
                 fault.kind,
                 fault.since,
             ):
-                message = f"{card} has the fault {fault.kind}: {fault.message}"
+                message = node_event_message(f"{card} has the fault {fault.kind}", fault.message)
                 await emit_event(self._leader_client(), node, "GpuFault", message, occasion=fault.since)
         self._faults[node.name] = faults
         if not faults:

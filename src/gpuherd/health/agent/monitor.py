@@ -16,7 +16,7 @@ from gpuherd.apis.k8s.taints import CORDON, DRAIN
 from gpuherd.health.agent.kernel_events import KernelEvents
 from gpuherd.health.agent.library_watch import STUCK_SECONDS, LibraryWatch
 from gpuherd.health.agent.store import EVENTS, LIBRARY, SYSFS, HealthStore
-from gpuherd.health.agent.sysfs import SysfsHealth, read_sysfs_health
+from gpuherd.health.agent.sysfs import Presence, SysfsHealth, read_sysfs_health
 from gpuherd.health.driver_binding import DriverBindingTracker
 from gpuherd.health.taints import under_maintenance
 from gpuherd.host.hwmon import TemperatureReader
@@ -147,7 +147,7 @@ class HealthMonitor:
                     silent = {UNREACHABLE: "its sensors and error counters give nothing"}
                     reading = replace(reading, states=reading.states | silent)
                 self._observe(address, SYSFS, reading)
-            if last_state not in (None, state := (sysfs_health.on_bus, sysfs_health.driver)):
+            if last_state not in (None, state := (sysfs_health.presence, sysfs_health.driver)):
                 self._rescan()
             last_state = state
             await asyncio.sleep(_INTERVAL)
@@ -156,8 +156,8 @@ class HealthMonitor:
         self, address: str, sysfs_health: SysfsHealth, was_on_bus: bool, driver: GpuDriver | None
     ) -> HealthReading:
         """Returns the reading, with a signal added if the card has left the PCI bus or lost its driver."""
-        if not sysfs_health.on_bus:
-            gone = was_on_bus and sysfs_health.on_bus is False
+        if sysfs_health.presence is not Presence.ON_BUS:
+            gone = was_on_bus and sysfs_health.presence is Presence.GONE
             return HealthReading(states={LOST: "it is no longer on the PCI bus"} if gone else {})
         settings = self._health.settings
         states = sysfs_health.reading.states

@@ -1,5 +1,6 @@
 """Reads one card's health from sysfs."""
 
+from enum import Enum, auto
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,10 +19,18 @@ _PCIE_ERRORS = {
 }
 
 
+class Presence(Enum):
+    """Whether a card is on the PCI bus."""
+
+    ON_BUS = auto()
+    GONE = auto()
+    UNKNOWN = auto()  # sysfs cannot be read
+
+
 class SysfsHealth(NamedTuple):
     """The result of one read of a card's sysfs directory."""
 
-    on_bus: bool | None  # None: sysfs cannot be read, so this is unknown
+    presence: Presence
     reading: HealthReading = HealthReading()
     driver: str | None = None
     loaded: tuple[str, ...] = ()  # if the card has no driver: the PCI drivers that the kernel has loaded
@@ -37,7 +46,7 @@ def read_sysfs_health(
     directory = locate(files, address)
     if directory is None:
         mounted = files.exists("/sys/bus/pci/devices") or files.exists("/sys/class/drm")
-        return SysfsHealth(False if mounted and not files.problems else None)
+        return SysfsHealth(Presence.GONE if mounted and not files.problems else Presence.UNKNOWN)
     card = HostFiles(files.local(directory))
     own = driver.read_health(card) if driver else HealthReading(complete=True)
     sensors, unreadable = (temperatures or TemperatureReader()).read(card)
@@ -46,9 +55,8 @@ def read_sysfs_health(
     reading = replace(own, counts=own.counts | _pcie_errors(card), sensors=sensors)
     bound = card.link_name("/driver")
     loaded = () if bound else tuple(files.names("/sys/bus/pci/drivers"))
-    return SysfsHealth(
-        True, replace(reading, complete=own.complete and not card.problems), bound, loaded, unresponsive
-    )
+    reading = replace(reading, complete=own.complete and not card.problems)
+    return SysfsHealth(Presence.ON_BUS, reading, bound, loaded, unresponsive)
 
 
 def _pcie_errors(card: HostFiles) -> dict[str, ErrorCount]:

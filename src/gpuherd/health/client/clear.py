@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
+from gpuherd.apis.gpuherd.events import node_event_message
 from gpuherd.apis.gpuherd.faults import Fault
 from gpuherd.apis.gpuherd.gpu import gpu_name
 from gpuherd.apis.gpuherd.herd_node import HerdNode
@@ -43,9 +44,8 @@ async def clear_faults(
 
     async def ask(card: GpuRef) -> None:
         await client.annotate(herd_nodes[card.node], CLEAR_PREFIX + card.gpu, faults[card].since.isoformat())
-        message = f"{user} has cleared the fault {faults[card].kind} of {card.gpu}: {reason}".removesuffix(
-            ": "
-        )
+        summary = f"{user} has cleared the fault {faults[card].kind} of {card.gpu}"
+        message = node_event_message(summary, reason)
         await emit_node_event(client, herd_nodes[card.node], "GpuCleared", message)
 
     async def check(card: GpuRef) -> None:

@@ -13,7 +13,7 @@ from gpuherd.accounting import allocations
 from gpuherd.accounting.allocations import GpuAllocation
 from gpuherd.apis.gpuherd.gpu import Gpu
 from gpuherd.apis.gpuherd.herd_node import HerdNodeSpec
-from gpuherd.apis.gpuherd.usage import GpuMeasurement, UnreservedUse, UsageSample
+from gpuherd.apis.gpuherd.usage import GpuMeasurement, NoPod, UnreservedUse, UsageSample
 from gpuherd.apis.k8s.meta import Instant
 from gpuherd.device_plugin.agent.manager import DevicePluginManager
 from gpuherd.device_plugin.agent.plain import placements
@@ -39,7 +39,7 @@ class _ProcessScan(NamedTuple):
 
     running: list[str]  # the UIDs of the pods that hold GPUs and have a process
     opened: OpenFiles
-    owners: dict[int, str | None]  # the pod of each process that a vendor's library lists
+    owners: dict[int, str | NoPod]  # the pod of each process that a vendor's library lists
     names: dict[str, tuple[str, str]]
 
 
