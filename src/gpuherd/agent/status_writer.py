@@ -5,6 +5,7 @@ import time
 
 from gpuherd.apis.gpuherd.herd_node import HerdNode, HerdNodeStatus
 from gpuherd.kube.client import Client
+from gpuherd.kube.dropped_fields import DroppedFieldsGuard
 from gpuherd.kube.informer import Informer
 from gpuherd.util.backoff import Backoff
 
@@ -21,19 +22,20 @@ class StatusWriter:
     def __init__(self, client: Client, herd_nodes: Informer[HerdNode]) -> None:
         self._client = client
         self._herd_nodes = herd_nodes
-        self._stored_as: tuple[HerdNodeStatus, HerdNodeStatus] | None = None  # as sent, and as stored
+        self._guard = DroppedFieldsGuard[HerdNodeStatus]()
         self._pause = Backoff(first=10.0, limit=300.0)
         self._resend_at = 0.0
 
     async def write(self, node: HerdNode, status: HerdNodeStatus) -> None:
         if status == node.status:
             return
-        if self._stored_as == (status, node.status) and time.monotonic() < self._resend_at:
+        was_sent = self._guard.is_current(node.name, wanted=status, stored=node.status)
+        if was_sent and time.monotonic() < self._resend_at:
             return
         stored = self._herd_nodes.store_write(await self._client.json_patch(node, {"/status": status})).status
         if stored == status:
             self._pause.reset()
         else:
             log.warning("the API server has dropped fields of the status; upgrade gpuherd's CRDs")
-            self._stored_as = (status, stored)
+            self._guard.record(node.name, sent=status, stored=stored)
             self._resend_at = time.monotonic() + self._pause.next()

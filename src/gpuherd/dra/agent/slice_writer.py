@@ -7,6 +7,7 @@ from gpuherd.apis.k8s.meta import ObjectMeta, OwnerReference
 from gpuherd.apis.k8s.resource import Device, ResourceSlice, SlicePool, SliceSpec
 from gpuherd.dra.slices import SliceDevices
 from gpuherd.kube.client import Client
+from gpuherd.kube.dropped_fields import DroppedFieldsGuard
 from gpuherd.kube.informer import Informer
 
 log = logging.getLogger(__name__)
@@ -22,9 +23,7 @@ class SliceWriter:
         self._driver = driver
         self._client = client
         self._informer = informer
-        # By slice: the devices last sent, and as the server stored them. If the server dropped fields,
-        # sending the same devices again would not help.
-        self._stored_as: dict[str, tuple[Devices, Devices]] = {}
+        self._guard = DroppedFieldsGuard[Devices]()
 
     @property
     def stored(self) -> dict[str, ResourceSlice]:
@@ -44,8 +43,7 @@ class SliceWriter:
             and len(pools) <= 1
             and all((pool.name, pool.resource_slice_count) == (self._node, len(layout)) for pool in pools)
             and all(
-                stored[name].spec.devices == devices
-                or self._stored_as.get(name) == (devices, stored[name].spec.devices)
+                self._guard.is_current(name, wanted=devices, stored=stored[name].spec.devices)
                 for name, devices in wanted.items()
             )
         )
@@ -75,7 +73,7 @@ class SliceWriter:
             else:
                 metadata = ObjectMeta(name=name, owner_references=owners)
                 written = await self._client.create(ResourceSlice(metadata=metadata, spec=spec))
-            self._stored_as[name] = devices, self._informer.store_write(written).spec.devices
+            self._guard.record(name, sent=devices, stored=self._informer.store_write(written).spec.devices)
         log.info("published %d ResourceSlice(s) of %s, generation %d", len(layout), self._driver, generation)
 
     def _named(self, layout: SliceDevices) -> dict[str, Devices]:

@@ -12,6 +12,7 @@ from gpuherd.apis.k8s.core import Node
 from gpuherd.cpu_driver.slices import CPU_CLASS
 from gpuherd.dra.controller.device_classes import DeviceClassReconciler
 from gpuherd.kube.client import ListOptions
+from gpuherd.kube.dropped_fields import DroppedFieldsGuard
 from gpuherd.kube.errors import KubeError
 from gpuherd.kube.informer import RECHECK_ABSENT, Informer
 from gpuherd.kube.manager import Manager
@@ -55,7 +56,7 @@ class RolloutReconciler:
         self._profiles: dict[str, ParsedProfile] | None = None
         self._rollouts: dict[str, NodeRollout] = {}
         self._due: set[str] = set()
-        self._stored_as: dict[str, tuple[ProfileStatus, ProfileStatus]] = {}  # as sent, and as stored
+        self._guard = DroppedFieldsGuard[ProfileStatus]()
         self._nodes.add_handler(lambda node: self._node_changed(node.name))
         self._herd_nodes.add_handler(lambda herd_node: self._node_changed(herd_node.name))
 
@@ -141,17 +142,17 @@ class RolloutReconciler:
     ) -> None:
         """Writes a profile's status if it has changed.
 
-        Under OpenShift's own CRD the server drops gpuherd's additional fields. `_stored_as` remembers what
-        was kept, so that the same status is not written again and again.
+        Under OpenShift's own CRD the server drops gpuherd's additional fields. That is no reason to write
+        the same status again.
         """
         status = profile_status(
             parsed_profile, rollouts, self._updater.drains, profile.status, datetime.now(UTC)
         )
-        if status != profile.status and self._stored_as.get(profile.name) != (status, profile.status):
+        if not self._guard.is_current(profile.name, wanted=status, stored=profile.status):
             stored = self.informer.store_write(
                 await self._leader_client().json_patch(profile, {"/status": status})
             )
-            self._stored_as[profile.name] = status, stored.status
+            self._guard.record(profile.name, sent=status, stored=stored.status)
 
 
 def setup(manager: Manager, specs: HerdNodeReconciler, max_unavailable: int) -> None:
