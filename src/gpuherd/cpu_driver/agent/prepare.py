@@ -9,7 +9,7 @@ from gpuherd.apis.checkpoint import ClaimId, CpuClaim
 from gpuherd.apis.k8s.resource import ResourceClaim
 from gpuherd.cpu_driver.pinning import Pinning
 from gpuherd.cpu_driver.slices import device_name
-from gpuherd.dra.agent.server import PreparedDevice, plugin_dir, unprepare_each
+from gpuherd.dra.agent.server import PreparedDevice, plugin_dir, prepare_each, unprepare_each
 from gpuherd.kube.client import Client
 from gpuherd.kubelet import dra_checkpoint
 from gpuherd.kubelet.cdi import CdiFiles
@@ -69,16 +69,7 @@ class CpuClaimPreparer:
         )
 
     async def prepare(self, claims: Sequence[ClaimId]) -> dict[str, list[PreparedDevice] | HerdError]:
-        outcomes: dict[str, list[PreparedDevice] | HerdError] = {}
-        for claim in claims:
-            try:
-                outcomes[claim.uid] = self._admit(
-                    claim, await self._client.get(ResourceClaim, claim.name, claim.namespace)
-                )
-            except HerdError as error:
-                log.warning("cannot prepare %s: %s", claim, error)
-                outcomes[claim.uid] = error
-        return outcomes
+        return await prepare_each(claims, self._prepare)
 
     async def unprepare(self, claims: Sequence[ClaimId]) -> dict[str, HerdError | None]:
         return unprepare_each(claims, self._forget)
@@ -106,7 +97,9 @@ class CpuClaimPreparer:
             else:
                 self._forget(claim.id)
 
-    def _admit(self, claim_id: ClaimId, resource_claim: ResourceClaim) -> list[PreparedDevice]:
+    async def _prepare(self, claim_id: ClaimId) -> list[PreparedDevice]:
+        """Prepares one claim. Nothing is awaited after the fetch, so no two claims can take the same CPU."""
+        resource_claim = await self._client.get(ResourceClaim, claim_id.name, claim_id.namespace)
         results = [
             result
             for result in resource_claim.results

@@ -13,7 +13,7 @@ from gpuherd.apis.checkpoint import ClaimId, DeviceGrant, PreparedClaim
 from gpuherd.apis.k8s.core import Pod
 from gpuherd.apis.k8s.resource import AllocatedDevice, ResourceClaim
 from gpuherd.dra.agent.cdi import ClaimFiles, cdi_ids, last_answer
-from gpuherd.dra.agent.server import PreparedDevice, unprepare_each
+from gpuherd.dra.agent.server import PreparedDevice, prepare_each, unprepare_each
 from gpuherd.dra.by_path import RequestGroups, links_by_request, requests_per_container
 from gpuherd.kube.client import Client
 from gpuherd.kube.errors import ApiError, KubeError
@@ -79,7 +79,6 @@ class ClaimPreparer:
 
     async def prepare(self, claims: Sequence[ClaimId]) -> dict[str, list[PreparedDevice] | HerdError]:
         """Prepares the claims, and returns each claim's devices or error by UID."""
-        outcomes: dict[str, list[PreparedDevice] | HerdError] = {}
         try:
             await self.recover_from_kubelet()
             await self._inventory.rescan()  # a driver reload may just have renumbered the cards
@@ -88,21 +87,17 @@ class ClaimPreparer:
         except HerdError as error:
             log.warning("cannot prepare %s: %s", ", ".join(map(str, claims)), error)
             return {claim.uid: error for claim in claims}
+
+        async def prepare_one(claim: ClaimId) -> list[PreparedDevice]:
+            admitted = await self._admit(claim, wanted)
+            results = self._results(objects[claim.uid])
+            return [
+                PreparedDevice(grant.request, grant.gpu, ids, result.share_id)
+                for grant, ids, result in zip(admitted.grants, cdi_ids(admitted), results, strict=True)
+            ]
+
         async with self._lock:
-            for claim in claims:
-                try:
-                    admitted = await self._admit(claim, wanted)
-                    results = self._results(objects[claim.uid])
-                    outcomes[claim.uid] = [
-                        PreparedDevice(grant.request, grant.gpu, ids, result.share_id)
-                        for grant, ids, result in zip(
-                            admitted.grants, cdi_ids(admitted), results, strict=True
-                        )
-                    ]
-                except HerdError as error:
-                    log.warning("cannot prepare %s: %s", claim, error)
-                    outcomes[claim.uid] = error
-        return outcomes
+            return await prepare_each(claims, prepare_one)
 
     async def unprepare(self, claims: Sequence[ClaimId]) -> dict[str, HerdError | None]:
         """Removes the claims' files and records, and returns each claim's error or None by UID."""

@@ -180,6 +180,20 @@ def _claim_ids(
     return [ClaimId(uid=claim.uid, namespace=claim.namespace, name=claim.name) for claim in claims]
 
 
+async def prepare_each(
+    claims: Sequence[ClaimId], prepare: Callable[[ClaimId], Awaitable[list[PreparedDevice]]]
+) -> dict[str, list[PreparedDevice] | HerdError]:
+    """Awaits `prepare` for one claim after another, and returns each claim's devices or error by UID."""
+    outcomes: dict[str, list[PreparedDevice] | HerdError] = {}
+    for claim in claims:
+        try:
+            outcomes[claim.uid] = await prepare(claim)
+        except HerdError as error:
+            log.warning("cannot prepare %s: %s", claim, error)
+            outcomes[claim.uid] = error
+    return outcomes
+
+
 def unprepare_each(
     claims: Sequence[ClaimId], forget: Callable[[ClaimId], None]
 ) -> dict[str, HerdError | None]:
