@@ -79,7 +79,7 @@ CASES = {
     "GpuherdBreakerOpen": Case(
         replicas("gpuherd_breaker_open", 'circuit="evict"', BRIEFLY),
         {},
-        "Too many GPUs are faulty, and automatic evictions have stopped.",
+        "Too many cards are faulty, and automatic evictions have stopped.",
         {'gpuherd_breaker_open{circuit="evict"}': NEVER, 'gpuherd_breaker_open{circuit="report"}': ALWAYS},
     ),
     "GpuherdEvictionBlocked": Case(

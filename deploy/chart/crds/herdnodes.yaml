@@ -816,7 +816,7 @@ spec:
                         missing:
                           type: string
                   problems:
-                    description: Mistakes in the node's feature files and labelling settings.
+                    description: Errors in the node's feature files and labelling settings.
                     type: array
                     items:
                       type: string
@@ -835,8 +835,8 @@ spec:
                     type: string
                   state:
                     description: The node's progress with the profile. Current means that the kubelet
-                      has the settings, Pending that the node waits for its turn, and Ready that it waits
-                      to be drained.
+                      has the settings, Pending that the node waits for the controller to begin its update,
+                      and Ready that it waits to be drained.
                     type: string
                     enum:
                     - Applying

@@ -51,7 +51,7 @@ groups:
         expr: max(gpuherd_breaker_open{circuit="evict"}) == 1
         labels: {severity: critical}
         annotations:
-          summary: Too many GPUs are faulty, and automatic evictions have stopped.
+          summary: Too many cards are faulty, and automatic evictions have stopped.
           runbook_url: docs/runbook.md#gpuherdbreakeropen
 
       - alert: GpuherdEvictionBlocked
@@ -64,7 +64,7 @@ groups:
 
       - alert: GpuherdPodWaitingTooLong
         expr: max(gpuherd_oldest_waiting_pod_age_seconds) > 30 * 60
-        for: 5m  # a pod that a job queue has just let go is old already
+        for: 5m  # a pod that a job queue has just released is old already
         labels: {severity: warning}
         annotations:
           summary: A pod has waited {{ $value | humanizeDuration }} for GPUs.

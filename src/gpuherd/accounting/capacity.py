@@ -67,7 +67,7 @@ def check_overcommit(
             return f"{gpu.name} {held if others else 'is too small'}: {excess}"
     # Amounts cannot be added up across a new partitioning, or once a GPU's memory is known or lost.
     if others and len({(grant.gpu, MEMORY in grant.amounts) for grant in grants}) > 1:
-        return f"{gpu.name} {held}, from when it was offered in another form"
+        return f"{gpu.name} {held}, from before the GPU's partitions or known memory changed"
     return None
 
 

@@ -100,7 +100,7 @@ class Handover:
                             await asyncio.sleep(_POLL)
             await self._device_plugins.servers.supersede(registrations.resources, self._handler)
         except (HerdError, *CALL_ERRORS) as error:  # with no kubelet, there is no call to miss
-            log.warning("cannot register ahead of the other agent's end: %s", cause_of(error))
+            log.warning("cannot register with the kubelet before the old agent stops: %s", cause_of(error))
 
     @asynccontextmanager
     async def to_successor(self) -> AsyncIterator[None]:
@@ -161,6 +161,6 @@ class Handover:
         try:
             await plugins.supersede(plugins.offered, self._handler)
         except (HerdError, *CALL_ERRORS) as error:
-            log.warning("cannot register again: %s", cause_of(error))
+            log.warning("cannot register with the kubelet again: %s", cause_of(error))
         await asyncio.sleep(DISCONNECT_DELAY)  # for the new agent's other sockets to close
         self._dra.remove_dead_sockets()

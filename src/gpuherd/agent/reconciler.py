@@ -42,7 +42,7 @@ class AgentReconciler:
     """
 
     def __init__(self, manager: AgentManager, features: AgentFeatures) -> None:
-        self.error = "it has yet to report on its node"  # why the agent is not ready, or ""
+        self.error = "the agent has not reported on its node yet"  # why the agent is not ready, or ""
         self.uninstalling = False
         self._manager = manager
         self._options = manager.options
@@ -72,7 +72,7 @@ class AgentReconciler:
                     self.error = str(error)
                 await asyncio.sleep(backoff.next(error.retry_after if isinstance(error, KubeError) else 0.0))
             except Exception as error:  # the agent goes on serving, but must not look ready
-                self.error = f"it cannot report: {error!r}"
+                self.error = f"the agent cannot report on its node: {error!r}"
                 raise
             else:
                 backoff.reset()

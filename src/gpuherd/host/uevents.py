@@ -41,5 +41,5 @@ def parse_wedged_event(message: bytes, root: Path) -> tuple[str, HealthReading] 
     if (methods := facts["WEDGED"][:60]) == "none":
         return address, HealthReading(events={"reset": "its driver has reset it after a hang"})
     return address, HealthReading(
-        events={"wedged": f"its driver has given it up; the kernel's advice is {methods}"}
+        events={"wedged": f"its driver reports it as wedged; the kernel's recovery method is {methods}"}
     )

@@ -47,7 +47,7 @@ class CallGate:
                 yield
         except TimeoutError:
             raise HerdError(
-                f"the agent has no answer after {LONGEST_CALL} s; a GPU's driver or the API server is slow"
+                f"the agent did not answer within {LONGEST_CALL} s; a GPU's driver or the API server is slow"
             ) from None
         finally:
             self._in_progress -= 1

@@ -184,7 +184,7 @@ class _MetadataBuilder:
             except ValueError as error:
                 refusal = refusal or str(error)
             if not refusal and GPU_RESOURCE.fullmatch(key):
-                refusal = "it is for device plugins and pools"
+                refusal = "only device plugins and pools may set a GPU resource"
             self._take(
                 "resource", self.resources, key, amount, origin, key_validation.key_refusal(key) or refusal
             )

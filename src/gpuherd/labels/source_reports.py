@@ -88,7 +88,7 @@ def _missed(vendor: str, inventory: Inventory, known: Collection[tuple[str, str]
         card for card, card_vendor in known if card_vendor == vendor and card in inventory.on_bus - present
     )
     if unlisted:
-        return f"{unlisted[0]} is on the bus, and its driver does not offer it"
+        return f"{unlisted[0]} is on the PCI bus, but its driver does not list it"
     if not present and inventory.problems and (vendor in inventory.vendors or not inventory.on_bus):
         return inventory.problems[0].message
     return ""

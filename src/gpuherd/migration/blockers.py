@@ -71,7 +71,7 @@ def missing_report(herd_node: HerdNode | None) -> Finding | None:
         fix = "see that the agent's nodeSelector and tolerations let it run there; `gpuherd doctor` says more"
         return Finding(NO_REPORT, "no agent has reported", fix)
     if not (herd_node.current and features and features.request == digest(herd_node.spec.features)):
-        fix = "plan again in a minute; if it stays so, see `gpuherd doctor`"
+        fix = "plan again in a minute; if this persists, see `gpuherd doctor`"
         return Finding(NO_REPORT, "its agent has not reported on the present settings and rules", fix)
     return None
 

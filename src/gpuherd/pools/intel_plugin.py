@@ -168,4 +168,6 @@ def _ignored(spec: dict[str, Any], mode: Mode) -> Condition:
     ]
     if not notes:
         return condition(FIELDS_IGNORED, False, "AllFieldsUsed")
-    return condition(FIELDS_IGNORED, True, "NoMeaningHere", f"these have no effect: {'; '.join(notes)}")
+    return condition(
+        FIELDS_IGNORED, True, "NoMeaningHere", f"these fields have no effect: {'; '.join(notes)}"
+    )

@@ -389,7 +389,9 @@ def test_a_checkpoint_that_cannot_be_read_starts_nothing_and_cleans_up_nothing(l
         team.report("pod").unlink()
         lab.succeeds(lab.kubectl_command("exec", "-n", team.namespace, "pod", "--", "kill", "1"))
         assert "format unknown" in team.wait_event("pod", "Failed")
-        wait_until("a clean-up that is put off", lambda: "not cleaning up" in node.agent.log.read_text())
+        wait_until(
+            "a clean-up that is put off", lambda: "cannot clean up after pods" in node.agent.log.read_text()
+        )
         assert sorted(node.root.glob("run/cdi/gpu.gpuherd.io-*")) == specs
     finally:
         checkpoint.write_bytes(content)

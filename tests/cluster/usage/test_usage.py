@@ -120,7 +120,7 @@ def test_without_the_right_to_read_usage_top_says_so(lab, research):
 
     done = wait_until("the binding", as_looker)
     assert done.stdout.splitlines()[1].split()[:5] == ["research", "greedy", "4Gi", "-", "-"]
-    assert "Reservations alone: to read usage, you need the Role gpuherd-usage-reader" in done.stderr
+    assert "Showing only reservations: to read usage, you need the Role gpuherd-usage-reader" in done.stderr
 
     lab.kubectl(
         "create", "rolebinding", "looker", "-n", "gpuherd", "--role=gpuherd-usage-reader", "--user=looker"

@@ -294,7 +294,7 @@ def test_all_rules_together_are_bounded(expressions, error):
 def test_no_rule_sets_a_plugins_resource(outcome):
     found = outcome(rule("r", extendedResources={"nvidia.com/gpu": "8"}))
     assert not found.metadata.resources
-    assert "for device plugins" in found.rejected_keys[0].message
+    assert "only device plugins and pools may set" in found.rejected_keys[0].message
 
 
 def test_a_partial_read_holds_only_what_depends_on_it(outcome):

@@ -77,5 +77,5 @@ class FeatureReport(Record, frozen=True):
         Meta(description="The labels, the features and any error of each source, such as cpu or pci."),
     ] = field(default_factory=dict)
     problems: Annotated[
-        tuple[str, ...], Meta(description="Mistakes in the node's feature files and labelling settings.")
+        tuple[str, ...], Meta(description="Errors in the node's feature files and labelling settings.")
     ] = ()

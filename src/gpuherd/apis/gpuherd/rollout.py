@@ -86,7 +86,8 @@ class NodeProfileStatus(Record, frozen=True):
         ProfileState,
         Meta(
             description="The node's progress with the profile. Current means that the kubelet has the "
-            "settings, Pending that the node waits for its turn, and Ready that it waits to be drained."
+            "settings, Pending that the node waits for the controller to begin its update, and Ready that "
+            "it waits to be drained."
         ),
     ]
     message: Annotated[str, Meta(description="Why the node is in this state.")] = ""

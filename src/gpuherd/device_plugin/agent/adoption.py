@@ -93,7 +93,8 @@ class AdoptedPods:
             )
             if counted and not counted.issuperset(names.get(device_of(slot_id)) for slot_id in entry.ids):
                 raise HerdError(
-                    "the GPUs have been renumbered, and its slots are now another's; delete the pod"
+                    "the GPUs have been renumbered, and the container's slots now name other GPUs; "
+                    "delete the pod"
                 )
         if self.restore():
             await asyncio.sleep(RUNTIME_LAG)

@@ -172,7 +172,7 @@ class FractionalAllocator:
         ):
             if time.monotonic() > deadline:
                 other = self._admitted[min(awaited)]
-                raise HerdError(f"waiting for pod {other.namespace}/{other.name} to let go of its GPU")
+                raise HerdError(f"waiting for pod {other.namespace}/{other.name} to release its GPU")
             await asyncio.sleep(backoff.next())
             listed = await self._pods.listing(self._serving.settings.kubelet)
             pods = pods | (listed or {})  # the extender has gone on placing other pods

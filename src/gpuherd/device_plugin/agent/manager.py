@@ -153,7 +153,7 @@ class DevicePluginManager:
                         await self.assignments.refresh(force=True)
                     asked = still_listed
                 except (HerdError, OSError) as error:
-                    log.warning("not cleaning up: %s", error)
+                    log.warning("cannot clean up after pods: %s", error)
                 await wait_for_event(kubelet_changed, random.uniform(*_SWEEP_SECONDS))
 
     async def withdraw_if_first_scan_is_late(self) -> None:

@@ -64,12 +64,14 @@ class PlainAllocator:
         """
         gpus = self._gpus(ids)
         if any(entry.gpus not in ((), _names(ids, gpus)) for entry in entries):
-            raise HerdError("the GPUs have been renumbered, and its slots are now another's; delete the pod")
+            raise HerdError(
+                "the GPUs have been renumbered, and the container's slots now name other GPUs; delete the pod"
+            )
         own = {node for gpu in gpus for node in gpu.device_nodes}
         others = {node for gpu in self._inventory.current.gpus for node in gpu.device_nodes} - own
         if wrong := sorted(others.intersection(node for entry in entries for node in entry.device_nodes)):
             raise HerdError(
-                f"the GPUs have been renumbered, and {wrong[0]} is now another one; delete the pod"
+                f"the GPUs have been renumbered, and {wrong[0]} now belongs to another GPU; delete the pod"
             )
 
     def can_start(self, entry: PodDeviceEntry) -> bool:

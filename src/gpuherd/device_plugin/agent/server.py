@@ -333,7 +333,7 @@ class DevicePluginServer(DevicePluginBase):
             async with self._gate.answering():
                 yield
         except (HerdError, OSError) as error:
-            log.warning("refused a container %s: %s", self.resource, error)
+            log.warning("refused a container's request for %s: %s", self.resource, error)
             raise GRPCError(Status.FAILED_PRECONDITION, str(error)) from error
 
 

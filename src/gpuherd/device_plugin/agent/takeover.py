@@ -121,7 +121,7 @@ class PluginTakeover:
             )
             self._done[resource] = wanted
         except (HerdError, *CALL_ERRORS) as error:
-            log.warning("cannot pass %s on: %s", resource, cause_of(error))
+            log.warning("cannot take over or give back %s: %s", resource, cause_of(error))
 
     async def _displace(self, resource: str) -> None:
         if not await self._servers.register_again(resource):

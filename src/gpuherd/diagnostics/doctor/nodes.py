@@ -59,7 +59,7 @@ _FIXES = {
 }
 _EVICTION_FIXES = {
     BREAKER_OPEN: "find and repair what the faults have in common, then run `gpuherd breaker reset`",
-    EVICTION_BLOCKED: "remove that cause, or delete the pod; the eviction is tried again and again",
+    EVICTION_BLOCKED: "remove that cause, or delete the pod; gpuherd keeps retrying the eviction",
     WOULD_EVICT: "if that is what should happen, set the pool's onFault to Evict",
 }
 
@@ -81,7 +81,7 @@ def _reported(node: HerdNode, excused: bool) -> Iterator[Finding]:
         yield Finding(AGENT_SILENT, f"{ready.message}, so the health of its GPUs is unknown", fix)
         return
     if UNINSTALL_ANNOTATION in node.metadata.annotations:
-        fix = f"run it again, or take it back: kubectl annotate herdnodes --all {UNINSTALL_ANNOTATION}-"
+        fix = f"run it again, or cancel it: kubectl annotate herdnodes --all {UNINSTALL_ANNOTATION}-"
         yield Finding(UNINSTALLING, "`gpuherd uninstall` has begun and not finished", fix)
     elif not ready or not node.current:
         if node.spec.pool:
@@ -186,7 +186,7 @@ def pods_in_user_namespaces(install: InstallState) -> Iterator[Finding]:
     pods = [pod for pod in install.of(TenantPod) if pod.spec.node_name in closed] if closed else []
     if pods:
         names = some_of("pod", sorted(pod.key for pod in pods))
-        message = f"the GPUs are closed to {names}: {user_namespaces.CAUSE}"
+        message = f"{names} cannot open the GPUs: {user_namespaces.CAUSE}"
         nodes = tuple(sorted({pod.spec.node_name for pod in pods}))
         yield Finding("UserNamespace", message, user_namespaces.FIX, nodes)
 
@@ -233,7 +233,7 @@ def other_stacks(install: InstallState) -> Iterator[Finding]:
         if (phase := node.metadata.labels.get(MIGRATION, DONE)) != DONE:
             fix = "run `gpuherd migrate apply NODE` or `gpuherd migrate rollback NODE`"
             yield Finding(
-                "MoveUnfinished", f"it is {phase}, and its labels are not kept up", fix, (node.name,)
+                "MoveUnfinished", f"it is {phase}, so its labels are not kept up to date", fix, (node.name,)
             )
         elif offering and spec.migration and not spec.served_by:
             message = f"the old plugin for {', '.join(offering)} still runs; a restarting kubelet may call it"
@@ -309,7 +309,7 @@ def unserved_plugins(install: InstallState) -> Iterator[Finding]:
     for plugin in install.of(GpuDevicePlugin):
         pool = pools.get(plugin.as_owner())
         if pool and not enabled:
-            message = f"gpuDevicePlugins is off, so pool {pool.name} serves on without following its object"
+            message = f"gpuDevicePlugins is off, so pool {pool.name} no longer follows its GpuDevicePlugin"
             yield Finding("PluginNotServed", message, f"kubectl delete gpupool {pool.name}")
         elif enabled and not pool:
             fix = f"delete any pool of yours named {POOL_PREFIX}{plugin.name}; else see the controller's log"

@@ -144,7 +144,7 @@ class HealthMonitor:
                 if not (sysfs_health.unresponsive and should_answer):
                     answered_at = time.monotonic()
                 elif time.monotonic() - answered_at > _UNREACHABLE_AFTER:
-                    silent = {UNREACHABLE: "its sensors and error counters give nothing"}
+                    silent = {UNREACHABLE: "its sensors and error counters cannot be read"}
                     reading = replace(reading, states=reading.states | silent)
                 self._observe(address, SYSFS, reading)
             if last_state not in (None, state := (sysfs_health.presence, sysfs_health.driver)):

@@ -79,17 +79,15 @@ async def _ask_agents(
     except ApiError as error:
         if not error.forbidden:
             raise
-        return (
-            {},
-            f"Reservations alone: to read usage, you need the Role {READER_ROLE} in namespace {namespace}.",
-        )
+        cause = f"to read usage, you need the Role {READER_ROLE} in namespace {namespace}"
+        return {}, f"Showing only reservations: {cause}."
     if not (silent := sorted(set(nodes) - reports.keys())):
         return reports, ""
     first = min(failures, default=silent[0])
     cause = _cause(first, failures.get(first), namespace)
     if reports:
-        return reports, f"Reservations alone for {len(silent)} of {len(nodes)} nodes: {cause}."
-    return reports, f"Reservations alone: {cause}."
+        return reports, f"Showing only reservations for {len(silent)} of {len(nodes)} nodes: {cause}."
+    return reports, f"Showing only reservations: {cause}."
 
 
 def _cause(node: str, error: KubeError | None, namespace: str) -> str:
