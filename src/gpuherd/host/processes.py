@@ -61,7 +61,7 @@ class Processes:
             pod, reads = self._known.get(key, (NoPod.UNKNOWN, 0))
             if reads < 2:  # a container's first process begins in its runtime's cgroup
                 pod = self.pod_of(key[0])
-                reads = reads + 1
+                reads += 1
             known[key] = pod, reads
             if isinstance(pod, str) and pod in uids:
                 pids_by_pod[pod].append(key[0])

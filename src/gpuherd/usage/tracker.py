@@ -117,9 +117,8 @@ class UsageTracker:
         self.report = UsageReport(FORMAT_VERSION)
         self.overuse: tuple[Overuse, ...] = ()
         self.unreserved: dict[UnreservedUse, str] = {}  # with each pod's UID
-        self._histories: dict[
-            tuple[str, str], _UsageHistory
-        ] = {}  # by GPU and pod; "" for the GPU as a whole
+        # By GPU and pod. The pod is "" for the GPU as a whole.
+        self._histories: dict[tuple[str, str], _UsageHistory] = {}
         self._at: float | None = None
 
     def record(
