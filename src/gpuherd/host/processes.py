@@ -3,7 +3,8 @@
 import os
 import re
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from gpuherd.apis.gpuherd.usage import NoPod
@@ -20,6 +21,19 @@ def pod_in(cgroups: str) -> str:
     """
     match = _POD.search(cgroups)
     return match[1].replace("_", "-") if match else ""
+
+
+def descriptors(proc: Path, pids: Iterable[int]) -> Iterator[tuple[str, Path]]:
+    """Yields each device node that the processes have open, with its fdinfo file.
+
+    No driver is called, so this cannot hang.
+    """
+    for pid in pids:
+        with suppress(FileNotFoundError, ProcessLookupError), os.scandir(proc / f"{pid}/fd") as entries:
+            for entry in entries:
+                with suppress(FileNotFoundError, ProcessLookupError):
+                    if (target := os.readlink(entry.path)).startswith("/dev/"):  # noqa: PTH115 - thousands
+                        yield target.removesuffix(" (deleted)"), proc / f"{pid}/fdinfo/{entry.name}"
 
 
 def pod_names(root: Path) -> dict[str, tuple[str, str]]:

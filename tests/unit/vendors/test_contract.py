@@ -8,10 +8,10 @@ import pytest
 
 from gpuherd.health.signals import DEFAULT_SEVERITIES
 from gpuherd.host.files import HostFiles
+from gpuherd.host.processes import descriptors
 from gpuherd.lab import gpu_processes
 from gpuherd.lab.gpu_models import FakeGpu
 from gpuherd.node_state import discovery
-from gpuherd.vendors.drm.fdinfo import descriptors
 from gpuherd.vendors.registry import VENDORS
 from tests.support.helpers import GIB, ROOT
 

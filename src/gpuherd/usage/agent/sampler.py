@@ -18,7 +18,7 @@ from gpuherd.apis.k8s.meta import Instant
 from gpuherd.device_plugin.agent.manager import DevicePluginManager
 from gpuherd.device_plugin.agent.plain import placements
 from gpuherd.host.files import HostFiles
-from gpuherd.host.processes import Processes, pod_names
+from gpuherd.host.processes import Processes, descriptors, pod_names
 from gpuherd.kubelet.dra_checkpoint import claim_users
 from gpuherd.node_state.checkpoint import CheckpointStore
 from gpuherd.node_state.inventory import InventoryCache
@@ -26,7 +26,6 @@ from gpuherd.node_state.options import AgentOptions
 from gpuherd.usage.tracker import UsageTracker, by_pod
 from gpuherd.util.tasks import in_background, on_thread
 from gpuherd.vendors.driver import OpenFiles
-from gpuherd.vendors.drm.fdinfo import descriptors
 
 log = logging.getLogger(__name__)
 

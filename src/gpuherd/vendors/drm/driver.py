@@ -43,7 +43,7 @@ class DrmDriver(GpuDriver):
             return None
         address, text = match[2], match[3]
         if any(re.fullmatch(pattern, text) for pattern in (_WEDGED, *self.wedged_lines)):
-            return LoggedEvent(address, "wedged", "its driver has given it up; see the kernel's log")
+            return LoggedEvent(address, "wedged", "its driver reports it as wedged; see the kernel's log")
         if any(re.fullmatch(pattern, text) for pattern in (_RESET, *self.reset_lines)):
             return LoggedEvent(address, "reset", "its driver has reset it after a hang")
         return None

@@ -1,9 +1,7 @@
 """Parses DRM drivers' client statistics in /proc/PID/fdinfo: see the kernel's gpu/drm-usage-stats."""
 
-import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from gpuherd.vendors.drm.clients import DrmClient, Engine
@@ -12,19 +10,6 @@ _LINE = re.compile(r"^drm-([\w-]+):[ \t]*([0-9]{1,20})(?:[ \t]+(\w+))?[ \t]*$", 
 _UNITS = {"KiB": 2**10, "MiB": 2**20, "GiB": 2**30}
 _OWN_MEMORY = r"local\d+|vram\d*"
 _SYSTEM_MEMORY = r"system\d*|gtt"
-
-
-def descriptors(proc: Path, pids: Iterable[int]) -> Iterator[tuple[str, Path]]:
-    """Yields each device node that the processes have open, with its fdinfo file.
-
-    No driver is called, so this cannot hang.
-    """
-    for pid in pids:
-        with suppress(FileNotFoundError, ProcessLookupError), os.scandir(proc / f"{pid}/fd") as entries:
-            for entry in entries:
-                with suppress(FileNotFoundError, ProcessLookupError):
-                    if (target := os.readlink(entry.path)).startswith("/dev/"):  # noqa: PTH115 - thousands
-                        yield target.removesuffix(" (deleted)"), proc / f"{pid}/fdinfo/{entry.name}"
 
 
 def read_clients(files: Iterable[Path], *, integrated: bool) -> dict[str, DrmClient]:
