@@ -121,7 +121,9 @@ def plan_evictions(node_taints: NodeTaints, holders: Iterable[GpuHolder]) -> lis
 
 def _for_overuse(herd_node: HerdNode, holder: GpuHolder) -> Iterator[PlannedEviction]:
     """Yields the holder's eviction for over-use. Its claim, and the pods that share the claim, stay."""
-    for overuse in herd_node.status.overuse if herd_node.spec.on_overuse == "Evict" else ():
+    if herd_node.spec.on_overuse != "Evict":
+        return
+    for overuse in herd_node.status.overuse:
         if (overuse.uid, overuse.gpu) == (holder.pod.metadata.uid, holder.gpu):
             taint = Taint("", NO_EXECUTE, time_added=overuse.since)
             until = (overuse.confirmed or overuse.since) + _CONFIRMED_FOR

@@ -157,8 +157,10 @@ def _on_placing(simulation: SimulationResult) -> Iterator[str]:
 
 def _nodes_for_host_users_only(simulation: SimulationResult) -> list[str]:
     herd_nodes = simulation.simulator.cluster.herd_nodes
+    if not asks_for_devices(simulation.pod):
+        return []
     return [
         node
-        for node in (simulation.nodes if asks_for_devices(simulation.pod) else ())
+        for node in simulation.nodes
         if node in herd_nodes and any(gpu.host_users_only for gpu in herd_nodes[node].status.gpus)
     ]

@@ -64,6 +64,8 @@ async def emit_node_event(client: Client, herd_node: HerdNode | None, reason: st
 
     The Event goes on the Node because a deleted object cannot record who deleted it, or why.
     """
-    for owner in herd_node.metadata.owner_references[:1] if herd_node else ():
+    if not herd_node:
+        return
+    for owner in herd_node.metadata.owner_references[:1]:
         node = Node(metadata=ObjectMeta(owner.name, uid=owner.uid))
         await emit_event(client, node, reason, message, warning=False, occasion=datetime.now(UTC))

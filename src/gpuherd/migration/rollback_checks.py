@@ -31,7 +31,9 @@ def find_rollback_risks(
     claim_pod_uids = {
         user.uid for claim in with_group_members(claims, pods) if claim.gpus for user in claim.pods
     }
-    for pod in pods if before.resources else ():
+    if not before.resources:
+        return
+    for pod in pods:
         record = records.get(pod.metadata.uid)
         if pod.metadata.uid in claim_pod_uids:
             yield RollbackRisk(pod, "it holds its GPU through a DRA claim", uncounted=True)

@@ -79,8 +79,9 @@ def read_snippet(text: str) -> Settings:
     for key in (key for key in snippet if key in ALLOWED):
         try:
             from_builtins(snippet[key], ALLOWED[key].shape)
-            for amount in snippet[key].values() if key in _AMOUNTS else ():
-                _check_amount(amount, may_be_share=key.startswith("eviction"))
+            if key in _AMOUNTS:
+                for amount in snippet[key].values():
+                    _check_amount(amount, may_be_share=key.startswith("eviction"))
         except ValueError as error:
             raise InputError(f"{place}: {key}: {place_and_cause(error)}") from None
     for signal in snippet.get("evictionSoft", {}).keys() - snippet.get("evictionSoftGracePeriod", {}).keys():

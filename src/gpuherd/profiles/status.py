@@ -43,8 +43,9 @@ def profile_status(
     failure = rollout_failure(profile, rollouts, earlier)
     lacking = defaultdict[str, list[str]](list)
     for rollout in rollouts:
-        for what in rollout.status.lacks if rollout.status else ():
-            lacking[what].append(rollout.node.name)
+        if rollout.status:
+            for what in rollout.status.lacks:
+                lacking[what].append(rollout.node.name)
     lacks = (
         UnmetRequirement(what, len(names), tuple(sorted(names)[:_NAMES]))
         for what, names in sorted(lacking.items())

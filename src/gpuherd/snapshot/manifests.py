@@ -107,8 +107,9 @@ def _from_builtins(manifest: Any, types: TypesByKind, api_version: str, kind: st
     try:
         if type_:
             upgrade(api_version, kind, manifest)
-        for stray in stray_fields(manifest, type_) if type_ and type_ in _STRICT else ():
-            raise ValueError(stray)
+        if type_ and type_ in _STRICT:
+            for stray in stray_fields(manifest, type_):
+                raise ValueError(stray)
         yield kind, from_builtins(manifest, type_ or Workload)
     except ValueError as error:
         if type_ or kind in WORKLOADS:

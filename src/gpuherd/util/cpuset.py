@@ -28,15 +28,16 @@ class Cpu(NamedTuple):
 def parse_cpus(text: str) -> CpuSet:
     """Parses a list of CPUs such as `0-3,8`. Raises ValueError if it is malformed."""
     bits = 0
-    for part in text.split(",") if text.strip() else ():
-        if not (match := re.fullmatch(r"\s*([0-9]{1,9})(?:-([0-9]{1,9}))?\s*", part)):
-            raise ValueError(f"{text[:64]!r} is not a list of CPUs such as 0-3,8")
-        first, last = int(match[1]), int(match[2] or match[1])
-        if first > last:
-            raise ValueError(f"the range {first}-{last} runs backwards")
-        if last >= MAX_CPUS:
-            raise ValueError(f"no machine has a CPU {last}")
-        bits |= (2 << last) - (1 << first)
+    if text.strip():
+        for part in text.split(","):
+            if not (match := re.fullmatch(r"\s*([0-9]{1,9})(?:-([0-9]{1,9}))?\s*", part)):
+                raise ValueError(f"{text[:64]!r} is not a list of CPUs such as 0-3,8")
+            first, last = int(match[1]), int(match[2] or match[1])
+            if first > last:
+                raise ValueError(f"the range {first}-{last} runs backwards")
+            if last >= MAX_CPUS:
+                raise ValueError(f"no machine has a CPU {last}")
+            bits |= (2 << last) - (1 << first)
     return frozenset(cpu for cpu, bit in enumerate(reversed(f"{bits:b}")) if bit == "1")
 
 

@@ -99,8 +99,9 @@ class Uninstall:
                 node = await self._client.merge_patch(node, metadata_patch(node, restore_ownership(node)))
             patch: dict[str, Any] = {"status": {}} | (node_patches(node, NodeMetadata()).status or {})
             for name in registered.get(node.name, ()):
-                for part in ("capacity", "allocatable") if name in node.status.capacity else ():
-                    patch["status"].setdefault(part, {})[name] = None
+                if name in node.status.capacity:
+                    for part in ("capacity", "allocatable"):
+                        patch["status"].setdefault(part, {})[name] = None
             if any(patch.values()):
                 node = await self._client.merge_patch_status(node, patch)
             while of_taints := node_patches(node, NodeMetadata()).node:
@@ -119,7 +120,9 @@ class Uninstall:
         operator.
         """
         idle = GpuDevicePluginStatus(desired_number_scheduled=0, number_ready=0)
-        for plugin in await self._client.list_if_served(ListOptions(GpuDevicePlugin)) if uids else ():
+        if not uids:
+            return
+        for plugin in await self._client.list_if_served(ListOptions(GpuDevicePlugin)):
             if plugin.metadata.uid in uids and plugin.status and not plugin.has_daemon_set:
                 await self._client.json_patch(plugin, {"/status": idle})
 

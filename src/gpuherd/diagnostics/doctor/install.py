@@ -84,7 +84,9 @@ def wrong_bindings(install: InstallState) -> Iterator[Finding]:
             if component.program == program
         ]
         bindings = [*install.part(program, ClusterRoleBinding), *install.part(program, RoleBinding)]
-        for binding in bindings if accounts else ():
+        if not accounts:
+            continue
+        for binding in bindings:
             binding_namespace = binding.metadata.namespace
             named = [
                 (subject.namespace or binding_namespace, subject.name)

@@ -114,8 +114,9 @@ async def wait_for_cordons(
         statuses = {name: cordons[name].status for name in names}
         pods = {pod.pod: pod for status in statuses.values() if status for pod in status.pods}
         listed_in_full = all(status.remaining == len(status.pods) for status in statuses.values() if status)
-        for name in sorted(shown.keys() - pods.keys()) if listed_in_full else ():
-            progress(f"pod {name} has left {shown.pop(name).gpu}")
+        if listed_in_full:
+            for name in sorted(shown.keys() - pods.keys()):
+                progress(f"pod {name} has left {shown.pop(name).gpu}")
         for name, pod in pods.items():
             if pod != shown.get(name) and pod.stage != "Due":
                 progress(f"pod {name} on {pod.gpu}: {describe_stage(pod)}")

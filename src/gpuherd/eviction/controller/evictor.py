@@ -230,13 +230,14 @@ class Evictor:
             for eviction in self._cache.evictions(node)
             if (claim := eviction.holder.shared_claim) and eviction.due
         }
-        for claim in self._cache.claims.get(node) if self._cache.ready else ():
-            its_node, _, gpu = claim.metadata.annotations.get(CLOSED_ANNOTATION, "").partition("/")
-            still_there = any((result.pool, result.device) == (node, gpu) for result in claim.gpus)
-            if its_node == node and (
-                claim.key in staying or not (still_there and self._cache.has_evicting_taint(node, gpu))
-            ):
-                await self._reopen_claim(claim)
+        if self._cache.ready:
+            for claim in self._cache.claims.get(node):
+                its_node, _, gpu = claim.metadata.annotations.get(CLOSED_ANNOTATION, "").partition("/")
+                still_there = any((result.pool, result.device) == (node, gpu) for result in claim.gpus)
+                if its_node == node and (
+                    claim.key in staying or not (still_there and self._cache.has_evicting_taint(node, gpu))
+                ):
+                    await self._reopen_claim(claim)
 
     async def _close_claim(self, claim: ResourceClaim, node: str, gpu: str) -> None:
         await self._patch_claim(claim, {CLOSED_ANNOTATION: f"{node}/{gpu}"}, {CLOSED_LABEL: "true"})

@@ -168,7 +168,9 @@ class Rollback:
             for placement in plugin.placements
             if plugin.slots == "Fractional" and not placement.refusal
         }
-        for pod in await pods_on(self._client, herd_node.name) if records else ():
+        if not records:
+            return
+        for pod in await pods_on(self._client, herd_node.name):
             record = records.get(pod.metadata.uid)
             if record and (annotations := gas_corrections(pod, record, herd_node, time.time_ns())):
                 await self._client.merge_patch_status(pod, {"metadata": {"annotations": annotations}})
