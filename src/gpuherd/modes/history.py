@@ -1,6 +1,7 @@
 """What the planner remembers from one plan to the next. All times are in seconds."""
 
 from collections.abc import Collection, Iterable
+from typing import NamedTuple
 
 from gpuherd.apis.gpuherd.herd_node import ServingMode
 from gpuherd.modes.rules import CHANGE_SECONDS, PlannedChange
@@ -9,6 +10,7 @@ SCHEDULER_SECONDS = 15.0  # for the scheduler to place a pod; its longest back-o
 OPENING_SECONDS = 30.0  # for a node that has changed to offer its GPUs; a kubelet reports every ten
 MOST_ATTEMPTS = 3  # failed attempts for one pod before a pause
 PAUSE_SECONDS = 300.0
+FIRST_RETRY_SECONDS = 10.0  # after a change has timed out. It doubles each time, up to PAUSE_SECONDS
 
 
 class PodHistory:
@@ -54,13 +56,20 @@ class PodHistory:
             self._pause *= 2
 
 
+class _Timeout(NamedTuple):
+    """The last time that a change timed out, and how long the planner then leaves it alone."""
+
+    at: float
+    pause: float
+
+
 class NodeHistory:
     """The changes that have been planned lately, and how long each has taken."""
 
     def __init__(self) -> None:
         self._planned_at: dict[tuple[str, ServingMode], float] = {}
         self._ended_at: dict[str, float] = {}
-        self._stuck_at: dict[tuple[str, ServingMode], float] = {}
+        self._timeouts: dict[tuple[str, ServingMode], _Timeout] = {}
 
     @property
     def any_change_is_recent(self) -> bool:
@@ -75,12 +84,21 @@ class NodeHistory:
         is_planned = (node, "DRA") in self._planned_at or (node, "DevicePlugin") in self._planned_at
         return is_planned or node in self._ended_at
 
-    def is_stuck(self, node: str, mode: ServingMode) -> bool:
-        """Returns whether the node's change to this mode timed out, as when a kubelet keeps holding a GPU."""
-        return (node, mode) in self._stuck_at
+    def has_timed_out(self, node: str, mode: ServingMode) -> bool:
+        """Returns whether the node's change to this mode has timed out lately."""
+        return (node, mode) in self._timeouts
+
+    def is_paused(self, node: str, mode: ServingMode, now: float) -> bool:
+        """Returns whether it is too soon to try a change again that has timed out.
+
+        The first pause is short, since the cause may have been a restart of the API server or the agent. The
+        pauses grow for a cause that lasts, such as a kubelet that keeps holding a GPU.
+        """
+        timeout = self._timeouts.get((node, mode))
+        return timeout is not None and now - timeout.at <= timeout.pause
 
     def note_plan(self, changes: Iterable[PlannedChange], now: float) -> None:
-        """Records a plan. A node whose change has been planned for over `CHANGE_SECONDS` becomes stuck."""
+        """Records a plan. A change that has been planned for over `CHANGE_SECONDS` has timed out."""
         planned = {
             (change.node, change.mode): self._planned_at.get((change.node, change.mode), now)
             for change in changes
@@ -89,9 +107,15 @@ class NodeHistory:
             self._ended_at[node] = now
         for change, since in planned.items():
             if now - since > CHANGE_SECONDS:
-                self._stuck_at[change] = now
+                last = self._timeouts.get(change)
+                pause = min(2 * last.pause, PAUSE_SECONDS) if last else FIRST_RETRY_SECONDS
+                self._timeouts[change] = _Timeout(now, pause)
         self._planned_at = planned
 
     def forget_if_due(self, now: float) -> None:
         self._ended_at = {node: at for node, at in self._ended_at.items() if now - at < OPENING_SECONDS}
-        self._stuck_at = {change: at for change, at in self._stuck_at.items() if now - at < PAUSE_SECONDS}
+        self._timeouts = {
+            change: timeout
+            for change, timeout in self._timeouts.items()
+            if now - timeout.at < timeout.pause + PAUSE_SECONDS
+        }

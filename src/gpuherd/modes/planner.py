@@ -68,6 +68,7 @@ class _PlanningPass:
     ) -> None:
         self._simulator = simulator
         self._histories = pods
+        self._node_history = nodes
         self._now = now
         self._projection = Projection(simulator)
         self._trial = TrialPlacement()
@@ -85,7 +86,7 @@ class _PlanningPass:
                 continue
             if name in taken or not self._projection.is_idle(name):
                 continue
-            if nodes.is_stuck(name, other_mode(herd_node)):
+            if nodes.is_paused(name, other_mode(herd_node), now):
                 continue
             can_change = may_change(cluster.nodes[name], herd_node, backed, simulator.scheduler.version)
             if can_change and herd_node.spec.changing_to:
@@ -164,13 +165,15 @@ class _PlanningPass:
         `gpus_wanted` is the number of GPUs that this pod and the pods after it want in that mode.
         """
 
-        def rank(node: str) -> tuple[bool, bool, bool, int]:
+        def rank(node: str) -> tuple[bool, bool, bool, bool, int]:
             is_a_further_change = node not in self._changes
+            has_timed_out = self._node_history.has_timed_out(node, mode)
             agent_may_be_dead = not self._projection.is_offering(self._simulator.cluster.herd_nodes[node])
             size = self._sizes[node]
             is_too_small = size < gpus_wanted
             # The smallest node that will do for all, or else the largest.
-            return is_a_further_change, agent_may_be_dead, is_too_small, -size if is_too_small else size
+            by_size = -size if is_too_small else size
+            return is_a_further_change, agent_may_be_dead, has_timed_out, is_too_small, by_size
 
         key = equivalence_key(pod, self._simulator)
         if node := self._trial.place(pod, key, sorted(nodes, key=rank), self._projected[mode]):

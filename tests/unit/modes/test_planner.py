@@ -2,6 +2,7 @@
 
 from dataclasses import replace as replace_fields
 from datetime import UTC, datetime
+from itertools import groupby
 
 import pytest
 from msgspec.structs import replace
@@ -212,6 +213,22 @@ def test_another_node_is_tried_when_a_change_does_not_come_about():
         ["a"],
         ["b"],
     ]
+
+
+def planned_each_second(fleet, seconds):
+    """The node that is planned in each second, if no change ever comes about."""
+    planner = ModePlanner()
+    return ["".join(plan(*fleet, claiming("p"), planner=planner, now=now)) for now in range(seconds)]
+
+
+def test_the_only_node_is_soon_tried_again_and_then_ever_more_seldom():
+    pauses = [len(list(run)) for node, run in groupby(planned_each_second([machine("a")], 1300)) if not node]
+    assert pauses[:6] == pytest.approx([10, 20, 40, 80, 160, 300], abs=1)
+
+
+def test_a_node_that_has_timed_out_is_tried_only_after_the_others():
+    planned = planned_each_second([machine(name) for name in "abc"], 120)
+    assert [node for node, _ in groupby(planned)] == ["a", "b", "c"]
 
 
 def test_a_change_that_succeeds_late_does_not_hold_up_the_change_back():
