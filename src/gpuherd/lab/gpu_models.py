@@ -33,6 +33,7 @@ class FakeGpu:
     partitions: int = 1  # AMD
     serial: int = 0  # distinguishes a card from the one that it replaced
     compute_capability: tuple[int, int] = (8, 0)  # NVIDIA
+    reserved_memory: int = 0  # the part of `memory` that NVIDIA's driver keeps for itself
     nvidia_drm: bool = False  # that module is loaded, so the card has nodes in /dev/dri too
 
 
@@ -58,11 +59,12 @@ def h100(address: str, numa_node: int) -> FakeGpu:
         address,
         "10de:2330",
         "nvidia",
-        80 * GIB,
+        81559 * 2**20,
         product,
         numa_node,
         nvlinks=("switch",),
         compute_capability=(9, 0),
+        reserved_memory=480 * 2**20,
         nvidia_drm=True,
     )
 

@@ -138,7 +138,7 @@ class FakeNvidiaDriver(FakeDriver):
         fs.write(folder, processes="", busy=0, power=40_000, clock=1410)
         (fs.root / folder / "xids").touch()
         if card.memory:
-            fs.write(folder, memory=card.memory)
+            fs.write(folder, memory=card.memory, reserved=card.reserved_memory)
         if "switch" in card.nvlinks:
             fs.write(folder, fabric_state=_FABRIC_COMPLETED, fabric_status=0)
         for link, far_end in enumerate(card.nvlinks):
