@@ -142,6 +142,23 @@ spec:
                 format: int64
                 minimum: 30
                 maximum: 150
+              enforcement:
+                description: Whether the GPU's driver holds each share to its memory. Auto sets that limit
+                  wherever it works. Required also offers a GPU without the limit only whole, and keeps
+                  a container from starting if its limit cannot be set. Off sets no limit.
+                x-kubernetes-preserve-unknown-fields: true
+                enum:
+                - Auto
+                - 'Off'
+                - Required
+                - false
+                default: Auto
+              cooperativeLimits:
+                description: 'Whether shares also get limits that a pod could undo: NVIDIA''s MPS for
+                  memory and threads, and a mask of compute units on AMD. Use this only among tenants
+                  that trust each other.'
+                type: boolean
+                default: false
               onOveruse:
                 description: What happens to a pod that uses more GPU memory than its share has. Report
                   gives the pod an Event, and Evict also evicts it.

@@ -127,6 +127,20 @@ spec:
                 format: int64
                 minimum: 30
                 maximum: 150
+              enforcement:
+                description: Whether the GPU's driver holds each share to its memory. Auto sets that limit
+                  wherever it works. Required also offers a GPU without the limit only whole, and keeps
+                  a container from starting if its limit cannot be set. Off sets no limit.
+                type: string
+                enum:
+                - Auto
+                - 'Off'
+                - Required
+              cooperativeLimits:
+                description: 'Whether shares also get limits that a pod could undo: NVIDIA''s MPS for
+                  memory and threads, and a mask of compute units on AMD. Use this only among tenants
+                  that trust each other.'
+                type: boolean
               onOveruse:
                 description: What happens to a pod that uses more GPU memory than its share has. Report
                   gives the pod an Event, and Evict also evicts it.
@@ -599,6 +613,13 @@ spec:
                     driverVersion:
                       description: The version of the GPU's driver, if it is known.
                       type: string
+                    memoryLimit:
+                      description: The value kernel means that the GPU's driver holds each new share to
+                        the memory that it asks for. The field is absent if the value is none.
+                      type: string
+                      enum:
+                      - kernel
+                      - none
                     integrated:
                       description: Whether the GPU is integrated, and so uses the system's memory.
                       type: boolean
@@ -920,6 +941,64 @@ spec:
                   required:
                   - pod
                   - gpu
+              limitProblems:
+                description: Why shares cannot have the limits that the pool asks for.
+                type: array
+                items:
+                  type: object
+                  properties:
+                    lacks:
+                      description: What the node lacks, for programs to act on.
+                      type: string
+                      enum:
+                      - CgroupsV2
+                      - Delegation
+                      - Driver
+                      - Kernel
+                      - Mps
+                      - Shell
+                      - SuitableGpu
+                    cause:
+                      description: What is wrong.
+                      type: string
+                    fix:
+                      description: What to do about it, if anything can be done.
+                      type: string
+                    gpus:
+                      description: The names of the GPUs that it concerns.
+                      type: array
+                      items:
+                        type: string
+                  required:
+                  - lacks
+                  - cause
+              unlimitedPods:
+                description: The first 50 pods whose shares have no memory limit on a GPU that supports
+                  one.
+                type: array
+                items:
+                  type: object
+                  properties:
+                    pod:
+                      description: The pod's namespace and name.
+                      type: string
+                    uid:
+                      description: The pod's UID.
+                      type: string
+                    gpu:
+                      description: The name of the GPU on which the pod has no limit.
+                      type: string
+                    cause:
+                      description: Why the pod has no limit.
+                      type: string
+                    failed:
+                      description: Whether the pod should have had a limit.
+                      type: boolean
+                  required:
+                  - pod
+                  - uid
+                  - gpu
+                  - cause
               gpuExposure:
                 description: Why a pod that asks for no GPU can still get the node's NVIDIA GPUs, and
                   the fix. It is absent if the agent has found no such cause.

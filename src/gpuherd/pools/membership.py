@@ -103,6 +103,10 @@ def settings_of(pool: GpuPool) -> HerdNodeSpec:
     settings = {name: getattr(pool.spec, name) for name in PoolSettings.__struct_fields__}
     if pool.spec.mode == "Auto":
         settings |= {"mode": "DevicePlugin", "automatic": True}
+    if not pool.spec.enforcement:
+        settings["enforcement"] = "Off"
+    elif pool.spec.enforcement == "Required":  # a share with no size could have no limit
+        settings["unsized_containers"] = "WholeGpu"
     return HerdNodeSpec(pool=pool.name, **settings)
 
 

@@ -10,8 +10,9 @@ from msgspec.structs import replace
 from gpuherd.accounting.availability import health_of
 from gpuherd.apis.gpuherd.conditions import CONFLICT, DEGRADED, READY, SHARING
 from gpuherd.apis.gpuherd.gpu_pool import GpuPool, GpuPoolStatus, PoolSettings
-from gpuherd.apis.gpuherd.herd_node import HerdNode
+from gpuherd.apis.gpuherd.herd_node import HerdNode, HerdNodeSpec
 from gpuherd.apis.k8s.meta import Condition, condition, find_condition, set_transition_times
+from gpuherd.pools.membership import settings_of
 from gpuherd.util.text import and_more
 
 WAITING = condition(READY, False, "WaitingForAgent", "its agent has not reported on these settings")
@@ -47,8 +48,9 @@ def pool_status(
         for member in members
         if len(member.pools) > 1
     }
+    wanted = settings_of(pool)
     reports = {
-        member.name: _node_conditions(pool, member.herd_node)
+        member.name: _node_conditions(pool, wanted, member.herd_node)
         for member in members
         if member.name not in contested
     }
@@ -110,14 +112,14 @@ def _overridden(conditions: Sequence[Condition], overrides: Sequence[Condition])
     return list({condition.type: condition for condition in (*conditions, *overrides)}.values())
 
 
-def _node_conditions(pool: GpuPool, node: HerdNode | None) -> tuple[Condition, ...]:
+def _node_conditions(pool: GpuPool, wanted: HerdNodeSpec, node: HerdNode | None) -> tuple[Condition, ...]:
     """Returns a node's conditions, or `WAITING` until its agent has seen the pool's present settings."""
     if node and node.silent:
         return node.status.conditions
     if not (node and node.spec.pool == pool.name and node.current):
         return (WAITING,)
     mode = "Auto" if node.spec.automatic else node.spec.mode
-    if mode == pool.spec.mode and _settings(node.spec) == _settings(pool.spec):
+    if mode == pool.spec.mode and _settings(node.spec) == _settings(wanted):
         return node.status.conditions
     return (WAITING,)
 

@@ -121,6 +121,9 @@ def _schema(info: types.Type) -> Schema:
     match info:
         case types.Metadata():
             return {**(info.extra_json_schema or {}), **_schema(info.type)}
+        case types.UnionType(types=(types.LiteralType(values=values), types.BoolType())):
+            # A word that YAML reads as false. Only a field with no type can take both.
+            return {"x-kubernetes-preserve-unknown-fields": True, "enum": [*values, False]}
         case types.UnionType():
             (present,) = (member for member in info.types if not isinstance(member, types.NoneType))
             return _schema(present)

@@ -7,6 +7,7 @@ from msgspec import field
 from msgspec.structs import replace
 
 from gpuherd.apis.cdi import ContainerEdits, DeviceNode, merge_edits
+from gpuherd.apis.gpuherd.limits import LimitProblem, MemoryLimit
 from gpuherd.apis.gpuherd.problems import Problem
 from gpuherd.util.codec import Record
 from gpuherd.util.quantity import Quantity
@@ -51,6 +52,10 @@ class Gpu(Record, frozen=True, kw_only=True):
     serial: str | None = None  # the physical card's serial number, which its partitions share
     memory_bytes: int | None = None
     memory_error: str | None = None  # why a driver that should know the memory did not say
+    memory_limit: MemoryLimit = "none"  # only the agent probes for it
+    limit_problem: LimitProblem | None = None  # why that probe failed
+    # The driver keeps a limit after its cgroup is removed, so that a later cgroup can inherit it.
+    keeps_old_limits: bool = False
     integrated: bool = False
     tiles: int = 1
     profile: str | None = None  # the partition profile: 1g.10gb, cpx_nps4

@@ -6,6 +6,7 @@ from msgspec import Meta, field
 
 from gpuherd.apis.gpuherd.faults import Severity, SignalName
 from gpuherd.apis.gpuherd.gpu import PCI_ID_PATTERN
+from gpuherd.apis.gpuherd.limits import Enforcement, MemoryLimit
 from gpuherd.apis.gpuherd.names import API_VERSION
 from gpuherd.apis.gpuherd.vendor_names import VendorName
 from gpuherd.apis.k8s.meta import ApiObject, Condition
@@ -20,6 +21,11 @@ ByPath = Literal["single", "none", "all"]
 MAX_SHARES = 1000
 Inclusion = Literal["Auto", "Always", "Never"]
 PciId = Annotated[str, Meta(pattern=PCI_ID_PATTERN)]
+_ENFORCEMENT = Meta(
+    description="Whether the GPU's driver holds each share to its memory. Auto sets that limit wherever it "
+    "works. Required also offers a GPU without the limit only whole, and keeps a container from starting if "
+    "its limit cannot be set. Off sets no limit."
+)
 
 
 class PoolSettings(Record, frozen=True):
@@ -110,6 +116,14 @@ class PoolSettings(Record, frozen=True):
             "the limits of all the card's sensors."
         ),
     ] = None
+    enforcement: Annotated[Enforcement, _ENFORCEMENT] = "Auto"
+    cooperative_limits: Annotated[
+        bool,
+        Meta(
+            description="Whether shares also get limits that a pod could undo: NVIDIA's MPS for memory and "
+            "threads, and a mask of compute units on AMD. Use this only among tenants that trust each other."
+        ),
+    ] = False
     on_overuse: Annotated[
         Literal["Report", "Evict"],
         Meta(
@@ -238,8 +252,21 @@ class PoolSettings(Record, frozen=True):
         ),
     ] = 0
 
+    @property
+    def has_plain_slots(self) -> bool:
+        """Whether the GPUs are offered as slots that have no size, and so can have no memory limit."""
+        return self.mode == "DevicePlugin" and not self.fractional
+
+    def max_shares_with(self, memory_limit: MemoryLimit) -> int:
+        """Returns how many claims or containers may hold a GPU that has this kind of memory limit."""
+        if self.enforcement == "Required" and (memory_limit == "none" or self.has_plain_slots):
+            return 1
+        return self.max_shares
+
 
 class GpuPoolSpec(PoolSettings, frozen=True):
+    # kubectl and Helm read an unquoted Off as false.
+    enforcement: Annotated[Enforcement | bool, _ENFORCEMENT] = "Auto"  # type: ignore[assignment]
     node_selector: Annotated[
         dict[str, str],
         Meta(

@@ -9,6 +9,7 @@ from gpuherd.apis.gpuherd.faults import Fault
 from gpuherd.apis.gpuherd.features import FeatureReport, FeatureRequests
 from gpuherd.apis.gpuherd.gpu import GpuType
 from gpuherd.apis.gpuherd.gpu_pool import PoolSettings
+from gpuherd.apis.gpuherd.limits import LimitProblem, MemoryLimit, UnlimitedPod
 from gpuherd.apis.gpuherd.migration import DiscoveredHardware, MigrationAction
 from gpuherd.apis.gpuherd.names import API_VERSION
 from gpuherd.apis.gpuherd.placement import PodPlacement
@@ -156,8 +157,7 @@ class HerdNodeSpec(PoolSettings, frozen=True):
 
         Only a plain pool's `Allocate` knows the GPUs in time to set the variable that this runtime reads.
         """
-        is_plain = self.mode == "DevicePlugin" and not self.fractional
-        return is_plain and (self.nvidia_runtime or not runtime_has_cdi)
+        return self.has_plain_slots and (self.nvidia_runtime or not runtime_has_cdi)
 
 
 class GpuStatus(Record, frozen=True, kw_only=True):
@@ -231,6 +231,13 @@ class GpuStatus(Record, frozen=True, kw_only=True):
     driver_version: Annotated[
         str | None, Meta(description="The version of the GPU's driver, if it is known.")
     ] = None
+    memory_limit: Annotated[
+        MemoryLimit,
+        Meta(
+            description="The value kernel means that the GPU's driver holds each new share to the memory "
+            "that it asks for. The field is absent if the value is none."
+        ),
+    ] = "none"
     integrated: Annotated[
         bool, Meta(description="Whether the GPU is integrated, and so uses the system's memory.")
     ] = False
@@ -389,6 +396,14 @@ class HerdNodeStatus(Record, frozen=True):
     unreserved_use: Annotated[
         tuple[UnreservedUse, ...],
         Meta(description="The first 20 pods that use a GPU of which they hold no share."),
+    ] = ()
+    limit_problems: Annotated[
+        tuple[LimitProblem, ...],
+        Meta(description="Why shares cannot have the limits that the pool asks for."),
+    ] = ()
+    unlimited_pods: Annotated[
+        tuple[UnlimitedPod, ...],
+        Meta(description="The first 50 pods whose shares have no memory limit on a GPU that supports one."),
     ] = ()
     gpu_exposure: Annotated[
         str,
