@@ -23,6 +23,7 @@ PARTS = {
     "why": (),
     "agent": (),
     "faults": (),
+    "limits": (),
     "map": (),
 }
 

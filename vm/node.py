@@ -49,6 +49,7 @@ def _node_files(lab: Lab) -> Path:
     (folder := lab.dir / NODE).mkdir()
     identity = lab.authority.issue(f"system:node:{NODE}", ADDRESS, group="system:nodes")
     lab.authority.write_kubeconfig(folder / "kubeconfig", lab.inner_server, identity)
+    shutil.copy(Path(__file__).with_name("dmem_stand_in.py"), folder / "sitecustomize.py")
     shutil.copy(identity, folder / "identity.pem")
     shutil.copy(lab.authority.certificate, folder / "ca.crt")
     kubelet = {
@@ -72,13 +73,15 @@ def _node_files(lab: Lab) -> Path:
 
 
 def _agents(lab: Lab, image: Path) -> dict[str, object]:
-    """The chart's DaemonSet. It has the default values, but for the image and for profiles being on."""
+    """The chart's DaemonSet. It has default values, but for the image, profiles and `dmem_stand_in.py`."""
     values = {"image": chart.image_values(image)["image"], "performanceProfiles": {"enabled": True}}
     flags = [f"--namespace={NAMESPACE}", f"--kube-version={lab.config.kubernetes}", "--values=-"]
     flags.append("--show-only=templates/agent.yaml")
-    return dict(
-        yaml.safe_load(lab.helm("template", "gpuherd", str(chart.CHART), *flags, stdin=json.dumps(values)))
-    )
+    rendered = lab.helm("template", "gpuherd", str(chart.CHART), *flags, stdin=json.dumps(values))
+    daemon_set = dict(yaml.safe_load(rendered))
+    (agent,) = daemon_set["spec"]["template"]["spec"]["containers"]
+    agent["env"].append({"name": "PYTHONPATH", "value": "/host/opt/node"})
+    return daemon_set
 
 
 def _has_reported(lab: Lab) -> bool:

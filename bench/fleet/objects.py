@@ -65,7 +65,9 @@ def node(name: str, offers: Mapping[str, str] = {}) -> Json:
 
 
 def slices(name: str, inventory: Inventory) -> Iterator[Json]:
-    laid_out = build_slices(inventory.gpus, SHARES, KubeVersion.parse(KUBERNETES))
+    laid_out = build_slices(
+        inventory.gpus, {gpu.name: SHARES for gpu in inventory.gpus}, KubeVersion.parse(KUBERNETES)
+    )
     pool = {"name": name, "generation": 1, "resourceSliceCount": len(laid_out)}
     for number, devices in enumerate(laid_out):
         metadata = _metadata("ResourceSlice", f"{name}-{DRIVER}-{number}") | _owned_by("Node", name)

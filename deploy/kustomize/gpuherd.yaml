@@ -520,6 +520,8 @@ spec:
           mountPath: /host
           readOnly: true
           mountPropagation: HostToContainer
+        - name: cgroups
+          mountPath: /host/sys/fs/cgroup
         - name: dev
           mountPath: /dev
         - name: kubelet
@@ -542,6 +544,10 @@ spec:
         hostPath:
           path: /
           type: Directory
+      - name: cgroups
+        hostPath:
+          path: /sys/fs/cgroup
+          type: DirectoryOrCreate
       - name: dev
         hostPath:
           path: /dev

@@ -60,4 +60,4 @@ def test_the_pages_that_messages_name_exist():
 def test_each_example_is_run_on_a_cluster():
     tests = "".join(path.read_text() for path in ROOT.glob("tests/cluster/*/test_*.py"))
     run = set(re.findall(r'\bexample\("(.+?)"\)', tests))
-    assert {path.name for path in ROOT.glob("examples/*")} == run
+    assert {path.name for path in ROOT.glob("examples/*.yaml")} == run

@@ -111,3 +111,8 @@ def shared_lab(item):
 
 def driver_of(vendor):
     return Discovery(Path("/")).drivers[vendor]
+
+
+def all_shared(gpus, max_shares):
+    """What `build_slices` takes, where all GPUs have the same number of shares. With None, they are whole."""
+    return {one.name: max_shares for one in gpus if max_shares}

@@ -65,6 +65,7 @@ spec:
           # With HostToContainer, a driver that is mounted later shows, and a volume that is unmounted is let go.
           volumeMounts:
             - {name: root, mountPath: /host, readOnly: true, mountPropagation: HostToContainer}
+            - {name: cgroups, mountPath: /host/sys/fs/cgroup}  # writable, for the limits on GPU memory
             - {name: dev, mountPath: /dev}
             - {name: kubelet, mountPath: {{ quote $kubelet }}, readOnly: true, mountPropagation: HostToContainer}
             - {name: plugins, mountPath: {{ print $kubelet "/plugins" | quote }}, mountPropagation: HostToContainer}
@@ -75,6 +76,7 @@ spec:
       # The kubelet's folders must exist, so that a wrong kubeletDir stops the pod with an Event that names it.
       volumes:
         - {name: root, hostPath: {path: {{ quote .Values.hostRoot }}, type: Directory}}
+        - {name: cgroups, hostPath: {path: {{ print .Values.hostRoot "/sys/fs/cgroup" | clean | quote }}, type: DirectoryOrCreate}}
         - {name: dev, hostPath: {path: /dev, type: Directory}}
         - {name: kubelet, hostPath: {path: {{ quote $kubelet }}, type: Directory}}
         - {name: plugins, hostPath: {path: {{ print $kubelet "/plugins" | quote }}, type: Directory}}

@@ -954,6 +954,7 @@ spec:
                       - CgroupsV2
                       - Delegation
                       - Driver
+                      - IdleGpu
                       - Kernel
                       - Mps
                       - Shell

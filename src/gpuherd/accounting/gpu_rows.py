@@ -12,6 +12,7 @@ from gpuherd.accounting.capacity import consumed_capacity, gpu_capacity
 from gpuherd.apis.checkpoint import DeviceGrant
 from gpuherd.apis.gpuherd.faults import Fault
 from gpuherd.apis.gpuherd.herd_node import GpuStatus, HerdNode, ShownHealth
+from gpuherd.apis.gpuherd.limits import MemoryLimit
 from gpuherd.apis.k8s.core import Pod
 from gpuherd.apis.k8s.resource import MEMORY, MILLICORES, SHARES, ResourceClaim
 from gpuherd.apis.k8s.taints import Taint
@@ -34,6 +35,7 @@ class GpuAllocationRow(Record, frozen=True):
     memory_bytes: int | None
     allocated_memory_bytes: int | None
     max_shares: int
+    memory_limit: MemoryLimit  # of a new share
     # All three `allocated_` fields are None if some namespaces could not be read.
     allocated_shares: int | None
     allocated_millicores: int | None
@@ -66,6 +68,9 @@ def allocation_rows(
             memory_bytes=gpu.memory_bytes,
             allocated_memory_bytes=used[MEMORY] if gpu.memory_bytes else None,
             max_shares=gpu.max_shares,
+            memory_limit="none"
+            if node.spec.has_plain_slots and node.spec.max_shares > 1
+            else gpu.memory_limit,
             allocated_shares=used[SHARES],
             allocated_millicores=used[MILLICORES],
             pods=sorted(pods[node.name, gpu.name]),

@@ -11,6 +11,8 @@ from gpuherd.health.agent.setup import setup as setup_health
 from gpuherd.health.agent.store import HealthStore
 from gpuherd.labels.agent.features import FeatureReporter
 from gpuherd.labels.agent.features import setup as setup_labels
+from gpuherd.limits.agent.enforcer import LimitEnforcer
+from gpuherd.limits.agent.enforcer import setup as setup_limits
 from gpuherd.node_state.manager import AgentManager
 from gpuherd.profiles.agent.reconciler import ProfileReconciler
 from gpuherd.profiles.agent.setup import setup as setup_profiles
@@ -23,6 +25,7 @@ class AgentFeatures(NamedTuple):
 
     health: HealthStore
     health_monitor: HealthMonitor
+    limits: LimitEnforcer
     dra: DraDriver
     device_plugins: DevicePlugins
     usage: UsageSampler
@@ -33,11 +36,12 @@ class AgentFeatures(NamedTuple):
 def setup_features(manager: AgentManager) -> AgentFeatures:
     """Sets up each feature, which registers its tasks and metrics with the manager."""
     health, monitor = setup_health(manager)
-    dra = setup_dra(manager, health)
-    device_plugins = setup_device_plugins(manager, health, dra.files, dra.claims.any_held)
+    limits = setup_limits(manager)
+    dra = setup_dra(manager, health, limits)
+    device_plugins = setup_device_plugins(manager, health, limits, dra.files, dra.claims.any_held)
     usage = setup_usage(manager, health, monitor, device_plugins.manager)
     labels = setup_labels(manager)
     profile = None
     if manager.options.performance_profiles and not manager.options.observe_only:
         profile = setup_profiles(manager)
-    return AgentFeatures(health, monitor, dra, device_plugins, usage, labels, profile)
+    return AgentFeatures(health, monitor, limits, dra, device_plugins, usage, labels, profile)

@@ -6,6 +6,7 @@ import math
 import time
 from dataclasses import replace
 from datetime import UTC, datetime
+from operator import attrgetter
 
 from msgspec import structs
 
@@ -21,7 +22,9 @@ from gpuherd.apis.gpuherd.names import UNINSTALL_ANNOTATION
 from gpuherd.apis.k8s.meta import find_condition
 from gpuherd.apis.k8s.versions import KubeVersion
 from gpuherd.cpu_driver.slices import build_cpu_slices
+from gpuherd.dra.slices import shares_to_offer
 from gpuherd.kube.errors import ApiError, KubeError
+from gpuherd.limits.report import limit_problems
 from gpuherd.node_state.manager import AgentManager
 from gpuherd.pools.gpu_status import strip_container_fields
 from gpuherd.pools.membership import force_observe_mode
@@ -121,11 +124,13 @@ class AgentReconciler:
             driver.vendor.paused_by(node.spec) != driver.vendor.paused_by(before)
             for driver in manager.inventory.drivers.values()
         )
-        if pause_changed or node.spec.changing_to != before.changing_to:
+        needs_scan = attrgetter("changing_to", "enforcement", "cooperative_limits")
+        uninstalling = UNINSTALL_ANNOTATION in node.metadata.annotations
+        if pause_changed or needs_scan(node.spec) != needs_scan(before) or uninstalling != self.uninstalling:
             manager.request_scan()
         manager.checkpoint.update_best_effort(settings=node.spec)  # a full disk must not hold up a taint
         features.health_monitor.changed.set()
-        self.uninstalling = UNINSTALL_ANNOTATION in node.metadata.annotations
+        self.uninstalling = uninstalling
         await manager.inventory.scanned.wait()
         await features.health_monitor.first_readings()
         self._device_plugins.uninstalling = self.uninstalling
@@ -148,9 +153,8 @@ class AgentReconciler:
     ) -> bool:
         """Publishes the GPUs' slices, and returns whether the API server has dropped their shares."""
         await self._dra.claims.recover_from_kubelet()
-        # A GPU stays shareable while claims hold shares, or the scheduler would treat the GPU as free.
-        shares = node.spec.max_shares if node.spec.max_shares > 1 or self._dra.claims.any_shared else None
         gpus = with_memory_as_claimed(gpus_to_publish(node.spec, inventory, state), state.gpu_claims)
+        shares = shares_to_offer(node.spec, gpus, self._dra.claims.shared_gpus)
         taints = {gpu.name: gpu.taints for gpu in reported_gpus(node, inventory, state)}
         owners = node.metadata.owner_references
         return await self._dra.slices.publish(gpus, taints, shares, version, owners, state.shares_dropped)
@@ -210,6 +214,7 @@ class AgentReconciler:
         manager = self._manager
         health = self._features.health
         usage = self._features.usage
+        limits = self._features.limits
         ready = find_condition(node.status.conditions, READY)
         # Report a missing registration only after a grace period, or each restart would cost two status
         # writes.
@@ -234,6 +239,8 @@ class AgentReconciler:
             disk_problem=manager.disk.problem,
             overuse=usage.tracker.overuse,
             unreserved_use=usage.unreserved,
+            limit_problems=limit_problems(node.spec, manager.inventory.current, limits.mps.problems),
+            unlimited_pods=limits.unlimited,
             gpu_exposure=manager.inventory.gpu_exposure(node.spec),
             gpu_claims=tuple(manager.checkpoint.current.claims.values()),
             health_problems=tuple(sorted(health.source_errors.values())),

@@ -28,6 +28,7 @@ from gpuherd.apis.gpuherd.conditions import (
 from gpuherd.apis.gpuherd.faults import Fault
 from gpuherd.apis.gpuherd.gpu import Gpu, Inventory, gpu_name
 from gpuherd.apis.gpuherd.herd_node import GpuStatus, HerdNode, HerdNodeSpec, HerdNodeStatus, PluginStatus
+from gpuherd.apis.gpuherd.limits import LimitProblem, UnlimitedPod
 from gpuherd.apis.gpuherd.problems import Problem
 from gpuherd.apis.gpuherd.usage import Overuse, UnreservedUse
 from gpuherd.apis.k8s.meta import Condition, condition, find_condition, set_transition_times
@@ -64,6 +65,8 @@ class AgentState:
     health_problems: tuple[str, ...] = ()
     overuse: tuple[Overuse, ...] = ()
     unreserved_use: tuple[UnreservedUse, ...] = ()
+    limit_problems: tuple[LimitProblem, ...] = ()
+    unlimited_pods: tuple[UnlimitedPod, ...] = ()
     gpu_exposure: str = ""
     gpu_claims: Collection[PreparedClaim] = ()
 
@@ -113,7 +116,8 @@ def build_status(node: HerdNode, inventory: Inventory, state: AgentState, now: d
     details = _problems(node.spec, inventory, state)
     problems = [problem.message[:MAX_TEXT] for problem in details]
     conditions = [_ready(node.spec, inventory, gpus, state), _degraded(gpus, problems)]
-    if gpus_to_publish(node.spec, inventory, state) and (node.spec.max_shares > 1 or state.shares_dropped):
+    published = gpus_to_publish(node.spec, inventory, state)
+    if any(node.spec.max_shares_with(gpu.memory_limit) > 1 or state.shares_dropped for gpu in published):
         conditions.append(_sharing(state))
     if state.kubelet_problem and state.plugin.slots == "Fractional":
         conditions.append(
@@ -131,6 +135,8 @@ def build_status(node: HerdNode, inventory: Inventory, state: AgentState, now: d
         overuse=state.overuse,
         # Where another plugin hands out the GPUs, no pod has a gpuherd share, so all use would be listed.
         unreserved_use=state.unreserved_use[:_MAX_PROBLEMS] if node.spec.serves else (),
+        limit_problems=state.limit_problems,
+        unlimited_pods=state.unlimited_pods,
         gpu_exposure=state.gpu_exposure[:MAX_TEXT],
         claims_prepared=any(not grant.admin for claim in state.gpu_claims for grant in claim.grants),
         claims_with_fewer_gpus=tuple(

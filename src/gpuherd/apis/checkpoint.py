@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 from msgspec import field
 
+from gpuherd.apis.gpuherd.limits import GpuLimits
 from gpuherd.apis.k8s.resource import AllocatedDevice
 from gpuherd.util.codec import Record
 
@@ -58,6 +59,7 @@ class PreparedClaim(Record, frozen=True):
     # Sets of requests, by `request_key`, that one container uses together. They can span claims.
     used_together: tuple[tuple[str, ...], ...] = ()
     answers: int = 1  # how many times the agent has answered the kubelet that the claim is prepared
+    limits: dict[str, GpuLimits] = field(default_factory=dict)  # by GPU, for those that have any
 
     @property
     def requests(self) -> list[str]:

@@ -96,6 +96,8 @@ def _print_gpu(gpu: GpuDescription, *, pods_known: bool) -> None:
     _print_field("  UUID", [gpu.uuid])
     _print_field("  Resource", [gpu.resource])
     _print_field("  Memory", [size(gpu.memory_bytes)], "unknown")
+    unlimited = (f"pod {pod} has none, since {cause}" for pod, cause in gpu.unlimited_pods.items())
+    _print_field("  Limit", [gpu.memory_limit, *gpu.limit_problems, *unlimited])
     message = "" if gpu.fault and gpu.message == gpu.fault.message else gpu.message
     message = without_cordon_state(message)  # `health_of` already shows that state
     _print_field("  Health", [f"{health_of(gpu)}: {message}".removesuffix(": ")])

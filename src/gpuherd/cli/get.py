@@ -82,6 +82,7 @@ def print_gpus(gpu_rows: list[GpuAllocationRow], *, wide: bool = False, headers:
         "POOL",
         "PCI ID",
         "PRODUCT",
+        "LIMIT",
         "MESSAGE",
     )
     rows = [*([header] if headers else []), *(_row(gpu, wide) for gpu in gpu_rows)]
@@ -120,5 +121,6 @@ def _row(gpu: GpuAllocationRow, wide: bool) -> tuple[object, ...]:
         gpu.pool,
         gpu.pci_id,
         gpu.product,
+        gpu.memory_limit,
         gpu.message,
     )

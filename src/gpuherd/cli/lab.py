@@ -116,6 +116,11 @@ def lab() -> None:
     help="A directory with NVIDIA's own nvidia-ctk, nvidia-cdi-hook, nvidia-smi or mock NVML, to use in "
     "place of the simulated ones.",
 )
+@click.option(
+    "--memory-limits",
+    is_flag=True,
+    help="Simulate nodes with cgroups v2 and NVIDIA's driver 615, which can limit a share's memory.",
+)
 @click.option("--eight-gpus", is_flag=True, help="Add the node `hgx`, with eight simulated H100s.")
 @click.option("--profiles", is_flag=True, help="Let gpuherd apply PerformanceProfiles. This needs root.")
 @click.option(
@@ -138,6 +143,7 @@ def up(
     default_gates: bool,
     nvidia_layout: str,
     nvidia_tools: Path | None,
+    memory_limits: bool,
     eight_gpus: bool,
     profiles: bool,
     image: Path | None,
@@ -156,6 +162,7 @@ def up(
     plan = LabSpec(
         nodes=DEFAULT_NODES | ({"hgx": EIGHT_GPUS} if eight_gpus else {}),
         pool=_POOLS[mode] | {"onFault": on_fault} | ({"maxShares": max_shares} if max_shares else {}),
+        memory_limits=memory_limits,
         nvidia_layout=nvidia_layout,
         nvidia_tools=nvidia_tools,
         extender=not image,

@@ -28,6 +28,7 @@ from gpuherd.kube.credentials import Credentials
 from gpuherd.kube.informer import Informer
 from gpuherd.kube.manager import Manager
 from gpuherd.labels.controller.evaluator import setup as setup_labels
+from gpuherd.limits.controller.events import setup as setup_limits
 from gpuherd.modes.controller.setup import setup as setup_modes
 from gpuherd.pools.controller.intel_plugins import setup as setup_intel_plugins
 from gpuherd.pools.controller.setup import setup as setup_pools
@@ -81,6 +82,7 @@ def _setup_features(manager: Manager, options: ControllerOptions, api_server: st
     pods = pod_cache.setup(manager)
     scheduler_cache = setup_extender(manager, pods, options.ports, api_server)
     setup_device_plugin(manager, pods, scheduler_cache)
+    setup_limits(manager, pods)
     evictor = setup_eviction(manager, pods, specs, statuses)
     pending_pods = pending_pod_informer(manager.client)
     modes = setup_modes(manager, specs, evictor, pending_pods)

@@ -46,7 +46,10 @@ def admit(
         reservations: Sequence[GpuReservations], counts: Callable[[GpuStatus], bool]
     ) -> NodeCapacity:
         # Ignore what is on offer: a node that has stopped offering still owes its bound pods their GPUs.
-        counted = (replace(gpu, max_shares=settings.max_shares if counts(gpu) else 0) for gpu in gpus)
+        counted = (
+            replace(gpu, max_shares=settings.max_shares_with(gpu.memory_limit) if counts(gpu) else 0)
+            for gpu in gpus
+        )
         return free_capacity(
             counted, settings.allocation_policy, settings.unsized_containers, gas_policy, reservations
         )

@@ -67,6 +67,8 @@ class GpuDescription(GpuAllocationRow, frozen=True):
     resource: str | None
     reservations: tuple[Reservation, ...]
     rule_taints: tuple[RuleTaint, ...]
+    limit_problems: tuple[str, ...]
+    unlimited_pods: dict[str, str]  # the cause, by pod
 
 
 class CordonRow(Record, frozen=True):
@@ -151,6 +153,12 @@ def build_description(target: GpuRef, objects: NodeObjects) -> Description:
                     sorted(_reservations(gpu, held), key=lambda reservation: reservation.pods)
                 ),
                 rule_taints=tuple(_rule_taints(gpu, herd_node, objects.rules)),
+                limit_problems=tuple(_limit_problems(gpu, herd_node)),
+                unlimited_pods={
+                    entry.pod: entry.cause
+                    for entry in herd_node.status.unlimited_pods
+                    if entry.gpu == gpu.name
+                },
             )
             for gpu in gpus
         ),
@@ -171,6 +179,14 @@ def _reservations(gpu: GpuStatus, held: Iterable[GpuAllocation]) -> Iterator[Res
             memory_bytes=amounts[MEMORY] if gpu.memory_bytes else None,
             millicores=amounts[MILLICORES],
         )
+
+
+def _limit_problems(gpu: GpuStatus, herd_node: HerdNode) -> Iterator[str]:
+    if herd_node.spec.enforcement == "Off":
+        yield "its pool has enforcement Off"
+    elif herd_node.spec.has_plain_slots and herd_node.spec.max_shares > 1:
+        yield "a plain pool's slots have no size"
+    yield from (problem.cause for problem in herd_node.status.limit_problems if gpu.name in problem.gpus)
 
 
 def _rule_taints(

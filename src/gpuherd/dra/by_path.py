@@ -4,7 +4,7 @@ Each request mounts a directory there, and in a container that uses several requ
 hides the others. So each of those requests' directories must hold the links of them all.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 
 from gpuherd.apis.checkpoint import PreparedClaim
 from gpuherd.apis.gpuherd.gpu import Gpu
@@ -40,19 +40,30 @@ def requests_per_container(pod: Pod | None, claims: Iterable[PreparedClaim]) -> 
     return tuple(dict.fromkeys(group for group in groups if len(group) > 1))
 
 
+def requests_beside(
+    claim: PreparedClaim, request: str, prepared: Iterable[PreparedClaim]
+) -> list[tuple[PreparedClaim, str]]:
+    """Returns the other requests, with their claims, that a container uses together with this one."""
+    own = claim.request_key(request)
+    keys = {key for group in claim.used_together if own in group for key in group} - {own}
+    holders = {holder.id.uid: holder for holder in (*prepared, claim)}.values() if keys else ()
+    return [
+        (holder, name) for holder in holders for name in holder.requests if holder.request_key(name) in keys
+    ]
+
+
 def links_by_request(
-    claim: PreparedClaim, prepared: Iterable[PreparedClaim], gpus: Mapping[str, Gpu]
+    claim: PreparedClaim, prepared: Collection[PreparedClaim], gpus: Mapping[str, Gpu]
 ) -> dict[str, dict[str, str]]:
     """Returns each request's by-path links, including those of requests in the same container."""
-    holders = [claim, *prepared] if claim.used_together else [claim]
-    granted = [
-        (holder.request_key(grant.request), grant.gpu) for holder in holders for grant in holder.grants
-    ]
     links = {}
     for request in claim.requests:
-        own = claim.request_key(request)
-        keys = {own}.union(*(group for group in claim.used_together if own in group))
-        visible_gpus = [gpus[name] for key, name in granted if key in keys and name in gpus]
+        visible_gpus = [
+            gpus[grant.gpu]
+            for holder, name in [(claim, request), *requests_beside(claim, request, prepared)]
+            for grant in holder.grants
+            if grant.request == name and grant.gpu in gpus
+        ]
         if all(gpu.toolkit_edits for gpu in visible_gpus):
             # NVIDIA's toolkit makes the links in a hook, which could not write to our read-only directory.
             visible_gpus = []

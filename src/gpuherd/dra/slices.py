@@ -1,10 +1,11 @@
 """How GPUs appear in ResourceSlices."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from itertools import pairwise
 
 from gpuherd.accounting.capacity import gpu_capacity
 from gpuherd.apis.gpuherd.gpu import Gpu
+from gpuherd.apis.gpuherd.gpu_pool import PoolSettings
 from gpuherd.apis.gpuherd.names import MADE_BY_CONTROLLER
 from gpuherd.apis.k8s.meta import ObjectMeta
 from gpuherd.apis.k8s.resource import (
@@ -48,27 +49,40 @@ DEVICE_CLASS = DeviceClass(
 )
 
 SliceDevices = list[tuple[Device, ...]]  # the devices of each slice
+MaxShares = Mapping[str, int]  # by GPU, for those that are shareable
 Taints = Mapping[str, tuple[Taint, ...]]  # by GPU
 
 
+def shares_to_offer(settings: PoolSettings, gpus: Iterable[Gpu], shared: Collection[str] = ()) -> MaxShares:
+    """Returns the GPUs to offer in shares. `shared` names those of which claims hold shares now.
+
+    Such a GPU stays shareable, or the scheduler would treat it as free. So do all GPUs of a pool that has
+    just ended sharing, since their shares may be allocated and not yet prepared.
+    """
+    is_ending = bool(shared) and settings.max_shares == 1
+    offered = {gpu.name: settings.max_shares_with(gpu.memory_limit) for gpu in gpus}
+    return {name: shares for name, shares in offered.items() if shares > 1 or is_ending or name in shared}
+
+
 def build_slices(
-    gpus: Sequence[Gpu], max_shares: int | None, version: KubeVersion, taints: Taints | None = None
+    gpus: Sequence[Gpu], max_shares: MaxShares, version: KubeVersion, taints: Taints | None = None
 ) -> SliceDevices:
     """Returns the devices of each slice.
 
-    GPUs are shareable up to `max_shares`, or whole only if it is None. The layout works around
+    A GPU that is not in `max_shares` is offered only whole. The layout works around
     `SchedulerBug.CAPACITY_BY_SLOT`. Shareable GPUs fill up, so placeholders, which never do, must take the
     leading entries. Whole GPUs need only be sorted largest first, in slices of about equal length.
     """
     gpus = sorted(gpus, key=lambda gpu: (-(gpu.memory_bytes or 0), gpu.name))
     if not gpus:
         return []
-    devices = [_device(gpu, max_shares, (taints or {}).get(gpu.name, ())) for gpu in gpus]
+    devices = [_device(gpu, max_shares.get(gpu.name), (taints or {}).get(gpu.name, ())) for gpu in gpus]
     bugs = version.defects | version.oldest_scheduler.defects
-    leading = _PLACEHOLDERS if max_shares and SchedulerBug.CAPACITY_BY_SLOT in bugs else 0
+    most = max(max_shares.get(gpu.name, 0) for gpu in gpus)
+    leading = _PLACEHOLDERS if most and SchedulerBug.CAPACITY_BY_SLOT in bugs else 0
     return [
         (
-            *(_placeholder(gpus[0], max_shares or 0, index * leading + number) for number in range(leading)),
+            *(_placeholder(gpus[0], most, index * leading + number) for number in range(leading)),
             *part,
         )
         for index, part in enumerate(split_evenly(devices, _DEVICES_PER_SLICE - leading))
@@ -135,6 +149,7 @@ def _attributes(gpu: Gpu) -> dict[str, DeviceAttribute]:
         "kernelDriver": gpu.kernel_driver,
         "integrated": gpu.integrated,
         "tiles": gpu.tiles,
+        "memoryLimit": gpu.memory_limit,
         "profile": gpu.profile,
         "linkGroup": gpu.link_group,
         RESOURCE_ATTRIBUTE: gpu.plugin.resource or None,

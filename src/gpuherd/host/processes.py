@@ -23,6 +23,12 @@ def pod_in(cgroups: str) -> str:
     return match[1].replace("_", "-") if match else ""
 
 
+def pod_cgroup(cgroup: str) -> str | None:
+    """Returns the path of the pod's cgroup that a container's cgroup is in, or None if there is none."""
+    match = _POD.search(f"{cgroup}/")
+    return cgroup[: match.end() - 1] if match and match[0].endswith("/") else None
+
+
 def descriptors(proc: Path, pids: Iterable[int]) -> Iterator[tuple[str, Path]]:
     """Yields each device node that the processes have open, with its fdinfo file.
 

@@ -12,7 +12,7 @@ from gpuherd.apis.gpuherd.gpu import Gpu
 from gpuherd.apis.gpuherd.gpu_pool import ByPath
 from gpuherd.apis.k8s.resource import DRIVER
 from gpuherd.util.atomic_write import write_atomically
-from gpuherd.util.codec import encode
+from gpuherd.util.codec import decode, encode
 from gpuherd.util.errors import HerdError
 
 # Seconds to wait after writing a spec. A runtime notices a new file by itself, and cannot be asked whether it
@@ -44,6 +44,12 @@ class CdiFiles:
             for path in self._cdi_dir.glob(f"{self._driver}-*.json")
         )
         return {*specs, *(path.name for path in self._links_dir.glob("*"))}
+
+    def read_spec(self, owner: str) -> CdiSpec | None:
+        """Returns the owner's spec, or None if it is missing or damaged."""
+        with suppress(OSError, ValueError):
+            return decode(self._spec_path(owner).read_bytes(), CdiSpec)
+        return None
 
     def write_spec(self, owner: str, kind: str, devices: dict[str, ContainerEdits]) -> bool:
         """Writes the owner's spec, or removes it if there are no devices. Returns whether it changed."""
@@ -103,14 +109,14 @@ class CdiFiles:
             if not link.is_symlink():
                 link.symlink_to(target)
         for path in (directory, *wanted):
-            _label_for_containers(path)
+            label_for_containers(path)
         return _mounted(str(directory))
 
     def _spec_path(self, owner: str) -> Path:
         return self._cdi_dir / f"{self._driver}-{_file_name(owner)}.json"
 
 
-def _label_for_containers(path: Path) -> None:
+def label_for_containers(path: Path) -> None:
     """Gives the path the SELinux label that containers may read.
 
     Under SELinux a container may not read the kubelet's files, and the runtime relabels no CDI mount.

@@ -106,7 +106,7 @@ def _conda_prefix(specs: list[str]) -> Path:
     return cache_dir() / "+".join(specs).replace("==", "-")
 
 
-def nvml_stand_in() -> Path:
+def nvml_stand_in(*, memory_limits: bool = False) -> Path:
     """Returns the path of the simulated NVML library, and builds it on first use.
 
     nvml.c is compiled against NVIDIA's own header, with the machine's compiler or else with tcc.
@@ -116,9 +116,11 @@ def nvml_stand_in() -> Path:
     def build(directory: Path) -> None:
         header = next(from_conda([NVML_HEADER], lambda _: None).glob("targets/*/include/nvml.h"))
         flags = ["-shared", "-fPIC", "-nostdlib", f"-I{header.parent}", "-o", str(directory / "library.so")]
+        if memory_limits:
+            flags.append("-DMEMORY_LIMITS")
         run_child("the C compiler", [shutil.which("cc") or _tcc(), *flags, str(source)], 120)
 
-    version = hashlib.sha256(NVML_HEADER.encode() + source.read_bytes()).hexdigest()[:12]
+    version = hashlib.sha256(f"{NVML_HEADER} {memory_limits}".encode() + source.read_bytes()).hexdigest()[:12]
     return once(cache_dir() / f"nvml-{version}", build) / "library.so"
 
 

@@ -10,6 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from gpuherd.lab.fake_fs import FakeFs
 from gpuherd.lab.process import wait_until
 
 _ROOT = Path("/sys/fs/cgroup")
@@ -45,6 +46,22 @@ def hierarchies() -> list[Hierarchy]:
         for fields in mounts
         if fields[2].startswith("cgroup") and fields[1].startswith(str(_ROOT))
     ]
+
+
+def version_2() -> Path | None:
+    """Returns where cgroups v2 are mounted, alone or beside v1, or None if they are not."""
+    return next((Path(mount.mount_point) for mount in hierarchies() if mount.kind == "cgroup2"), None)
+
+
+def simulate_version_2(fs: FakeFs, name: str) -> None:
+    """Gives a simulated machine the root of cgroups v2, with the controller `misc` and without `dmem`.
+
+    At its boot, the node mounts its real cgroup `name` there, so that its containers' cgroups show.
+    """
+    controllers = "cpuset cpu io memory pids misc"
+    fs.write(str(_ROOT), **{"cgroup.controllers": controllers, "cgroup.subtree_control": controllers})
+    fs.write(str(_ROOT / name))
+    fs.write("bin", sh="the node runs the machine's own")
 
 
 def directories(name: str) -> list[Path]:

@@ -61,6 +61,7 @@ class LabSpec:
     gates_left_off: Collection[str] = ()  # DRA gates that stay off even with `dra_gates`
     kubelets: bool = field(default_factory=lambda: why_no_kubelets() is None)
     pool: Mapping[str, object] = field(default_factory=dict)  # overrides for the chart's default pool
+    memory_limits: bool = False  # simulate cgroups v2, and a driver of NVIDIA's that can limit memory
     nvidia_layout: str = DEFAULT_LAYOUT
     layouts: Mapping[str, str] = field(default_factory=dict)  # overrides `nvidia_layout`, by node
     nvidia_tools: Path | None = None  # a directory with real programs of NVIDIA's
@@ -204,6 +205,8 @@ def _prepare_directory(directory: Path, spec: LabSpec, progress: Progress) -> Pa
             raise InputError(f"an image needs kubelets: {why_no_kubelets()}")
     if spec.nvidia_tools:
         RealSoftware.in_folder(spec.nvidia_tools)
+    if spec.memory_limits and spec.kubelets and not cgroups.version_2():
+        raise InputError("memory limits need cgroups v2 to be mounted on this machine, alone or beside v1")
     if spec.profiles and not spec.kubelets:
         raise InputError(f"profiles need kubelets: {why_no_kubelets()}")
     if any(process.running for process in Process.all(directory)):
@@ -229,6 +232,7 @@ def _prepare_directory(directory: Path, spec: LabSpec, progress: Progress) -> Pa
         usage_interval=spec.usage_interval if spec.kubelets and not spec.image else 0.0,
         image="image.tar" if spec.image else "",
         containerd_2=spec.containerd_2,
+        memory_limits=spec.memory_limits,
         nvidia_layout=spec.nvidia_layout,
         nvidia_tools=str(spec.nvidia_tools.resolve()) if spec.nvidia_tools else "",
     )

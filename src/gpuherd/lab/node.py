@@ -16,6 +16,8 @@ from gpuherd.lab.gpu_models import FakeGpu
 from gpuherd.lab.hardware import FakeMachine
 from gpuherd.lab.image import IMAGE, write_image
 from gpuherd.lab.process import Process
+from gpuherd.lab.vendors.nvidia.driver import DRIVER_VERSION, DRIVER_WITH_LIMITS
+from gpuherd.lab.vendors.nvidia.software import install_shell
 from gpuherd.lab.workdir import (
     KUBELET_DROP_INS,
     KUBELET_TIMEOUT,
@@ -71,8 +73,12 @@ class LabNode:
         self.root.mkdir(parents=True)
         config = self._workdir.config
         self.machine.nvidia.choose(
-            nvidia_layout or config.nvidia_layout, Path(config.nvidia_tools) if config.nvidia_tools else None
+            nvidia_layout or config.nvidia_layout,
+            Path(config.nvidia_tools) if config.nvidia_tools else None,
+            DRIVER_WITH_LIMITS if config.memory_limits else DRIVER_VERSION,
         )
+        if config.memory_limits:
+            cgroups.simulate_version_2(self.machine.fs, self._cgroup)
         number = len(list(self.dir.parent.iterdir()))
         labels = {"kubernetes.io/hostname": self.name, "gpuherd.io/simulated": "true"}
         self._workdir.apply(
@@ -263,6 +269,7 @@ class LabNode:
         (self.root / "var/run").symlink_to("../run")
         (self.root / SIMULATED_ROOT.lstrip("/")).symlink_to(self.root)
         write_image(self.dir / "busybox.tar", workdir.binaries.find("busybox"))
+        install_shell(self.machine.fs, self.machine.nvidia.layout, Path(workdir.binaries.find("busybox")))
 
         ipam = {"type": "host-local", "subnet": pod_range, "routes": [{"dst": "0.0.0.0/0"}]}
         network = {"cniVersion": "1.0.0", "name": "lab", "plugins": [{"type": "ptp", "ipam": ipam}]}

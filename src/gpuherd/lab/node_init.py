@@ -96,6 +96,9 @@ def main(name: str, root: str, *keep: str) -> None:
     _cover_sysctls()
     if not cgroups.unified():
         _reroot_cgroups()
+    if real := cgroups.version_2():
+        for simulated in Path(root, "sys/fs/cgroup").glob(f"gpuherd-*-{name}"):
+            mount(real / simulated.name, simulated, flags=MS_BIND)
     mount("", "/", flags=MS_SHARED | MS_REC)  # the kubelet insists; the machine's own mounts are no peers
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # the kernel then reaps the orphans that come to us
     Path("/run/booted").touch()

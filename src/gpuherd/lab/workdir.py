@@ -57,6 +57,7 @@ class LabConfig(Record, frozen=True):
     profiles: bool = False  # whether PerformanceProfiles are applied
     usage_interval: float = 0.0  # if given, the programs serve their metrics, and `top` finds the agents
     image: str = ""  # an archive that each node loads; with one, the programs do not run as processes
+    memory_limits: bool = False  # whether the nodes have cgroups v2 and a driver of NVIDIA's with limits
     nvidia_layout: str = DEFAULT_LAYOUT
     nvidia_tools: str = ""  # a directory with real programs of NVIDIA's, to use in place of the stand-ins
     containerd_2: bool = False

@@ -11,7 +11,7 @@ from gpuherd.apis.gpuherd.herd_node import GpuStatus, HerdNode, HerdNodeSpec, Pl
 from gpuherd.apis.k8s.core_full import Pod
 from gpuherd.apis.k8s.meta import ApiObject, ObjectMeta
 from gpuherd.apis.k8s.resource import DRIVER, ResourceClaim, ResourceSlice, SlicePool, SliceSpec
-from gpuherd.dra.slices import build_slices
+from gpuherd.dra.slices import build_slices, shares_to_offer
 from gpuherd.health.taints import unreported_rules
 from gpuherd.scheduler_sim.simulator import Simulator
 from gpuherd.util.quantity import Quantity
@@ -106,7 +106,7 @@ class Projection:
     def _objects(self, herd_node: HerdNode, mode: ServingMode) -> Iterator[ApiObject]:
         node = self._cluster.nodes[herd_node.name]
         gpus = self.free_gpus(herd_node)
-        shares = herd_node.spec.max_shares
+        spec = replace(herd_node.spec, mode=mode, fractional=False)
         allocatable = {
             name: amount
             for name, amount in node.status.allocatable.items()
@@ -114,17 +114,19 @@ class Projection:
         }
         if mode == "DevicePlugin":
             counts = Counter(gpu.resource or gpu.plugin_resource for gpu in gpus)
-            allocatable |= {name: Quantity(count * shares) for name, count in counts.items()}
+            allocatable |= {
+                name: Quantity(count * spec.max_shares_with("none")) for name, count in counts.items()
+            }
         yield replace(node, status=replace(node.status, allocatable=allocatable))
         yield replace(
             herd_node,
-            spec=replace(herd_node.spec, mode=mode, fractional=False),
+            spec=spec,
             status=replace(herd_node.status, device_plugin=PluginStatus()),
         )
         if mode == "DRA":
             scheduler = self._simulator.scheduler
-            max_shares = shares if shares > 1 and scheduler.shares else None
             described = [_as_discovered(gpu, herd_node.spec) for gpu in gpus if gpu.kernel_driver]
+            max_shares = shares_to_offer(spec, described) if scheduler.shares else {}
             slices = build_slices(described, max_shares, scheduler.version)
             pool = SlicePool(herd_node.name, 1, len(slices))
             for index, devices in enumerate(slices):
@@ -173,6 +175,7 @@ def _as_discovered(gpu: GpuStatus, spec: HerdNodeSpec) -> Gpu:
         driver_version=gpu.driver_version,
         uuid=gpu.uuid,
         memory_bytes=gpu.memory_bytes,
+        memory_limit=gpu.memory_limit,
         integrated=gpu.integrated,
         tiles=gpu.tiles,
         profile=gpu.profile,

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 
 from gpuherd.apis.gpuherd.gpu import Gpu, Inventory
 from gpuherd.apis.gpuherd.herd_node import HerdNodeSpec
@@ -28,6 +28,8 @@ class InventoryCache:
     ) -> None:
         self.scanned = asyncio.Event()
         self.drivers = discovery.drivers
+        # Each adds its feature's findings to a scan, before any GPU is offered.
+        self.probes: list[Callable[[Inventory], Awaitable[Inventory]]] = []
         self._discovery = discovery
         self._checkpoint = checkpoint
         self._runtime = runtime
@@ -82,7 +84,13 @@ class InventoryCache:
         settings = self._checkpoint.current.settings or HerdNodeSpec()
         for driver in self.drivers.values():
             driver.paused_by = driver.vendor.paused_by(settings)
-        return on_thread(self._discovery.scan)
+        return asyncio.ensure_future(self._discover())
+
+    async def _discover(self) -> Inventory:
+        inventory = await on_thread(self._discovery.scan)
+        for probe in self.probes:
+            inventory = await probe(inventory)
+        return inventory
 
     async def rescan(self) -> None:
         """Scans the node and updates the inventory. Callers that arrive during a scan share that scan."""

@@ -20,6 +20,7 @@ def strip_container_fields(inventory: Inventory) -> Inventory:
             by_path={},
             toolkit_edits=None,
             monitoring_nodes=(),
+            keeps_old_limits=False,
             spec_error=gpu.spec_error and gpu.spec_error[:MAX_TEXT],
             problem=gpu.problem and gpu.problem[:MAX_TEXT],
         )
@@ -72,6 +73,8 @@ def with_missing(
 
 def _present(gpu: Gpu, spec: HerdNodeSpec, max_shares: int) -> GpuStatus:
     left_out = exclusion(spec, gpu.pci_id, gpu.vendor)
+    if spec.offers_only_whole(gpu.memory_limit):
+        max_shares = min(max_shares, 1)
     status = GpuStatus(
         name=gpu.name,
         vendor=gpu.vendor,
@@ -93,6 +96,7 @@ def _present(gpu: Gpu, spec: HerdNodeSpec, max_shares: int) -> GpuStatus:
         status,
         kernel_driver=gpu.kernel_driver,
         driver_version=gpu.driver_version and gpu.driver_version[:MAX_TEXT],
+        memory_limit=gpu.memory_limit,
         integrated=gpu.integrated,
         profile=gpu.profile,
         link_group=gpu.link_group,

@@ -32,8 +32,9 @@ class OutOfMemoryError(HerdError):
 class Worker:
     """Calls a handler in a child process, which starts when first needed, and again if it has died."""
 
-    def __init__(self, label: str, module: str) -> None:
+    def __init__(self, label: str, module: str, timeout: float | None = None) -> None:
         self._label = label
+        self._timeout = timeout
         self._command = python_command(module)
         self._child: subprocess.Popen[bytes] | None = None
         self._stderr: Future[str] = Future()
@@ -50,7 +51,8 @@ class Worker:
         assert child.stdin
         assert child.stdout
         began = time.monotonic()
-        deadline = threading.Timer(CALL_SECONDS, child.kill)
+        timeout = self._timeout or CALL_SECONDS
+        deadline = threading.Timer(timeout, child.kill)
         deadline.daemon = True
         deadline.start()
         try:
@@ -61,8 +63,8 @@ class Worker:
             child.wait()
             errors = self._stderr.result()
             self.stop()
-            if time.monotonic() - began >= CALL_SECONDS:
-                raise ChildError(f"{self._label} gave no answer within {CALL_SECONDS:g} s") from None
+            if time.monotonic() - began >= timeout:
+                raise ChildError(f"{self._label} gave no answer within {timeout:g} s") from None
             if child.returncode == -signal.SIGPROF:
                 raise OutOfTimeError from None
             # Native code crashes when it gets no memory.

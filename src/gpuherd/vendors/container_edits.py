@@ -16,18 +16,18 @@ Delivery = Literal["cdi", "allocate", "allocate-by-links"]
 
 
 def container_edits(
-    assigned: Sequence[AssignedGpu], by_path: ContainerEdits, delivery: Delivery = "cdi"
+    assigned: Sequence[AssignedGpu], own: ContainerEdits, delivery: Delivery = "cdi"
 ) -> ContainerEdits:
-    """Returns all the edits of one container. `by_path` is its mount of /dev/dri/by-path, if it gets one."""
+    """Returns all the edits of one container. `own` has the agent's: by-path links, and limits."""
     gpus = [entry.gpu for entry in assigned]
     if delivery == "cdi":
         parts = [gpu.edits for gpu in gpus]
     else:
         parts = [_edits_without_cdi(gpus, through_links=delivery == "allocate-by-links")]
-    parts.append(by_path)
+    parts.append(own)
     for name, vendor in VENDORS.items():
-        if own := [entry for entry in assigned if entry.gpu.vendor == name]:
-            parts.append(vendor.container_edits(own))
+        if its_gpus := [entry for entry in assigned if entry.gpu.vendor == name]:
+            parts.append(vendor.container_edits(its_gpus))
     return merge_edits(parts)
 
 

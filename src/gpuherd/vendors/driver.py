@@ -12,6 +12,7 @@ from gpuherd.apis.gpuherd.herd_node import HerdNodeSpec
 from gpuherd.apis.gpuherd.usage import GpuMeasurement, UsageSample
 from gpuherd.host.files import HostFiles
 from gpuherd.host.pci import PciDevice
+from gpuherd.vendors.limiter import MemoryLimiter, MpsDaemons
 from gpuherd.vendors.spec import VendorSpec
 
 DEFAULT_TIMEOUT = 120.0  # without persistence mode, a large node takes tens of seconds to wake its GPUs
@@ -61,6 +62,8 @@ class GpuDriver(ABC):
 
     kernel_drivers: tuple[str, ...]
     monitor: StreamingMonitor | None = None  # with one, `read_usage` is not called
+    limiter: MemoryLimiter | None = None
+    mps: MpsDaemons | None = None
     # Prefixes of the device nodes without which a program can still compute. A card node is for displays.
     optional_device_nodes: tuple[str, ...] = ("/dev/dri/card",)
     # Whether the kernel driver lists only sensors that work, so that silent sensors mean an unreachable card

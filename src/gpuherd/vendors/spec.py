@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection, Mapping, Sequence
+from fractions import Fraction
 from types import MappingProxyType
 from typing import NamedTuple
 
@@ -10,16 +11,20 @@ from gpuherd.apis.gpuherd.faults import Severity
 from gpuherd.apis.gpuherd.gpu import Gpu, Inventory
 from gpuherd.apis.gpuherd.gpu_pool import PoolSettings
 from gpuherd.apis.gpuherd.herd_node import HerdNodeSpec
+from gpuherd.apis.gpuherd.limits import GpuLimits, GpuShare
+from gpuherd.util.cpuset import CpuSet
 
 Labels = dict[str, str]
 
 
 class AssignedGpu(NamedTuple):
-    """A GPU that a container gets, or some of its tiles."""
+    """A GPU that a container gets, or a share of it."""
 
     gpu: Gpu
     tiles: tuple[int, ...] = ()  # none for the whole GPU
     composite: bool = False  # the container's programs see the GPU as one device, and not one for each tile
+    share: GpuShare = GpuShare()
+    limits: GpuLimits = GpuLimits()
 
 
 class PluginCdiSpec(NamedTuple):
@@ -84,6 +89,10 @@ class VendorSpec:
     def container_edits(self, assigned: Sequence[AssignedGpu]) -> ContainerEdits:
         """Returns what a container with these of the vendor's GPUs needs besides each GPU's own `edits`."""
         return ContainerEdits()
+
+    def choose_compute_units(self, gpu: Gpu, part: Fraction, taken: CpuSet) -> CpuSet:
+        """Returns the compute units for a new share, or none if the GPU cannot mask them."""
+        return frozenset()
 
     def record_pause(self, spec: HerdNodeSpec, node_labels: Mapping[str, str]) -> HerdNodeSpec:
         """Returns `spec` with a record of whether the vendor's operator has paused the GPUs' clients."""

@@ -45,7 +45,7 @@ def json_patch(lab, target, **operation):
 
 
 def test_a_healthy_cluster(lab):
-    done = run("doctor", "--kubeconfig", lab.kubeconfig)
+    done = run("doctor", "--kubeconfig", lab.kubeconfig, "--ignore=NoMemoryLimit")
     assert (done.returncode, done.stdout) == (0, "No problems found.\n")
     lines = run("status", "--kubeconfig", lab.kubeconfig).stdout.splitlines()
     assert "default DRA 1 1/1 NodesReady" in [" ".join(line.split()) for line in lines]

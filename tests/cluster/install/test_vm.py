@@ -14,8 +14,8 @@ from tests.support.builders.profiles import ROLE, profile
 from tests.support.cluster.installs import built_image
 from tests.support.cluster.queries import listed_gpus, set_pool, wait_healthy
 from tests.support.cluster.slots import FRACTIONAL, wait_allocatable
-from tests.support.cluster.tenant import Tenant, request
-from tests.support.helpers import run
+from tests.support.cluster.tenant import WAIT, Tenant, request
+from tests.support.helpers import GIB, run
 from vm import node
 from vm.machine import GPUS, PATIENCE
 from vm.node import NODE
@@ -100,6 +100,25 @@ def test_a_card_that_leaves_the_bus_is_lost_and_its_neighbour_serves_on(lab, ten
     clear(lab, SECOND)
     assert (tenant.containers("claim"), opened(tenant, "claim")) == (running, real_nodes(lab, FIRST))
     tenant.leave()
+
+
+def test_a_containers_first_instruction_finds_its_share_on_its_own_cgroup(lab, tenant):
+    """`memory.high` stands in for `dmem.max`."""
+    set_pool(lab, maxShares=4)
+    assert {gpu["memoryLimit"] for gpu in listed_gpus(lab).values()} == {"kernel"}
+    tenant.claim("shares", request("one", at=FIRST, memory="1Gi"), request("two", at=FIRST, memory="2Gi"))
+    uses = {"one": ["shares:one"], "both": ["shares"]}
+    tenant.pod("limited", NODE, ["shares"], uses, script=f"cat /sys/fs/cgroup/memory.high; {WAIT}")
+    tenant.wait_running("limited")
+
+    def printed(container):
+        return int(wait_until("its output", lambda: tenant.kubectl("logs", "limited", "-c", container)))
+
+    assert (printed("one"), printed("both")) == (GIB, 3 * GIB)
+    uid = tenant.get("pod", "limited")["metadata"]["uid"].replace("-", "_")
+    assert int(lab.guest.run(f"cat /sys/fs/cgroup/kubepods.slice/*/*{uid}.slice/memory.high")) == 3 * GIB
+    tenant.leave()
+    set_pool(lab, maxShares=1)
 
 
 @pytest.mark.parametrize("pool", [{"mode": "DevicePlugin"}, FRACTIONAL], ids=["plain", "fractional"])

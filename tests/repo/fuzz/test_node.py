@@ -36,7 +36,7 @@ from gpuherd.util.errors import HerdError
 from gpuherd.vendors.drm.fdinfo import read_clients
 from gpuherd.vendors.resources import GPU_RESOURCE
 from tests.support.fuzzing import WORDS, bytes_near, json_near, on_files, outcome, spoiled_json
-from tests.support.helpers import I915, claim, driver_of, grant
+from tests.support.helpers import I915, all_shared, claim, driver_of, grant
 from tests.support.machines import two_sockets
 
 NOW = datetime(2030, 1, 1, tzinfo=UTC)
@@ -72,7 +72,7 @@ def test_a_bad_value_in_sysfs_costs_one_gpu_at_most(machine, of_gpus, data):
         assert read_sysfs_health(machine.fs.root, AMD.address, driver_of("amd")).presence is Presence.ON_BUS
     assert found.gpus
     assert not [problem for problem in found.problems if "discovery failed" in problem.message]
-    offered = to_builtins(build_slices(found.with_memory({}).gpus, 4, NEWEST))
+    offered = to_builtins(build_slices(found.with_memory({}).gpus, all_shared(found.gpus, 4), NEWEST))
     facts = [fact for devices in offered for one in devices for fact in one["attributes"].values()]
     # The API server would refuse the whole slice.
     assert all(len(fact.get("string", "").encode()) <= 64 and fact.get("int", 0) < 2**63 for fact in facts)

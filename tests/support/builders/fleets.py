@@ -12,7 +12,7 @@ from gpuherd.dra.slices import DEVICE_CLASS, build_slices
 from gpuherd.util.codec import to_builtins
 from tests.support import helpers
 from tests.support.builders import dra
-from tests.support.helpers import GIB
+from tests.support.helpers import GIB, all_shared
 
 VERSION = "v1.36.0"
 _SINCE = "2026-01-01T08:30:00Z"
@@ -60,7 +60,9 @@ def served(name, *gpus, **spec):
         for one in gpus
     ]
     shares = herd["spec"]["maxShares"]
-    (devices,) = to_builtins(build_slices(found, shares if shares > 1 else None, KubeVersion.parse(VERSION)))
+    (devices,) = to_builtins(
+        build_slices(found, all_shared(found, shares if shares > 1 else None), KubeVersion.parse(VERSION))
+    )
     taints = {one["name"]: one.get("taints", []) for one in gpus}
     devices = [one | {"taints": taints[one["name"]]} for one in devices]
     return [node, herd, dra.resource_slice(name, *devices, driver=DRIVER)]

@@ -41,11 +41,11 @@ def oversell():
 
 def show_all_gpus():
     """A fractional pod's CDI file has every GPU of the node."""
-    write, real = fractional.FractionalAllocator._write_files, fractional.container_edits
+    write, real = fractional.FractionalAllocator._write_files, fractional.edits_for_shares
 
     def with_all(self, *arguments):
         everything = list(map(fractional.AssignedGpu, self._inventory.usable.values()))
-        override(fractional, "container_edits", lambda _, links: real(everything, links))
+        override(fractional, "edits_for_shares", lambda _, *rest: real(everything, *rest))
         return write(self, *arguments)
 
     override(fractional.FractionalAllocator, "_write_files", with_all)

@@ -34,12 +34,13 @@ def helm(lab, namespace, *more_flags, **values):
 
 def kustomize(lab, namespace, folder):
     values = chart.image_values(lab.dir / lab.config.image)
-    volume = {"name": "root", "hostPath": {"path": values["hostRoot"]}}
+    paths = {"root": values["hostRoot"], "cgroups": values["hostRoot"] + "/sys/fs/cgroup"}
+    volumes = [{"name": name, "hostPath": {"path": path}} for name, path in paths.items()]
     patch = {
         "apiVersion": "apps/v1",
         "kind": "DaemonSet",
         "metadata": {"name": "gpuherd-agent", "namespace": "gpuherd"},
-        "spec": {"template": {"spec": {"volumes": [volume]}}},
+        "spec": {"template": {"spec": {"volumes": volumes}}},
     }
     overlay = {
         "namespace": namespace,

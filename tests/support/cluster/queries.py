@@ -43,10 +43,16 @@ def listed_gpus(lab, *flags):
 
 
 def findings(lab, *flags):
-    """What `doctor` names, by code. Its exit code must agree."""
+    """What `doctor` names, by code. Its exit code must agree.
+
+    The note that the lab's usual nodes cannot limit memory is left out.
+    """
     done = run("doctor", "--kubeconfig", lab.kubeconfig, "-o", "json", *flags)
     assert done.stdout, done.stderr
-    found = {finding["code"]: finding for finding in json.loads(done.stdout)["findings"]}
+    listed = json.loads(done.stdout)["findings"]
+    found = {
+        one["code"]: one for one in listed if (one["code"], one["severity"]) != ("NoMemoryLimit", "note")
+    }
     assert done.returncode == any(finding["severity"] == "error" for finding in found.values())
     return found
 

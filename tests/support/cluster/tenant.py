@@ -57,7 +57,7 @@ class Tenant:
             "patch", "resourceclaim", name, "--subresource=status", "--type=merge", f"--patch={patch}"
         )
 
-    def pod(self, name, node, claims, containers=None):
+    def pod(self, name, node, claims, containers=None, *, script=WAIT):
         """`containers` maps a container's name to its uses: `claim` or `claim:request`."""
 
         def container(name, uses):
@@ -65,7 +65,7 @@ class Tenant:
             return {
                 "name": name,
                 "image": IMAGE,
-                "command": ["sh", "-c", WAIT],
+                "command": ["sh", "-c", script],
                 "resources": {"claims": used},
             }
 

@@ -30,7 +30,10 @@ def start_agent(folder, *listings):
     answers = [{one.metadata.uid: one for one in pods} for pods in listings or [[POD]]]
     state, files = CheckpointStore(folder), CdiFiles(folder / "cdi", folder / "links")
     pods = SimpleNamespace(listing=AsyncMock(side_effect=chain(answers, repeat(answers[-1]))))
-    return state, FractionalAllocator(state, SimpleNamespace(usable={}), files, pods, folder, lambda: None)
+    limits = SimpleNamespace(choose=lambda _: {})
+    return state, FractionalAllocator(
+        state, SimpleNamespace(usable={}), limits, files, pods, folder, lambda: None
+    )
 
 
 @pytest.mark.parametrize("restart", [False, True])

@@ -99,6 +99,7 @@ def test_a_faulty_gpu_is_told_in_plain_text():
         "  Product:    Flex 170 (intel)",
         "  PCI:        0000:03:00.0",
         "  Memory:     16Gi",
+        "  Limit:      none",
         "  Health:     Faulty",
         rf"  Fault:      wedged since {NOON}: it hangs\x1b[2J",
         "              it is latched: only `gpuherd clear` ends it",

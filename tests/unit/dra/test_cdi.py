@@ -26,7 +26,7 @@ def cards(**numbers):
 @pytest.fixture
 def write(tmp_path):
     files = ClaimFiles(tmp_path / "cdi", tmp_path / "links")
-    return lambda gpus, held=TWO: files.write(held, gpus, links_by_request(held, [], gpus))
+    return lambda gpus, held=TWO: files.write(held, [], gpus, "/run/limits")
 
 
 def nodes_in(tmp_path):

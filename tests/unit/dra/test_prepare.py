@@ -17,7 +17,7 @@ def books(folder, monkeypatch, *checkpoints):
     monkeypatch.setattr(dra_checkpoint, "prepared_claims", lambda _: next(answers))
     monkeypatch.setattr(ClaimPreparer, "_read", read)
     return ClaimPreparer(
-        "node", None, state, None, ClaimFiles(folder / "cdi", folder / "links"), folder
+        "node", None, state, None, None, ClaimFiles(folder / "cdi", folder / "links"), folder
     ), state
 
 
@@ -37,7 +37,7 @@ async def test_a_claim_that_has_just_been_unprepared_is_not_taken_back(tmp_path,
 
 def test_a_checkpoint_with_a_read_error_does_not_show_that_no_claim_is_held(tmp_path):
     files = ClaimFiles(tmp_path / "cdi", tmp_path / "links")
-    claims = ClaimPreparer("node", None, CheckpointStore(tmp_path), None, files, tmp_path)
+    claims = ClaimPreparer("node", None, CheckpointStore(tmp_path), None, None, files, tmp_path)
     assert not claims.any_held()  # a kubelet without DRA has no such file
     (tmp_path / "dra_manager_state").mkdir()
     assert claims.any_held()

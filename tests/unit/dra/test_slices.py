@@ -6,13 +6,13 @@ from gpuherd.apis.k8s.versions import KubeVersion
 from gpuherd.dra.slices import build_slices
 from gpuherd.util.codec import to_builtins
 from gpuherd.util.quantity import Quantity
-from tests.support.helpers import GIB, gpu
+from tests.support.helpers import GIB, all_shared, gpu
 
 OLD, BETWEEN, NEW = KubeVersion(1, 34), KubeVersion(1, 35), KubeVersion(1, 36)
 
 
 def only_device(found, max_shares=4):
-    ((device,),) = build_slices([found], max_shares, NEW)
+    ((device,),) = build_slices([found], all_shared([found], max_shares), NEW)
     return to_builtins(device)
 
 
@@ -49,7 +49,8 @@ def test_attributes_fit_the_apis_limits():
     [(4, OLD, 32), (None, OLD, 0), (4, BETWEEN, 32), (4, NEW, 0)],
 )
 def test_placeholders_lead_only_where_a_scheduler_may_need_them(max_shares, version, count):
-    (devices,) = build_slices([gpu(3), gpu(4, memory_bytes=48 * GIB)], max_shares, version)
+    gpus = [gpu(3), gpu(4, memory_bytes=48 * GIB)]
+    (devices,) = build_slices(gpus, all_shared(gpus, max_shares), version)
     assert [device.attributes["type"]["string"] for device in devices] == ["placeholder"] * count + [
         "gpu"
     ] * 2
@@ -59,7 +60,7 @@ def test_placeholders_lead_only_where_a_scheduler_may_need_them(max_shares, vers
 @given(st.integers(0, 255), st.sampled_from([None, 1, 8]), st.sampled_from([OLD, BETWEEN, NEW]))
 def test_any_number_of_gpus_is_laid_out_once_and_within_limits(count, max_shares, version):
     gpus = [gpu(bus) for bus in range(count)]
-    slices = build_slices(gpus, max_shares, version)
+    slices = build_slices(gpus, all_shared(gpus, max_shares), version)
     names = [device.name for devices in slices for device in devices]
     assert len(set(names)) == len(names)
     assert sorted(name for name in names if name.startswith("gpu-")) == [one.name for one in gpus]

@@ -17,7 +17,7 @@ from gpuherd.apis.k8s.core_full import Pod
 from gpuherd.apis.k8s.meta import ObjectMeta
 from gpuherd.apis.k8s.resource import DRIVER, DeviceClass, ResourceClaim, ResourceSlice, SlicePool, SliceSpec
 from gpuherd.apis.k8s.versions import KubeVersion
-from gpuherd.dra.slices import DEVICE_CLASS, build_slices
+from gpuherd.dra.slices import DEVICE_CLASS, build_slices, shares_to_offer
 from gpuherd.explain.explain import explain, summary
 from gpuherd.modes import extended_resources, history
 from gpuherd.modes.extended_resources import USUAL_RESOURCES, class_for, dra_serves_both, wanted_classes
@@ -62,7 +62,7 @@ def machine(name, mode="DevicePlugin", gpus=2, product="A100", findings=None, pl
     slices = [
         ResourceSlice(metadata=ObjectMeta(name), spec=SliceSpec(DRIVER, SlicePool(name, 1, 1), name, devices))
         for devices in build_slices(
-            gpus_to_publish(spec, found, findings), spec.max_shares if spec.max_shares > 1 else None, VERSION
+            gpus_to_publish(spec, found, findings), shares_to_offer(spec, found.gpus), VERSION
         )
     ]
     return [from_builtins(dra.node(name, allocatable=slots), Node), report, *slices]

@@ -257,11 +257,13 @@ class PoolSettings(Record, frozen=True):
         """Whether the GPUs are offered as slots that have no size, and so can have no memory limit."""
         return self.mode == "DevicePlugin" and not self.fractional
 
+    def offers_only_whole(self, memory_limit: MemoryLimit) -> bool:
+        """Returns whether a GPU with this kind of memory limit must not be shared, for want of a limit."""
+        return self.enforcement == "Required" and (memory_limit == "none" or self.has_plain_slots)
+
     def max_shares_with(self, memory_limit: MemoryLimit) -> int:
         """Returns how many claims or containers may hold a GPU that has this kind of memory limit."""
-        if self.enforcement == "Required" and (memory_limit == "none" or self.has_plain_slots):
-            return 1
-        return self.max_shares
+        return 1 if self.offers_only_whole(memory_limit) else self.max_shares
 
 
 class GpuPoolSpec(PoolSettings, frozen=True):

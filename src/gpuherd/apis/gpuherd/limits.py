@@ -8,7 +8,7 @@ from gpuherd.util.codec import Record
 
 Enforcement = Literal["Auto", "Required", "Off"]
 MemoryLimit = Literal["kernel", "none"]
-Lack = Literal["CgroupsV2", "Kernel", "Driver", "Delegation", "Shell", "SuitableGpu", "Mps"]
+Lack = Literal["CgroupsV2", "Kernel", "Driver", "Delegation", "Shell", "SuitableGpu", "IdleGpu", "Mps"]
 
 
 class LimitProblem(Record, frozen=True):
@@ -38,5 +38,12 @@ class GpuLimits(Record, frozen=True):
     """
 
     enforcement: Enforcement = "Off"  # of the kernel's memory limit
-    mps: bool = False
+    mps_dir: str = ""  # the directory of the GPU's MPS daemon, if the share uses that
     compute_units: str = ""  # a list such as 0-75
+
+
+class GpuShare(Record, frozen=True):
+    """How much a container has of one GPU. 0 means that the amount is unknown, or that none was asked for."""
+
+    memory: int = 0
+    millicores: int = 0

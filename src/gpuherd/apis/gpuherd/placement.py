@@ -7,6 +7,7 @@ from typing import Annotated
 
 from msgspec import Meta, field
 
+from gpuherd.apis.gpuherd.limits import GpuLimits, GpuShare
 from gpuherd.util.codec import Record
 
 
@@ -57,3 +58,6 @@ class AdmittedPod(Record, frozen=True):
     composite: tuple[str, ...] = ()  # the containers that see a GPU's tiles as its sub-devices
     cdi_names: dict[str, str] = field(default_factory=dict)  # name -> container
     adopted: bool = False
+    # By container and GPU. A pod that an earlier version admitted has no entries.
+    shares: dict[str, dict[str, GpuShare]] = field(default_factory=dict)
+    limits: dict[str, GpuLimits] = field(default_factory=dict)  # by GPU, for those that have any

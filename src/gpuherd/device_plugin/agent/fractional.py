@@ -10,6 +10,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from gpuherd.apis.cdi import ContainerEdits
+from gpuherd.apis.gpuherd.limits import GpuLimits, GpuShare
 from gpuherd.apis.gpuherd.placement import AdmittedPod, GpuReservations, PodPlacement
 from gpuherd.apis.k8s.core import Pod
 from gpuherd.device_plugin.admission import AdmissionResult, admit
@@ -17,13 +18,16 @@ from gpuherd.device_plugin.agent.pod_lookup import PodLookup
 from gpuherd.device_plugin.agent.server import AllocateResult
 from gpuherd.kubelet.cdi import RUNTIME_LAG, CdiFiles
 from gpuherd.kubelet.device_checkpoint import SHARE_KIND, PodDeviceEntry
+from gpuherd.limits.agent.enforcer import LimitEnforcer
+from gpuherd.limits.edits import edits_for_shares
+from gpuherd.limits.hook import limits_in
+from gpuherd.limits.shares import container_shares, holdings_of_pod
 from gpuherd.node_state.checkpoint import ActivePluginConfig, CheckpointStore
 from gpuherd.node_state.inventory import InventoryCache
 from gpuherd.placement.node_allocations import allocation_from_annotations
 from gpuherd.placement.requests import container_requests, resources_per_gpu
 from gpuherd.util.backoff import Backoff
 from gpuherd.util.errors import HerdError
-from gpuherd.vendors.container_edits import container_edits
 from gpuherd.vendors.intel.tiles import is_composite
 from gpuherd.vendors.spec import AssignedGpu
 
@@ -45,6 +49,7 @@ class FractionalAllocator:
         self,
         checkpoint: CheckpointStore,
         inventory: InventoryCache,
+        limits: LimitEnforcer,
         files: CdiFiles,
         pods: PodLookup,
         kubelet_dir: Path,
@@ -52,6 +57,7 @@ class FractionalAllocator:
     ) -> None:
         self._checkpoint = checkpoint
         self._inventory = inventory
+        self._limits = limits
         self._files = files
         self._pods = pods
         self._pods_dir = kubelet_dir / "pods"
@@ -193,12 +199,18 @@ class FractionalAllocator:
         )
         log.info("pod %s %s %s", pod.key, "has" if result.as_promised else "is fitted on", ", ".join(gpus))
         containers = pod.spec.all_containers
-        return AdmittedPod(
+        record = AdmittedPod(
             pod.metadata.namespace,
             pod.name,
             result.placement,
             resources_per_gpu(container_requests(pod), result.placement),
             composite=tuple(container.name for container in containers if is_composite(container)),
+            shares=container_shares(pod, result.placement, self._serving.gpus),
+        )
+        if uid in self._with_files():  # its containers may be running
+            return replace(record, limits=limits_in(self._files.read_spec(_OWNER + uid)))
+        return replace(
+            record, limits=self._limits.choose(holdings_of_pod(uid, record, self._inventory.usable))
         )
 
     async def _fetch(self, uids: set[str], entries: Sequence[PodDeviceEntry]) -> dict[str, Pod]:
@@ -253,9 +265,17 @@ class FractionalAllocator:
             if assignments and all(assignment.gpu in usable for assignment in assignments):
                 gpus = [usable[assignment.gpu] for assignment in assignments]
                 links = self._files.by_path(_OWNER + uid, container, gpus, self._serving.settings.by_path)
-                composite = container in record.composite
-                assigned = [AssignedGpu(usable[each.gpu], each.tiles, composite) for each in assignments]
-                devices[name] = container_edits(assigned, links)
+                assigned = [
+                    AssignedGpu(
+                        usable[assignment.gpu],
+                        assignment.tiles,
+                        composite=container in record.composite,
+                        share=record.shares.get(container, {}).get(assignment.gpu, GpuShare()),
+                        limits=record.limits.get(assignment.gpu, GpuLimits()),
+                    )
+                    for assignment in assignments
+                ]
+                devices[name] = edits_for_shares(assigned, links, self._limits.hook_dir)
         return self._files.write_spec(_OWNER + uid, SHARE_KIND, devices)
 
     def _forget(self, uids: Iterable[str]) -> None:

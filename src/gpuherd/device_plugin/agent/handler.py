@@ -12,6 +12,7 @@ from gpuherd.device_plugin.slots import (
     monitoring_resource,
     preferred_allocation,
 )
+from gpuherd.limits.agent.enforcer import LimitEnforcer
 from gpuherd.node_state.checkpoint import ActivePluginConfig
 from gpuherd.node_state.inventory import InventoryCache
 from gpuherd.node_state.runtime_check import RuntimeCheck
@@ -28,12 +29,14 @@ class DevicePluginHandler:
         manager: DevicePluginManager,
         inventory: InventoryCache,
         runtime: RuntimeCheck,
+        limits: LimitEnforcer,
         on_change: Callable[[], None],
     ) -> None:
         self._manager = manager
         self._assignments = manager.assignments
         self._inventory = inventory
         self._runtime = runtime
+        self._limits = limits
         self._on_change = on_change
 
     async def prefer(self, available: Sequence[str], required: Sequence[str], size: int) -> list[str]:
@@ -114,6 +117,7 @@ class DevicePluginHandler:
 
     async def _serving(self) -> ActivePluginConfig:
         await self._inventory.scanned.wait()
+        await self._limits.start_mps()
         if not self._manager.serving:
             raise HerdError("the node no longer offers its GPUs through a device plugin")
         return self._manager.serving

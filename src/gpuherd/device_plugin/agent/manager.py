@@ -25,6 +25,7 @@ from gpuherd.health.taints import with_health
 from gpuherd.kubelet.cdi import CdiFiles
 from gpuherd.kubelet.device_checkpoint import PodDeviceEntry
 from gpuherd.kubelet.sockets import LONGEST_CALL, CallGate
+from gpuherd.limits.agent.enforcer import LimitEnforcer
 from gpuherd.node_state.checkpoint import ActivePluginConfig, CheckpointStore
 from gpuherd.node_state.disk_check import DiskCheck
 from gpuherd.node_state.inventory import InventoryCache
@@ -54,6 +55,7 @@ class DevicePluginManager:
         health: HealthStore,
         runtime: RuntimeCheck,
         disk: DiskCheck,
+        limits: LimitEnforcer,
         files: CdiFiles,
         pods: PodLookup,
         claims_held: Callable[[], bool],
@@ -64,8 +66,10 @@ class DevicePluginManager:
     ) -> None:
         self.uninstalling = False
         self.blocker = ""  # what keeps the pool's settings from taking effect
-        self.plain = PlainAllocator(inventory, runtime, files)
-        self.fractional = FractionalAllocator(checkpoint, inventory, files, pods, kubelet_dir, on_change)
+        self.plain = PlainAllocator(inventory, runtime, limits, files)
+        self.fractional = FractionalAllocator(
+            checkpoint, inventory, limits, files, pods, kubelet_dir, on_change
+        )
         self.servers = DevicePluginServers(plugin_dir, gate, on_change, self._before_registering)
         self.assignments = KubeletAssignments(plugin_dir, kubelet_dir, self.servers.list_again)
         self.adopted_pods = AdoptedPods(checkpoint, inventory, files, pods, self.assignments, on_change)
@@ -114,6 +118,15 @@ class DevicePluginManager:
     def any_held(self) -> bool:
         """Whether a pod holds, or may hold, a slot."""
         return bool(self.serving and (self.assignments.entries or self.assignments.may_be_incomplete))
+
+    def gpus_with_plain_slots(self) -> set[str]:
+        """Returns the GPUs of which a container holds, or may hold, a slot of a plain pool."""
+        if not self.serving or self.serving.settings.fractional:
+            return set()
+        if self.assignments.may_be_incomplete:
+            return {gpu.name for gpu in self.serving.gpus}
+        entries = (entry for entry in self.assignments.entries if self.assignments.has_pod_dir(entry.pod_uid))
+        return {gpu for entry in entries for gpu in entry.gpus}
 
     def served_by(self, spec: HerdNodeSpec) -> tuple[str, ...]:
         """Returns the resources under which another plugin serves the node's GPUs.

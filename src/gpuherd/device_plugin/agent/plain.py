@@ -4,20 +4,25 @@ import hashlib
 import logging
 from collections.abc import Iterable, Sequence
 
-from gpuherd.apis.cdi import ContainerEdits
+from gpuherd.apis.cdi import ContainerEdits, merge_edits
 from gpuherd.apis.gpuherd.gpu import Gpu
 from gpuherd.apis.gpuherd.gpu_pool import ByPath
 from gpuherd.apis.gpuherd.herd_node import GpuStatus, HerdNodeSpec
+from gpuherd.apis.gpuherd.limits import GpuLimits
 from gpuherd.apis.gpuherd.placement import GpuAssignment, PodPlacement
 from gpuherd.apis.k8s.resource import DRIVER
 from gpuherd.device_plugin.agent.server import AllocateResult
 from gpuherd.device_plugin.slots import by_device_id, device_of
 from gpuherd.kubelet.cdi import CdiFiles
 from gpuherd.kubelet.device_checkpoint import PodDeviceEntry
+from gpuherd.limits.agent.enforcer import LimitEnforcer
+from gpuherd.limits.edits import edits_for_shares
+from gpuherd.limits.hook import hook_edits
+from gpuherd.limits.shares import is_whole, share_of_slots
 from gpuherd.node_state.inventory import InventoryCache
 from gpuherd.node_state.runtime_check import RuntimeCheck
 from gpuherd.util.errors import HerdError
-from gpuherd.vendors.container_edits import Delivery, container_edits
+from gpuherd.vendors.container_edits import Delivery
 from gpuherd.vendors.spec import AssignedGpu
 
 log = logging.getLogger(__name__)
@@ -29,9 +34,12 @@ _OWNER = "slots"
 class PlainAllocator:
     """Gives the containers of a plain pool the GPUs that their slots name."""
 
-    def __init__(self, inventory: InventoryCache, runtime: RuntimeCheck, files: CdiFiles) -> None:
+    def __init__(
+        self, inventory: InventoryCache, runtime: RuntimeCheck, limits: LimitEnforcer, files: CdiFiles
+    ) -> None:
         self._inventory = inventory
         self._runtime = runtime
+        self._limits = limits
         self._files = files
 
     def allocate(self, ids: Sequence[str], settings: HerdNodeSpec) -> AllocateResult:
@@ -48,7 +56,9 @@ class PlainAllocator:
             with_cdi = []
         # CRI-O refuses a privileged container any device that has another path on the node.
         delivery: Delivery = "allocate-by-links" if self._runtime.name == "containerd" else "allocate"
-        edits = container_edits(list(map(AssignedGpu, gpus)), self._links(gpus, settings.by_path), delivery)
+        assigned = [self._assigned(gpu, ids, settings) for gpu in gpus]
+        links = self._links(gpus, settings.by_path)
+        edits = edits_for_shares(assigned, links, self._limits.hook_dir, delivery=delivery)
         return AllocateResult(edits, tuple(f"{_KIND}={gpu.name}" for gpu in with_cdi), _names(ids, gpus))
 
     def pre_start(self, ids: Sequence[str], entries: Sequence[PodDeviceEntry], by_path: ByPath) -> None:
@@ -90,12 +100,22 @@ class PlainAllocator:
     def restore(self) -> None:
         """Writes the CDI spec of the usable GPUs that need a toolkit's edits."""
         usable = {} if self._runtime.problem else self._inventory.usable
-        self._files.write_spec(
-            _OWNER, _KIND, {name: gpu.edits for name, gpu in usable.items() if gpu.toolkit_edits}
-        )
+        devices = {
+            name: merge_edits([hook_edits([AssignedGpu(gpu)], self._limits.hook_dir), gpu.edits])
+            for name, gpu in usable.items()
+            if gpu.toolkit_edits
+        }
+        self._files.write_spec(_OWNER, _KIND, devices)
 
     def clear(self) -> None:
         self._files.remove(_OWNER)
+
+    def _assigned(self, gpu: Gpu, ids: Sequence[str], settings: HerdNodeSpec) -> AssignedGpu:
+        slots = sum(device_of(slot_id) == gpu.plugin.device_id for slot_id in ids)
+        share = share_of_slots(slots, settings.max_shares_with(gpu.memory_limit), gpu)
+        uses_mps = settings.cooperative_limits and not is_whole(share, gpu)
+        limits = GpuLimits(mps_dir=self._limits.mps.directory_of(gpu)) if uses_mps else GpuLimits()
+        return AssignedGpu(gpu, share=share, limits=limits)
 
     def _gpus(self, ids: Sequence[str]) -> list[Gpu]:
         usable = {gpu.plugin.device_id: gpu for gpu in self._inventory.usable.values()}

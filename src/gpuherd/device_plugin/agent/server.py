@@ -347,7 +347,11 @@ def _container_response(allocation: AllocateResult) -> wire.ContainerAllocateRes
     return wire.ContainerAllocateResponse(
         envs=dict(entry.split("=", 1) for entry in edits.env),
         mounts=[
-            wire.Mount(container_path=mount.container_path, host_path=mount.host_path, read_only=True)
+            wire.Mount(
+                container_path=mount.container_path,
+                host_path=mount.host_path,
+                read_only="rw" not in mount.options,
+            )
             for mount in edits.mounts
         ],
         devices=[

@@ -9,6 +9,7 @@ from gpuherd.device_plugin.agent.manager import DevicePluginManager
 from gpuherd.device_plugin.agent.pod_lookup import PodLookup
 from gpuherd.health.agent.store import HealthStore
 from gpuherd.kubelet.cdi import CdiFiles
+from gpuherd.limits.agent.enforcer import LimitEnforcer
 from gpuherd.node_state.manager import AgentManager
 
 
@@ -21,7 +22,11 @@ class DevicePlugins(NamedTuple):
 
 
 def setup(
-    agent: AgentManager, health: HealthStore, files: CdiFiles, claims_held: Callable[[], bool]
+    agent: AgentManager,
+    health: HealthStore,
+    limits: LimitEnforcer,
+    files: CdiFiles,
+    claims_held: Callable[[], bool],
 ) -> DevicePlugins:
     """Returns the device plugins, which begin to serve only while `claims_held` returns false."""
     options = agent.options
@@ -32,6 +37,7 @@ def setup(
         health,
         agent.runtime,
         agent.disk,
+        limits,
         files,
         pods,
         claims_held,
@@ -40,7 +46,8 @@ def setup(
         agent.gate,
         agent.wake,
     )
-    handler = DevicePluginHandler(plugins, agent.inventory, agent.runtime, agent.wake)
+    handler = DevicePluginHandler(plugins, agent.inventory, agent.runtime, limits, agent.wake)
+    limits.gpus_with_slots = plugins.gpus_with_plain_slots
     # A change of health goes to the kubelet at once, without waiting for the API server.
     health.add_handler(plugins.try_update)
     agent.after_scan(plugins.after_scan)

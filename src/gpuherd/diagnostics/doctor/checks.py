@@ -5,7 +5,7 @@ from datetime import datetime
 from functools import partial
 
 from gpuherd.apis.gpuherd.conditions import MISSING_PERMISSION
-from gpuherd.diagnostics.doctor import install, labels, modes, nodes, outliers, profiles
+from gpuherd.diagnostics.doctor import install, labels, limits, modes, nodes, outliers, profiles
 from gpuherd.diagnostics.doctor.findings import Finding, merge_findings
 from gpuherd.diagnostics.install_state import InstallState, NotListedError
 
@@ -29,6 +29,7 @@ def diagnose(install_state: InstallState, now: datetime) -> list[Finding]:
         nodes.old_runtimes,
         nodes.agent_reports,
         nodes.pods_in_user_namespaces,
+        limits.missing_limits,
         modes.pods_waiting_for_a_mode,
         outliers.nodes_missing_gpus,
         labels.feature_problems,

@@ -1,14 +1,17 @@
 """A prepared claim's files: its CDI spec, and the directories that become /dev/dri/by-path."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 
 from gpuherd.apis.cdi import ContainerEdits
 from gpuherd.apis.checkpoint import PreparedClaim
 from gpuherd.apis.gpuherd.gpu import Gpu
+from gpuherd.apis.gpuherd.limits import GpuLimits
 from gpuherd.apis.k8s.resource import DRIVER
+from gpuherd.dra.by_path import links_by_request, requests_beside
 from gpuherd.kubelet.cdi import CdiFiles
-from gpuherd.vendors.container_edits import container_edits
+from gpuherd.limits.edits import edits_for_shares
+from gpuherd.limits.shares import share_of_grants
 from gpuherd.vendors.spec import AssignedGpu
 
 KIND = f"{DRIVER}/claim"
@@ -41,24 +44,44 @@ def _tag(claim: PreparedClaim, answer: int, index: int) -> str:
     return f"{claim.request_key(claim.grants[index].request)}.{answer}.{index}"
 
 
+def _assigned(claim: PreparedClaim, request: str, gpus: Mapping[str, Gpu]) -> list[AssignedGpu]:
+    """Returns one request's share of each of its GPUs that is in `gpus`."""
+    grants = [grant for grant in claim.grants if grant.request == request and grant.gpu in gpus]
+    return [
+        AssignedGpu(
+            gpus[name], share=share_of_grants(grants, gpus[name]), limits=claim.limits.get(name, GpuLimits())
+        )
+        for name in dict.fromkeys(grant.gpu for grant in grants)
+    ]
+
+
 class ClaimFiles(CdiFiles):
     """Writes the CDI specs and by-path directories of prepared claims."""
 
     def write(
-        self, claim: PreparedClaim, gpus: Mapping[str, Gpu], links: Mapping[str, dict[str, str]]
+        self,
+        claim: PreparedClaim,
+        prepared: Collection[PreparedClaim],
+        gpus: Mapping[str, Gpu],
+        hook_dir: str,
     ) -> bool:
         """Makes the claim's files match the hardware, and returns whether the CDI spec had to change.
 
-        `links` holds each request's by-path links. A request whose GPU is gone is left out, because
-        its old device nodes may by now be another GPU's.
+        `prepared` has the node's other claims. A request whose GPU is gone is left out, because its old
+        device nodes may by now be another GPU's.
         """
+        links = links_by_request(claim, prepared, gpus)
         devices = {}
         for request in claim.requests:
             names = [grant.gpu for grant in claim.grants if grant.request == request]
             if all(name in gpus for name in names):
                 by_path = self.make_link_dir(claim.id.uid, request, links[request])
-                assigned = [AssignedGpu(gpus[name]) for name in names]
-                devices[claim.request_key(request)] = container_edits(assigned, by_path)
+                others = requests_beside(claim, request, prepared)
+                beside = [entry for other in others for entry in _assigned(*other, gpus)]
+                assigned = _assigned(claim, request, gpus)
+                devices[claim.request_key(request)] = edits_for_shares(
+                    assigned, by_path, hook_dir, beside=beside
+                )
         for index, grant in enumerate(claim.grants):
             if edits := devices.get(claim.request_key(grant.request)):
                 # CDI requires every device to have at least one edit.

@@ -14,10 +14,13 @@ from gpuherd.apis.k8s.core import Pod
 from gpuherd.apis.k8s.resource import AllocatedDevice, ResourceClaim
 from gpuherd.dra.agent.cdi import ClaimFiles, cdi_ids, last_answer
 from gpuherd.dra.agent.server import PreparedDevice, prepare_each, unprepare_each
-from gpuherd.dra.by_path import RequestGroups, links_by_request, requests_per_container
+from gpuherd.dra.by_path import RequestGroups, requests_per_container
 from gpuherd.kube.client import Client
 from gpuherd.kube.errors import ApiError, KubeError
 from gpuherd.kubelet import dra_checkpoint
+from gpuherd.limits.agent.enforcer import LimitEnforcer
+from gpuherd.limits.hook import limits_in
+from gpuherd.limits.shares import holdings_of_claim
 from gpuherd.node_state.checkpoint import CheckpointStore
 from gpuherd.node_state.inventory import InventoryCache
 from gpuherd.util.errors import HerdError
@@ -42,6 +45,7 @@ class ClaimPreparer:
         client: Client,
         checkpoint: CheckpointStore,
         inventory: InventoryCache,
+        limits: LimitEnforcer,
         files: ClaimFiles,
         kubelet_dir: Path,
     ) -> None:
@@ -49,6 +53,7 @@ class ClaimPreparer:
         self._client = client
         self._checkpoint = checkpoint
         self._inventory = inventory
+        self._limits = limits
         self._files = files
         self._kubelet_dir = kubelet_dir
         # Guards the checkpoint's claims. `prepare` fetches its claims outside the lock, so as to delay no
@@ -65,8 +70,8 @@ class ClaimPreparer:
         return self._checkpoint.current.claims
 
     @property
-    def any_shared(self) -> bool:
-        return any(grant.amounts for claim in self._prepared.values() for grant in claim.grants)
+    def shared_gpus(self) -> set[str]:
+        return {grant.gpu for claim in self._prepared.values() for grant in claim.grants if grant.amounts}
 
     def any_held(self) -> bool:
         """Returns whether the agent's checkpoint or the kubelet's lists a prepared claim.
@@ -82,6 +87,7 @@ class ClaimPreparer:
         try:
             await self.recover_from_kubelet()
             await self._inventory.rescan()  # a driver reload may just have renumbered the cards
+            await self._limits.start_mps()
             objects = await self._fetch_each(claims)
             wanted = await self._allocated_here(objects)
         except HerdError as error:
@@ -120,7 +126,8 @@ class ClaimPreparer:
                 if claim.uid in self._prepared or claim.uid in self._unprepared:
                     continue
                 if recovered := (await self._read([claim])).get(claim.uid):
-                    recovered = replace(recovered, answers=last_answer(ids))
+                    limits = limits_in(self._files.read_spec(claim.uid))
+                    recovered = replace(recovered, answers=last_answer(ids), limits=limits)
                     self._checkpoint.update(claims={**self._prepared, claim.uid: recovered})
                     log.info("recovered %s from the kubelet's checkpoint", claim)
             self._recovered = True
@@ -257,7 +264,11 @@ class ClaimPreparer:
                 await self._check_capacity(claim, name)
         if known:  # the claim's earlier pods may still run
             groups = tuple(dict.fromkeys((*known.used_together, *claim.used_together)))
-            claim = replace(claim, answers=known.answers + 1, used_together=groups)
+            claim = replace(claim, answers=known.answers + 1, used_together=groups, limits=known.limits)
+        else:
+            claim = replace(
+                claim, limits=self._limits.choose(holdings_of_claim(claim, self._inventory.usable))
+            )
         self._checkpoint.update(claims={**self._prepared, claim_id.uid: claim})
         self._write_files(claim, self._prepared | wanted)
         log.info("prepared %s with %s", claim_id, ", ".join(grant.gpu for grant in claim.grants))
@@ -275,9 +286,10 @@ class ClaimPreparer:
         if settings is None:
             raise HerdError(f"the agent has yet to read HerdNode {self._node}")
         gpu = self._inventory.usable[name]
-        if check_overcommit(claim, self._prepared.values(), gpu, settings.max_shares):
+        max_shares = settings.max_shares_with(gpu.memory_limit)
+        if check_overcommit(claim, self._prepared.values(), gpu, max_shares):
             await self._forget_abandoned(claims_holding(name, self._prepared.values()))
-        if refusal := check_overcommit(claim, self._prepared.values(), gpu, settings.max_shares):
+        if refusal := check_overcommit(claim, self._prepared.values(), gpu, max_shares):
             raise HerdError(refusal)
 
     async def _forget_abandoned(self, claims: list[PreparedClaim]) -> None:
@@ -293,9 +305,8 @@ class ClaimPreparer:
                 self._forget(claim.id)
 
     def _write_files(self, claim: PreparedClaim, others: dict[str, PreparedClaim]) -> bool:
-        gpus = self._inventory.usable
         try:
-            return self._files.write(claim, gpus, links_by_request(claim, others.values(), gpus))
+            return self._files.write(claim, others.values(), self._inventory.usable, self._limits.hook_dir)
         except OSError as error:
             raise HerdError(f"cannot write the CDI files of claim {claim.id}: {error}") from error
 

@@ -9,7 +9,7 @@ from gpuherd.apis.k8s.resource import DRIVER, Device, ResourceSlice, SlicePool, 
 from gpuherd.apis.k8s.taints import CORDON, NO_SCHEDULE, Taint
 from gpuherd.apis.k8s.versions import KubeVersion
 from gpuherd.dra.agent.slice_writer import SliceWriter
-from gpuherd.dra.slices import SliceDevices, Taints, build_slices
+from gpuherd.dra.slices import MaxShares, SliceDevices, Taints, build_slices
 from gpuherd.kube.client import Client, ListOptions
 from gpuherd.kube.informer import Informer
 from gpuherd.util.cpuset import CPU_DRIVER
@@ -45,20 +45,20 @@ class SlicePublisher:
         self,
         gpus: list[Gpu],
         taints: Taints,
-        max_shares: int | None,
+        max_shares: MaxShares,
         version: KubeVersion,
         owners: tuple[OwnerReference, ...],
         shares_dropped: bool,
     ) -> bool:
         """Publishes the GPUs, and returns True if sharing is wanted but the cluster does not support it.
 
-        With no `max_shares`, GPUs are offered whole. Where the cluster has no device taints, a GPU that
+        Where the cluster has no device taints, a GPU that
         should be tainted is withdrawn.
         """
         if any(taints.get(gpu.name) for gpu in gpus) and not await self._taints_are_kept():
             gpus = [gpu for gpu in gpus if not taints.get(gpu.name)]
-        wants_shares = bool(gpus and max_shares)
-        whole = build_slices(gpus, None, version, taints)
+        wants_shares = any(gpu.name in max_shares for gpu in gpus)
+        whole = build_slices(gpus, {}, version, taints)
         if shares_dropped and max_shares and self._gpus.matches(whole):
             return True
         if wants_shares:

@@ -9,6 +9,7 @@ from gpuherd.dra.agent.publisher import SlicePublisher
 from gpuherd.dra.agent.server import DraPlugin
 from gpuherd.health.agent.store import HealthStore
 from gpuherd.health.taints import with_health
+from gpuherd.limits.agent.enforcer import LimitEnforcer
 from gpuherd.node_state.manager import AgentManager
 from gpuherd.pools.gpu_status import gpu_statuses
 
@@ -22,13 +23,13 @@ class DraDriver(NamedTuple):
     files: ClaimFiles
 
 
-def setup(manager: AgentManager, health: HealthStore) -> DraDriver:
+def setup(manager: AgentManager, health: HealthStore, limits: LimitEnforcer) -> DraDriver:
     """Returns the driver. The reconciler decides what its slices hold."""
     options = manager.options
     name = manager.options.node_name
     files = ClaimFiles(options.cdi_dir, manager.lock.directory / "by-path")
     claims = ClaimPreparer(
-        name, manager.client, manager.checkpoint, manager.inventory, files, options.kubelet_dir
+        name, manager.client, manager.checkpoint, manager.inventory, limits, files, options.kubelet_dir
     )
     plugin = DraPlugin(options.kubelet_dir, name, claims, manager.gate, manager.wake)
     slices = SlicePublisher(name, manager.client, manager.wake)

@@ -60,6 +60,7 @@ class FakeAmdDriver(FakeDrmDriver):
             drm_number = add_drm_nodes(fs, owner, card.address if partition == 0 else None)
             properties = {
                 "simd_count": 416 // card.partitions,
+                "simd_per_cu": 4,
                 "domain": domain,
                 "location_id": bus << 8 | slot << 3 | partition,
                 "drm_render_minor": FIRST_RENDER_MINOR + drm_number,

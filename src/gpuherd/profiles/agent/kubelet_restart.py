@@ -13,14 +13,14 @@ from enum import StrEnum
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+from gpuherd.host import nsenter
 from gpuherd.util.atomic_write import write_atomically
 from gpuherd.util.codec import Record, decode, encode
 from gpuherd.util.errors import HerdError
 
 FORMAT_VERSION = 1
 
-_ON_THE_HOST = ("nsenter", "--target=1", "--mount", "--pid", "--uts", "--ipc", "--net", "--cgroup")
-_ENV = {"PATH": "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"}
+_ENV = {"PATH": nsenter.PATH}
 _RELAUNCH_SECONDS = 5.0
 _LAUNCH_SECONDS = 30.0
 
@@ -143,7 +143,7 @@ class KubeletRestarter:
 
     async def _launch(self) -> None:
         """Starts the helper in the host's namespaces. Raises HerdError if that fails."""
-        command = (*_ON_THE_HOST, "/bin/sh", str(self._directory / "change.sh"), "launch")
+        command = nsenter.script_on_the_node(self._directory / "change.sh", "launch")
         try:
             child = await asyncio.create_subprocess_exec(
                 *command, stdout=asyncio.subprocess.PIPE, stderr=asyncio.subprocess.STDOUT, env=_ENV

@@ -13,9 +13,10 @@ from gpuherd.apis.gpuherd.usage import Utilization
 from gpuherd.host import drm
 from gpuherd.host.files import HostFiles
 from gpuherd.host.pci import DISPLAY_CLASS, PciDevice, driver_version
-from gpuherd.vendors.amd import firmware, products
+from gpuherd.vendors.amd import compute_units, firmware, products
 from gpuherd.vendors.driver import DriverOptions, OpenFiles
 from gpuherd.vendors.drm.driver import DrmDriver
+from gpuherd.vendors.drm.limiter import DmemLimiter
 from gpuherd.vendors.spec import VendorSpec
 
 _DRIVER = "amdgpu"
@@ -36,6 +37,7 @@ _BAD_PAGES = {
 class _KfdNode:
     """A node of kfd's topology: an undivided card, or one partition of a card."""
 
+    number: int
     slot: str  # the PCI address without its function
     function: int  # on a partitioned GPU, the partition's number
     render_node: str
@@ -45,10 +47,12 @@ class _KfdNode:
     memory_bytes: int | None
     simds: int
     simds_per_cu: int
+    dies: int
 
 
 class AmdDriver(DrmDriver):
     kernel_drivers = (_DRIVER,)
+    limiter = DmemLimiter(_DRIVER, "vram", first_kernel="6.15")
     wedged_lines = (r"GPU Recovery Failed: -?\d+",)
     lists_only_working_sensors = True  # which matters, since amdgpu sends no event for a failed reset
 
@@ -230,6 +234,8 @@ def _kfd_traits(kfd: _KfdNode | None) -> dict[str, str]:
         "vram": f"{(kfd.memory_bytes + 2**29) // 2**30}G" if kfd.memory_bytes else "",
         "simd-count": str(kfd.simds),
         "cu-count": str(kfd.simds // kfd.simds_per_cu) if kfd.simds_per_cu else "",
+        "cu-group": str(compute_units.group_size(kfd.gfx_target, kfd.dies)),
+        "kfd-node": str(kfd.number),
     }
 
 
@@ -283,6 +289,7 @@ def _kfd_nodes(files: HostFiles) -> list[_KfdNode]:
         memory = _properties(files, f"{_TOPOLOGY}/{number}/mem_banks/0").get("size_in_bytes", 0)
         nodes.append(
             _KfdNode(
+                number=int(number),
                 slot=f"{facts.get('domain', 0):04x}:{location >> 8:02x}:{location >> 3 & 0x1F:02x}",
                 function=location & 7,
                 render_node=f"{drm.DRI}/renderD{facts.get('drm_render_minor')}",
@@ -292,6 +299,7 @@ def _kfd_nodes(files: HostFiles) -> list[_KfdNode]:
                 memory_bytes=memory if 0 < memory < 2**63 else None,
                 simds=facts["simd_count"],
                 simds_per_cu=facts.get("simd_per_cu", 0),
+                dies=facts.get("num_xcc", 1),
             )
         )
     return nodes

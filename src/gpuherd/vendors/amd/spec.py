@@ -1,12 +1,17 @@
 """AMD's names and labels."""
 
+from collections.abc import Sequence
+from fractions import Fraction
 from types import MappingProxyType
 
+from gpuherd.apis.cdi import ContainerEdits
 from gpuherd.apis.external.nfd import PREFIX
-from gpuherd.apis.gpuherd.gpu import Inventory
+from gpuherd.apis.gpuherd.gpu import Gpu, Inventory
 from gpuherd.apis.gpuherd.gpu_pool import PoolSettings
+from gpuherd.util.cpuset import CpuSet
+from gpuherd.vendors.amd import compute_units
 from gpuherd.vendors.amd.labels import amd_labels, operator_labels
-from gpuherd.vendors.spec import Labels, VendorSpec
+from gpuherd.vendors.spec import AssignedGpu, Labels, VendorSpec
 
 
 class Amd(VendorSpec):
@@ -36,3 +41,9 @@ class Amd(VendorSpec):
 
     def presence_labels(self, pci_class: str, device_id: str) -> Labels:
         return operator_labels(pci_class, device_id)
+
+    def container_edits(self, assigned: Sequence[AssignedGpu]) -> ContainerEdits:
+        return compute_units.mask(assigned)
+
+    def choose_compute_units(self, gpu: Gpu, part: Fraction, taken: CpuSet) -> CpuSet:
+        return compute_units.choose(gpu, part, taken)

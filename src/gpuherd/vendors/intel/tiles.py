@@ -24,7 +24,7 @@ def tile_mask(assigned: Iterable[AssignedGpu]) -> ContainerEdits:
     if not any(entry.tiles and entry.gpu.tiles > 1 for entry in ordered):
         return ContainerEdits()
     items, first = [], 0
-    for position, (gpu, tiles, composite) in enumerate(ordered):
+    for position, (gpu, tiles, composite, *_) in enumerate(ordered):
         if not composite:
             items += [str(first + tile) for tile in tiles or range(gpu.tiles)]
         elif tiles and gpu.tiles > 1:

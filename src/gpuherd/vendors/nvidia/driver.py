@@ -22,6 +22,8 @@ from gpuherd.vendors.nvidia import kernel_log, runtime, toolkit
 from gpuherd.vendors.nvidia.driver_root import LIBRARY, NvidiaDriverRoot, roots_to_search
 from gpuherd.vendors.nvidia.extra_devices import find_extras
 from gpuherd.vendors.nvidia.gpus import KERNEL_DRIVER, describe_gpus, why_cuda_would_fail
+from gpuherd.vendors.nvidia.limiter import NvmlLimiter
+from gpuherd.vendors.nvidia.mps import NvidiaMps
 from gpuherd.vendors.spec import VendorSpec
 
 _CAPABILITIES = "/proc/driver/nvidia/capabilities"
@@ -42,6 +44,8 @@ class NvidiaDriver(GpuDriver):
     def __init__(self, vendor: VendorSpec, options: DriverOptions, cdi_dir: Path | None) -> None:
         super().__init__(vendor, options, cdi_dir)
         self.monitor = self
+        self.limiter = NvmlLimiter(self._usable_installation)
+        self.mps = NvidiaMps(self._usable_installation)
         self._toolkit = toolkit.Toolkit(options.toolkit_dir)
         self._installation: NvidiaDriverRoot | None = None  # as the last scan found it
         self._fingerprint: object = None
@@ -112,6 +116,13 @@ class NvidiaDriver(GpuDriver):
     ) -> str:
         by_variable = spec.uses_nvidia_runtime(runtime_has_cdi=runtime_has_cdi)
         return runtime.gpu_exposure(files, default_runtime, pods_need_the_variable=by_variable)
+
+    def _usable_installation(self) -> NvidiaDriverRoot:
+        if self.paused_by:
+            raise ChildError(f"NVIDIA's driver is left alone, since the Node has {self.paused_by}")
+        if not self._installation:
+            raise ChildError("NVIDIA's driver is gone")
+        return self._installation
 
     def _keep(self, answer: Inventory) -> None:
         """Caches an answer. An answer with problems expires early, after a backoff."""

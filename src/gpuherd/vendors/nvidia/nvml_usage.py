@@ -83,10 +83,14 @@ class CardMeter:
 def _amounts(handle: Any) -> dict[int, int | None] | None:
     """Returns each process's GPU memory by PID, or None if NVML fails.
 
-    A process that both computes and draws is in both of NVML's lists, with the same amount.
+    A process that both computes and draws is in two of NVML's lists, with the same amount.
     """
     processes = []
-    for call in (nvml.nvmlDeviceGetGraphicsRunningProcesses_v3, nvml.nvmlDeviceGetComputeRunningProcesses_v3):
+    for call in (
+        nvml.nvmlDeviceGetMPSComputeRunningProcesses_v3,
+        nvml.nvmlDeviceGetGraphicsRunningProcesses_v3,
+        nvml.nvmlDeviceGetComputeRunningProcesses_v3,
+    ):
         try:
             processes += call(handle)
         except nvml.NVMLError as error:

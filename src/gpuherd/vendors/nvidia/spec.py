@@ -1,18 +1,19 @@
 """NVIDIA's names, labels and pool settings."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from types import MappingProxyType
 
 from msgspec.structs import replace
 
-from gpuherd.apis.cdi import build_spec
+from gpuherd.apis.cdi import ContainerEdits, build_spec
 from gpuherd.apis.external.gpu_operator import pause_label
 from gpuherd.apis.gpuherd.gpu import Inventory
 from gpuherd.apis.gpuherd.gpu_pool import PoolSettings
 from gpuherd.apis.gpuherd.herd_node import HerdNodeSpec
 from gpuherd.vendors.nvidia import labels, pool_settings
+from gpuherd.vendors.nvidia.mps_client import mps_edits
 from gpuherd.vendors.nvidia.xids import XID_SEVERITIES
-from gpuherd.vendors.spec import Labels, PluginCdiSpec, VendorSpec
+from gpuherd.vendors.spec import AssignedGpu, Labels, PluginCdiSpec, VendorSpec
 
 _PLUGIN_CDI_VENDOR = "k8s.device-plugin.nvidia.com"
 
@@ -54,6 +55,9 @@ class Nvidia(VendorSpec):
         if spec.uses_nvidia_runtime(runtime_has_cdi=runtime_has_cdi):
             return pool_settings.served_without_cdi(inventory)
         return inventory
+
+    def container_edits(self, assigned: Sequence[AssignedGpu]) -> ContainerEdits:
+        return mps_edits(assigned)
 
     def record_pause(self, spec: HerdNodeSpec, node_labels: Mapping[str, str]) -> HerdNodeSpec:
         return replace(spec, nvidia_pause=pause_label(node_labels))

@@ -28,6 +28,25 @@ for node in /dev/nvidia[0-9]*; do
   number=$((number + 1))
 done
 """
+_FIRST_WITH_LIMITS = 615
+_FIRST_WITH_MULTI_USER_MPS = 560  # the daemon of 550 lacks the flag
+_MPS_CONTROL = "nvidia-cuda-mps-control"
+_MPS_STAND_IN = """\
+#!/bin/sh
+# Simulates the control daemon in the foreground. As the real one does, it exits without a word on a flag
+# that it does not know, runs only once in a directory, and leaves its files behind when it is killed.
+# Its `control` is no socket, but a file that names its GPU.
+for flag; do
+  case $flag in {flags}) ;; *) exit 1 ;; esac
+done
+cd "${{CUDA_MPS_PIPE_DIRECTORY:-/tmp/nvidia-mps}}" || exit
+if [ -e nvidia-cuda-mps-control.pid ] && read -r other <nvidia-cuda-mps-control.pid && kill -0 "$other"; then
+  echo "An instance of this daemon is already running" && exit 1
+fi
+echo $$ >nvidia-cuda-mps-control.pid
+echo "$CUDA_VISIBLE_DEVICES" >control
+while :; do sleep 86400; done
+"""
 
 
 class RealSoftware(NamedTuple):
@@ -37,14 +56,15 @@ class RealSoftware(NamedTuple):
     hook: Path | None = None
     smi: Path | None = None
     mock_nvml: Path | None = None
+    mps: Path | None = None
 
     @classmethod
     def in_folder(cls, folder: Path) -> "RealSoftware":
-        patterns = ("nvidia-ctk", "nvidia-cdi-hook", "nvidia-smi", f"{_NVML}.*.*[0-9]")
+        patterns = ("nvidia-ctk", "nvidia-cdi-hook", "nvidia-smi", f"{_NVML}.*.*[0-9]", _MPS_CONTROL)
         real_software = cls(*(min(folder.glob(pattern), default=None) for pattern in patterns))
         if not any(real_software):
             raise InputError(
-                f"{folder} has none of nvidia-ctk, nvidia-cdi-hook, nvidia-smi and {_NVML}.VERSION"
+                f"{folder} has none of {', '.join(patterns[:3])}, {_MPS_CONTROL} and {_NVML}.VERSION"
             )
         return real_software
 
@@ -57,15 +77,27 @@ def install_driver(fs: FakeFs, layout: NvidiaLayout, real: RealSoftware, version
     for old in list(fs.root.glob(f"{layout.libraries}/lib*")):
         fs.remove(old)
     fs.write(layout.libraries, **{f"libcuda.so.{version}": "simulated"})
+    major = int(version.partition(".")[0])
     library = f"{layout.libraries}/{_NVML}.{version}"
-    shutil.copy(real.mock_nvml or nvml_stand_in(), fs.local(library))
+    shutil.copy(real.mock_nvml or nvml_stand_in(memory_limits=major >= _FIRST_WITH_LIMITS), fs.local(library))
     fs.link(f"{layout.libraries}/{_NVML}.1", library)
     _install_program(fs, f"{layout.programs}/nvidia-smi", real.smi or _NVIDIA_SMI)
+    flags = "-f | -multiuser-server" if major >= _FIRST_WITH_MULTI_USER_MPS else "-f"
+    _install_program(fs, f"{layout.programs}/{_MPS_CONTROL}", real.mps or _MPS_STAND_IN.format(flags=flags))
     if layout.alternatives:
         for name, folder in ALTERNATIVES.items():
             target = f"/{layout.libraries if name.startswith('lib') else layout.programs}/{name}"
             fs.absolute_link(f"etc/alternatives/nvidia--{name}", target)
             fs.absolute_link(f"{folder}/{name}", f"/etc/alternatives/nvidia--{name}")
+
+
+def install_shell(fs: FakeFs, layout: NvidiaLayout, busybox: Path) -> None:
+    """Lets programs run inside the driver container, if the layout has one."""
+    if root := layout.dev.removesuffix("dev"):
+        _install_program(fs, f"{root}bin/sh", busybox)
+        fs.link(f"{root}bin/sleep", f"{root}bin/sh")
+        for folder in ("tmp", "dev/shm"):
+            fs.write(root + folder)
 
 
 def install_toolkit(fs: FakeFs, layout: NvidiaLayout, real: RealSoftware) -> None:

@@ -1,0 +1,1 @@
+"""Probes for the drivers' memory limits, sets them as containers start, and runs MPS."""

@@ -1,0 +1,1 @@
+"""Reports the pods that run without their limit."""

@@ -1,0 +1,67 @@
+"""The child process that reads and sets NVML's memory limits, for `limiter.py`."""
+
+import resource
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import pynvml as nvml
+
+from gpuherd.apis.gpuherd.limits import LimitProblem
+from gpuherd.util.errors import HerdError
+from gpuherd.util.worker import serve
+from gpuherd.vendors.limiter import CannotLimitError
+from gpuherd.vendors.nvidia.nvml_child import start_nvml
+
+_TOO_OLD = LimitProblem(
+    "Driver", "NVIDIA's driver cannot limit memory", "use driver 615 or later, or set cooperativeLimits"
+)
+_REFUSED = LimitProblem(
+    "Driver", "NVIDIA's driver refuses to limit memory", "see that its option RmMemacctMode is not 0"
+)
+# Depending on its back end, the driver gives either error for a cgroup that has no limit.
+_NO_LIMIT = (nvml.NVML_ERROR_NOT_SUPPORTED, nvml.NVML_ERROR_NOT_FOUND)
+
+
+def read(uuid: str, cgroup: bytes) -> int | None:
+    gpu = nvml.nvmlDeviceGetHandleByUUID(uuid)
+    limits = nvml.c_nvmlGetMemoryLimits_v1_t(nameSpace=cgroup)
+    try:
+        nvml.nvmlDeviceGetMemoryLimits_v1(gpu, limits)
+    except nvml.NVMLError as error:
+        if error.value in _NO_LIMIT:
+            return None
+        raise
+    # A lifted limit reads as the largest number, or as all of the GPU's memory.
+    return int(limits.hardLimit) if limits.hardLimit < nvml.nvmlDeviceGetMemoryInfo(gpu).total else None
+
+
+def write(uuid: str, cgroup: bytes, limit: int | None) -> None:
+    # The soft limit stays 0. The driver would add it to every ancestor, and leave it there.
+    hard = limit or nvml.NVML_DEVICE_MEMORY_LIMIT_MAX
+    limits = nvml.c_nvmlSetMemoryLimits_v1_t(nameSpace=cgroup, softLimit=0, hardLimit=hard)
+    nvml.nvmlDeviceSetMemoryLimits_v1(nvml.nvmlDeviceGetHandleByUUID(uuid), limits)
+
+
+@contextmanager
+def _translating_errors() -> Iterator[None]:
+    try:
+        yield
+    except nvml.NVMLError as error:
+        if error.value == nvml.NVML_ERROR_FUNCTION_NOT_FOUND:
+            raise CannotLimitError(_TOO_OLD) from None
+        if error.value == nvml.NVML_ERROR_NOT_SUPPORTED:
+            raise CannotLimitError(_REFUSED) from None
+        raise HerdError(f"NVML: {error}") from None
+    except OSError as error:
+        raise HerdError(f"NVML: {error}") from None
+
+
+def handle(verb: str, *arguments: Any) -> object:
+    calls: dict[str, Any] = {"start": start_nvml, "read": read, "write": write}
+    with _translating_errors():
+        return calls[verb](*arguments)
+
+
+if __name__ == "__main__":
+    serve(handle, resource.RLIM_INFINITY)
