@@ -217,6 +217,7 @@ class TestWithDefaultGates:
 
 
 @pytest.mark.long
+@pytest.mark.timeout(900)  # the stream alone lasts about six minutes
 class TestUnderAStreamOfPods:
     plan = TestWithDefaultGates.plan
 
