@@ -83,7 +83,8 @@ def install_driver(fs: FakeFs, layout: NvidiaLayout, real: RealSoftware, version
     fs.link(f"{layout.libraries}/{_NVML}.1", library)
     _install_program(fs, f"{layout.programs}/nvidia-smi", real.smi or _NVIDIA_SMI)
     flags = "-f | -multiuser-server" if major >= _FIRST_WITH_MULTI_USER_MPS else "-f"
-    _install_program(fs, f"{layout.programs}/{_MPS_CONTROL}", real.mps or _MPS_STAND_IN.format(flags=flags))
+    mps_folder = "usr/bin" if layout.alternatives else layout.programs  # Debian packages MPS separately
+    _install_program(fs, f"{mps_folder}/{_MPS_CONTROL}", real.mps or _MPS_STAND_IN.format(flags=flags))
     if layout.alternatives:
         for name, folder in ALTERNATIVES.items():
             target = f"/{layout.libraries if name.startswith('lib') else layout.programs}/{name}"
