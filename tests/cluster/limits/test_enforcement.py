@@ -19,7 +19,16 @@ from tests.cluster.conftest import need_root
 from tests.support.api_definitions import mismatches_in_writes
 from tests.support.cluster import dying_agent
 from tests.support.cluster.plans import sharing_plan
-from tests.support.cluster.queries import findings, listed_gpus, published, set_pool, wait_condition
+from tests.support.cluster.queries import (
+    findings,
+    listed_gpus,
+    published,
+    set_pool,
+    wait_condition,
+    wait_finding,
+    wait_healthy,
+    wait_logged,
+)
 from tests.support.cluster.slots import wait_allocatable
 from tests.support.cluster.tenant import GPU, WAIT, request
 from tests.support.helpers import GIB, example, run, run_json
@@ -45,7 +54,7 @@ def lab(shared):
     yield shared
     shared.node("nvidia").machine.fs.remove(f"{shared.node('nvidia').machine.nvidia.facts}/gpu0/limits_error")
     if not shared.node("nvidia").agent.running:
-        shared.node("nvidia").start_agent()
+        start_agent(shared.node("nvidia"))
     set_pool(shared, **USUAL)
 
 
@@ -101,6 +110,13 @@ def limits_at_start(tenant, pod, name="main", card=CARD):
 
 def unlimited(lab):
     return lab.get("herdnode/nvidia")["status"].get("unlimitedPods", [])
+
+
+def start_agent(node):
+    """A pod that came before the agent's registration would be tried again only after a minute."""
+    since = len(node.agent.log.read_text())
+    node.start_agent()
+    wait_logged(node.agent, "registered with the kubelet", since)
 
 
 def refuse_limits(lab):
@@ -283,6 +299,21 @@ def test_mps_and_masks_of_compute_units(lab, tenant):
     wait_until("nothing of MPS to be left", lambda: not (mps_daemons(lab) or folder.exists()))
 
 
+def test_doctor_names_an_mps_daemon_that_cannot_start_while_that_lasts(lab):
+    set_pool(lab, cooperativeLimits=True)
+    wait_until("both daemons", lambda: len(mps_daemons(lab)) == 2)
+    program = lab.node("nvidia").root / "run/nvidia/driver/usr/bin/nvidia-cuda-mps-control"
+    working = program.read_text()
+    program.write_text("#!/bin/sh\necho no memory; exit 1\n")
+    try:
+        os.kill(mps_daemons(lab)[gpu_name(OTHER.address)], signal.SIGKILL)
+        wait_finding(lab, "MpsProblem", "does not start: no memory")
+    finally:
+        program.write_text(working)
+    set_pool(lab, cooperativeLimits=False)
+    wait_healthy(lab)
+
+
 @pytest.mark.long
 def test_a_plain_pools_slots_are_equal_parts_under_mps(lab, tenant):
     set_pool(lab, mode="DevicePlugin", cooperativeLimits=True)
@@ -338,7 +369,7 @@ def test_whenever_the_agent_dies_the_pod_is_limited_or_reported_or_does_not_star
     set_pool(lab, enforcement=enforcement)
     node.agent.stop(signal.SIGKILL)
     lab.program = [sys.executable, dying_agent.__file__, step]
-    node.start_agent()
+    start_agent(node)
     lab.program = program
     share(tenant, "pod", memory="4Gi")
     wait_until("the agent to die", lambda: not node.agent.running)
@@ -349,7 +380,7 @@ def test_whenever_the_agent_dies_the_pod_is_limited_or_reported_or_does_not_star
 
     has_started = "Started" in wait_until("the pod to start or to be refused", outcome)
     at_start = limits_at_start(tenant, "pod") if has_started else None
-    node.start_agent()
+    start_agent(node)
     if at_start == (None, None):
         assert (step, enforcement) == ("take-request", "Auto")
         tenant.wait_event("pod", "GpuLimitNotSet")
