@@ -9,7 +9,7 @@ from gpuherd.apis.k8s.core import Node
 from gpuherd.apis.k8s.core_full import Pod
 from gpuherd.explain.device_filter import AVAILABLE, DeviceFilter, FilterOutcome, FilterStage
 from gpuherd.placement.capacity import GpuCapacity
-from gpuherd.placement.fit import describe
+from gpuherd.placement.fit import describe_request, why_whole
 from gpuherd.placement.node_allocations import NodeAllocations, Reject, extender_decision
 from gpuherd.placement.requests import ContainerGpuRequest, GpuResources
 from gpuherd.scheduler_sim.cluster import Cluster
@@ -18,7 +18,7 @@ from gpuherd.scheduler_sim.reasons import ReasonCode
 from gpuherd.scheduler_sim.simulator import SimulationResult
 from gpuherd.util.quantity import ONE, Quantity
 from gpuherd.util.text import format_counts, joined, pluralize
-from gpuherd.vendors.resources import AMOUNTS, MEMORY
+from gpuherd.vendors.resources import AMOUNTS
 
 _MOST_ON_A_NODE = 512
 _MOST_IN_ALL = 200_000
@@ -67,14 +67,14 @@ class PluginGpuFilter(DeviceFilter):
         self.container = request.container if several else ""
         self.label = f"{request.resource} of container {request.container}" if several else request.resource
         self.asks = pluralize(request.gpus, "GPU")
-        if any(request.each[1:]):
-            self.asks += f", with {describe(request.each)}"
+        if amounts := describe_request(request):
+            self.asks += f", with {amounts}"
         if any(
-            gpu.capacity.is_taken_whole_by(request.each)
+            gpu.capacity.is_taken_whole_by(request)
             for gpu in gpus
             if gpu.capacity.status.resource == request.resource
         ):
-            self.asks += f", whole, since it names no {MEMORY}"
+            self.asks += f", whole, since it {why_whole(request)}"
         self.in_class_text = f"offered as {request.resource}"
         self.outcomes = [self._outcome(gpu.nodes[0], gpu.capacity) for gpu in gpus]
 
@@ -99,7 +99,8 @@ class PluginGpuFilter(DeviceFilter):
                 models = Counter(f"{gpu.status.product or ''} [{gpu.status.pci_id}]".strip() for gpu in gpus)
                 return f"rejected by the pod's {self._gpu_request.gpu_filter}, being {format_counts(models)}"
             case ReasonCode.INSUFFICIENT_CAPACITY:
-                idle, asked = outcome.stage == FilterStage.FEASIBILITY, _shown(self.request.each, name)
+                idle = outcome.stage == FilterStage.FEASIBILITY
+                asked = " or ".join(dict.fromkeys(_shown(self.request.on(gpu.status), name) for gpu in gpus))
                 amounts = format_counts(
                     Counter(_shown(gpu.total if idle else gpu.free, name) for gpu in gpus)
                 )
@@ -112,7 +113,8 @@ class PluginGpuFilter(DeviceFilter):
         return name
 
     def _outcome(self, node: str, capacity: GpuCapacity) -> FilterOutcome:
-        gpu, each, gpu_filter = capacity.status, self.request.each, self._gpu_request.gpu_filter
+        gpu, gpu_filter = capacity.status, self._gpu_request.gpu_filter
+        each = self.request.on(gpu)
         if gpu.resource != self.request.resource:
             return FilterOutcome(FilterStage.CLASS, ReasonCode.SELECTOR_MISMATCH)
         if isinstance(decision := extender_decision(self._gpu_request, self._herd_nodes[node]), Reject):
@@ -130,7 +132,7 @@ class PluginGpuFilter(DeviceFilter):
             )
         if capacity.unschedulable:
             return FilterOutcome(FilterStage.STATE, ReasonCode.EXTENDER_REFUSED, capacity.unschedulable)
-        if not capacity.shares or (capacity.is_taken_whole_by(each) and not capacity.idle):
+        if not capacity.shares or capacity.is_too_busy_for(self.request):
             return FilterOutcome(FilterStage.STATE, ReasonCode.IN_USE, gap=1.0)
         return (
             AVAILABLE if all(map(ge, capacity.free, each)) else _short(FilterStage.STATE, capacity.free, each)

@@ -4,13 +4,15 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from math import ceil
 from operator import ge
 
 from gpuherd.apis.gpuherd.gpu_pool import AllocationPolicy, Unsized
 from gpuherd.apis.gpuherd.herd_node import GpuStatus
 from gpuherd.apis.gpuherd.placement import GpuReservation, GpuReservations
 from gpuherd.placement.gas_labels import GasNodePolicy, Tile
-from gpuherd.placement.requests import GpuResources
+from gpuherd.placement.hami_annotations import Policy
+from gpuherd.placement.requests import ContainerGpuRequest, GpuResources
 from gpuherd.vendors.resources import MILLICORES_PER_GPU
 
 _MOST_TILES = 64  # whatever an agent reports
@@ -37,9 +39,16 @@ class GpuCapacity:
     def free(self) -> GpuResources:
         return GpuResources(self.shares, self.memory, self.millicores, len(self.tiles))
 
-    def is_taken_whole_by(self, amounts: GpuResources) -> bool:
-        """Returns whether a request for these amounts is unsized, and so gets the whole GPU in this pool."""
-        return self.unsized == "WholeGpu" and amounts.is_unsized_on(self.status)
+    def is_taken_whole_by(self, request: ContainerGpuRequest) -> bool:
+        """Returns whether the request gets the whole GPU in this pool."""
+        return request.takes_whole(self.status, self.unsized)
+
+    def is_too_busy_for(self, request: ContainerGpuRequest) -> bool:
+        """Returns whether the GPU's holders keep the request off it, whatever memory they leave free."""
+        if self.idle:
+            return False
+        # HAMi keeps even a container that asks for no cores off a GPU whose cores are all taken.
+        return request.idle_only or self.is_taken_whole_by(request) or (request.hami and not self.millicores)
 
     def load(self, free: Sequence[int]) -> float:
         """Returns the used fraction, from 0 to 1, of the GPU's fullest resource if only `free` is left."""
@@ -74,6 +83,11 @@ class NodeCapacity:
     def available(self, resource: str) -> tuple[GpuCapacity, ...]:
         """Returns the GPUs of this resource that take new pods and have a free share, best score first."""
         return self.summaries[resource].gpus if resource in self.summaries else ()
+
+    def node_score(self, policy: Policy) -> int:
+        """Returns the node's score, from 0 to 10, for a pod that wants full nodes or empty ones."""
+        fullness = ceil(10 * sum(gpu.load(gpu.free) for gpu in self.gpus) / len(self.gpus))
+        return 10 - fullness if policy == "spread" else fullness
 
 
 def free_capacity(

@@ -10,11 +10,14 @@ from functools import lru_cache
 from itertools import combinations
 from operator import ge
 
+from gpuherd.apis.external import hami
+from gpuherd.apis.gpuherd.herd_node import GpuStatus
 from gpuherd.apis.gpuherd.placement import GpuAssignment, Placement
 from gpuherd.placement.capacity import GpuCapacity, NodeCapacity
+from gpuherd.placement.hami_amounts import MILLICORES_PER_CORE
+from gpuherd.placement.hami_annotations import Preferences
 from gpuherd.placement.requests import (
     SAME_GPU,
-    SINGLE_NUMA,
     XE_LINK,
     ContainerGpuRequest,
     GpuFilter,
@@ -25,7 +28,7 @@ from gpuherd.placement.requests import (
 from gpuherd.placement.search import MAX_STEPS, SearchLimitError, search
 from gpuherd.util.quantity import Quantity
 from gpuherd.util.text import pluralize
-from gpuherd.vendors.resources import MEMORY
+from gpuherd.vendors.resources import MEMORY, MILLICORES_PER_GPU
 
 FitResult = int | str  # a score from 0 to 10, or why the pod does not fit
 
@@ -50,6 +53,9 @@ def place(gpu_request: PodGpuRequest, capacity: NodeCapacity, steps: int = MAX_S
 
 def score(gpu_request: PodGpuRequest, capacity: NodeCapacity, steps: int = MAX_STEPS) -> FitResult:
     """Returns the node's score, or the reason that `place` would give. Most pods need no search."""
+    if policy := gpu_request.preferences.node_policy:
+        result = score(gpu_request._replace(preferences=Preferences()), capacity, steps)
+        return result if isinstance(result, str) else capacity.node_score(policy)
     if not (gpu_request.same_gpu or gpu_request.xe_link or gpu_request.single_numa):
         # With this many candidates for each request, no two requests have to share a GPU.
         enough, scores = sum(request.gpus for request in gpu_request.containers), []
@@ -77,11 +83,11 @@ def score_nodes(
     """
     requests, results = gpu_request.containers, list[FitResult]()
     resource = requests[0].resource
-    if gpu_request.gpu_filter or any(
-        (request.resource, request.gpus) != (resource, 1) for request in requests
-    ):
+    if not _summaries_decide(gpu_request):
         resource = ""  # matches no summary, which disables the fast path
     shares, memory, millicores, tiles = map(sum, zip(*(request.each for request in requests), strict=True))
+    if any(request.hami for request in requests):
+        millicores = max(millicores, 1)  # see `GpuCapacity.is_too_busy_for`
     reasons: dict[tuple[int, bool, bool, bool], FitResult] = {}
     alone, all_sized = len(requests) == 1, all(request.each.memory for request in requests)
     for capacity in capacities:
@@ -117,6 +123,19 @@ def score_nodes(
     return results
 
 
+def _summaries_decide(gpu_request: PodGpuRequest) -> bool:
+    """Returns whether one GPU could serve the pod, and that GPU's free amounts tell whether it does."""
+    if gpu_request.gpu_filter or gpu_request.preferences.node_policy:
+        return False
+    resource = gpu_request.containers[0].resource
+    return all(
+        (request.resource, request.gpus) == (resource, 1)
+        and not (request.memory_percent or request.idle_only)
+        and not (request.hami and request.each.millicores == MILLICORES_PER_GPU)
+        for request in gpu_request.containers
+    )
+
+
 def matches_request(gpu_request: PodGpuRequest, placement: Placement) -> bool:
     """Returns whether a given placement gives each container as many GPUs and tiles as it asks for."""
     gpus: Counter[str] = Counter()
@@ -137,7 +156,7 @@ def matches_request(gpu_request: PodGpuRequest, placement: Placement) -> bool:
 def fits(gpu_request: PodGpuRequest, capacity: NodeCapacity, placement: Placement) -> bool:
     """Returns whether a given placement takes only what the pod asks for, and only what is free."""
     gpus = {gpu.status.name: gpu for summary in capacity.summaries.values() for gpu in summary.gpus}
-    reservations = resources_per_gpu(gpu_request.containers, placement)
+    reservations = resources_per_gpu(gpu_request.containers, placement, (gpu.status for gpu in capacity.gpus))
     if not (matches_request(gpu_request, placement) and reservations.keys() <= gpus.keys()):
         return False
     return (
@@ -156,11 +175,11 @@ def fits(gpu_request: PodGpuRequest, capacity: NodeCapacity, placement: Placemen
             == request.gpus
             for request in gpu_request.containers
         )
-        # Whatever the pool's rule is now: it may have changed since the pod was placed.
         and all(
-            request.each.is_unsized_on(gpus[assignment.gpu].status) or not assignment.whole
+            _may_be_given(request, assignment, gpus[assignment.gpu].status)
             for request in gpu_request.containers
             for assignment in placement[request.container]
+            if gpus[assignment.gpu].status.resource == request.resource
         )
         and not any(
             _tiles(placement[request.container]) & _tiles(placement[other.container])
@@ -168,6 +187,12 @@ def fits(gpu_request: PodGpuRequest, capacity: NodeCapacity, placement: Placemen
             if request.container != other.container and not set(request.stages).isdisjoint(other.stages)
         )
     )
+
+
+def _may_be_given(request: ContainerGpuRequest, assignment: GpuAssignment, gpu: GpuStatus) -> bool:
+    """Returns whether the assignment is right in giving the container the whole GPU, or only a share."""
+    # The pool's rule may have changed since the pod was placed, so either rule will do.
+    return assignment.whole in (request.takes_whole(gpu, "WholeGpu"), request.takes_whole(gpu, "Share"))
 
 
 def _tiles(assignments: Sequence[GpuAssignment]) -> set[tuple[str, int]]:
@@ -179,13 +204,15 @@ def _candidates(
 ) -> list[GpuCapacity]:
     """Returns up to `limit` GPUs that could each serve the request, best score first."""
     _, memory, millicores, tiles = request.each
-    candidates = []
+    shares_any_gpu = memory and not (request.hami or request.idle_only)
+    percent, candidates = request.memory_percent, []
     for gpu in capacity.available(request.resource):
         if (
             gpu.memory >= memory
             and gpu.millicores >= millicores
             and len(gpu.tiles) >= tiles
-            and (memory or gpu.idle or not gpu.is_taken_whole_by(request.each))
+            and (shares_any_gpu or gpu.idle or not gpu.is_too_busy_for(request))
+            and (not percent or gpu.memory >= request.on(gpu.status).memory)
             and (not gpu_filter or gpu_filter.accepts(gpu.status))
         ):
             candidates.append(gpu)
@@ -203,23 +230,39 @@ def _shortage(request: ContainerGpuRequest, gpu_filter: GpuFilter | None, capaci
         return f"{_too_few(request.gpus, 'matches', 'match')} the pod's {gpu_filter}"
     large = [gpu for gpu in gpus if all(map(ge, gpu.total[1:], request.each[1:]))]
     if len(large) < request.gpus:
-        return f"{_too_few(request.gpus, 'is', 'are')} known to have {describe(request.each)}, even when idle"
+        wanted = describe_request(request)
+        return f"{_too_few(request.gpus, 'is', 'are')} known to have {wanted}, even when idle"
     unschedulable = [gpu.unschedulable for gpu in large if gpu.unschedulable]
     if len(large) - len(unschedulable) < request.gpus:
         return f"a GPU that it needs is {unschedulable[0]}"
-    if any(gpu.is_taken_whole_by(request.each) for gpu in large):
-        return f"{_too_few(request.gpus, 'is', 'are')} idle, as a container that names no {MEMORY} needs"
-    free = [gpu.free for gpu in gpus if gpu.shares and not gpu.unschedulable]
+    if request.idle_only:
+        return f"{_too_few(request.gpus, 'is', 'are')} idle, as the pod's {hami.GPU_POLICY} needs"
+    if any(gpu.is_taken_whole_by(request) for gpu in large):
+        return f"{_too_few(request.gpus, 'is', 'are')} idle, as a container that {why_whole(request)} needs"
+    open_gpus = [gpu for gpu in gpus if gpu.shares and not gpu.unschedulable]
     wanted = "a share"
-    if len(free) >= request.gpus:
-        columns = zip(request.each, zip(*free, strict=True), strict=True)
-        short = GpuResources(
-            *(need if sorted(column)[-request.gpus] < need else 0 for need, column in columns)
-        )
-        wanted = describe(short if any(short) else request.each)
+    if len(open_gpus) >= request.gpus:
+        wanted = _lacking_of_hami(request, open_gpus) if request.hami else _lacking(request, open_gpus)
     return f"{_too_few(request.gpus, 'has', 'have')} {wanted} free" + (
         f", and another is {unschedulable[0]}" if unschedulable else ""
     )
+
+
+def _lacking(request: ContainerGpuRequest, gpus: Sequence[GpuCapacity]) -> str:
+    """Returns the amounts that too few GPUs have free, or all of them if no one amount is to blame."""
+    columns = zip(request.each, zip(*(gpu.free for gpu in gpus), strict=True), strict=True)
+    short = GpuResources(*(need if sorted(column)[-request.gpus] < need else 0 for need, column in columns))
+    return describe(short if any(short) else request.each)
+
+
+def _lacking_of_hami(request: ContainerGpuRequest, gpus: Sequence[GpuCapacity]) -> str:
+    """Does what `_lacking` does, in HAMi's terms."""
+    memory, cores = _hami_memory(request), _hami_cores(request) or "any cores"
+    if sum(gpu.memory >= request.on(gpu.status).memory for gpu in gpus) < request.gpus:
+        return memory
+    if sum(gpu.millicores >= max(request.each.millicores, 1) for gpu in gpus) < request.gpus:
+        return cores
+    return f"{memory} and {cores}"
 
 
 def _conflict_reason(gpu_request: PodGpuRequest, capacity: NodeCapacity) -> str:
@@ -228,7 +271,7 @@ def _conflict_reason(gpu_request: PodGpuRequest, capacity: NodeCapacity) -> str:
     constraints = {
         SAME_GPU: gpu_request.same_gpu,
         XE_LINK: gpu_request.xe_link,
-        SINGLE_NUMA: gpu_request.single_numa,
+        gpu_request.single_numa: gpu_request.single_numa,
     }
     if given := [name for name, is_set in constraints.items() if is_set]:
         return f"the free GPUs do not satisfy the pod's {' and '.join(given)}"
@@ -237,6 +280,33 @@ def _conflict_reason(gpu_request: PodGpuRequest, capacity: NodeCapacity) -> str:
 
 def _too_few(count: int, singular: str, plural: str) -> str:
     return f"no GPU {singular}" if count == 1 else f"fewer than {count} GPUs {plural}"
+
+
+def why_whole(request: ContainerGpuRequest) -> str:
+    """Returns why a container takes its GPUs whole, in words that follow "a container that"."""
+    if not request.hami:
+        return f"names no {MEMORY}"
+    if request.each.millicores == MILLICORES_PER_GPU:
+        return "takes all of a GPU's cores"
+    return "takes a percentage of an unknown memory"
+
+
+def describe_request(request: ContainerGpuRequest) -> str:
+    """Returns what the container asks of each GPU, in the terms in which it asks."""
+    if not request.hami:
+        return describe(request.each)
+    return " and ".join(filter(None, (_hami_memory(request), _hami_cores(request))))
+
+
+def _hami_memory(request: ContainerGpuRequest) -> str:
+    if request.memory_percent:
+        return f"{request.memory_percent}% of the memory"
+    return f"{request.each.memory // hami.MIB} MiB of memory"
+
+
+def _hami_cores(request: ContainerGpuRequest) -> str:
+    cores = request.each.millicores // MILLICORES_PER_CORE
+    return f"{cores}% of the cores" if cores else ""
 
 
 @lru_cache(maxsize=256)

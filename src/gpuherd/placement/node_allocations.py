@@ -60,8 +60,8 @@ class PodAllocation(NamedTuple):
     reservations: GpuReservations
 
     @classmethod
-    def of(cls, pod: Pod, placement: Placement) -> "PodAllocation":
-        return cls(pod, placement, resources_per_gpu(container_requests(pod), placement))
+    def of(cls, pod: Pod, placement: Placement, gpus: Iterable[GpuStatus]) -> "PodAllocation":
+        return cls(pod, placement, resources_per_gpu(container_requests(pod), placement, gpus))
 
 
 class NodeAllocations(NamedTuple):
@@ -93,7 +93,7 @@ def allocation_from_annotations(pod: Pod, gpus: Sequence[GpuStatus]) -> PodAlloc
         unplaced = {container.name for container in pod.spec.init_containers} - placement.keys()
         requests = tuple(request for request in container_requests(pod) if request.container not in unplaced)
         if placement and matches_request(PodGpuRequest(requests), placement):
-            return PodAllocation(pod, placement, resources_per_gpu(requests, placement))
+            return PodAllocation(pod, placement, resources_per_gpu(requests, placement, gpus))
     return None
 
 
@@ -118,7 +118,7 @@ def recorded_allocations(
             ):
                 allocations.append(allocation)
             elif record and not record.refusal:
-                allocations.append(PodAllocation.of(pod, record.containers))
+                allocations.append(PodAllocation.of(pod, record.containers, node.status.gpus))
             elif record and pod.status.phase != "Running":
                 continue  # it is about to be evicted
             elif plugin.slots == "Fractional" and (
@@ -148,7 +148,7 @@ def build_node_allocations(
             if (steps := steps - (allowed := 2 * len(gpu_request.containers) + 4)) < 0:
                 break
             if not isinstance(placement := place(gpu_request, allocations.free_capacity(), allowed), str):
-                allocations.pods.append(PodAllocation.of(pod, placement))
+                allocations.pods.append(PodAllocation.of(pod, placement, allocations.gpus))
     return allocations
 
 

@@ -3,7 +3,6 @@
 from collections.abc import Collection
 from typing import NamedTuple
 
-from gpuherd.apis.gpuherd.placement import Placement
 from gpuherd.apis.k8s.core import Pod
 from gpuherd.placement.fit import place, score
 from gpuherd.placement.node_allocations import NodeAllocations, PodAllocation
@@ -14,9 +13,9 @@ MAX_PREEMPTING_CONTAINERS = 16  # each possible victim costs a search
 
 
 class PreemptionPlan(NamedTuple):
-    """The pods to evict from a node, and the placement that the preempting pod then gets."""
+    """The pods to evict from a node, and what the preempting pod then gets."""
 
-    placement: Placement
+    allocation: PodAllocation
     victims: list[Pod]  # empty if the pods that are already terminating make enough room
 
     @property
@@ -80,10 +79,10 @@ def plan_preemption(
         if fits(others := [victim for victim in victims if victim is not holder]):
             victims = others
     placement = place(gpu_request, allocations.free_capacity({*gone, *map(_uid, victims)}))
-    return (
-        None
-        if isinstance(placement, str)
-        else PreemptionPlan(placement, [allocation.pod for allocation in victims])
+    if isinstance(placement, str):
+        return None
+    return PreemptionPlan(
+        PodAllocation.of(pod, placement, allocations.gpus), [allocation.pod for allocation in victims]
     )
 
 

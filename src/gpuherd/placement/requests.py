@@ -1,14 +1,18 @@
 """What a pod asks of a node's GPUs, read from its resources and annotations."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import lru_cache
 from typing import NamedTuple
 
+from gpuherd.apis.external import hami
 from gpuherd.apis.gpuherd.gpu import PCI_ID_PATTERN
+from gpuherd.apis.gpuherd.gpu_pool import Unsized
 from gpuherd.apis.gpuherd.herd_node import GpuStatus
 from gpuherd.apis.gpuherd.placement import GpuReservation, GpuReservations, Placement
 from gpuherd.apis.k8s.core import Container, Pod
+from gpuherd.placement import hami_amounts, hami_annotations
+from gpuherd.placement.hami_annotations import HamiRule, Preferences
 from gpuherd.util.errors import HerdError
 from gpuherd.util.quantity import Quantity, Written
 from gpuherd.vendors import resources
@@ -20,7 +24,7 @@ XE_LINK = "gas-allocate-xelink"
 SINGLE_NUMA = "gas-allocate-single-numa"
 PRODUCT = "gpuherd.io/product"
 PCI_ID = "gpuherd.io/pci-id"
-CONSTRAINT_ANNOTATIONS = (ALLOW, DENY, SAME_GPU, XE_LINK, SINGLE_NUMA, PRODUCT, PCI_ID)
+CONSTRAINT_ANNOTATIONS = (ALLOW, DENY, SAME_GPU, XE_LINK, SINGLE_NUMA, PRODUCT, PCI_ID, *hami.ANNOTATIONS)
 
 MAX_CONTAINERS = 64
 _MAX_ANNOTATION_LENGTH = 4096
@@ -57,11 +61,26 @@ class ContainerGpuRequest(NamedTuple):
     container: str
     resource: str
     gpus: int
-    each: GpuResources
+    each: GpuResources  # without a percentage of memory; `on` has that too
     tiles: int  # as asked for, before rounding
     # The stages of the pod's life in which the container runs. Stage 0 is the last.
     # Each init container that is not a sidecar has a stage of its own.
     stages: tuple[int, ...]
+    hami: bool = False  # the container names HAMi's amounts, so HAMi's rules apply to it
+    memory_percent: int = 0  # of each GPU's own memory, in place of `each.memory`
+    idle_only: bool = False  # the container starts only on idle GPUs, though other pods may join it later
+
+    def on(self, gpu: GpuStatus) -> GpuResources:
+        """Returns what the container takes of this GPU, with any percentage resolved to bytes."""
+        if not self.memory_percent:
+            return self.each
+        return self.each._replace(memory=hami_amounts.percent_of(gpu.memory_bytes or 0, self.memory_percent))
+
+    def takes_whole(self, gpu: GpuStatus, unsized: Unsized) -> bool:
+        """Returns whether the container must be alone on this GPU, in a pool with this `unsized` rule."""
+        if self.hami:
+            return self.each.millicores == resources.MILLICORES_PER_GPU or not self.on(gpu).memory
+        return unsized == "WholeGpu" and self.each.is_unsized_on(gpu)
 
 
 class GpuFilter(NamedTuple):
@@ -71,6 +90,7 @@ class GpuFilter(NamedTuple):
     denied: frozenset[str]
     products: frozenset[str]
     pci_ids: frozenset[str]
+    hami_rules: tuple[HamiRule, ...]
 
     def accepts(self, gpu: GpuStatus) -> bool:
         names = (gpu.name, gpu.device_id)
@@ -79,11 +99,13 @@ class GpuFilter(NamedTuple):
             and not (self.allowed and self.allowed.isdisjoint(names))
             and not (self.pci_ids and gpu.pci_id not in self.pci_ids)
             and not (self.products and not _names_product(self.products, gpu.product or ""))
+            and not (self.hami_rules and not all(rule.accepts(gpu) for rule in self.hami_rules))
         )
 
     def __str__(self) -> str:
-        given = (name for name, values in zip((ALLOW, DENY, PRODUCT, PCI_ID), self, strict=True) if values)
-        return " and ".join(given)
+        own = zip((ALLOW, DENY, PRODUCT, PCI_ID), self[:-1], strict=True)
+        given = [name for name, values in own if values]
+        return " and ".join([*given, *(rule.annotation for rule in self.hami_rules)])
 
 
 class PodGpuRequest(NamedTuple):
@@ -93,18 +115,22 @@ class PodGpuRequest(NamedTuple):
     gpu_filter: GpuFilter | None = None
     same_gpu: frozenset[str] = frozenset()
     xe_link: bool = False
-    single_numa: bool = False
+    single_numa: str = ""  # the annotation, if any, that keeps each container's GPUs on one NUMA node
+    preferences: Preferences = Preferences()
 
     @property
     def needs_placing(self) -> bool:
         """Whether the pod asks for amounts or constraints, which a plain slot cannot promise."""
-        return any(self[1:]) or any(any(request.each[1:]) for request in self.containers)
+        return any((self.gpu_filter, self.same_gpu, self.xe_link, self.single_numa)) or any(
+            any(request.each[1:]) or request.hami or request.idle_only for request in self.containers
+        )
 
 
 def parse_gpu_request(pod: Pod) -> PodGpuRequest:
     """Returns the pod's validated GPU requests and constraints. Raises InvalidGpuRequestError."""
     annotations, requests = pod.metadata.annotations, container_requests(pod)
     _check_amounts(pod, requests)
+    _check_hami_amounts(pod)
     if not requests:
         return PodGpuRequest(())
     if len(requests) > MAX_CONTAINERS:
@@ -113,20 +139,29 @@ def parse_gpu_request(pod: Pod) -> PodGpuRequest:
         raise MalformedPodError("two of the pod's containers have the same name")
     if annotations.keys().isdisjoint(CONSTRAINT_ANNOTATIONS):
         return PodGpuRequest(requests)
+    _check_lengths(annotations)
+    hami_vendors = dict.fromkeys(filter(None, (hami.vendor_of(request.resource) for request in requests)))
     gpu_filter = GpuFilter(
         allowed=_listed(annotations, ALLOW),
         denied=_listed(annotations, DENY),
         products=frozenset(map(_words, _listed(annotations, PRODUCT))),
         pci_ids=frozenset(map(str.lower, _listed(annotations, PCI_ID))),
+        hami_rules=tuple(hami_annotations.rules(annotations, hami_vendors)),
     )
     if not all(re.fullmatch(PCI_ID_PATTERN, pci_id) for pci_id in gpu_filter.pci_ids):
         raise InvalidGpuRequestError(f"the pod's {PCI_ID} must list PCI IDs such as 8086:56a0")
+    if hami_annotations.wants_idle_gpus(annotations):
+        requests = tuple(request._replace(idle_only=True) for request in requests)
+    single_numa = SINGLE_NUMA if SINGLE_NUMA in annotations else ""
+    if hami.NVIDIA in hami_vendors and hami_annotations.binds_numa(annotations):
+        single_numa = hami.NUMA_BIND
     gpu_request = PodGpuRequest(
         requests,
         gpu_filter if any(gpu_filter) else None,
         _listed(annotations, SAME_GPU),
         XE_LINK in annotations,
-        SINGLE_NUMA in annotations,
+        single_numa,
+        hami_annotations.preferences(annotations),
     )
     if SAME_GPU in annotations:
         _check_same_gpu(pod, gpu_request)
@@ -148,7 +183,7 @@ def asks_for_gpus(container: Container) -> bool:
 def container_requests(pod: Pod) -> tuple[ContainerGpuRequest, ...]:
     """Returns the containers' requests, read from the pod's spec alone, which cannot change.
 
-    A container's amounts are divided among its GPUs, rounding down.
+    A container's amounts are divided among its GPUs, rounding down, except that HAMi's count for each GPU.
     """
     return tuple(
         request
@@ -175,24 +210,44 @@ def _parse_container(
         tiles=tiles // total,
     )
     return tuple(
-        ContainerGpuRequest(container, name, gpus, each, tiles, stages)
+        _with_hami_amounts(ContainerGpuRequest(container, name, gpus, each, tiles, stages), asked)
         for name, gpus in counts.items()
         if gpus
     )
 
 
-def resources_per_gpu(requests: tuple[ContainerGpuRequest, ...], placement: Placement) -> GpuReservations:
-    """Returns what the pod reserves on each GPU: the most that its containers ask for at any one time."""
+def _with_hami_amounts(request: ContainerGpuRequest, asked: Mapping[str, Written]) -> ContainerGpuRequest:
+    vendor = hami.vendor_of(request.resource)
+    if not (vendor and vendor.count == request.resource and (named := _named(asked, vendor.amounts))):
+        return request
+    memory, percent, millicores = hami_amounts.amounts_per_gpu(vendor, named)
+    return request._replace(each=GpuResources(1, memory, millicores, 0), hami=True, memory_percent=percent)
+
+
+def resources_per_gpu(
+    requests: tuple[ContainerGpuRequest, ...], placement: Placement, gpus: Iterable[GpuStatus]
+) -> GpuReservations:
+    """Returns what the pod reserves on each GPU: the most that its containers ask for at any one time.
+
+    `gpus` are the node's GPUs, whose sizes turn a percentage into bytes.
+    """
+    statuses = {gpu.name: gpu for gpu in gpus} if any(request.hami for request in requests) else {}
     by_stage: dict[str, dict[int, list[GpuResources]]] = {}
     tiles: dict[str, set[int]] = {}
     whole = {
         assignment.gpu for assignments in placement.values() for assignment in assignments if assignment.whole
     }
-    for request in {request.container: request for request in requests}.values():
-        for assigned in placement.get(request.container, ()):
+    for container, assignments in placement.items():
+        own = [request for request in requests if request.container == container]
+        for assigned in assignments if own else ():
+            status = statuses.get(assigned.gpu)
+            request = own[0]
+            if status and len(own) > 1:  # HAMi's amounts differ from one vendor to the other
+                request = next((other for other in own if other.resource == status.resource), request)
             tiles.setdefault(assigned.gpu, set()).update(assigned.tiles)
+            taken = request.on(status) if status else request.each
             for stage in request.stages:
-                by_stage.setdefault(assigned.gpu, {}).setdefault(stage, []).append(request.each)
+                by_stage.setdefault(assigned.gpu, {}).setdefault(stage, []).append(taken)
     reservations = {}
     for gpu, stages in by_stage.items():
         totals = (map(sum, zip(*together, strict=True)) for together in stages.values())
@@ -237,6 +292,36 @@ def _check_amounts(pod: Pod, requests: tuple[ContainerGpuRequest, ...]) -> None:
             )
 
 
+def _check_hami_amounts(pod: Pod) -> None:
+    """Rejects HAMi's amounts where they are out of range, lack a GPU, or stand beside gpuherd's own."""
+    for container in pod.spec.all_containers:
+        asked = container.resources.requests | container.resources.limits
+        for vendor in hami.VENDORS:
+            if not (named := _named(asked, vendor.amounts)):
+                continue
+            asks, first = f"container {container.name} asks for", next(iter(named))
+            if problem := hami_amounts.amounts_problem(vendor, named):
+                raise InvalidGpuRequestError(f"{asks} {problem}")
+            # A count of 0 is how a chart turns its GPU off.
+            if vendor.count not in asked:
+                raise InvalidGpuRequestError(f"{asks} {first} but for no GPU; add {vendor.count}: 1")
+            for other in sorted(resources.AMOUNTS):
+                if _amount(asked, other):
+                    raise InvalidGpuRequestError(
+                        f"{asks} both {first}, which counts for each GPU, and {other}, "
+                        "which is divided among its GPUs; use only HAMi's amounts, or none of them"
+                    )
+
+
+def _check_lengths(annotations: Mapping[str, str]) -> None:
+    for key in CONSTRAINT_ANNOTATIONS:
+        # Only the presence of these two counts.
+        if key not in (XE_LINK, SINGLE_NUMA) and len(annotations.get(key, "")) > _MAX_ANNOTATION_LENGTH:
+            raise InvalidGpuRequestError(
+                f"the pod's {key} is longer than {_MAX_ANNOTATION_LENGTH} characters"
+            )
+
+
 def _check_same_gpu(pod: Pod, gpu_request: PodGpuRequest) -> None:
     if gpu_request.xe_link:
         raise InvalidGpuRequestError(f"the pod has both {SAME_GPU} and {XE_LINK}; remove one")
@@ -270,6 +355,11 @@ def _amount(asked: Mapping[str, Written], *names: str) -> int:
         ) from None
 
 
+def _named(asked: Mapping[str, Written], names: Iterable[str]) -> dict[str, int]:
+    """Returns the amounts of those resources that are named, even if with 0."""
+    return {name: _amount(asked, name) for name in names if name in asked}
+
+
 def _number(text: Written) -> int:
     if (number := int(Quantity(text))) < 0:
         raise ValueError(f"{text} is out of range")
@@ -277,9 +367,7 @@ def _number(text: Written) -> int:
 
 
 def _listed(annotations: Mapping[str, str], key: str) -> frozenset[str]:
-    if len(text := annotations.get(key, "")) > _MAX_ANNOTATION_LENGTH:
-        raise InvalidGpuRequestError(f"the pod's {key} is longer than {_MAX_ANNOTATION_LENGTH} characters")
-    return frozenset(filter(None, map(str.strip, text.split(","))))
+    return frozenset(filter(None, map(str.strip, annotations.get(key, "").split(","))))
 
 
 @lru_cache(maxsize=256)

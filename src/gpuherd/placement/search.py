@@ -1,7 +1,7 @@
 """The search for GPUs for all of a pod's containers at once. It backtracks, so it misses no placement."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from operator import add, ge, sub
 
 from gpuherd.apis.gpuherd.placement import GpuAssignment, Placement
@@ -44,12 +44,15 @@ class _Search:
         self._gpu_request = gpu_request
         self._free_capacity = capacity
         self._candidates = candidates
+        policy = gpu_request.preferences.gpu_policy
+        self._spread = policy == "spread" if policy else capacity.spread
+        self._has_percentages = any(request.memory_percent for request in gpu_request.containers)
         # The hardest first, since they fail soonest. Init containers last, to reuse what the others hold,
         # unless they take a GPU whole: the pod then keeps it, and the others can use it.
         whole = {
             request
             for request in gpu_request.containers
-            if any(candidate.is_taken_whole_by(request.each) for candidate in candidates[request])
+            if any(candidate.is_taken_whole_by(request) for candidate in candidates[request])
         }
         self._order = sorted(
             gpu_request.containers,
@@ -102,9 +105,10 @@ class _Search:
 
     def _needs(self, request: ContainerGpuRequest, gpu: GpuCapacity) -> GpuResources:
         """Returns what the request takes of the GPU. Containers in `same_gpu` share a whole GPU."""
-        if gpu.is_taken_whole_by(request.each) and request.container not in self._gpu_request.same_gpu:
+        alone = request.idle_only or gpu.is_taken_whole_by(request)
+        if alone and request.container not in self._gpu_request.same_gpu:
             return gpu.free  # the GPU is idle, or it would not be a candidate
-        return request.each
+        return request.on(gpu.status)
 
     def _options(self, request: ContainerGpuRequest) -> Iterator[Option]:
         gpus = [
@@ -126,7 +130,7 @@ class _Search:
         groups: dict[int | None, list[GpuCapacity]] = defaultdict(list)
         for gpu in gpus:
             groups[gpu.status.numa_node if self._gpu_request.single_numa else None].append(gpu)
-        for group in groups.values():
+        for group in (*self._preferred_groups(request, groups.values()), *groups.values()):
             if self._gpu_request.xe_link:
                 yield from self._linked(self._free_links(request, group), request.gpus)
             else:
@@ -135,12 +139,25 @@ class _Search:
                     alike[self._equivalence_key(gpu)].append(gpu)
                 yield from _selections(list(alike.values()), request.gpus)
 
+    def _preferred_groups(
+        self, request: ContainerGpuRequest, groups: Iterable[list[GpuCapacity]]
+    ) -> Iterator[list[GpuCapacity]]:
+        """Yields the parts of `groups` whose GPUs are as close together as the pod prefers."""
+        if not (together := self._gpu_request.preferences.together) or request.gpus == 1:
+            return
+        for group in groups:
+            parts = defaultdict(list)
+            for gpu in group:
+                if (value := getattr(gpu.status, together)) is not None:
+                    parts[value].append(gpu)
+            yield from parts.values()
+
     def _rank(self, gpu: GpuCapacity, request: ContainerGpuRequest) -> tuple[bool, bool, bool, float]:
         left = self._left[gpu]
         before = tuple(map(min, zip(*left.values(), strict=True)))
         with_it = (map(sub, left[stage], self._needs(request, gpu)) for stage in request.stages)
         after = tuple(map(min, zip(before, *with_it, strict=True)))
-        if self._free_capacity.spread:
+        if self._spread:
             return after != before, not gpu.preferred, False, gpu.load(after)
         return after != before, not gpu.preferred, gpu.idle and before == gpu.free, -gpu.load(after)
 
@@ -156,7 +173,8 @@ class _Search:
         """Returns a key that is equal for GPUs that could be swapped with no effect on what else fits."""
         numa_node = gpu.status.numa_node if self._gpu_request.single_numa else None
         shared = bool(self._gpu_request.same_gpu) and gpu is self._shared_gpu()
-        return self._suitable_for[gpu], numa_node, shared, gpu.free, *self._left[gpu].values()
+        size = gpu.total.memory if self._has_percentages else None
+        return self._suitable_for[gpu], numa_node, shared, size, gpu.free, *self._left[gpu].values()
 
     def _state_key(self) -> Hashable:
         return len(self._chosen), frozenset(Counter(map(self._equivalence_key, self._left)).items())
@@ -206,7 +224,7 @@ class _Search:
                 for stage in request.stages:
                     busy[gpu, stage].update(tiles)
                 assignments.append(
-                    GpuAssignment(gpu.status.name, tuple(sorted(tiles)), gpu.is_taken_whole_by(request.each))
+                    GpuAssignment(gpu.status.name, tuple(sorted(tiles)), gpu.is_taken_whole_by(request))
                 )
             placement[request.container] = tuple(
                 sorted(

@@ -4,41 +4,10 @@ import pytest
 
 from gpuherd.apis.gpuherd.placement import GpuAssignment, GpuReservation
 from gpuherd.device_plugin.adoption import VendorAssignment, adopted_placement
-from gpuherd.placement.capacity import free_capacity
-from gpuherd.placement.fit import fits, place, score, score_nodes
-from gpuherd.placement.gas_labels import read_gas_policy
-from gpuherd.placement.requests import InvalidGpuRequestError, parse_gpu_request, resources_per_gpu
+from gpuherd.placement.fit import fits, score
+from gpuherd.placement.requests import InvalidGpuRequestError, parse_gpu_request
+from tests.support.builders.placement import Node
 from tests.support.helpers import GIB, asking, card, pod
-
-POLICY = "telemetry.aware.scheduling.mine/"
-
-
-class Node:
-    def __init__(self, *gpus, policy="none", labels=None, unsized="Share"):
-        self.unsized = unsized
-        self.gpus, self.policy, self.held = gpus, policy, []
-        self.labels = {key if "/" in key else POLICY + key: value for key, value in (labels or {}).items()}
-
-    def room(self):
-        return free_capacity(
-            self.gpus, self.policy, self.unsized, read_gas_policy(self.labels, self.gpus), self.held
-        )
-
-    def add(self, *containers, **more):
-        """`main=0 side=1:0+1`, or the reason."""
-        demand = parse_gpu_request(pod(*containers, **more))
-        found = place(demand, self.room())
-        assert score_nodes(demand, [self.room()], lambda _: True) == [score(demand, self.room())]
-        if isinstance(found, str):
-            assert score(demand, self.room()) == found
-            return found
-        assert fits(demand, self.room(), found)
-        self.held.append(resources_per_gpu(demand.containers, found))
-        return " ".join(
-            f"{name}="
-            + ",".join(f"{seat.gpu[3:]}:{'+'.join(map(str, seat.tiles))}".rstrip(":") for seat in seats)
-            for name, seats in found.items()
-        )
 
 
 def test_example_10():

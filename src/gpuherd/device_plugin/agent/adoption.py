@@ -72,10 +72,9 @@ class AdoptedPods:
     def _record(self, uid: str, pod: Pod, given: Sequence[VendorAssignment], unsized: Unsized) -> None:
         checkpoint = self._checkpoint.current
         others = [other.holds for other in checkpoint.pods.values()]
-        placement = adopted_placement(
-            pod, given, checkpoint.serving.gpus if checkpoint.serving else (), others, unsized
-        )
-        reservations = resources_per_gpu(container_requests(pod), placement)
+        gpus = checkpoint.serving.gpus if checkpoint.serving else ()
+        placement = adopted_placement(pod, given, gpus, others, unsized)
+        reservations = resources_per_gpu(container_requests(pod), placement, gpus)
         record = AdmittedPod(pod.metadata.namespace, pod.name, placement, reservations, adopted=True)
         self._checkpoint.update(pods={**checkpoint.pods, uid: record})
         log.info("adopted pod %s on %s", pod.key, ", ".join(sorted(reservations)))

@@ -203,7 +203,7 @@ class FractionalAllocator:
             pod.metadata.namespace,
             pod.name,
             result.placement,
-            resources_per_gpu(container_requests(pod), result.placement),
+            resources_per_gpu(container_requests(pod), result.placement, self._serving.gpus),
             composite=tuple(container.name for container in containers if is_composite(container)),
             shares=container_shares(pod, result.placement, self._serving.gpus),
         )

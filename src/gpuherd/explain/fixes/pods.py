@@ -174,7 +174,7 @@ def add_memory_request(analysis: Analysis) -> Iterator[CandidateFix]:
                 continue
             request = device_filter.request
             gpus = [gpu.capacity for gpu in device_filter.gpus if gpu.nodes == [node_analysis.node]]
-            shareable = (gpu for gpu in gpus if gpu.shares and gpu.is_taken_whole_by(request.each))
+            shareable = (gpu for gpu in gpus if gpu.shares and gpu.is_taken_whole_by(request))
             free = sorted(gpu.memory for gpu in shareable if gpu.memory and not gpu.unschedulable)
             if len(free) < request.gpus:
                 continue

@@ -175,13 +175,10 @@ class Extender:
         if isinstance(placement, str):
             raise _RefusedError("NoRoom", placement)
         cache.nominated.forget(uid)
-        cache.binding.assume(node, PodAllocation.of(pod, placement), _ASSUME_SECONDS)
+        gpus = [gpu.status for gpu in capacity.gpus]
+        cache.binding.assume(node, PodAllocation.of(pod, placement, gpus), _ASSUME_SECONDS)
         try:
-            await leader_client.bind(
-                pod,
-                node,
-                annotations_for(pod, placement, (gpu.status for gpu in capacity.gpus), time.time_ns()),
-            )
+            await leader_client.bind(pod, node, annotations_for(pod, placement, gpus, time.time_ns()))
         except ApiError as error:
             if error.code < 500 and not earlier:
                 cache.binding.forget(uid, node)

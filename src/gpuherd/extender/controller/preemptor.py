@@ -18,7 +18,7 @@ from gpuherd.kube.errors import KubeError
 from gpuherd.kube.events import emit_event
 from gpuherd.kube.eviction import evict_pod
 from gpuherd.kube.workqueue import WorkQueue
-from gpuherd.placement.node_allocations import PASS, PLACE, PodAllocation
+from gpuherd.placement.node_allocations import PASS, PLACE
 from gpuherd.placement.preemption import PreemptionPlan, plan_preemption
 from gpuherd.placement.requests import InvalidGpuRequestError, PodGpuRequest, parse_gpu_request
 
@@ -182,9 +182,7 @@ class Preemptor:
         leaving = [*plan.victims, *(other for other in self._cache.pods_on(node) if other.ending)]
         grace = max((other.spec.termination_grace_period_seconds for other in leaving), default=0)
         self._cache.nominated.forget(pod.metadata.uid)
-        self._cache.nominated.assume(
-            node, PodAllocation.of(pod, plan.placement), min(grace, 3600) + _TIME_TO_ARRIVE
-        )
+        self._cache.nominated.assume(node, plan.allocation, min(grace, 3600) + _TIME_TO_ARRIVE)
 
     async def _carry_out(self, pod: Pod, node: str, plan: PreemptionPlan) -> None:
         self._nominate(pod, node, plan)
