@@ -29,8 +29,9 @@ WHEN = {
     "serve+profiles": "`performanceProfiles`, unless `observeOnly`",
     "gpuDevicePlugins": "`gpuDevicePlugins`",
     "serve+gpuDevicePlugins": "`gpuDevicePlugins`, unless `observeOnly`",
+    "extender": "`extender` or `scheduler`",
     "scheduler": "`scheduler`",
-    "webhook": "`scheduler.namespaces`",
+    "webhook": "`scheduler.namespaces` or `scheduler.hami`",
 }
 
 

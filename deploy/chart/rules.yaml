@@ -326,6 +326,13 @@ controller:
     resources: [gpubreakers/status]
     verbs: [patch]
     resourceNames: [default]
+- kind: ClusterRole
+  when: [extender]
+  why: Hold pods to the quotas on HAMi's resources.
+  rule:
+    apiGroups: ['']
+    resources: [resourcequotas]
+    verbs: [list, watch]
 - kind: Role
   when: [scheduler]
   why: Store and read the certificates of the extender, the webhook and the chart's scheduler.

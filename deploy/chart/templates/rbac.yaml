@@ -4,8 +4,9 @@
 {{- $master := .Values.labels.master | default dict -}}
 {{- $_ := set $on "taints" (and .Values.labels.enabled (dig "enableTaints" false $master)) -}}
 {{- $_ := set $on "namespaces" (and .Values.labels.enabled (hasKey (dig "restrictions" dict $master) "nodeFeatureNamespaceSelector")) -}}
+{{- $_ := set $on "extender" (or .Values.extender.enabled .Values.scheduler.enabled) -}}
 {{- $_ := set $on "scheduler" .Values.scheduler.enabled -}}
-{{- $_ := set $on "webhook" (and .Values.scheduler.enabled (not (empty .Values.scheduler.namespaces))) -}}
+{{- $_ := set $on "webhook" (and .Values.scheduler.enabled (or .Values.scheduler.hami (not (empty .Values.scheduler.namespaces)))) -}}
 {{- range $program, $entries := .Files.Get "rules.yaml" | fromYaml }}
 {{- $owner := list $ $program }}
 ---

@@ -86,7 +86,9 @@ def _setup_features(manager: Manager, options: ControllerOptions, api_server: st
     evictor = setup_eviction(manager, pods, specs, statuses)
     pending_pods = pending_pod_informer(manager.client)
     modes = setup_modes(manager, specs, evictor, pending_pods)
-    setup_explain(manager, pending_pods, modes, options.login, explain=options.explain)
+    setup_explain(
+        manager, pending_pods, modes, options.login, explain=options.explain, quotas=bool(options.ports)
+    )
     NodeReconciler(manager, labels, scheduler_cache)
 
 
@@ -117,6 +119,7 @@ def _required_permissions(options: ControllerOptions) -> list[rbac.Permission]:
         labels=options.labels,
         profiles=options.performance_profiles,
         gpu_device_plugins=bool(options.gpu_device_plugins),
+        extender=bool(options.ports.extender_address),
         scheduler=bool(options.ports.scheduler_address),
         webhook=bool(options.ports.webhook_address),
     )

@@ -79,6 +79,7 @@ class Component:
             labels=self.label_settings,
             profiles=self.has_flag("--performance-profiles"),
             gpu_device_plugins=self.has_flag("--gpu-device-plugins"),
+            extender=self.has_flag("--extender-address"),
             scheduler=self.has_flag("--scheduler-address"),
             webhook=self.has_flag("--webhook-address"),
         )

@@ -19,6 +19,7 @@ from gpuherd.util.text import abbreviate, are, joined, pluralize, some_of
 _SHORT_DESCRIPTIONS = {
     ReasonCode.IN_USE: "in use",
     ReasonCode.TAINTED: "tainted",
+    ReasonCode.QUOTA_EXCEEDED: "beyond the namespace's quota",
     ReasonCode.INSUFFICIENT_CAPACITY: "short of free capacity",
     ReasonCode.INSUFFICIENT_COUNTERS: "short of shared counters",
 }

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
+from gpuherd.apis.external import hami
 from gpuherd.apis.gpuherd.herd_node import HerdNode
 from gpuherd.apis.gpuherd.names import SCHEDULER_NAME
 from gpuherd.apis.k8s.core import Event, Node
@@ -11,6 +12,7 @@ from gpuherd.apis.k8s.taints import NO_EXECUTE, DeviceTaintRule
 from gpuherd.apis.k8s.versions import NEWEST, SchedulerBug
 from gpuherd.explain.analysis import Analysis
 from gpuherd.explain.answer import Fix
+from gpuherd.explain.hami_pods import hami_notes
 from gpuherd.explain.plugin_filter import ExtendedResourceFilter
 from gpuherd.explain.targets import asks_for_devices
 from gpuherd.placement import user_namespaces
@@ -63,6 +65,7 @@ def notes_on(analysis: Analysis) -> Iterator[str]:
     simulation = analysis.simulation
     yield from _on_the_manifest(analysis)
     if simulation.verdict:
+        yield from hami_notes(simulation)
         yield from _on_placing(simulation)
     if simulation.node_results and simulation.pod.name:
         yield f"Not checked: {NOT_CHECKED}."
@@ -86,7 +89,8 @@ def _on_the_manifest(analysis: Analysis) -> Iterator[str]:
         yield "No container lists a claim in resources.claims, so none would see a device."
     if name not in scheduler.names and not pod.created:
         yield f"No pod shows that a scheduler named {name} is running."
-    if simulation.gpu_request.needs_placing and SCHEDULER_NAME in scheduler.names and name != SCHEDULER_NAME:
+    ours = name in (SCHEDULER_NAME, hami.SCHEDULER_NAME)
+    if simulation.gpu_request.needs_placing and SCHEDULER_NAME in scheduler.names and not ours:
         yield (
             f"The pod's scheduler is {name}, not {SCHEDULER_NAME}. "
             "Without the extender, a scheduler sees only each node's totals."

@@ -14,6 +14,7 @@ from gpuherd.explain.caveats import missing_data_notes, notes_on, warnings_on
 from gpuherd.explain.device_filter import DeviceFilter
 from gpuherd.explain.fixes.search import fixes_for
 from gpuherd.explain.funnel import FunnelBuilder, nearest_miss, node_reasons
+from gpuherd.explain.hami_pods import with_pool_needed
 from gpuherd.explain.plugin_filter import ExtendedResourceFilter
 from gpuherd.explain.readiness import UnreadyNodes
 from gpuherd.explain.special_cases import with_its_group, with_mig_off, with_mode_obstacle
@@ -104,7 +105,7 @@ def summary(
             analysis,
             {device_filter: FunnelBuilder(analysis, device_filter) for device_filter in analysis.filters},
         )
-        answer = with_mig_off(answer, analysis.simulation)
+        answer = with_pool_needed(with_mig_off(answer, analysis.simulation), analysis.simulation)
         answer = (unready or UnreadyNodes(simulator)).explain(answer, pod)
         return with_mode_obstacle(answer, pod, obstacles or ModeObstacles(simulator))
     except (InvalidSelectorError, UnknownTypeError) as error:
@@ -148,7 +149,8 @@ def _explain_pod(title: str, pod: Pod, simulator: Simulator, every_device: bool)
         fixes=fixes,
         notes=(*warnings_on(fixes, simulator.scheduler), *answer.notes),
     )
-    answer = UnreadyNodes(simulator).explain(with_mig_off(answer, simulation), pod)
+    answer = with_pool_needed(with_mig_off(answer, simulation), simulation)
+    answer = UnreadyNodes(simulator).explain(answer, pod)
     return with_mode_obstacle(answer, pod, ModeObstacles(simulator))
 
 

@@ -5,12 +5,13 @@ from collections.abc import Iterator, Sequence
 from operator import ge
 from typing import NamedTuple
 
+from gpuherd.apis.external import hami
 from gpuherd.apis.k8s.core import Node
 from gpuherd.apis.k8s.core_full import Pod
 from gpuherd.explain.device_filter import AVAILABLE, DeviceFilter, FilterOutcome, FilterStage
 from gpuherd.placement.capacity import GpuCapacity
 from gpuherd.placement.fit import describe_request, why_whole
-from gpuherd.placement.node_allocations import NodeAllocations, Reject, extender_decision
+from gpuherd.placement.node_allocations import PLACE, NodeAllocations, Reject, extender_decision
 from gpuherd.placement.requests import ContainerGpuRequest, GpuResources
 from gpuherd.scheduler_sim.cluster import Cluster
 from gpuherd.scheduler_sim.pod_resources import amounts_of, is_extended
@@ -34,7 +35,7 @@ class NodeGpu(NamedTuple):
 
 def is_countable(resource: str, simulation: SimulationResult) -> bool:
     """Returns whether the resource counts devices. A resource of which nodes have very many is an amount."""
-    if not is_extended(resource) or resource in AMOUNTS:
+    if not is_extended(resource) or resource in AMOUNTS or resource in hami.IGNORED_RESOURCES:
         return False
     cluster = simulation.simulator.cluster
     others = (node for name, node in cluster.nodes.items() if not _is_ours(cluster, name, resource))
@@ -125,6 +126,8 @@ class PluginGpuFilter(DeviceFilter):
             return FilterOutcome(FilterStage.FEASIBILITY, ReasonCode.SELECTOR_MISMATCH)
         if not all(map(ge, capacity.total[1:], each[1:])):
             return _short(FilterStage.FEASIBILITY, capacity.total, each)
+        if decision is PLACE and (reason := self._gpu_request.over_quota_on(gpu)):
+            return FilterOutcome(FilterStage.STATE, ReasonCode.QUOTA_EXCEEDED, f"ruled out, since {reason}")
         if capacity.unschedulable and gpu.taints:
             taints = joined([f"{taint}:{taint.effect}" for taint in gpu.taints])
             return FilterOutcome(

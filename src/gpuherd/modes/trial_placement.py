@@ -16,6 +16,7 @@ from gpuherd.apis.k8s.resource import (
     ResourceClaim,
 )
 from gpuherd.apis.k8s.selectors import NodeSelector, NodeSelectorTerm, Requirement
+from gpuherd.placement.hami_quotas import NamespaceQuota, usage_of
 from gpuherd.scheduler_sim.capacity import capacity_to_consume
 from gpuherd.scheduler_sim.cluster import Cluster
 from gpuherd.scheduler_sim.simulator import SimulationResult, Simulator
@@ -29,6 +30,7 @@ class TrialPlacement:
         self.used: set[str] = set()
         self._on_node: dict[str, Cluster] = {}
         self._allocated: dict[str, ResourceClaim] = {}  # by key; pods that share a claim share its node
+        self._quotas: dict[str, NamespaceQuota] = {}  # by namespace, with the pods that were placed here
         self._full: set[tuple[Hashable, str]] = set()
 
     def place(
@@ -40,18 +42,24 @@ class TrialPlacement:
         """
         claims = [self._allocated.get(claim.key, claim) for claim in simulator.cluster.claims_of(pod)]
         joins_another = any(claim.key in self._allocated for claim in claims)
+        namespace = pod.metadata.namespace
+        quota = self._quotas.get(namespace) or simulator.quota_of(namespace)
         for node in nodes:
             if (equivalence_key, node) in self._full and not joins_another:
                 continue
             cluster = (self._on_node.get(node) or simulator.only(node, pod).cluster).having(claims)
             if _anti_affinity_forbids(pod, node, cluster):
                 continue
-            simulation = Simulator(cluster, simulator.scheduler, simulator.cel_cache).simulate(pod)
+            small = Simulator(cluster, simulator.scheduler, simulator.cel_cache)
+            small.quotas[namespace] = quota  # it counts the pods of all nodes
+            simulation = small.simulate(pod)
             if node in simulation.nodes:
                 allocated = list(_allocated_claims(simulation, node))
                 bound = replace(pod, spec=replace(pod.spec, node_name=node))
                 self._on_node[node] = cluster.having([bound, *allocated])
                 self._allocated |= {claim.key: claim for claim in allocated}
+                if quota.limits and (herd_node := cluster.herd_nodes.get(node)):
+                    self._quotas[namespace] = quota._replace(used=quota.used + usage_of(pod, herd_node, {}))
                 self.used.add(node)
                 return node
             if not joins_another:

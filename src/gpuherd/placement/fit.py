@@ -20,7 +20,6 @@ from gpuherd.placement.requests import (
     SAME_GPU,
     XE_LINK,
     ContainerGpuRequest,
-    GpuFilter,
     GpuResources,
     PodGpuRequest,
     resources_per_gpu,
@@ -41,9 +40,9 @@ def place(gpu_request: PodGpuRequest, capacity: NodeCapacity, steps: int = MAX_S
     """Returns the best placement for the pod, or a string that says why there is none."""
     candidates = {}
     for request in gpu_request.containers:
-        candidates[request] = _candidates(request, gpu_request.gpu_filter, capacity, len(capacity.gpus))
+        candidates[request] = _candidates(request, gpu_request, capacity, len(capacity.gpus))
         if len(candidates[request]) < request.gpus:
-            return _shortage(request, gpu_request.gpu_filter, capacity)
+            return _shortage(request, gpu_request, capacity)
     try:
         placement = search(gpu_request, capacity, candidates, steps)
     except SearchLimitError:
@@ -60,9 +59,9 @@ def score(gpu_request: PodGpuRequest, capacity: NodeCapacity, steps: int = MAX_S
         # With this many candidates for each request, no two requests have to share a GPU.
         enough, scores = sum(request.gpus for request in gpu_request.containers), []
         for request in gpu_request.containers:
-            gpus = _candidates(request, gpu_request.gpu_filter, capacity, enough)
+            gpus = _candidates(request, gpu_request, capacity, enough)
             if len(gpus) < request.gpus:
-                return _shortage(request, gpu_request.gpu_filter, capacity)
+                return _shortage(request, gpu_request, capacity)
             if len(gpus) == enough:
                 scores.append(gpus[request.gpus - 1].score)
         if len(scores) == len(gpu_request.containers):
@@ -125,7 +124,7 @@ def score_nodes(
 
 def _summaries_decide(gpu_request: PodGpuRequest) -> bool:
     """Returns whether one GPU could serve the pod, and that GPU's free amounts tell whether it does."""
-    if gpu_request.gpu_filter or gpu_request.preferences.node_policy:
+    if gpu_request.gpu_filter or gpu_request.quota_caps or gpu_request.preferences.node_policy:
         return False
     resource = gpu_request.containers[0].resource
     return all(
@@ -200,12 +199,13 @@ def _tiles(assignments: Sequence[GpuAssignment]) -> set[tuple[str, int]]:
 
 
 def _candidates(
-    request: ContainerGpuRequest, gpu_filter: GpuFilter | None, capacity: NodeCapacity, limit: int
+    request: ContainerGpuRequest, gpu_request: PodGpuRequest, capacity: NodeCapacity, limit: int
 ) -> list[GpuCapacity]:
     """Returns up to `limit` GPUs that could each serve the request, best score first."""
     _, memory, millicores, tiles = request.each
     shares_any_gpu = memory and not (request.hami or request.idle_only)
-    percent, candidates = request.memory_percent, []
+    percent, gpu_filter, capped = request.memory_percent, gpu_request.gpu_filter, gpu_request.quota_caps
+    candidates = []
     for gpu in capacity.available(request.resource):
         if (
             gpu.memory >= memory
@@ -214,6 +214,7 @@ def _candidates(
             and (shares_any_gpu or gpu.idle or not gpu.is_too_busy_for(request))
             and (not percent or gpu.memory >= request.on(gpu.status).memory)
             and (not gpu_filter or gpu_filter.accepts(gpu.status))
+            and not (capped and gpu_request.over_quota_on(gpu.status))
         ):
             candidates.append(gpu)
             if len(candidates) == limit:
@@ -221,17 +222,23 @@ def _candidates(
     return candidates
 
 
-def _shortage(request: ContainerGpuRequest, gpu_filter: GpuFilter | None, capacity: NodeCapacity) -> str:
+def _shortage(request: ContainerGpuRequest, gpu_request: PodGpuRequest, capacity: NodeCapacity) -> str:
     """Returns why too few GPUs suit the request, from the first test that leaves too few."""
     gpus = [gpu for gpu in capacity.gpus if gpu.status.resource == request.resource]
     if len(gpus) < request.gpus:
         return f"{_too_few(request.gpus, 'is', 'are')} offered as {request.resource}"
+    gpu_filter = gpu_request.gpu_filter
     if gpu_filter and len(gpus := [gpu for gpu in gpus if gpu_filter.accepts(gpu.status)]) < request.gpus:
         return f"{_too_few(request.gpus, 'matches', 'match')} the pod's {gpu_filter}"
     large = [gpu for gpu in gpus if all(map(ge, gpu.total[1:], request.each[1:]))]
     if len(large) < request.gpus:
         wanted = describe_request(request)
         return f"{_too_few(request.gpus, 'is', 'are')} known to have {wanted}, even when idle"
+    if gpu_request.quota_caps:
+        reasons = {gpu: gpu_request.over_quota_on(gpu.status) for gpu in gpus}
+        gpus, large = ([gpu for gpu in some if not reasons[gpu]] for some in (gpus, large))
+        if len(large) < request.gpus:
+            return next(filter(None, reasons.values()))
     unschedulable = [gpu.unschedulable for gpu in large if gpu.unschedulable]
     if len(large) - len(unschedulable) < request.gpus:
         return f"a GPU that it needs is {unschedulable[0]}"

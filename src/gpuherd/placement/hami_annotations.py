@@ -1,6 +1,7 @@
 """What HAMi's annotations on a pod mean: which GPUs the pod accepts, and which it prefers."""
 
 from collections.abc import Collection, Iterator, Mapping
+from functools import lru_cache
 from typing import Literal, NamedTuple
 
 from gpuherd.apis.external import hami
@@ -25,11 +26,9 @@ class HamiRule(NamedTuple):
         if gpu.vendor != vendor.name:
             return True
         if self.annotation == hami.VGPU_MODE:
-            modes = ("mig",) if gpu.type == "partition" else ("hami-core", "mps")
-            return any(mode in value for mode in modes for value in self.values)
+            return not self.values.isdisjoint(("mig",) if gpu.type == "partition" else ("hami-core", "mps"))
         if self.annotation in (vendor.use_type, vendor.no_use_type):
-            gpu_type = _gpu_type(gpu).upper()
-            listed = any(value.upper() in gpu_type for value in self.values)
+            listed = _has_any_part(_gpu_type(gpu), self.values)
         else:
             listed = gpu.uuid in self.values
         return listed == (self.annotation in (vendor.use_type, vendor.use_uuid))
@@ -82,6 +81,11 @@ def _policy(words: list[str]) -> Policy:
 
 def _entries(annotations: Mapping[str, str], key: str) -> list[str]:
     return list(filter(None, map(str.strip, annotations.get(key, "").split(","))))
+
+
+@lru_cache(maxsize=256)
+def _has_any_part(gpu_type: str, parts: frozenset[str]) -> bool:
+    return any(part.upper() in gpu_type.upper() for part in parts)
 
 
 def _gpu_type(gpu: GpuStatus) -> str:

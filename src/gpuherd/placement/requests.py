@@ -108,6 +108,14 @@ class GpuFilter(NamedTuple):
         return " and ".join([*given, *(rule.annotation for rule in self.hami_rules)])
 
 
+class QuotaCap(NamedTuple):
+    """Keeps a pod off those of a vendor's GPUs on which it would exceed one of HAMi's quotas."""
+
+    vendor: str
+    largest_mib: int  # the largest GPU that the pod may have; -1 if it may have none
+    reason: str
+
+
 class PodGpuRequest(NamedTuple):
     """All of a pod's GPU requests, with the constraints from its annotations."""
 
@@ -117,6 +125,14 @@ class PodGpuRequest(NamedTuple):
     xe_link: bool = False
     single_numa: str = ""  # the annotation, if any, that keeps each container's GPUs on one NUMA node
     preferences: Preferences = Preferences()
+    quota_caps: tuple[QuotaCap, ...] = ()  # they apply only where the extender chooses the GPUs
+
+    def over_quota_on(self, gpu: GpuStatus) -> str:
+        """Returns the reason why a quota keeps the pod off this GPU, or an empty string."""
+        for cap in self.quota_caps:
+            if cap.vendor == gpu.vendor and (gpu.memory_bytes or 0) // hami.MIB > cap.largest_mib:
+                return cap.reason
+        return ""
 
     @property
     def needs_placing(self) -> bool:
@@ -218,7 +234,7 @@ def _parse_container(
 
 def _with_hami_amounts(request: ContainerGpuRequest, asked: Mapping[str, Written]) -> ContainerGpuRequest:
     vendor = hami.vendor_of(request.resource)
-    if not (vendor and vendor.count == request.resource and (named := _named(asked, vendor.amounts))):
+    if not (vendor and vendor.gpus == request.resource and (named := _named(asked, vendor.amounts))):
         return request
     memory, percent, millicores = hami_amounts.amounts_per_gpu(vendor, named)
     return request._replace(each=GpuResources(1, memory, millicores, 0), hami=True, memory_percent=percent)
@@ -237,13 +253,14 @@ def resources_per_gpu(
     whole = {
         assignment.gpu for assignments in placement.values() for assignment in assignments if assignment.whole
     }
-    for container, assignments in placement.items():
-        own = [request for request in requests if request.container == container]
-        for assigned in assignments if own else ():
-            status = statuses.get(assigned.gpu)
-            request = own[0]
-            if status and len(own) > 1:  # HAMi's amounts differ from one vendor to the other
-                request = next((other for other in own if other.resource == status.resource), request)
+    by_container: dict[str, dict[str, ContainerGpuRequest]] = {}
+    for request in requests:
+        by_container.setdefault(request.container, {})[request.resource] = request
+    for container, by_resource in by_container.items():
+        for assigned in placement.get(container, ()):
+            request = next(iter(by_resource.values()))
+            if status := statuses.get(assigned.gpu):  # only HAMi's amounts differ between a container's GPUs
+                request = by_resource.get(status.resource, request)
             tiles.setdefault(assigned.gpu, set()).update(assigned.tiles)
             taken = request.on(status) if status else request.each
             for stage in request.stages:
@@ -303,8 +320,8 @@ def _check_hami_amounts(pod: Pod) -> None:
             if problem := hami_amounts.amounts_problem(vendor, named):
                 raise InvalidGpuRequestError(f"{asks} {problem}")
             # A count of 0 is how a chart turns its GPU off.
-            if vendor.count not in asked:
-                raise InvalidGpuRequestError(f"{asks} {first} but for no GPU; add {vendor.count}: 1")
+            if vendor.gpus not in asked:
+                raise InvalidGpuRequestError(f"{asks} {first} but for no GPU; add {vendor.gpus}: 1")
             for other in sorted(resources.AMOUNTS):
                 if _amount(asked, other):
                     raise InvalidGpuRequestError(

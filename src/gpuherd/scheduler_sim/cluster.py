@@ -10,6 +10,7 @@ from gpuherd.apis.gpuherd.herd_node import HerdNode
 from gpuherd.apis.gpuherd.names import SCHEDULER_ACCOUNT, SCHEDULER_NAME
 from gpuherd.apis.k8s.core import DEFAULT_SCHEDULER, Event, Node
 from gpuherd.apis.k8s.core_full import Namespace, Pod
+from gpuherd.apis.k8s.manifests import ResourceQuota
 from gpuherd.apis.k8s.meta import ApiObject, ObjectMeta
 from gpuherd.apis.k8s.resource import (
     DeviceClaim,
@@ -21,6 +22,7 @@ from gpuherd.apis.k8s.resource import (
 from gpuherd.apis.k8s.taints import DeviceTaintRule
 from gpuherd.apis.k8s.versions import NEWEST, KubeVersion, SchedulerBug
 from gpuherd.placement.gas_node import herd_node_from_gas_labels
+from gpuherd.placement.hami_quotas import QuotaLimit, limits_by_namespace
 
 GATES = ("DRAConsumableCapacity", "DRADeviceTaints", "DRADeviceTaintRules", "DRAExtendedResource")
 ANY_NODE = "(any node)"
@@ -39,6 +41,7 @@ KINDS: dict[type[ApiObject], str] = {
     HerdNode: "herd_nodes",
     Namespace: "namespaces",
     Event: "events",
+    ResourceQuota: "quotas",
 }
 _FIELDS = {kind.kind: name for kind, name in KINDS.items()}
 ESSENTIAL = (ResourceSlice, ResourceClaim, DeviceClass)  # no answer is sound without these
@@ -64,6 +67,12 @@ class Cluster:
     herd_nodes: Mapping[str, HerdNode] = field(default_factory=dict)
     namespaces: Mapping[str, Namespace] = field(default_factory=dict)
     events: Mapping[str, Event] = field(default_factory=dict)
+    quotas: Mapping[str, ResourceQuota] = field(default_factory=dict)
+
+    @cached_property
+    def quota_limits(self) -> dict[str, list[QuotaLimit]]:
+        """Returns the limits on HAMi's resources, for each namespace that has any."""
+        return limits_by_namespace(self.quotas.values())
 
     @cached_property
     def reports(self) -> dict[str, HerdNode]:

@@ -19,10 +19,12 @@ def equivalence_key(pod: Pod, simulator: Simulator) -> Hashable:
     )
     constraint_annotations = tuple(map(pod.metadata.annotations.get, CONSTRAINT_ANNOTATIONS))
     own = pod.key if device_requests.allocated else ""
+    namespace = pod.metadata.namespace
     return (
         encode(pod.spec.without_variables()),
         sources,
         constraint_annotations,
         tuple(device_requests.problems),
         own,
+        namespace if namespace in simulator.cluster.quota_limits else "",
     )

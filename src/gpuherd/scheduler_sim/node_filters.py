@@ -11,7 +11,7 @@ from gpuherd.scheduler_sim.pod_resources import amounts_of
 from gpuherd.scheduler_sim.reasons import FailureReason, ReasonCode
 from gpuherd.util.quantity import ONE, Quantity
 
-NOT_CHECKED = "pod affinity, topology spread, volumes, host ports, quotas and preemption"
+NOT_CHECKED = "pod affinity, topology spread, volumes, host ports, Kubernetes' quotas and preemption"
 
 _CORDON = Taint("node.kubernetes.io/unschedulable", NO_SCHEDULE)
 _CODES = {"cpu": ReasonCode.INSUFFICIENT_CPU, "memory": ReasonCode.INSUFFICIENT_MEMORY}

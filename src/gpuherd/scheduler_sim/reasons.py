@@ -19,6 +19,7 @@ class ReasonCode(StrEnum):
     NO_DEVICES = "NoDevices"
     WRONG_MODE = "WrongMode"
     GPUS_NOT_READY = "GpusNotReady"
+    NO_FRACTIONAL_POOL = "NoFractionalPool"
     # Of a device:
     STALE_POOL = "StalePool"
     INCOMPLETE_POOL = "IncompletePool"
@@ -30,6 +31,7 @@ class ReasonCode(StrEnum):
     IN_USE = "InUse"
     INSUFFICIENT_COUNTERS = "InsufficientCounters"
     TAINTED = "Tainted"
+    QUOTA_EXCEEDED = "QuotaExceeded"
     # Of a node's devices together:
     TOO_FEW_DEVICES = "TooFewDevices"
     CONSTRAINT_UNSATISFIED = "ConstraintUnsatisfied"

@@ -1,10 +1,13 @@
 """A pod's DRA requests, and the problems that stop the pod before any node is considered."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
+from gpuherd.apis.external import hami
+from gpuherd.apis.gpuherd.names import SCHEDULER_NAME
 from gpuherd.apis.k8s.core import PodClaim
 from gpuherd.apis.k8s.core_full import Pod
 from gpuherd.apis.k8s.meta import ApiObject
@@ -154,7 +157,26 @@ def _scheduling_blockers(pod: Pod, scheduler: Scheduler) -> Iterator[FailureReas
         yield FailureReason(ReasonCode.SCHEDULING_GATED, message)
     elif pod.created and name not in scheduler.names and not pod.condition("PodScheduled"):
         message = f"it waits for a scheduler named {name}, which has looked at neither it nor any other pod"
+        if name == hami.SCHEDULER_NAME:
+            message += "; with the chart's scheduler.hami, gpuherd's scheduler answers to that name"
         yield FailureReason(ReasonCode.WRONG_SCHEDULER, message, name)
+    elif scheduler.extender and (resource := _resource_not_ignored(pod)):
+        message = (
+            f"its scheduler {name} looks for {resource} on the Nodes, which never have it; "
+            "set the chart's scheduler.hami, or make that scheduler ignore it as in docs/hami.md"
+        )
+        yield FailureReason(ReasonCode.WRONG_SCHEDULER, message, name)
+
+
+def _resource_not_ignored(pod: Pod) -> str | None:
+    """Returns one of HAMi's resources for lack of which the pod's scheduler has refused it, or None."""
+    condition = pod.condition("PodScheduled")
+    if not condition or pod.spec.scheduler_name == SCHEDULER_NAME:
+        return None
+    lacking = {
+        part.partition("Insufficient ")[2].rstrip(".") for part in re.split(r"[,.] ", condition.message)
+    }
+    return next((name for name in hami.IGNORED_RESOURCES if name in lacking), None)
 
 
 def _source(

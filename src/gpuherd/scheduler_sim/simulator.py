@@ -1,10 +1,12 @@
 """The scheduler's verdict on a pod, over all nodes."""
 
+from collections import Counter
 from dataclasses import replace as replace_fields
 from functools import cache, cached_property
 
 from msgspec.structs import replace
 
+from gpuherd.apis.external import hami
 from gpuherd.apis.k8s.core import Node
 from gpuherd.apis.k8s.core_full import Pod
 from gpuherd.apis.k8s.meta import ApiObject
@@ -12,6 +14,7 @@ from gpuherd.apis.k8s.resource import ClaimStatus, ResourceClaim
 from gpuherd.apis.k8s.versions import SchedulerBug
 from gpuherd.placement.fit import score
 from gpuherd.placement.gas_labels import read_gas_policy
+from gpuherd.placement.hami_quotas import NamespaceQuota, usage_on
 from gpuherd.placement.node_allocations import (
     PLACE,
     NodeAllocations,
@@ -45,6 +48,7 @@ class Simulator:
         self.cluster = cluster
         self.scheduler = scheduler
         self.cel_cache = cel_cache
+        self.quotas: dict[str, NamespaceQuota] = {}  # by namespace, those that have been counted
 
     @classmethod
     def of(cls, cluster: Cluster, cel_cache: CelCache) -> "Simulator":
@@ -66,6 +70,17 @@ class Simulator:
     def node_requests(self) -> NodeRequests:
         return NodeRequests(self.cluster)
 
+    def quota_of(self, namespace: str) -> NamespaceQuota:
+        """Returns the namespace's limits on HAMi's resources, and what its bound pods use of them."""
+        if namespace not in self.quotas:
+            limits, used = self.cluster.quota_limits.get(namespace, []), Counter[str]()
+            for name, herd_node in self.cluster.herd_nodes.items() if limits else ():
+                own = [pod for pod in self.node_requests.pods_on(name) if pod.metadata.namespace == namespace]
+                for _, usage in usage_on(herd_node, own):
+                    used.update(usage)
+            self.quotas[namespace] = NamespaceQuota(limits, used)
+        return self.quotas[namespace]
+
     def simulate(self, pod: Pod, steps: int = STEPS) -> "SimulationResult":
         """Simulates the scheduling of the pod on every node.
 
@@ -82,8 +97,8 @@ class Simulator:
     def having(self, objects: list[ApiObject], without: list[ApiObject] | None = None) -> "Simulator":
         """Returns a simulator for the cluster with `objects` added or replaced, and `without` removed.
 
-        The device index is reused, so the change may only affect pods, claims, templates or classes, or
-        uncordon a node.
+        The device index is reused, so the change may only affect pods, claims, templates, classes or quotas,
+        or uncordon a node.
         """
         simulator = Simulator(self.cluster.having(objects, without or ()), self.scheduler, self.cel_cache)
         simulator.device_index, simulator.selectors = self.device_index, self.selectors
@@ -158,6 +173,10 @@ class SimulationResult:
         except InvalidGpuRequestError as error:
             if simulator.scheduler.extender:
                 self.device_requests.problems.append(FailureReason(ReasonCode.INVALID_REQUEST, str(error)))
+        if simulator.scheduler.extender:
+            for name in hami.IGNORED_RESOURCES:  # as the configuration that calls the extender says
+                self.amounts.pop(name, None)
+            self.gpu_request = simulator.quota_of(pod.metadata.namespace).restrict(self.gpu_request)
         self._steps = steps
         self._requests = tuple(self.device_requests.requests)
         # The pod's extended resources that DRA can serve.
@@ -228,23 +247,28 @@ class SimulationResult:
 
         The extender's accounting is checked first, and then the scheduler's.
         """
-        if not (resources := self.plugin_resources(node)):
-            return None
+        resources, gpu_request = self.plugin_resources(node), self.gpu_request
         simulator, herd_node = self.simulator, self.simulator.cluster.reports.get(node)
+        # The extender also refuses a node on which DRA would give the pod a GPU without its amounts.
         if (
             herd_node
             and simulator.scheduler.extender
-            and any(request.resource in resources for request in self.gpu_request.containers)
+            and (
+                gpu_request.needs_placing
+                or any(request.resource in resources for request in gpu_request.containers)
+            )
         ):
-            decision = extender_decision(self.gpu_request, herd_node)
+            decision = extender_decision(gpu_request, herd_node)
             if decision is PLACE:
-                fit = score(self.gpu_request, simulator.node_allocations(node).free_capacity())
+                fit = score(gpu_request, simulator.node_allocations(node).free_capacity())
                 if isinstance(fit, str):
                     return FailureReason(ReasonCode.EXTENDER_REFUSED, fit)
                 if not self._nodes[node].status.allocatable:
                     return None
             elif isinstance(decision, Reject):
                 return FailureReason(ReasonCode.EXTENDER_REFUSED, decision.reason)
+        if not resources:
+            return None
         if not self._nodes[node].status.allocatable:
             return FailureReason(
                 ReasonCode.INSUFFICIENT_RESOURCE, f"the node has no {resources[0]}", resources[0]

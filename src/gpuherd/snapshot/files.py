@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from gpuherd.apis.k8s.core import Event
 from gpuherd.apis.k8s.core_full import Pod, Workload
+from gpuherd.apis.k8s.manifests import ResourceQuota
 from gpuherd.apis.k8s.meta import ApiObject
 from gpuherd.apis.k8s.resource import ResourceClaim, ResourceClaimTemplate
 from gpuherd.scheduler_sim.cluster import KINDS, Cluster
@@ -21,7 +22,7 @@ from gpuherd.util.errors import InputError
 
 TYPES = {type_.kind: type_ for type_ in KINDS}
 
-_NAMESPACED = (Pod, ResourceClaim, ResourceClaimTemplate, Event, Workload)
+_NAMESPACED = (Pod, ResourceClaim, ResourceClaimTemplate, Event, ResourceQuota, Workload)
 _SUFFIXES = (".json", ".yaml", ".yml")
 
 

@@ -7,6 +7,7 @@ from datetime import UTC, datetime
 from typing import Any, TypeVar
 
 from gpuherd.apis.k8s.core_full import WORKLOADS, Namespace, Pod
+from gpuherd.apis.k8s.manifests import ResourceQuota
 from gpuherd.apis.k8s.meta import ApiObject
 from gpuherd.apis.k8s.resource import ResourceClaimTemplate
 from gpuherd.kube.credentials import Credentials
@@ -27,6 +28,9 @@ from gpuherd.snapshot.source import (
 from gpuherd.snapshot.targets import Subject, Target
 
 T = TypeVar("T")
+
+# These bear only on the pods of their own namespace.
+_BY_NAMESPACE: tuple[type[ApiObject], ...] = (ResourceClaimTemplate, ResourceQuota)
 
 
 def read_from(origin: Credentials | Dump | FileSource, read: Callable[[ObjectSource], Awaitable[T]]) -> T:
@@ -62,7 +66,7 @@ def whole_cluster(files: Sequence[str], kubeconfig: str | None, context: str | N
 async def read_whole_cluster(source: ObjectSource) -> Cluster:
     """Reads what is needed to explain any waiting pod."""
     version, reader = await source.version(), _Reader(source)
-    await reader.read_common([Query(ResourceClaimTemplate), Query(Namespace), POD_WARNINGS])
+    await reader.read_common([*(Query(kind) for kind in (*_BY_NAMESPACE, Namespace)), POD_WARNINGS])
     read_at = source.saved_at or datetime.now(UTC)
     return Cluster(version, reader.gates, reader.errors, read_at=read_at).having(reader.objects)
 
@@ -76,7 +80,7 @@ async def read_cluster(
     """
     version, reader = await source.version(), _Reader(source)
     await reader.read_common(
-        [Query(ResourceClaimTemplate, namespace) for namespace in namespaces], namespaces
+        [Query(kind, namespace) for kind in _BY_NAMESPACE for namespace in namespaces], namespaces
     )
     await _all(*(reader.read_target(target, namespace) for namespace in namespaces))
     cluster = Cluster(version, reader.gates, reader.errors, read_at=source.saved_at)

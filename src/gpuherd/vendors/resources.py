@@ -2,6 +2,7 @@
 
 import re
 
+from gpuherd.apis.external import hami
 from gpuherd.apis.k8s.core import Pod
 from gpuherd.vendors.registry import VENDORS
 
@@ -46,6 +47,8 @@ def waits_for_gpus(pod: Pod) -> bool:
     spec = pod.spec
     containers = spec.all_containers
     asks = spec.resource_claims or any(
-        GPU_RESOURCE.fullmatch(name) for container in containers for name in container.resources.limits
+        GPU_RESOURCE.fullmatch(name) or name in hami.AMOUNTS
+        for container in containers
+        for name in container.resources.limits
     )
     return bool(asks) and not (spec.node_name or spec.scheduling_gates or pod.ending)

@@ -29,3 +29,10 @@ def nvidia_card(number, gib=40, **facts):
 def amd_card(number, gib=64, **facts):
     usual = {"vendor": "amd", "resource": "amd.com/gpu", "product": "AMD Instinct MI210"}
     return nvidia_card(number, gib, **usual | facts)
+
+
+def quota(name="gpus", namespace="team", **limits):
+    """A ResourceQuota on NVIDIA's `gpumem` or `gpucores`."""
+    hard = {f"limits.nvidia.com/{key}": str(amount) for key, amount in limits.items()}
+    metadata = {"name": name, "namespace": namespace}
+    return {"apiVersion": "v1", "kind": "ResourceQuota", "metadata": metadata, "spec": {"hard": hard}}

@@ -88,6 +88,7 @@ def leaky_template():
         "kubectl.kubernetes.io/last-applied-configuration": SECRET,
         "evil-gpuherd.io/copy": SECRET,
         "gas-allow": "card0",
+        "nvidia.com/use-gputype": "A100",
     }
     return {
         "metadata": {"name": "it", "annotations": notes, "managedFields": [{"fieldsV1": {SECRET: {}}}]},
@@ -107,6 +108,7 @@ def test_a_pod_or_a_template_keeps_only_what_places_it(kind):
     assert SECRET not in kept
     assert "nvidia.com/gpu" in kept
     assert "card0" in kept
+    assert "A100" in kept
     assert json.loads(kept)["kind"] == kind
 
 

@@ -22,7 +22,7 @@ class HamiVendor(NamedTuple):
     """HAMi's resources and pod annotations for one vendor's GPUs."""
 
     name: str  # gpuherd's name for the vendor
-    count: str
+    gpus: str  # the resource that counts them
     memory: str
     cores: str
     amounts: tuple[str, ...]  # all the resources that give the size of a share
@@ -39,7 +39,7 @@ class HamiVendor(NamedTuple):
 
 NVIDIA = HamiVendor(
     name="nvidia",
-    count="nvidia.com/gpu",
+    gpus="nvidia.com/gpu",
     memory="nvidia.com/gpumem",
     cores="nvidia.com/gpucores",
     amounts=("nvidia.com/gpumem", MEMORY_PERCENTAGE, "nvidia.com/gpucores"),
@@ -50,7 +50,7 @@ NVIDIA = HamiVendor(
 )
 AMD = HamiVendor(
     name="amd",
-    count="amd.com/gpu",
+    gpus="amd.com/gpu",
     memory="amd.com/gpumem",
     cores="amd.com/gpucores",
     amounts=("amd.com/gpumem", "amd.com/gpucores"),
@@ -66,7 +66,7 @@ AMOUNTS = (*NVIDIA.amounts, *AMD.amounts)
 IGNORED_RESOURCES = (*AMOUNTS, PRIORITY)
 ANNOTATIONS = (*NVIDIA.annotations, *AMD.annotations, VGPU_MODE, NUMA_BIND, GPU_POLICY, NODE_POLICY)
 
-_BY_DOMAIN = {vendor.count.partition("/")[0]: vendor for vendor in VENDORS}
+_BY_DOMAIN = {vendor.gpus.partition("/")[0]: vendor for vendor in VENDORS}
 
 
 def vendor_of(resource: str) -> HamiVendor | None:

@@ -18,7 +18,7 @@ from gpuherd.apis.gpuherd.label_settings import MasterSettings
 from gpuherd.apis.gpuherd.names import CERTIFICATES_SECRET, LEASE_NAME, SCHEDULER_ACCOUNT, Program
 from gpuherd.apis.k8s.core import DisruptionBudget, Event, Lease, Node, Pod, Secret
 from gpuherd.apis.k8s.core_full import Namespace
-from gpuherd.apis.k8s.manifests import WebhookConfiguration
+from gpuherd.apis.k8s.manifests import ResourceQuota, WebhookConfiguration
 from gpuherd.apis.k8s.meta import ApiObject
 from gpuherd.apis.k8s.resource import DeviceClass, ResourceClaim, ResourceClaimTemplate, ResourceSlice
 from gpuherd.apis.k8s.taints import DeviceTaintRule
@@ -34,6 +34,7 @@ Feature = Literal[
     "serve+profiles",
     "gpuDevicePlugins",
     "serve+gpuDevicePlugins",
+    "extender",
     "scheduler",
     "webhook",
 ]
@@ -237,6 +238,7 @@ RULES: dict[Program, tuple[RbacRule, ...]] = {
             subresource="status",
             name=BREAKER_NAME,
         ),
+        RbacRule(ResourceQuota, "list watch", "Hold pods to the quotas on HAMi's resources.", "extender"),
         RbacRule(
             Secret,
             "list watch patch",
@@ -271,6 +273,7 @@ def enabled_features(
     labels: MasterSettings | None = _USUAL_LABELS,
     profiles: bool = False,
     gpu_device_plugins: bool = False,
+    extender: bool = False,
     scheduler: bool = False,
     webhook: bool = False,
 ) -> set[str]:
@@ -283,6 +286,7 @@ def enabled_features(
         "namespaces": labels and labels.restrictions.node_feature_namespace_selector,
         "profiles": profiles,
         "gpuDevicePlugins": gpu_device_plugins,
+        "extender": extender or scheduler or webhook,
         "scheduler": scheduler or webhook,
         "webhook": webhook,
     }

@@ -7,6 +7,7 @@ from msgspec import field
 from gpuherd.apis.k8s.core import Secret
 from gpuherd.apis.k8s.meta import ApiObject
 from gpuherd.util.codec import Record
+from gpuherd.util.quantity import Quantity
 
 _RBAC = "rbac.authorization.k8s.io/v1"
 _ADMISSION = "admissionregistration.k8s.io/v1"
@@ -19,10 +20,16 @@ class ServiceAccount(ApiObject, frozen=True):
     plural = "serviceaccounts"
 
 
+class QuotaSpec(Record, frozen=True):
+    hard: dict[str, Quantity] = field(default_factory=dict)
+
+
 class ResourceQuota(ApiObject, frozen=True):
     api_version = "v1"
     kind = "ResourceQuota"
     plural = "resourcequotas"
+
+    spec: QuotaSpec = QuotaSpec()
 
 
 class ServicePort(Record, frozen=True):

@@ -61,11 +61,15 @@ class PendingPodEvents:
         on_plan: Callable[[Iterable[PlannedChange]], None],
         *,
         explain: bool,
+        quotas: bool,
     ) -> None:
         self.has_automatic_pool = asyncio.Event()  # without `explain`, nothing runs before this is set
         self._leader_client = leader_client
         self._command = python_command(
-            "gpuherd.explain.worker", *login, "explain" if explain else "plan-only"
+            "gpuherd.explain.worker",
+            *login,
+            "explain" if explain else "plan-only",
+            "quotas" if quotas else "",
         )
         self._on_plan = on_plan
         self._explain = explain
@@ -202,12 +206,16 @@ def setup(
     login: tuple[str, str],
     *,
     explain: bool,
+    quotas: bool,
 ) -> None:
     """Registers the explainer and its metrics with the manager.
 
-    Without `explain` no Event is emitted, and the explainer only plans the changes of mode Auto.
+    Without `explain` no Event is emitted, and the explainer only plans the changes of mode Auto. With
+    `quotas` it reads ResourceQuotas, which only a controller that serves the extender may do.
     """
-    events = PendingPodEvents(pending_pods, manager.leader_client, login, modes.apply_plan, explain=explain)
+    events = PendingPodEvents(
+        pending_pods, manager.leader_client, login, modes.apply_plan, explain=explain, quotas=quotas
+    )
 
     def pool_changed(pool: GpuPool) -> None:
         if pool.spec.mode == "Auto":

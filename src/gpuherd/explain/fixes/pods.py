@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+from gpuherd.apis.external import hami
 from gpuherd.apis.gpuherd.names import SCHEDULER_NAME
 from gpuherd.apis.k8s.core import DEFAULT_SCHEDULER
 from gpuherd.apis.k8s.core_full import Pod
@@ -12,7 +13,9 @@ from gpuherd.explain.fixes.candidates import similar, toleration_text
 from gpuherd.explain.fixes.patches import CandidateFix, append, deletion, drop, escaped, patched, put
 from gpuherd.explain.plugin_filter import ExtendedResourceFilter, PluginGpuFilter
 from gpuherd.explain.text import amount
-from gpuherd.placement.requests import CONSTRAINT_ANNOTATIONS
+from gpuherd.placement.capacity import GpuCapacity
+from gpuherd.placement.hami_amounts import MILLICORES_PER_CORE
+from gpuherd.placement.requests import CONSTRAINT_ANNOTATIONS, ContainerGpuRequest
 from gpuherd.scheduler_sim.cluster import Cluster
 from gpuherd.scheduler_sim.node_filters import untolerated
 from gpuherd.scheduler_sim.pod_resources import amounts_of, is_extended
@@ -170,7 +173,11 @@ def add_memory_request(analysis: Analysis) -> Iterator[CandidateFix]:
         node_analysis for node_analysis in analysis.nodes if not node_analysis.node_filter_failure
     ):
         for device_filter, availability in node_analysis.availabilities:
-            if not isinstance(device_filter, PluginGpuFilter) or availability.enough:
+            if (
+                not isinstance(device_filter, PluginGpuFilter)
+                or availability.enough
+                or device_filter.request.hami
+            ):
                 continue
             request = device_filter.request
             gpus = [gpu.capacity for gpu in device_filter.gpus if gpu.nodes == [node_analysis.node]]
@@ -260,12 +267,13 @@ def _smaller(analysis: Analysis, node_analysis: NodeAnalysis) -> Iterator[tuple[
         if isinstance(device_filter, PluginGpuFilter) and (
             short := device_filter.on_unblocking(ReasonCode.INSUFFICIENT_CAPACITY, node_analysis.node)
         ):
+            request = device_filter.request
+            gpus = [device_filter.gpus[device].capacity for device in short.blocked]
             for name in {str(outcome.detail) for outcome in device_filter.grouped(short.blocked)}:
-                free = min(
-                    getattr(device_filter.gpus[device].capacity.free, name) for device in short.blocked
-                )
-                less = (getattr(device_filter.request.each, name) - free) * device_filter.count * ONE
-                wanted += [(device_filter.request.container, spelling, less) for spelling in _SPELLINGS[name]]
+                wanted += [
+                    (request.container, spelling, less * ONE)
+                    for spelling, less in _excess(request, name, gpus)
+                ]
     if (
         node_analysis.enough
         and (lack := analysis.lack(node_analysis.node))
@@ -279,6 +287,19 @@ def _smaller(analysis: Analysis, node_analysis: NodeAnalysis) -> Iterator[tuple[
         yield from _lowered(simulation.pod, node_analysis.node, container, resource, less)
 
 
+def _excess(request: ContainerGpuRequest, name: str, gpus: list[GpuCapacity]) -> list[tuple[str, int]]:
+    """Returns by how much the container's amount `name` is too large for the GPUs, by resource."""
+    lacking = getattr(request.each, name) - min(getattr(gpu.free, name) for gpu in gpus)
+    if not (request.hami and (vendor := hami.vendor_of(request.resource))):
+        return [(spelling, lacking * request.gpus) for spelling in _SPELLINGS[name]]
+    if name == "millicores":
+        return [(vendor.cores, -(-lacking // MILLICORES_PER_CORE))]
+    if request.memory_percent:
+        free = min(hami.ALL * gpu.memory // (gpu.total.memory or 1) for gpu in gpus)
+        return [(hami.MEMORY_PERCENTAGE, request.memory_percent - free)]
+    return [(vendor.memory, -(-lacking // hami.MIB))]
+
+
 def _lowered(
     pod: Pod, node: str, container: str, resource: str, less: int
 ) -> Iterator[tuple[float, CandidateFix]]:
@@ -290,11 +311,13 @@ def _lowered(
             stated = {"limits": candidate.resources.limits, "requests": candidate.resources.requests}
             asked = Quantity((candidate.resources.limits | candidate.resources.requests).get(resource, 0))
             if container in ("", candidate.name) and 0 < less < asked.nanos:
-                new = amount(asked.nanos - less)
+                new, old = amount(asked.nanos - less), asked.shortest
+                if resource in hami.AMOUNTS:  # 8Ki for 8192 would read as a size in bytes
+                    new, old = str((asked.nanos - less) // ONE), str(int(asked))
                 # An extended resource's request must equal its limit. Another's limit can stay.
                 sides = [side for side in stated if resource in stated[side]][-2 if "/" in resource else -1 :]
                 operations: list[dict[str, Any]] = [
                     put(f"/spec/{field}/{index}/resources/{side}/{escaped(resource)}", new) for side in sides
                 ]
-                message = f"ask for {new} of {resource}, not {asked.shortest}, in container {candidate.name}"
+                message = f"ask for {new} of {resource}, not {old}, in container {candidate.name}"
                 yield 1 - less / asked.nanos, patched(pod, message, node, *operations)

@@ -9,7 +9,7 @@ from gpuherd.apis.k8s.core_full import Pod
 from gpuherd.apis.k8s.resource import ResourceClaim
 from gpuherd.explain.analysis import Analysis
 from gpuherd.explain.answer import Fix, FixChange
-from gpuherd.explain.fixes import claims, pods, selectors
+from gpuherd.explain.fixes import claims, pods, quotas, selectors
 from gpuherd.explain.fixes.patches import CandidateFix, applied, key_of
 from gpuherd.explain.text import holders
 from gpuherd.scheduler_sim.selectors import InvalidSelectorError, UnknownTypeError
@@ -29,6 +29,7 @@ _PROPOSERS: tuple[Callable[[Analysis], Iterator[CandidateFix]], ...] = (
     claims.ask_for_fewer,
     pods.ask_for_less,
     pods.add_memory_request,
+    quotas.raise_quota,
     pods.fix_node_filter,
     claims.drop_constraint,
     selectors.change_value,

@@ -1,4 +1,7 @@
-"""`python -m gpuherd.explain.worker KUBECONFIG CONTEXT explain|plan-only`. The first two may be empty."""
+"""`python -m gpuherd.explain.worker KUBECONFIG CONTEXT explain|plan-only quotas`.
+
+All the arguments but the third may be empty.
+"""
 
 import gc
 import os
@@ -16,18 +19,20 @@ from gpuherd.util.tasks import run_until_stopped
 MAX_BYTES = 600 * 2**20
 
 
-async def _run(credentials: Credentials, cel: CelProcess, explain: bool) -> None:
+async def _run(credentials: Credentials, cel: CelProcess, explain: bool, quotas: bool) -> None:
     async with Client(credentials, "explainer") as client:
-        await Explainer(client, cel, explain=explain).run()
+        await Explainer(client, cel, explain=explain, quotas=quotas).run()
 
 
-def main(kubeconfig: str, context: str, job: str) -> None:
+def main(kubeconfig: str, context: str, job: str, quotas: str) -> None:
     os.nice(10)
     resource.setrlimit(resource.RLIMIT_DATA, (MAX_BYTES, MAX_BYTES))
     gc.set_threshold(20_000)
     try:
         with CelProcess() as cel:
-            run_until_stopped(_run(Credentials.find(kubeconfig, context), cel, job == "explain"))
+            run_until_stopped(
+                _run(Credentials.find(kubeconfig, context), cel, job == "explain", bool(quotas))
+            )
     except MemoryError:
         sys.exit(f"it needs more than {MAX_BYTES // 2**20} MiB for this cluster")
     except (HerdError, BrokenPipeError) as error:

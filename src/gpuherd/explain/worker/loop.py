@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from gpuherd.apis.gpuherd.herd_node import HerdNode
 from gpuherd.apis.k8s.core import UNENDED_PODS, Node
 from gpuherd.apis.k8s.core_full import Pod, PodSpec, PodStatus
+from gpuherd.apis.k8s.manifests import ResourceQuota
 from gpuherd.apis.k8s.meta import ApiObject, ObjectMeta
 from gpuherd.apis.k8s.resource import DeviceClass, ResourceClaim, ResourceClaimTemplate, ResourceSlice
 from gpuherd.apis.k8s.taints import RULE_VERSIONS
@@ -25,6 +26,7 @@ from gpuherd.kube.client import Client, ListOptions
 from gpuherd.kube.informer import Informer
 from gpuherd.modes.obstacles import ModeObstacles
 from gpuherd.modes.planner import ModePlanner
+from gpuherd.placement.hami_quotas import strip_quota
 from gpuherd.placement.requests import asks_for_gpus
 from gpuherd.scheduler_sim.cluster import Cluster
 from gpuherd.scheduler_sim.equivalence import equivalence_key
@@ -53,7 +55,7 @@ class Explainer:
     to read.
     """
 
-    def __init__(self, client: Client, evaluator: Evaluator, *, explain: bool) -> None:
+    def __init__(self, client: Client, evaluator: Evaluator, *, explain: bool, quotas: bool) -> None:
         self._explain = explain
         self._planner = ModePlanner()
         self._client = client
@@ -66,6 +68,8 @@ class Explainer:
             *(watch(ListOptions(kind)) for kind in (Node, HerdNode)),
             *(watch(ListOptions(kind), recheck_absent=_RECHECK_SECONDS) for kind in _DRA),
         ]
+        if quotas:
+            self._informers.append(watch(ListOptions(ResourceQuota), transform=strip_quota))
         self._volume_waits = VolumeWaits(client, self._on_change)
 
     async def run(self) -> None:

@@ -12,6 +12,7 @@ from gpuherd.apis.k8s.meta import ApiObject
 from gpuherd.extender.controller.cache import NodeScores, SchedulerCache
 from gpuherd.extender.controller.metrics import BindRefusal, ExtenderMetrics, FilterRefusal
 from gpuherd.extender.controller.preemptor import Preemptor
+from gpuherd.extender.controller.quotas import QuotaLedger
 from gpuherd.extender.controller.requeue import UnschedulablePods
 from gpuherd.extender.protocol import BindArgs, BindResult, FilterArgs, FilterResult, HostPriority, NodeList
 from gpuherd.kube.client import Client
@@ -57,12 +58,15 @@ class _RefusedError(HerdError):
 class Extender:
     """Answers kube-scheduler's calls from the scheduler cache, and binds pods with their placements."""
 
-    def __init__(self, client: Client, cache: SchedulerCache, leader_client: Callable[[], Client]) -> None:
+    def __init__(
+        self, client: Client, cache: SchedulerCache, quotas: QuotaLedger, leader_client: Callable[[], Client]
+    ) -> None:
         self.metrics = ExtenderMetrics()
-        self.unschedulable = UnschedulablePods(cache, leader_client)
-        self.preemptor = Preemptor(client, cache, leader_client)
+        self.unschedulable = UnschedulablePods(cache, quotas, leader_client)
+        self.preemptor = Preemptor(client, cache, quotas, leader_client)
         self._client = client
         self._cache = cache
+        self._quotas = quotas
         self._leader_client = leader_client
         self._may_bind = asyncio.Event()
 
@@ -133,7 +137,7 @@ class Extender:
         if nodes is None:
             nodes = [decode(raw, ApiObject).name for raw in (args.nodes.items if args.nodes else None) or ()]
         try:
-            gpu_request = parse_gpu_request(args.pod)
+            gpu_request = self._quotas.restrict(args.pod, parse_gpu_request(args.pod))
         except MalformedPodError:
             raise
         except InvalidGpuRequestError as error:
@@ -143,7 +147,8 @@ class Extender:
     async def _bind(self, args: BindArgs) -> None:
         """Places and binds the pod.
 
-        Nothing is awaited between finding room and reserving it, so no other bind can take the same room.
+        Nothing is awaited between finding room and reserving it, so no other bind can take the same room,
+        on a GPU or in a quota.
         """
         cache, node, uid = self._cache, args.node, args.pod_uid
         if not self._may_bind.is_set():
@@ -158,7 +163,7 @@ class Extender:
             if pod.spec.node_name == node:
                 return  # the answer to an earlier call was lost
             raise _RefusedError("PodChanged", f"the pod is already bound to node {pod.spec.node_name}")
-        gpu_request = parse_gpu_request(pod)
+        gpu_request = self._quotas.restrict(pod, parse_gpu_request(pod))
         decision = cache.decision(node, gpu_request)
         if isinstance(decision, Reject):
             raise _RefusedError("NoRoom", decision.reason)

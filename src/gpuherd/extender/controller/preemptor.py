@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 
 from gpuherd.apis.k8s.core import Pod
 from gpuherd.extender.controller.cache import SchedulerCache
+from gpuherd.extender.controller.quotas import QuotaLedger
 from gpuherd.extender.protocol import PreemptArgs, PreemptResult, Victim, Victims
 from gpuherd.kube.client import Client
 from gpuherd.kube.errors import KubeError
@@ -40,10 +41,13 @@ class _Case:
 class Preemptor:
     """Amends the scheduler's preemptions, and preempts by itself where the scheduler will not."""
 
-    def __init__(self, client: Client, cache: SchedulerCache, leader_client: Callable[[], Client]) -> None:
+    def __init__(
+        self, client: Client, cache: SchedulerCache, quotas: QuotaLedger, leader_client: Callable[[], Client]
+    ) -> None:
         self.queue = WorkQueue("preempting for pod", self._preempt)
         self._client = client
         self._cache = cache
+        self._quotas = quotas
         self._leader_client = leader_client
         self._cases: dict[str, _Case] = {}
         self._refusals: dict[str, float] = {}  # by node: until when no preemption is tried there
@@ -56,7 +60,7 @@ class Preemptor:
 
         If the pod then still lacks something else, the scheduler preempts again.
         """
-        if (gpu_request := _gpu_request_or_none(args.pod)) is None:
+        if (gpu_request := self._gpu_request_or_none(args.pod)) is None:
             return PreemptResult({})
         cache, kept = self._cache, dict[str, Victims]()
         amended: dict[str, tuple[PreemptionPlan, set[str], set[str]]] = {}
@@ -100,7 +104,7 @@ class Preemptor:
 
     def _reserve(self, pod: Pod) -> None:
         """Reserves GPUs for a pod that the scheduler has nominated. The scheduler reserves only totals."""
-        node, gpu_request = pod.status.nominated_node_name, _gpu_request_or_none(pod)
+        node, gpu_request = pod.status.nominated_node_name, self._gpu_request_or_none(pod)
         if (
             not gpu_request
             or self._cache.decision(node, gpu_request) is not PLACE
@@ -138,7 +142,7 @@ class Preemptor:
         ):
             return None
         nominated = pod.status.nominated_node_name
-        if not (gpu_request := _gpu_request_or_none(pod)) or any(
+        if not (gpu_request := self._gpu_request_or_none(pod)) or any(
             other.ending for other in cache.pods_on(nominated)
         ):
             return None
@@ -199,9 +203,9 @@ class Preemptor:
             message = f"preempting {len(plan.victims)} pod(s) of lower priority for a GPU of node {node}"
             await emit_event(self._leader_client(), pod, "Preempting", message, warning=False)
 
-
-def _gpu_request_or_none(pod: Pod) -> PodGpuRequest | None:
-    try:
-        return parse_gpu_request(pod)
-    except InvalidGpuRequestError:
-        return None
+    def _gpu_request_or_none(self, pod: Pod) -> PodGpuRequest | None:
+        """Returns the pod's request within its quotas, so that no victim goes for a pod that must wait."""
+        try:
+            return self._quotas.restrict(pod, parse_gpu_request(pod))
+        except InvalidGpuRequestError:
+            return None

@@ -1,7 +1,7 @@
 """Making the scheduler retry a refused pod once there is room for it.
 
 The scheduler retries by itself when a pod ends. But it may ask before the extender's cache shows that, and it
-knows nothing of a GPU that comes back. It would then wait five minutes.
+knows nothing of a GPU that comes back, or of a quota that is raised. It would then wait five minutes.
 """
 
 import asyncio
@@ -13,6 +13,7 @@ from datetime import UTC, datetime
 
 from gpuherd.apis.k8s.core import Pod
 from gpuherd.extender.controller.cache import SchedulerCache
+from gpuherd.extender.controller.quotas import QuotaLedger
 from gpuherd.kube.client import Client
 from gpuherd.kube.errors import KubeError
 from gpuherd.placement.requests import InvalidGpuRequestError, PodGpuRequest, parse_gpu_request
@@ -33,8 +34,11 @@ class UnschedulablePods:
     A pod is woken once for each refusal. If it is refused again, it is added again.
     """
 
-    def __init__(self, cache: SchedulerCache, leader_client: Callable[[], Client]) -> None:
+    def __init__(
+        self, cache: SchedulerCache, quotas: QuotaLedger, leader_client: Callable[[], Client]
+    ) -> None:
         self._cache = cache
+        self._quotas = quotas
         self._leader_client = leader_client
         self._queues: dict[Refusal, dict[str, Pod]] = {}  # by UID
         self._queue_of: dict[str, dict[str, Pod]] = {}
@@ -42,6 +46,7 @@ class UnschedulablePods:
         self._changed: set[str] = set()
         self._wake = asyncio.Event()
         cache.listeners.append(self._node_changed)
+        quotas.listeners.append(self._wake.set)
 
     def add(self, pod: Pod, gpu_request: PodGpuRequest, nodes: Iterable[str]) -> None:
         """Records a refusal. The indexing is left to `run`, since the scheduler is waiting for its answer."""
@@ -77,7 +82,7 @@ class UnschedulablePods:
         for pod in self._cache.pods.items.values():
             with suppress(InvalidGpuRequestError):
                 if not pod.spec.node_name and pod.unschedulable:
-                    self.add(pod, parse_gpu_request(pod), nodes)
+                    self.add(pod, self._quotas.restrict(pod, parse_gpu_request(pod)), nodes)
         for node in nodes:
             self._node_changed(node)
 
@@ -96,11 +101,15 @@ class UnschedulablePods:
                 self._remove(uid)
         if not queue:
             del self._queues[refusal]
-        nodes = list(changed.intersection(refused_by))
+        changed_nodes = list(changed.intersection(refused_by))
         patch = {"metadata": {"annotations": {RETRY_ANNOTATION: datetime.now(UTC).isoformat()}}}
-        limit = _WOKEN_AT_ONCE if nodes else 0
-        for pod in sorted(queue.values(), key=lambda pod: -pod.spec.priority)[:limit]:
-            results = zip(nodes, self._cache.score_nodes(pod, gpu_request, nodes).results, strict=True)
+        for pod in sorted(queue.values(), key=lambda pod: -pod.spec.priority)[:_WOKEN_AT_ONCE]:
+            # Room in a quota can come from any node, and then opens all of them.
+            under_quota = gpu_request.quota_caps or self._quotas.applies_to(pod)
+            if not (nodes := list(refused_by) if under_quota else changed_nodes):
+                continue
+            scores = self._cache.score_nodes(pod, self._quotas.restrict(pod, gpu_request), nodes)
+            results = zip(nodes, scores.results, strict=True)
             if with_room := [node for node, result in results if not isinstance(result, str)]:
                 self._remove(pod.metadata.uid)
                 for node in with_room:  # for the pods after these, if room is left

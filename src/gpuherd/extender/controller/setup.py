@@ -5,11 +5,16 @@ from functools import partial
 from gpuherd.accounting.controller.pod_cache import GpuPodCache
 from gpuherd.apis.gpuherd.herd_node import HerdNode
 from gpuherd.apis.k8s.core import Node
+from gpuherd.apis.k8s.manifests import ResourceQuota
 from gpuherd.extender.controller.cache import SchedulerCache
 from gpuherd.extender.controller.certificates import CertificateReconciler
 from gpuherd.extender.controller.handlers import Extender
+from gpuherd.extender.controller.quotas import QuotaLedger
 from gpuherd.extender.controller.server import ExtenderPorts, ExtenderServer
+from gpuherd.kube.client import ListOptions
+from gpuherd.kube.informer import Informer
 from gpuherd.kube.manager import Manager
+from gpuherd.placement.hami_quotas import strip_quota
 
 
 def setup(manager: Manager, pods: GpuPodCache, ports: ExtenderPorts, api_server: str) -> SchedulerCache:
@@ -18,7 +23,8 @@ def setup(manager: Manager, pods: GpuPodCache, ports: ExtenderPorts, api_server:
     cache = SchedulerCache(pods, nodes, herd_nodes)
     nodes.add_handler(lambda node: cache.node_changed(node.name))
     herd_nodes.add_handler(lambda herd_node: cache.node_changed(herd_node.name))
-    extender = Extender(manager.client, cache, manager.leader_client)
+    quotas = Informer(manager.client, ListOptions(ResourceQuota), transform=strip_quota)
+    extender = Extender(manager.client, cache, QuotaLedger(cache, quotas, herd_nodes), manager.leader_client)
     manager.add_metrics(extender.metrics.metrics)
 
     async def fill_cache() -> None:
@@ -32,6 +38,7 @@ def setup(manager: Manager, pods: GpuPodCache, ports: ExtenderPorts, api_server:
     manager.add_task("filling the scheduler cache", fill_cache)
     if ports:
         pods.needed.set()
+        manager.add_informer(quotas)
         _serve(manager, extender, cache, _build_server(manager, ports, api_server))
     return cache
 
