@@ -66,6 +66,8 @@ scheduler:
   enabled: false
   image: ""  # Kubernetes' own kube-scheduler image, of the cluster's minor version
   namespaces: []  # a webhook sends the GPU pods of these namespaces to this scheduler
+  # Stand in for HAMi's scheduler and webhook: see docs/hami.md. Leave this off while HAMi's scheduler runs.
+  hami: false
   replicas: 2
   priorityClassName: system-cluster-critical
   nodeSelector:

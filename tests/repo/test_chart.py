@@ -6,6 +6,7 @@ import subprocess
 import pytest
 import yaml
 
+from gpuherd.apis.external import hami
 from gpuherd.apis.gpuherd import rbac
 from gpuherd.apis.gpuherd.gpu_pool import GpuPoolSpec
 from gpuherd.apis.gpuherd.names import PROGRAMS
@@ -114,12 +115,33 @@ def test_the_controller_takes_the_flags_and_gets_the_roles_for_scheduling(namesp
     assert (("MutatingWebhookConfiguration", "gpuherd-scheduler") in objects) == bool(namespaces)
 
 
+@pytest.mark.parametrize("on", [False, True])
+def test_the_scheduler_always_ignores_hamis_resources_but_takes_its_name_only_on_request(on):
+    objects = render(scheduler={"enabled": True, "image": "kube-scheduler:v1", "hami": on})
+    config = yaml.safe_load(objects["ConfigMap", "gpuherd-scheduler"]["data"]["config.yaml"])
+    assert [one["schedulerName"] for one in config["profiles"]] == ["gpuherd", hami.SCHEDULER_NAME][: 1 + on]
+    for profile in config["profiles"]:
+        assert profile["pluginConfig"][0]["args"]["ignoredResources"] == list(hami.IGNORED_RESOURCES)
+    assert (("MutatingWebhookConfiguration", "gpuherd-scheduler") in objects) == on
+    assert ("--webhook-address=:9443" in pod(objects, "controller")["containers"][0]["args"]) == on
+    enabled = rbac.enabled_features(observe_only=False, scheduler=True, webhook=on)
+    assert granted(objects, "controller") == set(rbac.required_permissions("controller", enabled))
+
+
+def test_quotas_may_be_read_only_while_the_extender_runs():
+    def reads_quotas(**values):
+        return any(one.resource == "resourcequotas" for one in granted(render(**values), "controller"))
+
+    assert (reads_quotas(), reads_quotas(extender=SCHEDULING["extender"])) == (False, True)
+
+
 @pytest.mark.parametrize(
     ("values", "words"),
     [
         ({"scheduler": {"enabled": True}}, "scheduler.image"),
         ({"extender": {"enabled": True, "tlsSecret": "tls"}}, "extender.clientNames"),
         ({"extender": {"enabled": True, "clientNames": ["a"]}}, "extender.tlsSecret"),
+        ({"scheduler": {"hami": True}}, "scheduler.enabled"),
         (SCHEDULING | {"observeOnly": True}, "observeOnly"),
     ],
 )

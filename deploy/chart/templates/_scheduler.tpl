@@ -8,7 +8,20 @@ leaderElection:
 # From a sample of the nodes, the extender might get only ones that have no GPU with room.
 percentageOfNodesToScore: 100
 profiles:
-  - schedulerName: gpuherd
+  {{- range .Values.scheduler.hami | ternary (list "gpuherd" "hami-scheduler") (list "gpuherd") }}
+  - schedulerName: {{ . }}
+    pluginConfig:
+      - name: NodeResourcesFit
+        args:
+          # HAMi's resources count for each GPU, so no Node has them, and only the extender checks them.
+          ignoredResources:
+            - nvidia.com/gpumem
+            - nvidia.com/gpumem-percentage
+            - nvidia.com/gpucores
+            - amd.com/gpumem
+            - amd.com/gpucores
+            - nvidia.com/priority
+  {{- end }}
 extenders:
   - urlPrefix: https://gpuherd-controller.{{ .Release.Namespace }}.svc:9002
     filterVerb: scheduler/filter

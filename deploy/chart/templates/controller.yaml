@@ -3,6 +3,7 @@
 {{- $scheduler := .Values.scheduler -}}
 {{- $served := or $extender.enabled $scheduler.enabled -}}
 {{- if and $served .Values.observeOnly }}{{ fail "observeOnly places no pods; turn extender and scheduler off" }}{{ end -}}
+{{- if and $scheduler.hami (not $scheduler.enabled) }}{{ fail "scheduler.hami needs scheduler.enabled" }}{{ end -}}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -53,7 +54,7 @@ spec:
             {{- end }}
             {{- if $scheduler.enabled }}
             - --scheduler-address=:9002
-            {{- if $scheduler.namespaces }}
+            {{- if or $scheduler.namespaces $scheduler.hami }}
             - --webhook-address=:9443
             {{- end }}
             {{- end }}

@@ -93,7 +93,7 @@ metadata:
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: gpuherd-scheduler}
 subjects:
   - {kind: ServiceAccount, name: gpuherd-scheduler, namespace: {{ quote .Release.Namespace }}}
-{{- with .Values.scheduler.namespaces }}
+{{- if or .Values.scheduler.namespaces .Values.scheduler.hami }}
 ---
 # It fails open: a pod that misses it goes to the cluster's scheduler, and is fitted on its node.
 apiVersion: admissionregistration.k8s.io/v1
@@ -101,6 +101,7 @@ kind: MutatingWebhookConfiguration
 metadata:
   {{- include "gpuherd.metadata" $scheduler | nindent 2 }}
 webhooks:
+  {{- with .Values.scheduler.namespaces }}
   - name: scheduler.gpuherd.io
     admissionReviewVersions: [v1]
     sideEffects: None
@@ -119,5 +120,28 @@ webhooks:
         expression: >-
           (object.spec.containers + object.spec.?initContainers.orValue([])).exists(container,
             container.?resources.?limits.orValue({}).exists(name, name.matches('^({{ ($.Files.Get "vendors.yaml" | fromYaml).resourceDomain }})/')))
+  {{- end }}
+  {{- if .Values.scheduler.hami }}
+  - name: hami.gpuherd.io
+    admissionReviewVersions: [v1]
+    sideEffects: None
+    failurePolicy: Ignore
+    timeoutSeconds: 3
+    reinvocationPolicy: IfNeeded
+    clientConfig:
+      service: {namespace: {{ quote $.Release.Namespace }}, name: gpuherd-controller, port: 9443, path: /mutate-hami}
+    rules:
+      - {apiGroups: [""], apiVersions: [v1], operations: [CREATE], resources: [pods]}
+    {{- range list "namespaceSelector" "objectSelector" }}
+    {{ . }}:
+      matchExpressions:
+        - {key: hami.io/webhook, operator: NotIn, values: [ignore]}
+    {{- end }}
+    matchConditions:
+      - name: may-ask-for-a-gpu
+        expression: >-
+          (object.spec.containers + object.spec.?initContainers.orValue([])).exists(container,
+            container.?resources.?limits.orValue({}).exists(name, name.matches('^(nvidia|amd)[.]com/gpu')))
+  {{- end }}
 {{- end }}
 {{- end }}

@@ -166,6 +166,7 @@ def up(
         nvidia_layout=nvidia_layout,
         nvidia_tools=nvidia_tools,
         extender=not image,
+        hami=mode == "Fractional",
         usage_interval=2.0,
         kubernetes=kubernetes,
         containerd_2=containerd_2,

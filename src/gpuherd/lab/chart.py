@@ -7,9 +7,16 @@ from typing import Any
 
 import yaml
 
-from gpuherd.apis.gpuherd.names import CHART_OBJECTS, COMPONENT_LABEL
+from gpuherd.apis.gpuherd.names import CHART_OBJECTS, COMPONENT_LABEL, CONTROLLER_SERVICE, SCHEDULER_ACCOUNT
 from gpuherd.lab.image import IMAGE
-from gpuherd.lab.workdir import KUBELET_TIMEOUT, NAMESPACE, RESTART_KUBELET, SIMULATED_ROOT, LabDirectory
+from gpuherd.lab.workdir import (
+    KUBELET_TIMEOUT,
+    NAMESPACE,
+    RESTART_KUBELET,
+    SERVICE_ADDRESS,
+    SIMULATED_ROOT,
+    LabDirectory,
+)
 from gpuherd.util.errors import InputError
 
 _IN_WHEEL = Path(__file__).with_name("helm")
@@ -22,6 +29,10 @@ PROFILE_VALUES = {
         "timeoutSeconds": KUBELET_TIMEOUT,
     }
 }
+WEBHOOK_PORT = 9443
+# These two are for their roles and the webhook. No pod runs, so the names in them are never used.
+_EXTENDER_VALUES = {"enabled": True, "tlsSecret": "unused", "clientNames": ["unused"]}
+_HAMI_VALUES = {"enabled": True, "image": "unused", "hami": True}
 
 
 def image_values(archive: Path) -> dict[str, Any]:
@@ -56,6 +67,10 @@ def install_without_pods(workdir: LabDirectory, values: dict[str, Any]) -> None:
         "--values=-",
     ]
     values = {"createNamespace": True, "criticalPodQuota": False, "labels": {"installCRDs": True}} | values
+    if workdir.config.extender_port and not values.get("observeOnly"):
+        values["extender"] = _EXTENDER_VALUES
+    if workdir.config.hami:
+        values["scheduler"] = _HAMI_VALUES
     rendered = workdir.helm("template", "gpuherd", str(CHART), *flags, stdin=json.dumps(values))
     objects = [obj for obj in yaml.safe_load_all(rendered) if obj]
     workdir.apply(*(obj for obj in objects if obj["kind"] not in ("DaemonSet", "Deployment", "GpuPool")))
@@ -65,6 +80,21 @@ def install_without_pods(workdir: LabDirectory, values: dict[str, Any]) -> None:
         ["kube-apiserver"],
     )
     workdir.apply(*(obj for obj in objects if obj["kind"] == "GpuPool"))
+
+
+def connect_webhook(workdir: LabDirectory) -> None:
+    """Points the controller's Service at the controller's process, and waits for the webhook's CA."""
+    patch = json.dumps({"spec": {"selector": None}})
+    workdir.kubectl("patch", "service", CONTROLLER_SERVICE, f"--namespace={NAMESPACE}", f"--patch={patch}")
+    subset = {"addresses": [{"ip": SERVICE_ADDRESS}], "ports": [{"name": "webhook", "port": WEBHOOK_PORT}]}
+    metadata = {"name": CONTROLLER_SERVICE, "namespace": NAMESPACE}
+    workdir.apply({"apiVersion": "v1", "kind": "Endpoints", "metadata": metadata, "subsets": [subset]})
+
+    def has_ca() -> bool:
+        webhooks = workdir.get(f"mutatingwebhookconfiguration/{SCHEDULER_ACCOUNT}")["webhooks"]
+        return all("caBundle" in webhook["clientConfig"] for webhook in webhooks)
+
+    workdir.wait("the webhook", has_ca, ["controller"])
 
 
 def stand_in_for_agents(workdir: LabDirectory, nodes: list[str]) -> None:

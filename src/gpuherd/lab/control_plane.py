@@ -6,7 +6,10 @@ import socket
 from contextlib import suppress
 from typing import Any
 
+from gpuherd.apis.external import hami
+from gpuherd.apis.gpuherd.names import SCHEDULER_NAME
 from gpuherd.apis.gpuherd.vendor_names import WHOLE_GPU_RESOURCES
+from gpuherd.apis.k8s.core import DEFAULT_SCHEDULER
 from gpuherd.lab.workdir import SERVICE_ADDRESS, LabDirectory
 from gpuherd.util.errors import HerdError
 from gpuherd.util.subprocess import python_command
@@ -107,6 +110,9 @@ def start_scheduler(workdir: LabDirectory, extenders: list[dict[str, Any]], **se
         "leaderElection": {"leaderElect": False},
         "extenders": extenders,
     }
+    if workdir.config.hami:
+        names = (DEFAULT_SCHEDULER, SCHEDULER_NAME, hami.SCHEDULER_NAME)
+        config["profiles"] = [{"schedulerName": name} for name in names]
     (workdir.dir / "scheduler.json").write_text(json.dumps(config | settings, indent=2))
     workdir.start(
         "kube-scheduler", "kube-scheduler", "--config=scheduler.json", "--secure-port=0", workdir.gates_flag
@@ -116,7 +122,6 @@ def start_scheduler(workdir: LabDirectory, extenders: list[dict[str, Any]], **se
 def extender_entry(workdir: LabDirectory, port: int) -> dict[str, Any]:
     """Returns the entry of the scheduler's configuration that calls gpuherd's extender at `port`."""
     identity = str(workdir.authority.issue(SCHEDULER_CLIENT))
-    resources = WHOLE_GPU_RESOURCES
     return {
         "urlPrefix": f"https://127.0.0.1:{port}",
         **{f"{verb}Verb": f"scheduler/{verb}" for verb in ("filter", "prioritize", "preempt", "bind")},
@@ -128,7 +133,10 @@ def extender_entry(workdir: LabDirectory, port: int) -> dict[str, Any]:
             "certFile": identity,
             "keyFile": identity,
         },
-        "managedResources": [{"name": name} for name in resources],
+        "managedResources": [
+            *({"name": name} for name in WHOLE_GPU_RESOURCES),
+            *({"name": name, "ignoredByScheduler": True} for name in hami.IGNORED_RESOURCES),
+        ],
     }
 
 

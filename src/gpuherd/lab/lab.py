@@ -66,6 +66,7 @@ class LabSpec:
     layouts: Mapping[str, str] = field(default_factory=dict)  # overrides `nvidia_layout`, by node
     nvidia_tools: Path | None = None  # a directory with real programs of NVIDIA's
     extender: bool = False  # without an image: the scheduler asks the controller
+    hami: bool = False  # with `extender` and kubelets: act as with the chart's `scheduler.hami`
     profiles: bool = False  # apply PerformanceProfiles
     scan_interval: float = 5.0
     usage_interval: float = 0.0  # with kubelets and no image: serve metrics, and let `top` reach the agents
@@ -137,6 +138,8 @@ class Lab(LabDirectory):
             flags = self.extender_flags(self.config.extender_port) if spec.extender else []
             if self.config.usage_interval:
                 flags.append(f"--health-address={SERVICE_ADDRESS}:{HEALTH_PORT}")
+            if self.config.hami:
+                flags.append(f"--webhook-address={SERVICE_ADDRESS}:{chart.WEBHOOK_PORT}")
             self.start_controller("controller", *flags)
 
         if spec.nodes:
@@ -152,6 +155,8 @@ class Lab(LabDirectory):
             chart.install(self, values | chart.image_values(spec.image))
         if spec.install and self.config.usage_interval:
             chart.stand_in_for_agents(self, list(spec.nodes))
+        if spec.install and self.config.hami:
+            chart.connect_webhook(self)
         if spec.install:
             progress("Waiting for the agents to report")
             self._wait("the agents", lambda: self._settled(spec))
@@ -228,6 +233,7 @@ def _prepare_directory(directory: Path, spec: LabSpec, progress: Progress) -> Pa
         spec.scan_interval,
         port=port,
         extender_port=extender_port if spec.extender else 0,
+        hami=spec.hami and spec.extender and spec.kubelets,
         profiles=spec.profiles,
         usage_interval=spec.usage_interval if spec.kubelets and not spec.image else 0.0,
         image="image.tar" if spec.image else "",

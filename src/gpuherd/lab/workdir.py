@@ -61,6 +61,7 @@ class LabConfig(Record, frozen=True):
     nvidia_layout: str = DEFAULT_LAYOUT
     nvidia_tools: str = ""  # a directory with real programs of NVIDIA's, to use in place of the stand-ins
     containerd_2: bool = False
+    hami: bool = False  # whether the scheduler and the webhook act as with the chart's `scheduler.hami`
 
 
 class LabDirectory:

@@ -16,6 +16,7 @@ from gpuherd.lab.lab import Lab, LabSpec
 from gpuherd.lab.process import wait_until
 from gpuherd.util.errors import HerdError
 from tests.cluster.conftest import need_root
+from tests.support.builders.hami import nvidia
 from tests.support.cluster.installs import (
     agent_pod,
     built_image,
@@ -274,6 +275,7 @@ def test_the_second_scheduler_places_fractional_pods_with_no_certificate_of_the_
         "enabled": True,
         "image": "lab/scheduler:1",
         "namespaces": ["chosen"],
+        "hami": True,
         "replicas": 1,
         **on_intel,
     }
@@ -317,6 +319,13 @@ def test_the_second_scheduler_places_fractional_pods_with_no_certificate_of_the_
     assert not team.get("events", "--field-selector=reason=FittedOnNode")["items"]
     assert {resource for _, resource in audit.requests()} == {"herdnodes"}
     assert "chosen/gpu" in uninstall(lab).stderr
+
+    elsewhere = Team(lab, "elsewhere-with-hami")
+    elsewhere.start("routed", nvidia(gpus=0, mem=3000))
+    elsewhere.start("named", nvidia(percent=10, cores=30), schedulerName="hami-scheduler")
+    assert not elsewhere.get("events", "--field-selector=reason=FittedOnNode")["items"]
+    elsewhere.leave()
+    lab.kubectl("delete", "namespace", elsewhere.namespace)
 
     def admitted(namespace):
         made = team.make("new")

@@ -61,12 +61,13 @@ class CertificateReconciler:
         if identity := self.identity():
             for webhook in list(self._webhooks.items.values()):
                 bundle = base64.b64encode(identity.client_ca).decode()
-                if webhook.webhooks and webhook.webhooks[0].client_config.ca_bundle != bundle:
-                    self._webhooks.store_write(
-                        await self._leader_client().json_patch(
-                            webhook, {"/webhooks/0/clientConfig/caBundle": bundle}
-                        )
-                    )
+                outdated = {
+                    f"/webhooks/{index}/clientConfig/caBundle": bundle
+                    for index, entry in enumerate(webhook.webhooks)
+                    if entry.client_config.ca_bundle != bundle
+                }
+                if outdated:
+                    self._webhooks.store_write(await self._leader_client().json_patch(webhook, outdated))
 
     async def _issue(self) -> dict[str, bytes]:
         """Issues certificates in a child process, which keeps the library out of the controller's memory."""

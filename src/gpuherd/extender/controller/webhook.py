@@ -1,19 +1,16 @@
-"""The admission webhook that sends GPU pods to gpuherd's own scheduler."""
+"""The admission webhook that sends GPU pods to gpuherd's own scheduler, and completes HAMi's pods."""
 
 import base64
+from collections.abc import Callable
+from functools import partial
 
 from aiohttp import web
 from msgspec import field
 
-from gpuherd.apis.gpuherd.names import SCHEDULER_NAME
-from gpuherd.apis.k8s.core import DEFAULT_SCHEDULER, PodSpec
+from gpuherd.apis.k8s.core import PodSpec
+from gpuherd.extender.admission import Patch, complete_hami_pod, route_gpu_pod
 from gpuherd.extender.controller.routes import MAX_BODY, json_response, read_json
-from gpuherd.placement.requests import asks_for_gpus
 from gpuherd.util.codec import Record, encode
-
-_PATCH = base64.b64encode(
-    encode([{"op": "add", "path": "/spec/schedulerName", "value": SCHEDULER_NAME}])
-).decode()
 
 
 class _NewPod(Record, frozen=True):
@@ -30,18 +27,18 @@ class _Review(Record, frozen=True):
 
 
 def webhook_application() -> web.Application:
+    """Returns the webhook. Its configuration in the chart decides which pods reach each path."""
     application = web.Application(client_max_size=MAX_BODY)
-    application.router.add_post("/mutate", _mutate)
+    application.router.add_post("/mutate", partial(_mutate, route_gpu_pod))
+    application.router.add_post("/mutate-hami", partial(_mutate, complete_hami_pod))
     return application
 
 
-async def _mutate(request: web.Request) -> web.Response:
-    """Assigns a GPU pod to gpuherd's scheduler, unless the pod names a node or another scheduler."""
+async def _mutate(patch_for: Callable[[PodSpec], Patch], request: web.Request) -> web.Response:
     admission: _Request = (await read_json(request, _Review)).request
-    spec, response = admission.pod.spec, {"uid": admission.uid, "allowed": True}
-    undecided = spec.scheduler_name == DEFAULT_SCHEDULER and not spec.node_name
-    if undecided and any(map(asks_for_gpus, spec.all_containers)):
-        response |= {"patchType": "JSONPatch", "patch": _PATCH}
+    response = {"uid": admission.uid, "allowed": True}
+    if patch := patch_for(admission.pod.spec):
+        response |= {"patchType": "JSONPatch", "patch": base64.b64encode(encode(patch)).decode()}
     return json_response(
         {"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "response": response}
     )
