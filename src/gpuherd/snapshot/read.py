@@ -66,7 +66,7 @@ def whole_cluster(files: Sequence[str], kubeconfig: str | None, context: str | N
 async def read_whole_cluster(source: ObjectSource) -> Cluster:
     """Reads what is needed to explain any waiting pod."""
     version, reader = await source.version(), _Reader(source)
-    await reader.read_common([*(Query(kind) for kind in (*_BY_NAMESPACE, Namespace)), POD_WARNINGS])
+    await reader.read_common([*(Query(kind) for kind in _BY_NAMESPACE), Query(Namespace), POD_WARNINGS])
     read_at = source.saved_at or datetime.now(UTC)
     return Cluster(version, reader.gates, reader.errors, read_at=read_at).having(reader.objects)
 
