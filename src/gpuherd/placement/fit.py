@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
 from itertools import combinations
-from operator import ge
+from operator import attrgetter, ge
 
 from gpuherd.apis.external import hami
 from gpuherd.apis.gpuherd.herd_node import GpuStatus
@@ -31,6 +31,7 @@ from gpuherd.vendors.resources import MEMORY, MILLICORES_PER_GPU
 
 FitResult = int | str  # a score from 0 to 10, or why the pod does not fit
 
+_gpu_count = attrgetter("gpus")
 _SEARCH_LIMIT_REACHED = (
     f"no way to place its containers together was found in {MAX_STEPS} steps; split the pod"
 )
@@ -57,7 +58,7 @@ def score(gpu_request: PodGpuRequest, capacity: NodeCapacity, steps: int = MAX_S
         return result if isinstance(result, str) else capacity.node_score(policy)
     if not (gpu_request.same_gpu or gpu_request.xe_link or gpu_request.single_numa):
         # With this many candidates for each request, no two requests have to share a GPU.
-        enough, scores = sum(request.gpus for request in gpu_request.containers), []
+        enough, scores = sum(map(_gpu_count, gpu_request.containers)), []
         for request in gpu_request.containers:
             gpus = _candidates(request, gpu_request, capacity, enough)
             if len(gpus) < request.gpus:
@@ -203,23 +204,31 @@ def _candidates(
 ) -> list[GpuCapacity]:
     """Returns up to `limit` GPUs that could each serve the request, best score first."""
     _, memory, millicores, tiles = request.each
-    shares_any_gpu = memory and not (request.hami or request.idle_only)
-    percent, gpu_filter, capped = request.memory_percent, gpu_request.gpu_filter, gpu_request.quota_caps
-    candidates = []
+    gpu_filter, candidates = gpu_request.gpu_filter, []
+    # This runs for every node, so an ordinary request is judged without a call for each GPU.
+    has_rules = request.hami or request.idle_only or gpu_request.quota_caps
+    may_take_whole = not memory and capacity.unsized == "WholeGpu" and not request.hami
     for gpu in capacity.available(request.resource):
         if (
             gpu.memory >= memory
             and gpu.millicores >= millicores
             and len(gpu.tiles) >= tiles
-            and (shares_any_gpu or gpu.idle or not gpu.is_too_busy_for(request))
-            and (not percent or gpu.memory >= request.on(gpu.status).memory)
+            and (not may_take_whole or gpu.idle or (millicores and not gpu.is_taken_whole_by(request)))
             and (not gpu_filter or gpu_filter.accepts(gpu.status))
-            and not (capped and gpu_request.over_quota_on(gpu.status))
+            and (not has_rules or _meets_hamis_rules(request, gpu_request, gpu))
         ):
             candidates.append(gpu)
             if len(candidates) == limit:
                 break
     return candidates
+
+
+def _meets_hamis_rules(request: ContainerGpuRequest, gpu_request: PodGpuRequest, gpu: GpuCapacity) -> bool:
+    return (
+        gpu.memory >= request.on(gpu.status).memory
+        and not gpu.is_too_busy_for(request)
+        and not gpu_request.over_quota_on(gpu.status)
+    )
 
 
 def _shortage(request: ContainerGpuRequest, gpu_request: PodGpuRequest, capacity: NodeCapacity) -> str:

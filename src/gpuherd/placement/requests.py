@@ -74,7 +74,9 @@ class ContainerGpuRequest(NamedTuple):
         """Returns what the container takes of this GPU, with any percentage resolved to bytes."""
         if not self.memory_percent:
             return self.each
-        return self.each._replace(memory=hami_amounts.percent_of(gpu.memory_bytes or 0, self.memory_percent))
+        shares, _, millicores, tiles = self.each
+        memory = hami_amounts.percent_of(gpu.memory_bytes or 0, self.memory_percent)
+        return GpuResources(shares, memory, millicores, tiles)
 
     def takes_whole(self, gpu: GpuStatus, unsized: Unsized) -> bool:
         """Returns whether the container must be alone on this GPU, in a pool with this `unsized` rule."""
