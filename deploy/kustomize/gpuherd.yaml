@@ -522,6 +522,7 @@ spec:
           mountPropagation: HostToContainer
         - name: cgroups
           mountPath: /host/sys/fs/cgroup
+          readOnly: false
         - name: dev
           mountPath: /dev
         - name: kubelet

@@ -947,18 +947,20 @@ spec:
                 items:
                   type: object
                   properties:
-                    lacks:
-                      description: What the node lacks, for programs to act on.
+                    reason:
+                      description: The kind of problem, for programs to act on.
                       type: string
                       enum:
-                      - CgroupsV2
-                      - Delegation
-                      - Driver
-                      - IdleGpu
-                      - Kernel
+                      - CgroupsV1
                       - Mps
-                      - Shell
-                      - SuitableGpu
+                      - NoController
+                      - NoShell
+                      - NotDelegated
+                      - NotTried
+                      - TrialFailed
+                      - UnlimitedNeighbour
+                      - UnsupportedDriver
+                      - UnsupportedGpu
                     cause:
                       description: What is wrong.
                       type: string
@@ -971,7 +973,7 @@ spec:
                       items:
                         type: string
                   required:
-                  - lacks
+                  - reason
                   - cause
               unlimitedPods:
                 description: The first 50 pods whose shares have no memory limit on a GPU that supports
@@ -981,7 +983,7 @@ spec:
                   type: object
                   properties:
                     pod:
-                      description: The pod's namespace and name.
+                      description: The pod's namespace and name, or else its UID.
                       type: string
                     uid:
                       description: The pod's UID.

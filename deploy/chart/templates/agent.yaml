@@ -65,7 +65,7 @@ spec:
           # With HostToContainer, a driver that is mounted later shows, and a volume that is unmounted is let go.
           volumeMounts:
             - {name: root, mountPath: /host, readOnly: true, mountPropagation: HostToContainer}
-            - {name: cgroups, mountPath: /host/sys/fs/cgroup}  # writable, for the limits on GPU memory
+            - {name: cgroups, mountPath: /host/sys/fs/cgroup, readOnly: {{ .Values.observeOnly }}}  # for the limits on GPU memory
             - {name: dev, mountPath: /dev}
             - {name: kubelet, mountPath: {{ quote $kubelet }}, readOnly: true, mountPropagation: HostToContainer}
             - {name: plugins, mountPath: {{ print $kubelet "/plugins" | quote }}, mountPropagation: HostToContainer}

@@ -61,7 +61,8 @@ def simulate_version_2(fs: FakeFs, name: str) -> None:
     controllers = "cpuset cpu io memory pids misc"
     fs.write(str(_ROOT), **{"cgroup.controllers": controllers, "cgroup.subtree_control": controllers})
     fs.write(str(_ROOT / name))
-    fs.write("bin", sh="the node runs the machine's own")
+    programs = ("sh", "cat", "head", "mkdir", "mkfifo", "mv", "rm", "timeout")
+    fs.write("bin", **dict.fromkeys(programs, "the node runs the machine's own"))
 
 
 def directories(name: str) -> list[Path]:

@@ -18,7 +18,9 @@ SHELL = "/bin/sh"
 WAIT_SECONDS = 10  # enough for an agent to be restarted
 DONE = "done"  # the answer that lets a container start; any other is the cause of a failure
 _NAME = "gpuherd-limits"
-_PATH = "PATH=/usr/bin:/bin:/usr/sbin:/sbin:/run/current-system/sw/bin"
+FOLDERS = ("/usr/bin", "/bin", "/usr/sbin", "/sbin", "/run/current-system/sw/bin")
+_PATH = f"PATH={':'.join(FOLDERS)}"
+PROGRAMS = ("cat", "head", "mkdir", "mkfifo", "mv", "rm", "timeout")  # those that the script calls
 
 # It is part of each CDI spec, so no missing file can keep a container from starting. With `Off`, it only has
 # an inherited limit lifted, and there can be none on a node where the directory has never been made.

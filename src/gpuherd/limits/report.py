@@ -13,7 +13,9 @@ from gpuherd.pools.gpu_status import MAX_TEXT, eligible
 
 _MAX_PODS = 50
 _UNLIMITED_NEIGHBOUR = LimitProblem(
-    "IdleGpu", "a pod that has no limit is on the GPU", "the GPU is shared again when that pod has ended"
+    "UnlimitedNeighbour",
+    "a pod that has no limit is on the GPU",
+    "the GPU is shared again when that pod has ended",
 )
 
 
@@ -54,14 +56,16 @@ def unlimited_pods(
     causes = dict(sorted(failures.items()))
     for uid, holdings in sorted(pods.items()):
         for holding in holdings:
-            if holding.lacks_a_limit and holding.gpu.memory_limit == "kernel":
+            if holding.is_reported_as_unlimited:
                 cause = (
                     "its share is older than the limit" if holding.share.memory else "it asks for no memory"
                 )
                 causes.setdefault((uid, holding.gpu.name), cause)
     entries = (
-        UnlimitedPod("/".join(names[uid]), uid, gpu, cause[:MAX_TEXT], failed=(uid, gpu) in failures)
+        UnlimitedPod(
+            "/".join(names.get(uid, [uid])), uid, gpu, cause[:MAX_TEXT], failed=(uid, gpu) in failures
+        )
         for (uid, gpu), cause in causes.items()
-        if uid in names
+        if uid in pods or uid in names
     )
     return tuple(entries)[:_MAX_PODS]

@@ -9,7 +9,7 @@ from gpuherd.apis.checkpoint import DeviceGrant, PreparedClaim
 from gpuherd.apis.gpuherd.gpu import Gpu
 from gpuherd.apis.gpuherd.gpu_pool import PoolSettings
 from gpuherd.apis.gpuherd.herd_node import GpuStatus
-from gpuherd.apis.gpuherd.limits import GpuLimits, GpuShare
+from gpuherd.apis.gpuherd.limits import GpuLimits, GpuShare, LimitProblemReason
 from gpuherd.apis.gpuherd.placement import AdmittedPod, Placement
 from gpuherd.apis.k8s.core import Pod
 from gpuherd.apis.k8s.resource import MEMORY, MILLICORES
@@ -36,6 +36,16 @@ class Holding(NamedTuple):
     @property
     def lacks_a_limit(self) -> bool:
         return not (self.is_limited or self.admin or is_whole(self.share, self.gpu))
+
+    @property
+    def is_reported_as_unlimited(self) -> bool:
+        """Whether it lacks a limit although its GPU supports one."""
+        supported = self.gpu.memory_limit == "kernel" or _has_problem(self.gpu, "UnlimitedNeighbour")
+        return supported and self.lacks_a_limit
+
+
+def _has_problem(gpu: Gpu, reason: LimitProblemReason) -> bool:
+    return gpu.limit_problem is not None and gpu.limit_problem.reason == reason
 
 
 def whole_share(gpu: Gpu) -> GpuShare:
@@ -77,7 +87,7 @@ def container_shares(
         for assignment in placement.get(request.container, ()):
             if not (gpu := by_name.get(assignment.gpu)):
                 continue
-            amounts = request.each
+            amounts = request.on(gpu)
             share = GpuShare(amounts.memory, amounts.millicores)
             if assignment.whole:
                 share = GpuShare(gpu.memory_bytes or 0, MILLICORES_PER_GPU)
@@ -111,7 +121,9 @@ def choose_limits(
     gpu = new.gpu
     if new.admin or is_whole(new.share, gpu):
         return GpuLimits()
-    enforcement = settings.enforcement if new.share.memory and gpu.memory_limit == "kernel" else "Off"
+    # The share may have been allocated before a trial failed. Its own limit then works, or fails openly.
+    may_work = gpu.memory_limit == "kernel" or _has_problem(gpu, "TrialFailed")
+    enforcement = settings.enforcement if new.share.memory and may_work else "Off"
     if not settings.cooperative_limits:
         return GpuLimits(enforcement)
     masks = (other.limits.compute_units for other in others if other.gpu.name == gpu.name)

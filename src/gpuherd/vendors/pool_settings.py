@@ -21,6 +21,6 @@ def _with_enforcement(gpu: Gpu, spec: HerdNodeSpec) -> Gpu:
     if spec.enforcement == "Off":
         return replace(gpu, memory_limit="none", limit_problem=None)
     if gpu.memory_limit == "kernel" and not gpu.memory_bytes:
-        problem = LimitProblem("SuitableGpu", "the GPU's memory is unknown", "set it in memoryOverrides")
+        problem = LimitProblem("UnsupportedGpu", "the GPU's memory is unknown", "set it in memoryOverrides")
         return replace(gpu, memory_limit="none", limit_problem=problem)
     return gpu

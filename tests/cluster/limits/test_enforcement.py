@@ -148,7 +148,7 @@ def test_the_commands_say_which_gpus_have_a_limit_and_what_the_others_lack(lab):
     assert "no cgroup controller dmem" in run("describe", "amd", "--kubeconfig", lab.kubeconfig).stdout
     (note,) = run_json("doctor", "--kubeconfig", lab.kubeconfig)["findings"]
     assert (note["code"], note["severity"], note["nodes"]) == ("NoMemoryLimit", "note", ["amd"])
-    assert not (lab.node("nvidia").root / "sys/fs/cgroup/gpuherd-probe").exists()
+    assert not list(lab.node("nvidia").root.glob("sys/fs/cgroup/gpuherd-probe*"))
 
 
 def test_a_pool_takes_off_without_quotes_and_refuses_other_words(lab):

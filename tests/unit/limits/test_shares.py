@@ -12,10 +12,12 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from gpuherd.apis.cdi import ContainerEdits
+from gpuherd.apis.gpuherd.gpu import Inventory
 from gpuherd.apis.gpuherd.gpu_pool import PoolSettings
-from gpuherd.apis.gpuherd.limits import GpuLimits, GpuShare
+from gpuherd.apis.gpuherd.limits import GpuLimits, GpuShare, LimitProblem
 from gpuherd.dra.slices import shares_to_offer
 from gpuherd.limits.edits import edits_for_shares
+from gpuherd.limits.report import unlimited_pods, without_sharing_beside_unlimited
 from gpuherd.limits.shares import Holding, choose_limits, holdings_of_claim
 from gpuherd.util.cpuset import parse_cpus
 from gpuherd.vendors.amd import compute_units
@@ -43,6 +45,7 @@ def told(*assigned, beside=()):
     [
         (grant(memory=GIB), LIMITED, "Required"),
         (grant(memory=GIB), gpu(), "Off"),
+        (grant(memory=GIB), gpu(limit_problem=LimitProblem("TrialFailed", "")), "Required"),
         (grant(memory=16 * GIB), LIMITED, "Off"),
         (replace(grant(memory=GIB), unsized=True), LIMITED, "Off"),
         (grant(), LIMITED, "Off"),
@@ -57,6 +60,14 @@ def test_only_a_part_of_a_gpu_that_has_a_limit_gets_one(held, found, expected):
 def test_required_offers_a_gpu_without_a_limit_whole_unless_shares_of_it_are_held():
     settings, gpus = PoolSettings(max_shares=4, enforcement="Required"), [LIMITED, gpu(4), gpu(5)]
     assert shares_to_offer(settings, gpus, {gpus[2].name}) == {LIMITED.name: 4, gpus[2].name: 1}
+
+
+def test_the_pod_that_keeps_a_gpu_from_being_shared_is_named_even_if_only_by_its_uid():
+    held = Holding("claim", LIMITED, GpuShare(GIB), GpuLimits())
+    (blocked,) = without_sharing_beside_unlimited(Inventory((LIMITED,)), [held]).gpus
+    pods = dict.fromkeys(("1", "2"), (held._replace(gpu=blocked),))
+    assert blocked.memory_limit == "none"
+    assert [entry.pod for entry in unlimited_pods(pods, {}, {"1": ("ml", "old")})] == ["ml/old", "2"]
 
 
 @given(st.lists(st.integers(1, 400), max_size=12), st.sampled_from([(304, 8), (96, 2), (104, 1)]))

@@ -8,13 +8,24 @@ from gpuherd.util.codec import Record
 
 Enforcement = Literal["Auto", "Required", "Off"]
 MemoryLimit = Literal["kernel", "none"]
-Lack = Literal["CgroupsV2", "Kernel", "Driver", "Delegation", "Shell", "SuitableGpu", "IdleGpu", "Mps"]
+LimitProblemReason = Literal[
+    "CgroupsV1",
+    "NoController",
+    "NotDelegated",
+    "NoShell",
+    "UnsupportedDriver",
+    "UnsupportedGpu",
+    "NotTried",
+    "TrialFailed",
+    "UnlimitedNeighbour",
+    "Mps",
+]
 
 
 class LimitProblem(Record, frozen=True):
     """Why the shares of some GPUs cannot be limited."""
 
-    lacks: Annotated[Lack, Meta(description="What the node lacks, for programs to act on.")]
+    reason: Annotated[LimitProblemReason, Meta(description="The kind of problem, for programs to act on.")]
     cause: Annotated[str, Meta(description="What is wrong.")]
     fix: Annotated[str, Meta(description="What to do about it, if anything can be done.")] = ""
     gpus: Annotated[tuple[str, ...], Meta(description="The names of the GPUs that it concerns.")] = ()
@@ -23,7 +34,7 @@ class LimitProblem(Record, frozen=True):
 class UnlimitedPod(Record, frozen=True):
     """A pod whose share has no memory limit, although new shares of its GPU get one."""
 
-    pod: Annotated[str, Meta(description="The pod's namespace and name.")]
+    pod: Annotated[str, Meta(description="The pod's namespace and name, or else its UID.")]
     uid: Annotated[str, Meta(description="The pod's UID.")]
     gpu: Annotated[str, Meta(description="The name of the GPU on which the pod has no limit.")]
     cause: Annotated[str, Meta(description="Why the pod has no limit.")]

@@ -117,7 +117,7 @@ class DevicePluginHandler:
 
     async def _serving(self) -> ActivePluginConfig:
         await self._inventory.scanned.wait()
-        await self._limits.start_mps()
+        await self._limits.sync_mps()
         if not self._manager.serving:
             raise HerdError("the node no longer offers its GPUs through a device plugin")
         return self._manager.serving

@@ -18,12 +18,12 @@ def _on_node(node: HerdNode) -> Iterator[Finding]:
     spec = node.spec
     has_sized_shares = not spec.has_plain_slots or spec.automatic
     for problem in node.status.limit_problems:
-        if problem.lacks == "Mps":
+        if problem.reason == "Mps":
             yield Finding("MpsProblem", problem.cause, problem.fix)
         elif has_sized_shares and spec.enforcement == "Required":
             message = f"GPUs are offered only whole, since {problem.cause}"
             fix = problem.fix or "to share them without a limit, put them in a pool with enforcement Auto"
-            is_expected = problem.lacks in ("SuitableGpu", "IdleGpu")
+            is_expected = problem.reason in ("UnsupportedGpu", "UnlimitedNeighbour")
             yield Finding("NoMemoryLimit", message, fix, severity="note" if is_expected else "error")
         elif has_sized_shares:
             message = f"shares are measured but not limited, since {problem.cause}"

@@ -87,7 +87,7 @@ class ClaimPreparer:
         try:
             await self.recover_from_kubelet()
             await self._inventory.rescan()  # a driver reload may just have renumbered the cards
-            await self._limits.start_mps()
+            await self._limits.sync_mps()
             objects = await self._fetch_each(claims)
             wanted = await self._allocated_here(objects)
         except HerdError as error:

@@ -1,15 +1,15 @@
 """Sets the memory limits that the hook asks for, on the cgroups of a container and of its pod."""
 
 import logging
-import os
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+
+from msgspec.structs import replace
 
 from gpuherd.apis.gpuherd.gpu import Gpu
 from gpuherd.host import cgroups
 from gpuherd.host.processes import pod_cgroup, pod_in
-from gpuherd.limits.agent.requests import LimitedContainer, RequestDirectory
+from gpuherd.limits.agent.requests import ContainerRecord, RequestDirectory
 from gpuherd.limits.hook import DONE, WAIT_SECONDS, LimitRequest
 from gpuherd.limits.shares import Holding, pod_limit
 from gpuherd.util.errors import HerdError
@@ -33,28 +33,24 @@ class CgroupLimits:
         self._cgroups = root / cgroups.ROOT.lstrip("/")
         self._drivers = drivers
         self._directory = directory
+        self._not_restored: dict[tuple[str, str], str] = {}  # the cause, by cgroup and GPU
 
     def answer(self, name: str, request: LimitRequest, gpus: Mapping[str, Gpu], pods: PodHoldings) -> None:
         """Sets the limits if the hook still waits. A container that has started is only checked."""
-        pipe = self._directory.open_answer(name)
-        try:
+        with self._directory.open_answer(name) as hook:
             others = [record for other, record in self.records.items() if other != name]
-            failures = {}
+            limits, failures = dict(request.limits), {}
             for gpu_name in request.limits:
                 try:
-                    self._limit(request, gpu_name, gpus, pods, others, is_waiting=pipe is not None)
+                    if not self._limit(request, gpu_name, gpus, pods, others, hook.is_waiting):
+                        limits[gpu_name] = 0  # so that `restore` gives it no lower limit than its pod's
                 except (HerdError, OSError) as error:
                     failures[gpu_name] = " ".join(str(error).split())
                     log.warning("cannot limit %s on %s: %s", request.cgroup, gpu_name, error)
             is_refused = failures and request.enforcement == "Required"
             if request.cgroup and request.enforcement != "Off" and not is_refused:
-                self._save(name, LimitedContainer(request, failures))
-            if pipe is not None:
-                with suppress(BrokenPipeError):
-                    os.write(pipe, f"{next(iter(failures.values()), DONE)}\n".encode())
-        finally:
-            if pipe is not None:
-                os.close(pipe)
+                self._save(name, ContainerRecord(replace(request, limits=limits), failures))
+            hook.send(next(iter(failures.values()), DONE))
         self._directory.finish(name)
 
     def restore(self, gpus: Mapping[str, Gpu], pods: PodHoldings) -> None:
@@ -62,23 +58,34 @@ class CgroupLimits:
 
         NVIDIA's driver drops a GPU's limits when no process has the GPU open, as while an agent restarts.
         """
-        self.forget_ended()
+        self.forget_ended(keep_failures=False)
+        not_restored = {}
         for name, record in self.records.items():
             others = [other for other_name, other in self.records.items() if other_name != name]
+            cgroup = record.request.cgroup
             for gpu_name in (record.request.limits.keys() & gpus.keys()) - record.failures.keys():
                 try:
-                    if not self._has_limit(record.request.cgroup, gpus[gpu_name]):
-                        self._limit(record.request, gpu_name, gpus, pods, others, is_waiting=True)
+                    self._limit(record.request, gpu_name, gpus, pods, others, may_write=lambda: True)
                 except (HerdError, OSError) as error:
-                    log.warning("cannot check the limit of %s: %s", record.request.cgroup, error)
+                    if self._local(cgroup).exists():
+                        not_restored[cgroup, gpu_name] = f"its limit cannot be set again: {error}"
+        self._not_restored = not_restored
 
-    def forget_ended(self) -> None:
+    def failures(self) -> dict[tuple[str, str], str]:
+        """Returns why pods run without their limits, by pod UID and GPU."""
+        causes = dict(self._not_restored)
+        for record in self.records.values():
+            causes |= {(record.request.cgroup, gpu): cause for gpu, cause in record.failures.items()}
+        return {(pod_in(f"{cgroup}/"), gpu): cause for (cgroup, gpu), cause in causes.items()}
+
+    def forget_ended(self, *, keep_failures: bool) -> None:
+        """Forgets the containers that have ended. A short one's failure may still have to be reported."""
         for name, record in self.records.items():
-            if not self._local(record.request.cgroup).exists():
+            if not (keep_failures and record.failures) and not self._local(record.request.cgroup).exists():
                 self._directory.forget(name)
                 self.records = {other: kept for other, kept in self.records.items() if other != name}
 
-    def _save(self, name: str, record: LimitedContainer) -> None:
+    def _save(self, name: str, record: ContainerRecord) -> None:
         self.records = {**self.records, name: record}  # a new dict, since the event loop reads the old one
         try:
             self._directory.save(name, record)
@@ -91,11 +98,13 @@ class CgroupLimits:
         name: str,
         gpus: Mapping[str, Gpu],
         pods: PodHoldings,
-        others: Sequence[LimitedContainer],
-        *,
-        is_waiting: bool,
-    ) -> None:
-        """Limits one container on one GPU. Raises HerdError or OSError if it is left without its limit."""
+        others: Sequence[ContainerRecord],
+        may_write: Callable[[], bool],
+    ) -> bool:
+        """Limits one container on one GPU, and returns False if only its pod's limit holds it.
+
+        Raises HerdError or OSError if it is left without a limit.
+        """
         if not request.cgroup:
             raise HerdError("the container is in no cgroup of version 2")
         if not (name in gpus and (limiter := self._drivers[gpus[name].vendor].limiter)):
@@ -110,27 +119,27 @@ class CgroupLimits:
             _ensure(limiter, container, gpu, None)  # its cgroup may have inherited a limit
             if own:
                 raise HerdError("the pod also has a part of this GPU that has no limit")
-        elif not is_waiting:
-            if not self._has_limit(request.cgroup, gpu):
-                raise HerdError(f"the agent did not answer within {WAIT_SECONDS} s of the container's start")
-        else:
-            # A limit on the pod would also hit a container that is running without one.
-            runs_unlimited = any(
-                name in other.failures
-                and pod_cgroup(other.request.cgroup) == pod
-                and self._local(other.request.cgroup).exists()
-                for other in others
-            )
-            if pod and holdings and not runs_unlimited:
-                _ensure(limiter, self._local(pod), gpu, total)
-            if request.cgroup != pod:  # a sandboxed runtime has no cgroup for each container
-                _ensure(limiter, container, gpu, own or total)
-
-    def _has_limit(self, cgroup: str, gpu: Gpu) -> bool:
-        """Returns whether a container or its pod has a limit."""
-        limiter = self._drivers[gpu.vendor].limiter
-        paths = filter(None, (cgroup, pod_cgroup(cgroup)))
-        return any(limiter and limiter.read(self._local(path), gpu) for path in paths)
+            return True
+        # A driver's first call can outlast the hook's patience, so it comes before the check that it waits.
+        of_container = limiter.read(container, gpu) if container.exists() else None
+        if not may_write():
+            if of_container == (own or total):
+                return True
+            if pod and self._local(pod).exists() and limiter.read(self._local(pod), gpu) == total:
+                return False
+            raise HerdError(f"the agent did not answer within {WAIT_SECONDS} s of the container's start")
+        # A limit on the pod would also hit a container that is running without one.
+        runs_unlimited = any(
+            name in other.failures
+            and pod_cgroup(other.request.cgroup) == pod
+            and self._local(other.request.cgroup).exists()
+            for other in others
+        )
+        if pod and holdings and not runs_unlimited:
+            _ensure(limiter, self._local(pod), gpu, total)
+        if request.cgroup != pod:  # a sandboxed runtime has no cgroup for each container
+            _ensure(limiter, container, gpu, own or total)
+        return True
 
     def _local(self, cgroup: str) -> Path:
         return self._cgroups / cgroup.lstrip("/")

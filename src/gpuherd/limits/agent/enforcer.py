@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import shutil
+import time
 from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 
@@ -10,7 +11,7 @@ from gpuherd.apis.gpuherd.gpu import Gpu, Inventory
 from gpuherd.apis.gpuherd.herd_node import HerdNodeSpec
 from gpuherd.apis.gpuherd.limits import GpuLimits, UnlimitedPod
 from gpuherd.apis.gpuherd.names import UNINSTALL_ANNOTATION
-from gpuherd.host.processes import pod_in, pod_names
+from gpuherd.host.processes import pod_names
 from gpuherd.limits.agent.cgroup_limits import CgroupLimits
 from gpuherd.limits.agent.holdings import NodeHoldings
 from gpuherd.limits.agent.mps import MpsSupervisor
@@ -26,9 +27,11 @@ from gpuherd.util.tasks import in_background, on_thread, wait_for_event
 
 log = logging.getLogger(__name__)
 
+_RESTORE_SECONDS = 60.0
+
 
 class LimitEnforcer:
-    """Serves both modes. They call `start_mps` and `choose` for a new share, and record the result."""
+    """Serves both modes. They call `sync_mps` and `choose` for a new share, and record the result."""
 
     def __init__(self, manager: AgentManager) -> None:
         options = manager.options
@@ -40,7 +43,7 @@ class LimitEnforcer:
         self._inventory = manager.inventory
         self._requests = RequestDirectory(options.cdi_dir.absolute() / "gpuherd-limits")
         self._holdings = NodeHoldings(manager.checkpoint, manager.inventory, options.kubelet_dir)
-        self._probe = LimitProbe(options.root, manager.inventory.drivers)
+        self._probe = LimitProbe(options.root, manager.inventory.drivers, observe_only=options.observe_only)
         self._changed = asyncio.Event()
 
     @property
@@ -68,7 +71,7 @@ class LimitEnforcer:
         self._changed.set()
         return {gpu: limits for gpu, limits in chosen.items() if limits != GpuLimits()}
 
-    async def start_mps(self) -> None:
+    async def sync_mps(self) -> None:
         """Starts the MPS daemons that are missing, and stops those that are no longer needed."""
         settings, inventory = self._settings, self._inventory.current
         wanted = []
@@ -99,7 +102,7 @@ class LimitEnforcer:
 
     async def after_scan(self) -> None:
         self._changed.set()
-        await self.start_mps()
+        await self.sync_mps()
 
     async def run(self) -> None:
         """Answers the hook's requests, and keeps `unlimited` up to date."""
@@ -107,10 +110,13 @@ class LimitEnforcer:
         cgroup_limits = CgroupLimits(self._manager.options.root, self._inventory.drivers, self._requests)
         watch: asyncio.Task[None] | None = None
         watched = None
+        next_restore = 0.0
         try:
-            if cgroup_limits.records:
-                await on_thread(cgroup_limits.restore, self._gpus(), self._holdings.by_pod())
             while True:
+                if time.monotonic() >= next_restore:
+                    next_restore = time.monotonic() + _RESTORE_SECONDS
+                    if cgroup_limits.records or cgroup_limits.failures():
+                        await on_thread(cgroup_limits.restore, self._gpus(), self._holdings.by_pod())
                 limited = [holding for holding in self._holdings.all() if holding.is_limited]
                 if (identity := self._maintain_directory(needed=bool(limited))) != watched:
                     if watch:
@@ -122,7 +128,7 @@ class LimitEnforcer:
                     await on_thread(
                         cgroup_limits.answer, name, request, self._gpus(), self._holdings.by_pod()
                     )
-                cgroup_limits.forget_ended()
+                cgroup_limits.forget_ended(keep_failures=True)
                 self._update_report(cgroup_limits)
                 await on_thread(self._set_ready, {holding.gpu.vendor for holding in limited})
                 await wait_for_event(self._changed, None)
@@ -152,14 +158,9 @@ class LimitEnforcer:
         return None
 
     def _update_report(self, cgroup_limits: CgroupLimits) -> None:
-        failures = {
-            (pod_in(f"{record.request.cgroup}/"), gpu): cause
-            for record in cgroup_limits.records.values()
-            for gpu, cause in record.failures.items()
-        }
+        failures = cgroup_limits.failures()
         unlimited: tuple[UnlimitedPod, ...] = ()
-        holdings = (holding for holding in self._holdings.all() if holding.gpu.memory_limit == "kernel")
-        if failures or any(holding.lacks_a_limit for holding in holdings):
+        if failures or any(holding.is_reported_as_unlimited for holding in self._holdings.all()):
             unlimited = unlimited_pods(
                 self._holdings.by_pod(), failures, pod_names(self._manager.options.root)
             )

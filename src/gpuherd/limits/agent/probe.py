@@ -13,7 +13,7 @@ from gpuherd.apis.gpuherd.gpu import Gpu, Inventory
 from gpuherd.apis.gpuherd.limits import LimitProblem
 from gpuherd.host import cgroups
 from gpuherd.host.files import HostFiles
-from gpuherd.limits.hook import SHELL
+from gpuherd.limits import hook
 from gpuherd.util.errors import HerdError
 from gpuherd.vendors.driver import GpuDriver
 from gpuherd.vendors.limiter import CannotLimitError, MemoryLimiter
@@ -32,8 +32,9 @@ class _Trial(NamedTuple):
 class LimitProbe:
     """Checks the node's files at each scan, and tries each GPU's limit once, on an empty cgroup."""
 
-    def __init__(self, root: Path, drivers: Mapping[str, GpuDriver]) -> None:
+    def __init__(self, root: Path, drivers: Mapping[str, GpuDriver], *, observe_only: bool = False) -> None:
         self._root = root
+        self._observe_only = observe_only
         self._drivers = drivers
         self._trials: dict[object, _Trial] = {}
 
@@ -46,7 +47,7 @@ class LimitProbe:
         for gpu in inventory.gpus:
             limiter = self._drivers[gpu.vendor].limiter
             if not limiter or gpu.integrated or gpu.type == "partition":
-                trial = _Trial(LimitProblem("SuitableGpu", _why_unsuitable(gpu)))
+                trial = _Trial(LimitProblem("UnsupportedGpu", _why_unsuitable(gpu)))
             else:
                 if limiter not in of_node:
                     of_node[limiter] = _node_obstacle(files, controllers, limiter)
@@ -59,9 +60,14 @@ class LimitProbe:
         return replace(inventory, gpus=tuple(gpus))
 
     def _cached_trial(self, files: HostFiles, gpu: Gpu, limiter: MemoryLimiter) -> _Trial:
+        if self._observe_only:
+            cause = "gpuherd only observes, and so has tried no limit"
+            return _Trial(LimitProblem("NotTried", cause, "turn the chart's observeOnly off"))
         key = gpu.name, gpu.uuid, gpu.driver_version
         if key not in self._trials or time.monotonic() > self._trials[key].expiry:
-            self._trials[key] = _try_a_limit(files.local(cgroups.ROOT) / _CGROUP, gpu, limiter)
+            self._trials[key] = _try_a_limit(
+                files.local(cgroups.ROOT) / f"{_CGROUP}-{gpu.name}", gpu, limiter
+            )
         return self._trials[key]
 
 
@@ -78,15 +84,20 @@ def _node_obstacle(
 ) -> LimitProblem | None:
     if controllers is None:
         fix = "boot it with systemd.unified_cgroup_hierarchy=1"
-        return LimitProblem("CgroupsV2", "the node does not use cgroups v2", fix)
+        return LimitProblem("CgroupsV1", "the node does not use cgroups v2", fix)
     if not (controller := next((name for name in limiter.controllers if name in controllers), None)):
         cause = f"the kernel has no cgroup controller {' or '.join(limiter.controllers)}"
-        return LimitProblem("Kernel", cause, limiter.kernel_fix)
+        return LimitProblem("NoController", cause, limiter.kernel_fix)
     if cgroup := cgroups.undelegated(files, controller):
         cause = f"the cgroup controller {controller} is not delegated to the pods"
-        return LimitProblem("Delegation", cause, f"write +{controller} to {cgroup}/cgroup.subtree_control")
-    if not files.exists(SHELL):
-        return LimitProblem("Shell", f"the node has no {SHELL}, in which the runtime's hook would run")
+        return LimitProblem("NotDelegated", cause, f"write +{controller} to {cgroup}/cgroup.subtree_control")
+    # Bottlerocket's /bin/sh is brush, which runs no scripts.
+    if not files.exists(hook.SHELL) or files.resolve(hook.SHELL).endswith("/brush"):
+        return LimitProblem("NoShell", f"the node has no {hook.SHELL} in which the runtime's hook can run")
+    for program in hook.PROGRAMS:
+        if not any(files.exists(f"{folder}/{program}") for folder in hook.FOLDERS):
+            cause = f"the node has no program {program}, which the runtime's hook calls"
+            return LimitProblem("NoShell", cause, "install coreutils on it")
     return None
 
 
@@ -104,13 +115,18 @@ def _try_a_limit(cgroup: Path, gpu: Gpu, limiter: MemoryLimiter) -> _Trial:
         if not is_set:
             raise HerdError("the limit does not read back")
     except CannotLimitError as error:
+        _remove(cgroup)
         return _Trial(error.problem)
     except (HerdError, OSError) as error:
+        # The cgroup stays for the next trial. If it were removed with its limit, a pod could inherit that.
         problem = LimitProblem(
-            "Driver", f"a trial limit has failed: {error}", "the agent tries again each minute"
+            "TrialFailed", f"a trial limit has failed: {error}", "the agent tries again each minute"
         )
         return _Trial(problem, expiry=time.monotonic() + _RETRY_SECONDS)
-    finally:
-        with suppress(OSError):
-            cgroup.rmdir()
+    _remove(cgroup)
     return _Trial(None, keeps_old_limits)
+
+
+def _remove(cgroup: Path) -> None:
+    with suppress(OSError):
+        cgroup.rmdir()

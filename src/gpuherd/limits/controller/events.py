@@ -33,8 +33,9 @@ class UnlimitedPodReporter:
         herd_node = self._herd_nodes.items.get(name)
         failed = {entry for entry in herd_node.status.unlimited_pods if entry.failed} if herd_node else set()
         for entry in failed - self._reported.get(name, set()):
-            pod = self._pods.informer.items.get(entry.pod)
-            if pod and (pod.metadata.uid, pod.spec.node_name) == (entry.uid, name):
+            pods = self._pods.informer.items.values()
+            pod = next((pod for pod in pods if pod.metadata.uid == entry.uid), None)
+            if pod and pod.spec.node_name == name:
                 message = f"it runs without a memory limit on GPU {entry.gpu}, since {entry.cause}"
                 await emit_event(self._leader_client(), pod, "GpuLimitNotSet", message)
         self._reported[name] = failed

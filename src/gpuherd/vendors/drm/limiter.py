@@ -20,10 +20,14 @@ class DmemLimiter(MemoryLimiter):
     def find_obstacle(self, files: HostFiles, gpu: Gpu) -> LimitProblem | None:
         if gpu.kernel_driver != self._kernel_driver:
             cause = f"the driver {gpu.kernel_driver} cannot limit memory"
-            return LimitProblem("Driver", cause, f"use {self._kernel_driver}, if that supports the card")
+            return LimitProblem(
+                "UnsupportedDriver", cause, f"use {self._kernel_driver}, if that supports the card"
+            )
         if not set(self._regions(gpu)) <= set(cgroups.dmem_regions(files)):
             cause = f"{gpu.kernel_driver} has not registered the GPU's memory in dmem.capacity"
-            return LimitProblem("Driver", cause, f"{self.kernel_fix}, and that kernel's own driver")
+            return LimitProblem(
+                "UnsupportedDriver", cause, f"{self.kernel_fix}, and that kernel's own driver"
+            )
         return None
 
     def read(self, cgroup: Path, gpu: Gpu) -> int | None:

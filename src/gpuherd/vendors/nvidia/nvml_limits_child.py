@@ -14,10 +14,14 @@ from gpuherd.vendors.limiter import CannotLimitError
 from gpuherd.vendors.nvidia.nvml_child import start_nvml
 
 _TOO_OLD = LimitProblem(
-    "Driver", "NVIDIA's driver cannot limit memory", "use driver 615 or later, or set cooperativeLimits"
+    "UnsupportedDriver",
+    "NVIDIA's driver cannot limit memory",
+    "use driver 615 or later, or set cooperativeLimits",
 )
 _REFUSED = LimitProblem(
-    "Driver", "NVIDIA's driver refuses to limit memory", "see that its option RmMemacctMode is not 0"
+    "UnsupportedDriver",
+    "NVIDIA's driver refuses to limit memory",
+    "see that its option RmMemacctMode is not 0",
 )
 # Depending on its back end, the driver gives either error for a cgroup that has no limit.
 _NO_LIMIT = (nvml.NVML_ERROR_NOT_SUPPORTED, nvml.NVML_ERROR_NOT_FOUND)
