@@ -138,7 +138,7 @@ def measure(options: Options) -> Iterator[Figure]:
     plan = LabSpec(ONE_NODE, pool={"mode": "DRA", "maxShares": 4}, usage_interval=10.0)
     plans = {"DRA": replace(plan, profiles=plan.kubelets)}
     if plan.kubelets:
-        plans["Fractional"] = replace(plan, pool=FRACTIONAL, extender=True)
+        plans["Fractional"] = replace(plan, pool=FRACTIONAL | {"maxShares": 4}, extender=True)
     else:
         print_error("Without root no claim is prepared, so the agent will be a little smaller than in use.")
     for mode, lab_spec in plans.items():
