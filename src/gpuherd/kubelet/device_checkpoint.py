@@ -4,13 +4,14 @@ The format is internal, so only this module parses it.
 """
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import msgspec
 from google.protobuf.message import DecodeError
 
+from gpuherd.apis.external.hami_protocol import GPU_UUID, SLOT_ID, Grant
 from gpuherd.apis.k8s.resource import DRIVER
 from gpuherd.kubelet.proto.device_plugin_pb2 import ContainerAllocateResponse
 from gpuherd.util.codec import decode
@@ -32,6 +33,7 @@ class PodDeviceEntry(NamedTuple):
     device_nodes: frozenset[str]
     gpus: tuple[str, ...]  # for plain slots that gpuherd allocated, the name of each slot's GPU
     tile_mask: str = ""
+    hami_grants: tuple[Grant, ...] = ()  # none if HAMi's plugin has named the GPUs by their indexes
 
     @property
     def fractional(self) -> bool:
@@ -41,6 +43,16 @@ class PodDeviceEntry(NamedTuple):
     def adopted(self) -> bool:
         """Whether another plugin allocated these slots."""
         return not (self.gpus or self.fractional)
+
+    @property
+    def from_hami(self) -> bool:
+        """Whether HAMi's plugin allocated these slots, which need not name the container's GPUs."""
+        return self.adopted and all(map(SLOT_ID.fullmatch, self.ids))
+
+    @property
+    def ids_of_gpus(self) -> tuple[str, ...]:
+        """The slot IDs or device IDs that name the container's own GPUs."""
+        return tuple(grant.uuid for grant in self.hami_grants) if self.from_hami else self.ids
 
 
 class DeviceCheckpoint(NamedTuple):
@@ -102,4 +114,18 @@ def _entry(entry: _Entry) -> PodDeviceEntry:
         device_nodes=frozenset(node.container_path for node in answer.devices),
         gpus=tuple(filter(None, answer.annotations.get(GPUS_ANNOTATION, "").split(","))),
         tile_mask=answer.envs.get("ZE_AFFINITY_MASK", ""),
+        hami_grants=_hami_grants(answer, cdi_ids),
     )
+
+
+def _hami_grants(answer: ContainerAllocateResponse, cdi_ids: Sequence[str]) -> tuple[Grant, ...]:
+    """Returns the GPUs that the answer names in a variable, CDI devices or mounts, with HAMi's limits."""
+    if "CUDA_DEVICE_MEMORY_LIMIT_0" not in answer.envs:
+        return ()
+    mounts = (mount.container_path for mount in answer.mounts)
+    named = " ".join((answer.envs.get("NVIDIA_VISIBLE_DEVICES", ""), *cdi_ids, *mounts))
+    grants = []
+    for index, uuid in enumerate(dict.fromkeys(GPU_UUID.findall(named))):
+        limit = re.fullmatch("([0-9]{1,10})m", answer.envs.get(f"CUDA_DEVICE_MEMORY_LIMIT_{index}", ""))
+        grants.append(Grant(uuid, int(limit[1]) if limit else 0))
+    return tuple(grants)

@@ -57,7 +57,10 @@ class AdoptedPods:
             if entry.pod_uid not in self._checkpoint.current.pods and self._assignments.has_pod_dir(
                 entry.pod_uid
             ):
-                new[entry.pod_uid].append(VendorAssignment(entry.container, entry.ids, entry.tile_mask))
+                grants = entry.hami_grants if entry.from_hami else None
+                new[entry.pod_uid].append(
+                    VendorAssignment(entry.container, entry.ids, entry.tile_mask, grants)
+                )
         self._ended &= new.keys()
         if not (serving and serving.settings.fractional and (uids := new.keys() - self._ended)):
             return
@@ -90,7 +93,7 @@ class AdoptedPods:
                 if record
                 else None
             )
-            if counted and not counted.issuperset(names.get(device_of(slot_id)) for slot_id in entry.ids):
+            if counted and not counted.issuperset(map(names.get, map(device_of, entry.ids_of_gpus))):
                 raise HerdError(
                     "the GPUs have been renumbered, and the container's slots now name other GPUs; "
                     "delete the pod"

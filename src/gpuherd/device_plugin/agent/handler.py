@@ -103,7 +103,9 @@ class DevicePluginHandler:
         self._on_change()
         matches = self._assignments.matching(resource, ids)
         if matches and all(entry.adopted for entry in matches):
-            self._manager.plain.check(ids, matches)
+            for entry in matches:
+                if entry.ids_of_gpus:
+                    self._manager.plain.check(entry.ids_of_gpus, [entry])
             return await self._manager.adopted_pods.pre_start(matches)
         if not (serving.settings.fractional or any(map(is_fractional, ids))):
             return self._manager.plain.pre_start(ids, matches, serving.settings.by_path)
