@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from gpuherd.apis.gpuherd.gpu_pool import PoolSettings
+from gpuherd.apis.gpuherd.herd_node import HerdNodeSpec
 from gpuherd.apis.gpuherd.label_settings import MasterSettings
 from gpuherd.lab.gpu_models import GIB, FakeGpu, Mig, a100, flex_170, iris_xe, mi210
 from gpuherd.lab.sysfs import sysfs_folder
@@ -56,6 +57,22 @@ def test_nvidia(machine):
             "gpu.sharing-strategy": "time-slicing",
         }.items()
     )
+
+
+def test_nvidias_labels_under_mps(machine):
+    def of_mps(**spec):
+        usual = {"mode": "DevicePlugin", "max_shares": 4, "cooperative_limits": True}
+        found = gpu_sources(Discovery(machine.fs.root).scan(), HerdNodeSpec(**usual | spec), "", {})["nvidia"]
+        return found.labels["nvidia.com/gpu.sharing-strategy"], found.labels["nvidia.com/mps.capable"]
+
+    machine.plug(FIRST)
+    assert of_mps() == ("mps", "true")
+    assert of_mps(max_shares=1) == ("none", "false")
+    assert of_mps(fractional=True) == of_mps(cooperative_limits=False) == ("time-slicing", "false")
+    # The label would start NVIDIA's own MPS daemon beside its plugin.
+    assert of_mps(served_by=("nvidia.com/gpu",)) == ("mps", "false")
+    machine.plug(replace(SECOND, mig=SLICES))
+    assert of_mps()[1] == "false"
 
 
 def test_mig(machine):

@@ -10,6 +10,7 @@ from itertools import chain, repeat
 
 from gpuherd.apis.gpuherd.gpu import Gpu
 from gpuherd.apis.gpuherd.gpu_pool import PoolSettings
+from gpuherd.apis.gpuherd.herd_node import HerdNodeSpec
 from gpuherd.apis.k8s.label_values import as_value
 from gpuherd.vendors.spec import Labels
 
@@ -61,7 +62,7 @@ def nvidia_labels(
         "gpu.clique": usual.traits.get("clique", ""),
         "mig.capable": str(any("mig" in gpu.traits for gpu in cards)).lower(),
         "mig.strategy": pool.partition_strategy,
-        "mps.capable": "false",
+        "mps.capable": str(_is_mps_capable(pool, has_mig=bool(parts or without_partitions))).lower(),
         "vgpu.present": "false",
         **{key: value for gpu in cards for key, value in gpu.traits.items() if key.startswith("vgpu.")},
         **_numbers("cuda.driver-version.", usual.driver_version or "", "major minor revision", "full"),
@@ -89,6 +90,20 @@ def nvidia_labels(
     }
 
 
+def _uses_mps(pool: PoolSettings) -> bool:
+    """Returns whether the pool gives each slot an equal part of a GPU through MPS, as NVIDIA's plugin can."""
+    return pool.has_plain_slots and pool.cooperative_limits and pool.max_shares_with("none") > 1
+
+
+def _is_mps_capable(pool: PoolSettings, has_mig: bool) -> bool:
+    """Returns the value of `mps.capable`, which starts NVIDIA's own MPS daemon wherever its plugin runs.
+
+    So it stays false while another plugin serves the node. `gpuherd migrate` keeps both off a moved node.
+    """
+    served_elsewhere = isinstance(pool, HerdNodeSpec) and bool(pool.served_by)
+    return _uses_mps(pool) and not (has_mig or served_elsewhere)
+
+
 def _resource_labels(prefix: str, gpu: Gpu, count: int, pool: PoolSettings, whole: bool = False) -> Labels:
     shared = pool.mode == "DevicePlugin" and pool.max_shares > 1
     product = gpu.traits.get("card.product") if whole else gpu.product
@@ -96,12 +111,13 @@ def _resource_labels(prefix: str, gpu: Gpu, count: int, pool: PoolSettings, whol
     product = _dashed((product or "").replace("+", "."))
     if shared and not pool.rename_shared:
         product += "-SHARED"
+    strategy = "mps" if _uses_mps(pool) and not gpu.profile else "time-slicing"
     labels = {
         "product": product,
         "count": str(count),
         "memory": str(memory // 2**20) if memory else "",
         "replicas": str(pool.max_shares if shared else 1),
-        "sharing-strategy": "time-slicing" if shared else "none",
+        "sharing-strategy": strategy if shared else "none",
     }
     labels |= {
         key: value for key, value in gpu.traits.items() if not whole and key.startswith(_OF_A_PARTITION)
