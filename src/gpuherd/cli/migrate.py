@@ -16,6 +16,7 @@ from gpuherd.cli.output import print_data, print_table, print_wrapped, printable
 from gpuherd.cli.progress import steps as progress_lines
 from gpuherd.kube.client import Client
 from gpuherd.kube.credentials import Credentials
+from gpuherd.labels.ownership import adopted_record
 from gpuherd.labels.rules import Expand
 from gpuherd.labels.worker.templates import Templates
 from gpuherd.migration.client.read import chosen_nodes, read_cluster_state
@@ -24,6 +25,7 @@ from gpuherd.migration.client.rolling import RollingRunner
 from gpuherd.migration.client.takeover import Takeover
 from gpuherd.migration.cluster_state import ClusterState
 from gpuherd.migration.components import PER_NODE
+from gpuherd.migration.hami_steps import steps_to_gpuherd, steps_to_hami
 from gpuherd.migration.instructions import (
     build_instructions,
     keep_off,
@@ -53,7 +55,7 @@ def migrate() -> None:
     """Migrate nodes from other GPU software to gpuherd, or back.
 
     gpuherd takes over from the old stack, which is node-feature-discovery (NFD) and the vendors' device
-    plugins, and restarts no GPU pod. Begin with the plan.
+    plugins or HAMi, and restarts no GPU pod. Begin with the plan.
 
     Example: gpuherd migrate plan
     """
@@ -146,8 +148,8 @@ async def plan(
     "--accept",
     metavar="KEY",
     multiple=True,
-    help="Accept the change that the plan lists under this key. A * matches any text, but a label that a "
-    "pod, a DaemonSet or a pool selects on needs its full key. Repeatable.",
+    help="Accept the change that the plan lists under this key. A * matches any text, but a lost limit, "
+    "and a label that a pod, a DaemonSet or a pool selects on, need their full key. Repeatable.",
 )
 @_ignore
 @_at_once
@@ -216,6 +218,9 @@ async def apply(
         click.echo("The old stack's pods still run there, unused. Stop them before a kubelet restarts:")
         for command in commands:
             click.echo(printable(f"  {command}"))
+    of_hami = {name for name, migration in plan.migrations.items() if migration.from_hami}
+    if of_hami and of_hami <= set(due):
+        migrate_output.print_steps(steps_to_gpuherd(cluster))
 
 
 @migrate.command()
@@ -268,6 +273,12 @@ async def rollback(
     if not drain and any(pod.uncounted for pod in pods):
         advice = "end them, or pass --drain"
         raise HerdError(f"nothing was changed: the old stack would hand those pods' GPUs out again; {advice}")
+    to_hami = any(adopted_record(node).hami_register for node in due)
+    if to_hami and not force and (steps := list(steps_to_hami(cluster))):
+        migrate_output.print_steps(steps)
+        raise HerdError(
+            "nothing was changed: HAMi's plugin needs HAMi's scheduler; do that, and run this again"
+        )
     off, command = switch_on(cluster.of_kind(*PER_NODE), [] if force else due)
     with progress_lines() as progress:
         runner = RollingRunner(client, lambda text: progress(printable(text)), seconds)

@@ -13,7 +13,8 @@ from gpuherd.apis.gpuherd.gpu_pool import GpuPool
 from gpuherd.cli.output import print_table, print_wrapped, printable
 from gpuherd.diagnostics.doctor.findings import Finding
 from gpuherd.migration.chart_values import has_settings
-from gpuherd.migration.instructions import POOLS_FILE, VALUES_FILE, Instruction
+from gpuherd.migration.commands import Instruction
+from gpuherd.migration.instructions import POOLS_FILE, VALUES_FILE
 from gpuherd.migration.plan import MigrationChange, MigrationPlan
 from gpuherd.util.atomic_write import write_atomically
 from gpuherd.util.codec import to_builtins
@@ -44,6 +45,11 @@ def as_data(report: PlanReport) -> dict[str, Any]:
             for change in report.changes
         ],
         "accept": list(dict.fromkeys(change.key for change in report.changes if change.needs_consent)),
+        "lostLimits": [
+            {"key": change.key, "cause": change.values[0][1], "nodes": change.nodes}
+            for change in report.changes
+            if change.kind == "limit"
+        ],
         "nodes": report.nodes,
         "found": [
             {"role": str(component.kind), "kind": component.workload.kind, "name": component.workload.key}
@@ -113,8 +119,12 @@ def print_steps(instructions: Iterable[Instruction]) -> None:
 def print_changes(changes: Sequence[MigrationChange], *, to_stderr: bool = False) -> None:
     with redirect_stdout(sys.stderr) if to_stderr else nullcontext():
         for nodes in dict.fromkeys(tuple(change.nodes) for change in changes):
-            print_wrapped(f"On {some_of('node', nodes)}:")
-            for change in (candidate for candidate in changes if tuple(candidate.nodes) == nodes):
+            same = [change for change in changes if tuple(change.nodes) == nodes]
+            if len(nodes) > 1 and any(change.kind == "limit" for change in same):
+                print_wrapped(f"On nodes {', '.join(nodes)}:")  # each node that loses a limit is named
+            else:
+                print_wrapped(f"On {some_of('node', nodes)}:")
+            for change in same:
                 print_wrapped(str(change), first="  - ")
                 for sentence in _selected(change):
                     print_wrapped(sentence, first="    ! ")
@@ -126,7 +136,7 @@ def print_blockers(blockers: Sequence[Finding], *, to_stderr: bool = False) -> N
         for blocker in blockers:
             print_wrapped(f"blocker: {_heading(blocker)}")
             print_wrapped(blocker.message, "  ")
-            if blocker.fix.startswith(("kubectl ", "helm ")):
+            if blocker.fix.startswith(("kubectl ", "helm ", "gpuherd ")):
                 click.echo(printable(f"  fix: {blocker.fix}"))
             else:
                 print_wrapped(f"fix: {blocker.fix}", "  ")

@@ -7,6 +7,8 @@ from typing import Any, TypeVar
 import msgspec
 from msgspec.structs import replace
 
+from gpuherd.apis.external.gpu_operator import MPS_CAPABLE
+from gpuherd.apis.external.hami_protocol import fence, own_register, registered_gpus, without_fence
 from gpuherd.apis.external.nfd import NodeFeature
 from gpuherd.apis.gpuherd.features import SourceReport
 from gpuherd.apis.gpuherd.migration import (
@@ -51,6 +53,7 @@ def adopted_record(node: Node) -> AdoptedKeys:
         record = decode(
             node.metadata.annotations.get(ADOPTED) or encode(AdoptedKeys(FORMAT_VERSION)), AdoptedKeys
         )
+        registered_gpus(record.hami_register or "[]")
     except msgspec.DecodeError as error:
         raise HerdError(f"node {node.name}: its annotation {ADOPTED} is damaged: {error}") from None
     if record.version > FORMAT_VERSION:
@@ -90,10 +93,13 @@ def is_superseded(node: Node, resource: str) -> bool:
     )
 
 
-def adopted(node: Node, resources: Mapping[str, int], allowed: Collection[str], pool: str = "") -> Node:
+def adopted(
+    node: Node, resources: Mapping[str, int], allowed: Collection[str], pool: str = "", *, hami: bool = False
+) -> Node:
     """Returns the Node as it begins to join, with the other stack's keys moved into gpuherd's record.
 
-    `resources` are the old plugins' resources, and `pool` is set as a label.
+    `resources` are the old plugins' resources, and `pool` is set as a label. With `hami`, HAMi's scheduler
+    is fenced off the Node.
     """
     earlier = adopted_record(node)
     nfd = nfd_record(node.metadata.annotations)
@@ -103,6 +109,9 @@ def adopted(node: Node, resources: Mapping[str, int], allowed: Collection[str], 
         earlier.nfd | nfd,
         tuple(sorted({*earlier.labels, *untracked})),
         earlier.resources or dict(resources),
+        own_register(node.metadata.annotations, earlier.hami_register) if hami else earlier.hami_register,
+        # gpuherd itself sets that label on a node that has moved.
+        earlier.mps if MIGRATION in node.metadata.labels else node.metadata.labels.get(MPS_CAPABLE) == "true",
     )
     owned = owned_keys(node, allowed)
     adopted_keys = tracked_by(nfd)
@@ -115,6 +124,8 @@ def adopted(node: Node, resources: Mapping[str, int], allowed: Collection[str], 
         reported=True,
     )
     annotations = dict.fromkeys(nfd) | owned_annotation(owned) | {ADOPTED: encode(record).decode()}
+    if record.hami_register:
+        annotations |= fence(record.hami_register)
     return _with(node, {MIGRATION: JOINING} | ({POOL_LABEL: pool} if pool else {}), annotations)
 
 
@@ -132,10 +143,11 @@ def adopted_metadata(node: Node) -> NodeMetadata:
 
 def restore_ownership(node: Node) -> Node:
     """Returns the Node with `adopted` undone: NFD's record is back, and gpuherd's lacks the adopted keys."""
-    owned = owned_keys(node)
+    record, owned = adopted_record(node), owned_keys(node)
     adopted_keys = _adopted_keys(node)
     rest = {kind: tuple(set(getattr(owned, kind)) - set(getattr(adopted_keys, kind))) for kind in KINDS}
-    annotations = owned_annotation(replace(owned, **rest)) | adopted_record(node).nfd | {ADOPTED: None}
+    annotations = owned_annotation(replace(owned, **rest)) | record.nfd | {ADOPTED: None}
+    annotations |= without_fence(node.metadata.annotations, record.hami_register)
     return _with(node, {MIGRATION: None, POOL_LABEL: None}, annotations)
 
 

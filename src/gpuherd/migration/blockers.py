@@ -3,10 +3,14 @@
 import shlex
 from collections.abc import Collection, Iterator
 
+from gpuherd.apis.external.gpu_operator import MPS_CAPABLE
+from gpuherd.apis.external.hami_protocol import AMD_REGISTER, REGISTER, registered_gpus
 from gpuherd.apis.external.nfd import PREFIX
 from gpuherd.apis.gpuherd.conditions import RUNTIME_WITHOUT_CDI
 from gpuherd.apis.gpuherd.features import FeatureReport, SourceReport
+from gpuherd.apis.gpuherd.gpu_pool import GpuPool
 from gpuherd.apis.gpuherd.herd_node import HerdNode
+from gpuherd.apis.gpuherd.migration import DONE, MIGRATION
 from gpuherd.apis.gpuherd.names import NOT_INSTALLED
 from gpuherd.apis.gpuherd.problems import Problem, split_advice
 from gpuherd.apis.k8s.core import Node
@@ -16,7 +20,6 @@ from gpuherd.diagnostics.install_state import Unread
 from gpuherd.kubelet.runtime_info import RuntimeInfo
 from gpuherd.migration.cluster_state import ClusterState
 from gpuherd.migration.components import PLUGINS, ComponentKind, is_true
-from gpuherd.migration.nvidia import MPS
 from gpuherd.pools.gpu_status import MAX_TEXT
 from gpuherd.pools.membership import VENDOR_DRA_DRIVERS
 from gpuherd.util.digest import digest
@@ -84,25 +87,53 @@ def idle_plugins(cluster: ClusterState, node: Node, offering: Collection[str]) -
     """
     herd_node = cluster.herd_nodes.get(node.name)
     present = {gpu.vendor for gpu in herd_node.status.gpus} if herd_node else set()
-    for vendor, kind in PLUGINS.items():
-        for component in (candidate for candidate in cluster.of_kind(kind) if candidate.selects(node)):
+    for vendor, kinds in PLUGINS.items():
+        for component in (candidate for candidate in cluster.of_kind(*kinds) if candidate.selects(node)):
             if is_true(component.flags.get("wsl", "")):
                 yield Finding(
                     "Wsl", "gpuherd does not serve WSL's dxg", "leave these nodes with Intel's plugin"
                 )
             elif vendor not in offering and (vendor in present or component.switches):
                 fix = "wait until it does; if it never should, pass --ignore PluginIdle"
-                yield Finding("PluginIdle", f"{kind} is meant to run there, and offers no GPU yet", fix)
+                message = f"{component.kind} is meant to run there, and offers no GPU yet"
+                yield Finding("PluginIdle", message, fix)
+
+
+def of_mps(cluster: ClusterState, node: Node) -> Iterator[Finding]:
+    """Yields a blocker if NVIDIA's MPS daemon has clients on the node, or could get some.
+
+    Its clients end when it stops. While it runs, the GPUs are in exclusive-process mode, and so gpuherd's own
+    MPS servers could not open them.
+    """
+    labels = node.metadata.labels
+    if labels.get(MPS_CAPABLE) != "true" or labels.get(MIGRATION) == DONE:
+        return
+    if cluster.gpu_pods.get(node.name) or not node.spec.unschedulable:
+        message = "NVIDIA's MPS daemon has to stop before gpuherd's can serve, and that ends its clients"
+        fix = "cordon the Node, and end its GPU pods; uncordon it once the move has stopped NVIDIA's daemon"
+        yield Finding("Mps", message, fix)
+
+
+def of_hami(node: Node, pool: GpuPool | None, from_hami: bool) -> Iterator[Finding]:
+    """Yields a blocker for each reason why the node's pool could not adopt HAMi's pods, or keep HAMi off."""
+    annotations = node.metadata.annotations
+    if AMD_REGISTER in annotations:
+        fix = f"end those pods, stop that plugin, and remove the Node's annotation {AMD_REGISTER}"
+        yield Finding("HamiAmd", "HAMi shares AMD's GPUs there, and gpuherd cannot adopt those pods", fix)
+    if from_hami and pool and not pool.spec.fractional:
+        message = f"pool {pool.name} is not fractional, and so cannot tell which GPUs HAMi's pods have"
+        yield Finding("HamiPool", message, "set fractional: true in the pool")
+    if from_hami:
+        try:
+            registered_gpus(annotations.get(REGISTER, ""))
+        except ValueError:
+            message = f"HAMi's scheduler cannot be kept off: {REGISTER} is missing, or not that of HAMi 2.10"
+            yield Finding("HamiVersion", message, "upgrade HAMi, and see that its plugin runs there")
 
 
 def of_node(node: Node, herd_node: HerdNode | None, needs_cdi: bool) -> Iterator[Finding]:
     """Yields the blockers that one node's labels and report show."""
     labels = node.metadata.labels
-    if (
-        labels.get("nvidia.com/gpu.sharing-strategy") == "mps"
-        or labels.get("nvidia.com/mps.capable") == "true"
-    ):
-        yield MPS
     discovered = herd_node and herd_node.status.discovered
     if needs_cdi:
         name, _, version = node.status.node_info.container_runtime_version.partition("://")

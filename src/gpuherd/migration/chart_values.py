@@ -10,7 +10,8 @@ from gpuherd.apis.gpuherd.label_settings import MasterSettings
 from gpuherd.apis.k8s.manifests import Service
 from gpuherd.diagnostics.doctor.findings import Finding
 from gpuherd.migration.cluster_state import ClusterState
-from gpuherd.migration.components import PLUGINS, ComponentKind, StackComponent
+from gpuherd.migration.components import ANY_PLUGIN, PLUGINS, ComponentKind, StackComponent
+from gpuherd.migration.hami import kube_scheduler_image
 from gpuherd.migration.nfd import nfd_settings
 from gpuherd.migration.nvidia import driver_root
 from gpuherd.util.codec import from_builtins
@@ -37,12 +38,18 @@ def chart_values(cluster: ClusterState) -> tuple[dict[str, Any], list[Finding]]:
             except InputError as error:
                 fix = f"fix it, or set the chart's labels.{side} by hand and pass --ignore SettingsUnread"
                 findings.append(Finding("SettingsUnread", str(error), fix))
-    for component in cluster.of_kind(*PLUGINS.values()):
+    for component in cluster.of_kind(*ANY_PLUGIN):
         volume = component.volume_at(_PLUGIN_DIR)
         if volume and posixpath.normpath(volume.host_path.path or _PLUGIN_DIR) != _PLUGIN_DIR:
             values["devicePluginDir"] = volume.host_path.path
-    for root in filter(None, map(driver_root, cluster.of_kind(ComponentKind.NVIDIA_PLUGIN))):
+    for root in filter(None, map(driver_root, cluster.of_kind(*PLUGINS["nvidia"]))):
         values["nvidiaDriverRoot"] = root
+    for hami in cluster.of_kind(ComponentKind.HAMI_SCHEDULER)[:1]:
+        values["scheduler"] = {"enabled": True}
+        if image := kube_scheduler_image(hami):
+            values["scheduler"]["image"] = image
+        if not hami.runs:  # or two schedulers would answer to its name
+            values["scheduler"]["hami"] = True
     for gas in cluster.of_kind(ComponentKind.GAS)[:1]:
         ports = [port.port for service in services_of(cluster, gas) for port in service.spec.ports]
         values["extender"] = {

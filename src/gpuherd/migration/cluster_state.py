@@ -9,9 +9,9 @@ from gpuherd.apis.gpuherd.gpu_pool import GpuPool
 from gpuherd.apis.gpuherd.herd_node import HerdNode
 from gpuherd.apis.gpuherd.label_settings import MasterSettings
 from gpuherd.apis.gpuherd.names import Program
-from gpuherd.apis.k8s.core import Node
+from gpuherd.apis.k8s.core import Node, Pod
 from gpuherd.apis.k8s.core_full import Namespace
-from gpuherd.apis.k8s.manifests import AdmissionPolicy, Service
+from gpuherd.apis.k8s.manifests import AdmissionPolicy, Service, WebhookConfiguration
 from gpuherd.diagnostics.install_state import Component, InstallState, Unread
 from gpuherd.labels.evaluation import in_merge_order
 from gpuherd.labels.rules import ParsedRule
@@ -33,6 +33,8 @@ class ClusterState:
     features: Mapping[str, Sequence[NodeFeature]] = field(default_factory=dict)  # by node; not NFD's workers'
     namespaces: Mapping[str, Namespace] = field(default_factory=dict)
     selectors: Mapping[str, Sequence[str]] = field(default_factory=dict)  # by label, what selects on it
+    gpu_pods: Mapping[str, Sequence[Pod]] = field(default_factory=dict)  # by node; only under HAMi or MPS
+    hami_webhooks: Sequence[WebhookConfiguration] = ()
 
     def of_kind(self, *kinds: ComponentKind) -> list[StackComponent]:
         return [component for component in self.components if component.kind in kinds]

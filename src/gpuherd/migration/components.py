@@ -19,6 +19,9 @@ class ComponentKind(StrEnum):
     NFD_GC = "NFD's garbage collector"
     NVIDIA_PLUGIN = "NVIDIA's device plugin"
     NVIDIA_LABELLER = "NVIDIA's labeller"
+    NVIDIA_MPS = "NVIDIA's MPS daemon"
+    HAMI_PLUGIN = "HAMi's device plugin"
+    HAMI_SCHEDULER = "HAMi's scheduler"
     INTEL_PLUGIN = "Intel's device plugin"
     GAS = "GPU Aware Scheduling"
     AMD_PLUGIN = "AMD's device plugin"
@@ -26,25 +29,29 @@ class ComponentKind(StrEnum):
 
 
 PLUGINS = {
-    "nvidia": ComponentKind.NVIDIA_PLUGIN,
-    "intel": ComponentKind.INTEL_PLUGIN,
-    "amd": ComponentKind.AMD_PLUGIN,
+    "nvidia": (ComponentKind.HAMI_PLUGIN, ComponentKind.NVIDIA_PLUGIN),
+    "intel": (ComponentKind.INTEL_PLUGIN,),
+    "amd": (ComponentKind.AMD_PLUGIN,),
 }
+ANY_PLUGIN = tuple(kind for kinds in PLUGINS.values() for kind in kinds)
 PER_NODE = (
-    *PLUGINS.values(),
+    *ANY_PLUGIN,
     ComponentKind.NVIDIA_LABELLER,
+    ComponentKind.NVIDIA_MPS,
     ComponentKind.AMD_LABELLER,
 )  # these can be stopped node by node
 
 # Other programs that come in the same images. A registry's path may have any word, so it is not searched for
 # these.
-_OTHERS = re.compile("config-manager|mps-control|sandbox|validat|levelzero|topology-updater")
+_OTHERS = re.compile("config-manager|sandbox|validat|levelzero|topology-updater")
 # Patterns for a container's name, program or image. Several programs share an image, so the first match
 # counts.
 _PATTERNS = {
     r"nfd-master": ComponentKind.NFD_MASTER,
     r"nfd-worker": ComponentKind.NFD_WORKER,
     r"nfd-gc": ComponentKind.NFD_GC,
+    r"mps-control": ComponentKind.NVIDIA_MPS,
+    r"vgpu-scheduler-extender": ComponentKind.HAMI_SCHEDULER,
     r"gpu-feature-discovery": ComponentKind.NVIDIA_LABELLER,
     r"k8s-node-labeller|amdgpu-labeller|rocm/k8s-device-plugin:labeller": ComponentKind.AMD_LABELLER,
     r"nvidia-device-plugin|nvidia/k8s-device-plugin": ComponentKind.NVIDIA_PLUGIN,
@@ -154,4 +161,7 @@ def find_components(workloads: Iterable[Workload]) -> Iterator[StackComponent]:
             if kind := next(
                 (kind for pattern, kind in _PATTERNS.items() if re.search(pattern, fingerprint)), None
             ):
+                # HAMi's fork has kept the program's name. The variable says where its library goes.
+                if kind == ComponentKind.NVIDIA_PLUGIN and "HOOK_PATH" in env_of(container):
+                    kind = ComponentKind.HAMI_PLUGIN
                 yield StackComponent(kind, workload, container)

@@ -26,7 +26,7 @@ from gpuherd.pools.membership import settings_of
 from gpuherd.util.codec import encode
 from gpuherd.vendors.pool_settings import apply_pool_settings
 
-Kind = Literal["capacity", "resource", "taint", "label", "annotation", "setting"]
+Kind = Literal["limit", "capacity", "resource", "taint", "label", "annotation", "setting"]
 
 
 class Difference(NamedTuple):
@@ -35,7 +35,7 @@ class Difference(NamedTuple):
     kind: Kind
     key: str
     before: str | None  # None: absent
-    after: str | None  # for a setting, the effect of losing it
+    after: str | None  # for a setting, the effect of losing it; for a limit, the cause
 
     def needs_consent(self, selected: bool) -> bool:
         """Returns whether the user must accept this difference. `selected`: something selects on the key.
@@ -49,11 +49,12 @@ class Difference(NamedTuple):
     def is_accepted(self, patterns: Sequence[str], selected: bool) -> bool:
         """Returns whether the difference needs no consent, or one of the `--accept` patterns covers it.
 
-        A label that something selects on has to be named in full.
+        A limit, and a label that something selects on, have to be named in full.
         """
-        named = self.key in patterns or (
-            not selected and any(fnmatchcase(self.key, pattern) for pattern in patterns)
-        )
+        if selected or self.kind == "limit":
+            named = self.key in patterns
+        else:
+            named = self.key in patterns or any(fnmatchcase(self.key, pattern) for pattern in patterns)
         return named or not self.needs_consent(selected)
 
 

@@ -3,10 +3,11 @@
 import json
 import shlex
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from gpuherd.apis.external.gpu_operator import MPS_CAPABLE
+from gpuherd.apis.external.hami_protocol import LOCK, REGISTER
 from gpuherd.apis.external.intel import GpuDevicePlugin
 from gpuherd.apis.gpuherd.migration import DONE, KEPT_OFF, MIGRATION, POOL_LABEL
 from gpuherd.apis.gpuherd.names import CONTROLLER_SERVICE, release_of
@@ -14,7 +15,9 @@ from gpuherd.apis.k8s.meta import ApiObject
 from gpuherd.apis.k8s.selectors import NodeSelectorTerm, Requirement
 from gpuherd.migration.chart_values import has_settings, services_of, tls_secret
 from gpuherd.migration.cluster_state import ClusterState
+from gpuherd.migration.commands import Instruction, kubectl, patch, upgrade_gpuherd
 from gpuherd.migration.components import PER_NODE, ComponentKind, StackComponent
+from gpuherd.migration.hami_steps import steps_to_gpuherd
 from gpuherd.migration.helm import Release, labelled_release
 from gpuherd.migration.plan import MigrationChange, MigrationPlan
 from gpuherd.pools.intel_plugin import source_of
@@ -26,13 +29,6 @@ _NOT_MOVED = Requirement(MIGRATION, "NotIn", (DONE,))
 _NVIDIA_CHARTS = ("nvidia-device-plugin", "gpu-feature-discovery")
 
 
-class Instruction(NamedTuple):
-    """One step for the user: its description, and the shell commands that carry it out."""
-
-    text: str
-    commands: Sequence[str] = ()
-
-
 def build_instructions(
     plan: MigrationPlan, nodes: Sequence[str], changes: Sequence[MigrationChange], directory: str
 ) -> list[Instruction]:
@@ -42,6 +38,7 @@ def build_instructions(
         *_preparation_steps(plan, nodes, directory),
         *_scheduler_steps(cluster),
         *_migration_steps(plan, nodes, changes),
+        *steps_to_gpuherd(cluster),
         *_removal_steps(cluster),
     ]
 
@@ -74,25 +71,13 @@ def _preparation_steps(plan: MigrationPlan, nodes: Sequence[str], directory: str
     no_extender = "extender" in plan.values and not (controller and controller.has_flag("--extender-address"))
     if no_extender:
         yield _certificate_step(cluster, cluster.of_kind(ComponentKind.GAS)[0])
-    if cluster.observe_only or no_extender or not controller or not has_settings(cluster, plan.values):
+    no_scheduler = "scheduler" in plan.values and not (
+        controller and controller.has_flag("--scheduler-address")
+    )
+    is_behind = cluster.observe_only or no_extender or no_scheduler
+    if is_behind or not controller or not has_settings(cluster, plan.values):
         text = "Give gpuherd the old stack's settings, and plan again. No node is migrated yet."
-        values, workload = f"{directory}/{VALUES_FILE}", controller and controller.workload
-        if workload and not release_of(workload):
-            yield Instruction(f"{text} Render its chart with {values} too, and apply that as you did before.")
-        else:
-            namespace, name = (workload and release_of(workload)) or (cluster.namespace, "gpuherd")
-            upgrade = [
-                "helm",
-                "upgrade",
-                name,
-                "deploy/chart",
-                "-n",
-                namespace,
-                "--reuse-values",
-                "-f",
-                values,
-            ]
-            yield Instruction(text, [shlex.join(upgrade)])
+        yield upgrade_gpuherd(cluster, text, "-f", f"{directory}/{VALUES_FILE}")
 
 
 def _certificate_step(cluster: ClusterState, gas: StackComponent) -> Instruction:
@@ -126,12 +111,12 @@ def _scheduler_steps(cluster: ClusterState) -> Iterator[Instruction]:
         text = "Have the scheduler ask gpuherd in place of GAS. It places pods on the nodes of both stacks."
         if not services:
             text += " Change the extender's urlPrefix in the scheduler's configuration."
-        yield Instruction(text, [_patch(service, target) for service in services])
+        yield Instruction(text, [patch(service, target) for service in services])
         yield Instruction(
             "Stop GAS, start a GPU pod, and see that it gets the annotation gas-ts: a scheduler skips an "
             "`ignorable` extender in silence. If it does not, the controller's log has the name to add to "
             "extender.clientNames.",
-            [_kubectl("scale", gas.workload, "--replicas=0")],
+            [kubectl("scale", gas.workload, "--replicas=0")],
         )
 
 
@@ -143,9 +128,9 @@ def rollback_instructions(cluster: ClusterState) -> Iterator[Instruction]:
             for service in services_of(cluster, gas)
             if service.spec.external_name == _extender(cluster)
         )
-        commands = [] if gas.runs else [_kubectl("scale", gas.workload, "--replicas=1")]
+        commands = [] if gas.runs else [kubectl("scale", gas.workload, "--replicas=1")]
         if commands := commands + [
-            _patch(service, {"type": "ClusterIP", "externalName": None}) for service in services
+            patch(service, {"type": "ClusterIP", "externalName": None}) for service in services
         ]:
             yield Instruction("Before you remove gpuherd, have the scheduler ask GAS again.", commands)
     if kept := [
@@ -156,7 +141,7 @@ def rollback_instructions(cluster: ClusterState) -> Iterator[Instruction]:
         yield Instruction(
             "Turn the old DaemonSets' rolling updates back on, when a restart of their pods does no harm.",
             [
-                _patch(component.workload, {"updateStrategy": {"type": "RollingUpdate"}}, {KEPT_OFF: None})
+                patch(component.workload, {"updateStrategy": {"type": "RollingUpdate"}}, {KEPT_OFF: None})
                 for component in kept
             ],
         )
@@ -181,6 +166,8 @@ def _migration_steps(
     canary = max(nodes, key=lambda name: bool(plan.migrations[name].resources))
     agreed = " Each --accept agrees to one of the changes above." if accept else ""
     then = " Then stop the operator's plugin and labeller there; its drivers stay." if stop else ""
+    if any(plan.migrations[name].from_hami for name in nodes):
+        then += " The pods that run there keep HAMi's library, and with it their memory limit."
     yield Instruction(
         f"Move one node, and try it.{agreed}{then}",
         [shlex.join(["gpuherd", "migrate", "apply", canary, *accept]), *stop],
@@ -188,6 +175,11 @@ def _migration_steps(
     if len(nodes) > 1:
         yield Instruction(
             "Move the others.", [shlex.join(["gpuherd", "migrate", "apply", "--all", *accept]), *stop]
+        )
+    if with_mps := [name for name in nodes if cluster.nodes[name].metadata.labels.get(MPS_CAPABLE) == "true"]:
+        yield Instruction(
+            f"Uncordon {some_of('node', with_mps)}, each once it has moved and NVIDIA's MPS daemon "
+            "has left it. That daemon puts the GPUs back into the default compute mode as it stops."
         )
 
 
@@ -210,7 +202,7 @@ def _removal_steps(cluster: ClusterState) -> Iterator[Instruction]:
         elif release.chart.metadata.name in ("node-feature-discovery", *_NVIDIA_CHARTS):
             commands.append(_uninstall(release))
             nfd = [component for component in nfd if not _is_of(component, release)]
-    commands += (_kubectl("delete", component.workload) for component in nfd)
+    commands += (kubectl("delete", component.workload) for component in nfd)
     if by_operator:
         off = {"spec": {"devicePlugin": {"enabled": False}, "gfd": {"enabled": False}}}
         owners = (
@@ -222,9 +214,9 @@ def _removal_steps(cluster: ClusterState) -> Iterator[Instruction]:
         )
     followed = {owner.uid for pool in cluster.pools if (owner := source_of(pool))}  # their pools would go too
     commands += (
-        _kubectl("delete", plugin) for plugin in cluster.intel_objects if plugin.metadata.uid not in followed
+        kubectl("delete", plugin) for plugin in cluster.intel_objects if plugin.metadata.uid not in followed
     )
-    for component in cluster.of_kind(*PER_NODE, ComponentKind.GAS):
+    for component in cluster.of_kind(*PER_NODE, ComponentKind.GAS, ComponentKind.HAMI_SCHEDULER):
         sources = (
             owner_reference
             for owner_reference in component.workload.metadata.owner_references
@@ -232,14 +224,21 @@ def _removal_steps(cluster: ClusterState) -> Iterator[Instruction]:
         )
         if not component.switches and all(owner.uid in followed for owner in sources):
             own = labelled_release(component.workload)
-            if own and own.chart.metadata.name in _NVIDIA_CHARTS:
+            if own and own.chart.metadata.name in (*_NVIDIA_CHARTS, "hami"):
                 commands.append(_uninstall(own))  # or the release's next upgrade would make it anew
             else:
-                commands.append(_kubectl("delete", component.workload))
+                commands.append(kubectl("delete", component.workload))
+    commands += (kubectl("delete", webhook, "--ignore-not-found") for webhook in cluster.hami_webhooks)
+    if cluster.of_kind(ComponentKind.HAMI_PLUGIN):  # or a later install of HAMi would find them locked
+        commands.append(
+            shlex.join(["kubectl", "annotate", "nodes", "-l", MIGRATION, f"{LOCK}-", f"{REGISTER}-"])
+        )
     if commands:
         text = "Once every node has moved, and you will not go back, remove the old stack."
         if cluster.of_kind(ComponentKind.NFD_MASTER):
             text += " Keep NFD's CRDs: your rules and their labels would go with them."
+        if cluster.of_kind(ComponentKind.HAMI_PLUGIN):
+            text += " Keep HAMi's files and NVIDIA's runtime on each node until HAMi's pods there have ended."
         if followed:
             text += " Stop Intel's operator first, and keep its objects and their CRD: the pools follow them."
         yield Instruction(text, list(dict.fromkeys(commands)))
@@ -253,7 +252,7 @@ def keep_off(component: StackComponent) -> str | None:
         "updateStrategy": {"type": "OnDelete", "rollingUpdate": None},  # a restart takes its resources away
         "template": {"spec": {"affinity": _affinity_for_unmoved_nodes(component)}},
     }
-    return _patch(component.workload, spec, {KEPT_OFF: "true"})
+    return patch(component.workload, spec, {KEPT_OFF: "true"})
 
 
 def _keep_off_in_values(component: StackComponent) -> str | None:
@@ -315,13 +314,3 @@ def _is_of(component: StackComponent, release: Release) -> bool:
 
 def _extender(cluster: ClusterState) -> str:
     return f"{CONTROLLER_SERVICE}.{cluster.namespace}.svc.cluster.local"
-
-
-def _patch(target: ApiObject, spec: object, labels: dict[str, str | None] | None = None) -> str:
-    patch = {"metadata": {"labels": labels}, "spec": spec} if labels else {"spec": spec}
-    return _kubectl("patch", target, "--type=merge", "-p", json.dumps(patch, separators=(",", ":")))
-
-
-def _kubectl(verb: str, target: ApiObject, *flags: str) -> str:
-    namespace = ["-n", target.metadata.namespace] if target.metadata.namespace else []
-    return shlex.join(["kubectl", verb, target.kind.lower(), target.name, *namespace, *flags])

@@ -10,17 +10,11 @@ from msgspec import field
 from gpuherd.apis.external.gpu_operator import NVIDIA_DRIVER_ROOTS
 from gpuherd.apis.gpuherd.gpu_pool import MAX_SHARES, GpuPoolSpec, Inclusion
 from gpuherd.apis.k8s.core import Node
-from gpuherd.diagnostics.doctor.findings import Finding
 from gpuherd.migration.components import StackComponent, env_of, is_true
-from gpuherd.migration.plugin_config import PluginConfig, pool_selector
+from gpuherd.migration.plugin_config import Limit, PluginConfig, pool_selector
 from gpuherd.util.codec import Record, from_builtins, place_and_cause
 from gpuherd.util.documents import normalize, parse_documents
 
-MPS = Finding(
-    "Mps",
-    "NVIDIA's plugin shares GPUs through MPS, which gpuherd does not serve",
-    "switch these nodes to time-slicing once their pods have ended, or leave them with that plugin",
-)
 _CONFIG_LABEL = "nvidia.com/device-plugin.config"
 _SOURCE = "CONFIG_FILE_SRCDIR"
 _ALL_EXTRAS_BY_DEFAULT = re.compile(r"k8s-device-plugin:v?0\.19\.[012](?![0-9])")
@@ -34,12 +28,12 @@ class _Replicated(Record, frozen=True):
 class _Sharing(Record, frozen=True):
     resources: tuple[_Replicated, ...] = ()
     rename_by_default: bool = False
-    fail_requests_greater_than_one: bool = False
+    fail_requests_greater_than_one: bool | None = None  # the default is true only with MPS
 
 
 class _Methods(Record, frozen=True):
     time_slicing: _Sharing = _Sharing()
-    mps: _Sharing = _Sharing()
+    mps: _Sharing | None = None  # if it is present, `time_slicing` is ignored
 
 
 class _NvidiaConfig(Record, frozen=True):
@@ -76,24 +70,24 @@ def read_nvidia_config(node: Node, component: StackComponent, resources: Sequenc
             return "Always"
         return "Auto" if component.switches else "Never"  # the operator's entry point looks for the modules
 
-    slicing, offered = (
-        config.sharing.time_slicing,
-        {resource.removesuffix(".shared") for resource in resources},
-    )
+    sharing = config.sharing.mps or config.sharing.time_slicing
+    offered = {resource.removesuffix(".shared") for resource in resources}
     shares = min(
         (
             resource.replicas
-            for resource in slicing.resources
+            for resource in sharing.resources
             if f"nvidia.com/{resource.name.rpartition('/')[2]}" in offered
         ),
         default=1,
     )
+    mps = config.sharing.mps is not None and shares > 1
     spec = GpuPoolSpec(
         mode="DevicePlugin",
         vendor="nvidia",
         node_selector=pool_selector(component) | chosen_by,
         max_shares=min(max(shares, 1), MAX_SHARES),
-        rename_shared=slicing.rename_by_default and shares > 1,
+        rename_shared=sharing.rename_by_default and shares > 1,
+        cooperative_limits=mps,
         partition_strategy="mixed" if setting("mig-strategy") == "mixed" else "single",
         allocation_policy="packed" if setting("shared-devices-allocation-policy") == "packed" else "none",
         nvidia_gds=inclusion("gds-enabled"),
@@ -104,12 +98,18 @@ def read_nvidia_config(node: Node, component: StackComponent, resources: Sequenc
     losses = []
     if spec.nvidia_imex_channels and is_true(setting("imex-required")):
         losses.append(("imex-required", "a node that lacks the IMEX channel still offers its GPUs"))
-    if slicing.fail_requests_greater_than_one and shares > 1:
+    only_one = (
+        mps if sharing.fail_requests_greater_than_one is None else sharing.fail_requests_greater_than_one
+    )
+    if only_one and shares > 1:
         losses.append(("failRequestsGreaterThanOne", "a container may ask for several shares"))
+    if mps:
+        losses.append(("exclusive-process", "a program that bypasses MPS can use the GPU, with no limit"))
     # Else NVIDIA's runtime is there to act on NVIDIA_VISIBLE_DEVICES.
     needs_cdi = "envvar" not in (setting("device-list-strategy") or "envvar")
-    blockers = (MPS,) if config.sharing.mps.resources else ()
-    return PluginConfig("-".join(("nvidia", *chosen_by.values())), spec, tuple(losses), blockers, needs_cdi)
+    limits: tuple[Limit, ...] = ("memory", "compute") if mps else ()
+    pool_name = "-".join(("nvidia", *chosen_by.values()))
+    return PluginConfig(pool_name, spec, tuple(losses), needs_cdi=needs_cdi, limits=limits)
 
 
 def _nvidia_config(node: Node, component: StackComponent) -> tuple[str, dict[str, str], str]:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, get_args
 
 from msgspec.structs import replace
 
+from gpuherd.apis.external.hami_protocol import REGISTER
 from gpuherd.apis.gpuherd.gpu_pool import GpuPool
 from gpuherd.apis.gpuherd.herd_node import HerdNode
 from gpuherd.apis.gpuherd.migration import DONE, MIGRATION, POOL_LABEL
@@ -20,7 +21,8 @@ from gpuherd.migration.chart_values import chart_values, master_settings
 from gpuherd.migration.cluster_state import ClusterState
 from gpuherd.migration.components import PLUGINS
 from gpuherd.migration.diff import Difference, Kind, Labeller, as_served, capacity_differences
-from gpuherd.migration.plugin_config import PluginConfig
+from gpuherd.migration.lost_limits import lost_limits
+from gpuherd.migration.plugin_config import Limit, PluginConfig
 from gpuherd.migration.plugin_readers import read_plugin_config
 from gpuherd.migration.pools import equivalent_pools
 from gpuherd.pools.membership import matching_pools
@@ -39,6 +41,8 @@ class NodeMigration:
     pool: GpuPool | None = None  # None: only its labels move
     pool_exists: bool = True
     needs_cdi: bool = False
+    from_hami: bool = False
+    limits: Collection[Limit] = ()  # what the old stack holds each share to
     losses: list[Difference] = field(default_factory=list)
     differences: list[Difference] = field(default_factory=list)
 
@@ -59,6 +63,8 @@ class MigrationChange(NamedTuple):
     needs_consent: bool
 
     def __str__(self) -> str:
+        if self.kind == "limit":
+            return f"{self.key} is lost for new pods: {self.values[0][1]}"
         before, after = (
             abbreviate(sorted({value or '""' for value in side})) for side in zip(*self.values, strict=True)
         )
@@ -94,6 +100,8 @@ class MigrationPlan:
                 migration.needs_cdi or bool(migration.pool and migration.pool.spec.fractional),
             )
             self._add_blockers(name, blockers.of_node(migration.node, herd_node, needs_cdi))
+            self._add_blockers(name, blockers.of_mps(cluster, migration.node))
+            self._add_blockers(name, blockers.of_hami(migration.node, migration.pool, migration.from_hami))
             if missing := blockers.missing_report(herd_node):
                 self._add_blockers(name, [missing] if cluster.herd_nodes else [])
             elif herd_node:
@@ -111,7 +119,9 @@ class MigrationPlan:
         capacities = capacity_differences(node, served) if migration.pool else ()
         kinds = herd_node.status.discovered.lost_kinds if herd_node.status.discovered else ()
         of_cdi = (Difference("setting", kind, "", _UNDEFINED) for kind in kinds)
-        return [*capacities, *self.labeller.unwritten(joining, node_metadata), *migration.losses, *of_cdi]
+        limits = lost_limits(migration.limits, herd_node, migration.pool) if migration.pool else ()
+        metadata = self.labeller.unwritten(joining, node_metadata)
+        return [*limits, *capacities, *metadata, *migration.losses, *of_cdi]
 
     def blockers(self, nodes: Collection[str]) -> list[Finding]:
         """Returns the blockers of the cluster and of these nodes, except the ignored ones."""
@@ -124,9 +134,11 @@ class MigrationPlan:
         """Groups (node, difference) pairs into changes. The changes that need consent come first."""
         groups = defaultdict(list)
         for node, difference in differences:
-            groups[
-                difference.kind, difference.key, difference.before is None, difference.after is None
-            ].append((node, difference))
+            # Each cause of a lost limit is listed with its own nodes.
+            outcome = difference.after if difference.kind == "limit" else difference.after is None
+            groups[difference.kind, difference.key, difference.before is None, outcome].append(
+                (node, difference)
+            )
         changes = [
             MigrationChange(
                 kind,
@@ -177,9 +189,16 @@ class MigrationPlan:
             losses = [
                 Difference("setting", key, "", effect) for config in configs for key, effect in config.losses
             ]
-            self.migrations[node.name] = NodeMigration(
-                node, resources, needs_cdi=any(config.needs_cdi for config in configs), losses=losses
+            migration = self.migrations[node.name] = NodeMigration(
+                node,
+                resources,
+                needs_cdi=any(config.needs_cdi for config in configs),
+                from_hami=any(config.hami for config in configs),
+                limits={limit for config in configs for limit in config.limits},
+                losses=losses,
             )
+            if by_vendor["nvidia"] and not configs and REGISTER in node.metadata.annotations:
+                migration.from_hami, migration.limits = True, get_args(Limit)  # its DaemonSet is not found
             offering = [vendor for vendor, names in by_vendor.items() if names]
             self._add_blockers(node.name, blockers.idle_plugins(self.cluster, node, offering))
             self._add_blockers(node.name, (blocker for config in configs for blocker in config.blockers))

@@ -1,11 +1,13 @@
 """What a vendor's plugin offers on a node, in the terms of a pool."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from gpuherd.apis.external.gpu_operator import OPERATOR_SWITCH
 from gpuherd.apis.gpuherd.gpu_pool import GpuPoolSpec
 from gpuherd.diagnostics.doctor.findings import Finding
 from gpuherd.migration.components import StackComponent
+
+Limit = Literal["memory", "compute"]
 
 
 class PluginConfig(NamedTuple):
@@ -16,6 +18,8 @@ class PluginConfig(NamedTuple):
     losses: tuple[tuple[str, str], ...] = ()  # the settings that have no equivalent, each with its effect
     blockers: tuple[Finding, ...] = ()
     needs_cdi: bool = False  # even in a plain pool
+    limits: tuple[Limit, ...] = ()  # what the old stack holds each share to
+    hami: bool = False
 
 
 def pool_selector(component: StackComponent) -> dict[str, str]:

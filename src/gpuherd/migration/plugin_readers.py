@@ -12,6 +12,7 @@ from gpuherd.apis.k8s.meta import ObjectMeta
 from gpuherd.diagnostics.doctor.findings import Finding
 from gpuherd.migration.cluster_state import ClusterState
 from gpuherd.migration.components import PLUGINS, ComponentKind, StackComponent, is_true
+from gpuherd.migration.hami import read_hami_config
 from gpuherd.migration.nvidia import read_nvidia_config
 from gpuherd.migration.plugin_config import PluginConfig, pool_selector
 from gpuherd.pools.intel_plugin import INVALID_PLUGIN, read_plugin
@@ -34,19 +35,23 @@ def read_plugin_config(
 
     A configuration that cannot be read gives a pool of mode Observe, with a blocker.
     """
-    component = next(
-        (candidate for candidate in cluster.of_kind(PLUGINS[vendor]) if candidate.is_meant_for(node)), None
-    )
+    candidates = (candidate for kind in PLUGINS[vendor] for candidate in cluster.of_kind(kind))
+    component = next((candidate for candidate in candidates if candidate.is_meant_for(node)), None)
     try:
         if vendor == "intel":
             return _intel(cluster, node, component)
         if not component:
             return None
+        if component.kind == ComponentKind.HAMI_PLUGIN:
+            return read_hami_config(cluster, node, component, resources)
         return read_nvidia_config(node, component, resources) if vendor == "nvidia" else _amd(component)
     except ValueError as error:
         message = f"{component or 'a GpuDevicePlugin'}: {place_and_cause(error)}"
         blocker = Finding("SettingsUnread", message, "fix the settings, or pass --ignore SettingsUnread")
-        return PluginConfig(vendor, GpuPoolSpec(mode="Observe"), blockers=(blocker,))
+        unread = PluginConfig(vendor, GpuPoolSpec(mode="Observe"), blockers=(blocker,))
+        if component and component.kind == ComponentKind.HAMI_PLUGIN:
+            return unread._replace(limits=("memory", "compute"), hami=True)
+        return unread
 
 
 def _amd(component: StackComponent) -> PluginConfig:

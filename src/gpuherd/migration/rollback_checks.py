@@ -47,6 +47,8 @@ def find_rollback_risks(
 
 def _why_uncounted(pod: Pod, herd_node: HerdNode, before: AdoptedKeys) -> str | None:
     """Returns why the old stack would not count the pod's GPUs as held, or None if it would."""
+    if before.mps:
+        return "NVIDIA's MPS daemon needs the GPUs to itself"
     containers = pod.spec.all_containers
     asked = {
         name
@@ -57,6 +59,9 @@ def _why_uncounted(pod: Pod, herd_node: HerdNode, before: AdoptedKeys) -> str | 
     for name in of_gpus:
         if name not in before.resources:
             return f"the old plugin does not offer {name}"
+    if before.hami_register and all(name.startswith("nvidia.com/") for name in of_gpus):
+        is_plain = herd_node.status.device_plugin.slots == "Plain"
+        return "HAMi cannot count a slot that has no size" if is_plain else None
     if herd_node.status.device_plugin.slots == "Plain":
         listed = list_slots(herd_node.spec, herd_node.status.gpus, HeldSlots())
         resized = [name for name in of_gpus if before.resources[name] not in (0, len(listed.get(name, ())))]

@@ -3,6 +3,7 @@
 import base64
 import gzip
 import json
+from typing import NamedTuple
 
 HOOK = "kind: Job\nspec: {template: {spec: {containers: [{command: [nfd-master], args: [-prune]}]}}}"
 
@@ -52,3 +53,41 @@ def helm_release(name, namespace, chart, *, prunes, subchart="node-feature-disco
     secret = plain_object("Secret", f"sh.helm.release.v1.{name}.v1", namespace)
     secret["metadata"]["labels"] = {"owner": "helm", "name": name, "status": "deployed"}
     return secret | {"data": {"release": base64.b64encode(packed).decode()}}
+
+
+class HamiParts(NamedTuple):
+    plugin: dict
+    volumes: list
+    config_maps: dict
+    scheduler: list
+
+
+def hami_parts(settings=None, nodes=(), flags=()):
+    """HAMi's containers and ConfigMaps, laid out as its chart does."""
+    plugin = {
+        "name": "device-plugin",
+        "command": ["nvidia-device-plugin"],
+        "args": ["--config-file=/device-config.yaml", "--mig-strategy=none"],
+        "env": variables(HOOK_PATH="/usr/local"),
+        "volumeMounts": [
+            {"name": "by-node", "mountPath": "/config"},
+            {"name": "devices", "mountPath": "/device-config.yaml", "subPath": "device-config.yaml"},
+        ],
+    }
+    config_maps = {
+        "by-node": {"config.json": json.dumps({"nodeconfig": list(nodes)})},
+        "devices": {"device-config.yaml": json.dumps({"nvidia": settings or {}})},
+    }
+    extender = {
+        "name": "vgpu-scheduler-extender",
+        "image": "example.com/hami",
+        "command": ["scheduler", *flags],
+    }
+    scheduler = [{"name": "kube-scheduler", "image": "example.com/kube-scheduler:v1.34.3"}, extender]
+    volumes = [{"name": name, "configMap": {"name": name}} for name in config_maps]
+    return HamiParts(plugin, volumes, config_maps, scheduler)
+
+
+def hami_register(uuids, count=10, mebibytes=40960):
+    usual = {"count": count, "devmem": mebibytes, "devcore": 100, "mode": "hami-core", "health": True}
+    return json.dumps([{"id": uuid, **usual} for uuid in uuids])

@@ -1,7 +1,6 @@
 """The plan, from the objects that the old stacks leave."""
 
 import json
-from dataclasses import replace
 
 import pytest
 from msgspec import structs
@@ -10,7 +9,7 @@ from gpuherd.apis.external.intel import GpuDevicePlugin
 from gpuherd.apis.external.nfd import NFD_CONFIG_DIR, PREFIX, NodeFeature
 from gpuherd.apis.gpuherd.features import FeatureReport, SourceReport
 from gpuherd.apis.gpuherd.gpu import DevicePluginIdentity, Inventory
-from gpuherd.apis.gpuherd.gpu_pool import GpuPool, GpuPoolSpec
+from gpuherd.apis.gpuherd.gpu_pool import GpuPool
 from gpuherd.apis.gpuherd.herd_node import HerdNode, HerdNodeSpec, HerdNodeStatus, PluginStatus
 from gpuherd.apis.gpuherd.migration import (
     ADOPTED,
@@ -18,29 +17,25 @@ from gpuherd.apis.gpuherd.migration import (
     MIGRATION,
     POOL_LABEL,
     AdoptedKeys,
-    DiscoveredHardware,
 )
-from gpuherd.apis.gpuherd.placement import GpuAssignment, PodPlacement
+from gpuherd.apis.gpuherd.placement import GpuAssignment
 from gpuherd.apis.gpuherd.problems import Problem
-from gpuherd.apis.k8s import manifests
-from gpuherd.apis.k8s.core import Node, Secret
-from gpuherd.apis.k8s.meta import ObjectMeta, condition
+from gpuherd.apis.k8s.core import Secret
+from gpuherd.apis.k8s.meta import ObjectMeta
 from gpuherd.apis.k8s.workloads import DaemonSet, Deployment, NodeConstraints
 from gpuherd.cli.migrate_output import PlanReport, as_data, write_files
 from gpuherd.device_plugin.adoption import VendorAssignment, adopted_placement
 from gpuherd.device_plugin.slots import HeldSlots, list_slots
-from gpuherd.diagnostics.install_state import InstallState, Unread
+from gpuherd.diagnostics.install_state import Unread
 from gpuherd.labels.autoscaler import autoscaler_metadata
 from gpuherd.labels.node_patch import OWNED, NodeMetadata, node_patches, owned_keys
 from gpuherd.labels.ownership import adopted, restore_ownership, without_vendor_labellers
 from gpuherd.labels.source_reports import keep_last_known
 from gpuherd.migration.blockers import of_node
-from gpuherd.migration.cluster_state import ClusterState
 from gpuherd.migration.components import ComponentKind, find_components
 from gpuherd.migration.diff import Difference
 from gpuherd.migration.helm import read_release
 from gpuherd.migration.instructions import build_instructions, keep_off
-from gpuherd.migration.plan import MigrationPlan
 from gpuherd.migration.rollback_checks import find_rollback_risks, gas_corrections
 from gpuherd.placement.gas_labels import GasNodePolicy
 from gpuherd.placement.gas_node import herd_node_from_gas_labels
@@ -52,85 +47,31 @@ from gpuherd.placement.node_allocations import (
     recorded_allocations,
 )
 from gpuherd.placement.requests import parse_gpu_request
-from gpuherd.pools.gpu_status import gpu_statuses
 from gpuherd.util.codec import from_builtins
 from gpuherd.util.digest import digest
 from gpuherd.util.errors import HerdError, InputError
 from gpuherd.vendors.intel.tiles import masked_tiles
 from gpuherd.vendors.plugin_cdi import plugin_cdi_specs, unrecoverable_cdi_kinds
-from tests.support.builders.migration import helm_release, mounting, variables, workload
+from tests.support.builders.migration import helm_release, mounting, workload
+from tests.support.builders.migration_plans import (
+    NVIDIA,
+    OPERATED,
+    SWITCH,
+    codes,
+    intel_plugin,
+    node,
+    nvidia_plugin,
+    part,
+    plan_of,
+    pool,
+    report,
+    served,
+)
 from tests.support.golden import check_golden_json
 from tests.support.helpers import GIB, I915, asking, card, gpu, pod
 
-NVIDIA, TRACKED = "nvidia.com/gpu", "nfd.node.kubernetes.io/feature-labels"
-SWITCH, CONFIG = "nvidia.com/gpu.deploy.device-plugin", "nvidia.com/device-plugin.config"
-OPERATED = {SWITCH: "true", "nvidia.com/gpu.present": "true"}
+TRACKED, CONFIG = "nfd.node.kubernetes.io/feature-labels", "nvidia.com/device-plugin.config"
 SLICED = "sharing: {timeSlicing: {resources: [{name: nvidia.com/gpu, replicas: 4}]}}"
-
-
-def node(name="a", labels=OPERATED, notes=None, resources=None, **status):
-    amounts = {NVIDIA: 1} if resources is None else resources
-    metadata = {"name": name, "labels": labels, "annotations": notes or {}}
-    return from_builtins(
-        {"metadata": metadata, "status": {"capacity": amounts, "allocatable": amounts} | status}, Node
-    )
-
-
-def report(name, vendor="nvidia", problem=None, **found):
-    names = (
-        DevicePluginIdentity(NVIDIA, "GPU-1", shared_suffix=".shared")
-        if vendor == "nvidia"
-        else DevicePluginIdentity(I915, "card0")
-    )
-    inventory = Inventory(
-        (gpu(vendor=vendor, plugin=names, problem=problem, spec_error=problem),), vendors=(vendor,)
-    )
-    status = HerdNodeStatus(
-        gpus=gpu_statuses(HerdNodeSpec(), inventory, (), 0),
-        features=FeatureReport(digest({})),
-        discovered=DiscoveredHardware(inventory, **found),
-        conditions=(condition("Ready", True, "Observing"),),
-    )
-    return HerdNode(metadata=ObjectMeta(name), status=status)
-
-
-def part(container, files=None, kind=DaemonSet, sidecars=(), **spec):
-    made = from_builtins(workload(kind.kind, container["name"], "old", container, *sidecars, **spec), kind)
-    (found,) = find_components([made])
-    return replace(found, config_maps={"config": files or {}})
-
-
-def nvidia_plugin(configs=None, default="", **env):
-    mounts, volumes = mounting("config", "/available-configs")
-    settings = variables(CONFIG_FILE_SRCDIR="/available-configs", DEFAULT_CONFIG=default)
-    manager = {"name": "config-manager", "image": "nvidia/k8s-device-plugin:v1", "env": settings, **mounts}
-    container = {"name": "nvidia-device-plugin", "env": variables(**env)}
-    return part(container, configs, sidecars=[manager], nodeSelector={SWITCH: "true"}, **volumes)
-
-
-def intel_plugin(*args, **env):
-    return part({"name": "intel-gpu-plugin", "args": args, "env": variables(**env)})
-
-
-def plan_of(nodes, *parts, reports=None, **more):
-    account = manifests.ServiceAccount(
-        metadata=ObjectMeta("c", labels={"app.kubernetes.io/component": "controller"})
-    )
-    kinds = (Deployment, DaemonSet, manifests.AdmissionPolicy, manifests.PolicyBinding)
-    install = InstallState({kind: [] for kind in kinds} | {manifests.ServiceAccount: [account]})
-    reports = reports or [report(one.name) for one in nodes]
-    fleet = ClusterState(
-        install, *({one.name: one for one in same} for same in (nodes, reports)), components=parts, **more
-    )
-    return MigrationPlan(fleet, lambda *_: "")
-
-
-def codes(plan):
-    return [one.code for one in plan.blockers(plan.cluster.nodes)]
-
-
-def pool(name, **spec):
-    return GpuPool(metadata=ObjectMeta(name), spec=GpuPoolSpec(**spec))
 
 
 @pytest.mark.parametrize(
@@ -146,7 +87,10 @@ def pool(name, **spec):
             ComponentKind.NVIDIA_LABELLER,
         ),
         ({"name": "plugin", "image": "example.com/nvidia/k8s-device-plugin:v1"}, ComponentKind.NVIDIA_PLUGIN),
-        ({"name": "mps-control-daemon-ctr", "image": "nvidia/k8s-device-plugin:v1"}, None),
+        (
+            {"name": "mps-control-daemon-ctr", "image": "nvidia/k8s-device-plugin:v1"},
+            ComponentKind.NVIDIA_MPS,
+        ),
         ({"name": "amdgpu-dp-cntr", "image": "rocm/k8s-device-plugin"}, ComponentKind.AMD_PLUGIN),
         (
             {"name": "node-labeller", "image": "rocm/k8s-device-plugin:labeller-latest"},
@@ -245,7 +189,6 @@ def test_an_object_of_intels_that_a_pool_follows_is_not_to_be_deleted():
 @pytest.mark.parametrize(
     ("code", "plan"),
     [
-        ("Mps", lambda: plan_of([node()], nvidia_plugin({"x": SLICED.replace("timeSlicing", "mps")}, "x"))),
         (
             "Mps",
             lambda: plan_of([node(labels=OPERATED | {"nvidia.com/mps.capable": "true"})], nvidia_plugin()),
@@ -541,12 +484,6 @@ def test_a_node_of_intels_plugin_is_judged_as_gas_would():
         extender_decision(parse_gpu_request(pod(asking(resource=name))), seen) for name in (I915, NVIDIA)
     ] == [PLACE, PASS]
     assert herd_node_from_gas_labels(theirs, node(resources={I915: 20})) is theirs
-
-
-def served(slots, was_adopted=False, **spec):
-    record = PodPlacement("uid-pod", {"main": (GpuAssignment("gpu0"),)}, adopted=was_adopted)
-    status = HerdNodeStatus(gpus=(card(0),), device_plugin=PluginStatus(slots=slots, placements=(record,)))
-    return HerdNode(metadata=ObjectMeta("a"), spec=HerdNodeSpec(**spec), status=status)
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 OPERATOR_SWITCH = "nvidia.com/gpu.deploy."
 PAUSED = "paused-for-"
+MPS_CAPABLE = "nvidia.com/mps.capable"  # NVIDIA's MPS daemon runs where this is true
 
 OPERATOR_ROOT = "/run/nvidia/driver"
 GKE_ROOT = "/home/kubernetes/bin/nvidia"

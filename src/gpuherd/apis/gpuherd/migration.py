@@ -32,6 +32,8 @@ class AdoptedKeys(Record, frozen=True):
     nfd: dict[str, str] = field(default_factory=dict)  # the annotations in which NFD tracked its keys
     labels: tuple[str, ...] = ()  # the keys of a labeller that keeps no such record
     resources: dict[str, int] = field(default_factory=dict)  # the device plugins' capacities
+    hami_register: str = ""  # the GPUs that HAMi's plugin had registered, before they were fenced off
+    mps: bool = False  # NVIDIA's MPS daemon ran on the node
 
 
 class DiscoveredHardware(Record, frozen=True):

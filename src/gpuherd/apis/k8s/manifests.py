@@ -113,6 +113,7 @@ class WebhookClient(Record, frozen=True):
 
 class Webhook(Record, frozen=True):
     client_config: WebhookClient
+    name: str = ""
 
 
 class WebhookConfiguration(ApiObject, frozen=True):

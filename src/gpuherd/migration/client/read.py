@@ -8,6 +8,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from gpuherd.accounting.client.read import list_node_names
+from gpuherd.apis.external.gpu_operator import MPS_CAPABLE
+from gpuherd.apis.external.hami_protocol import WEBHOOK
 from gpuherd.apis.external.intel import GpuDevicePlugin
 from gpuherd.apis.external.nfd import NODE_LABEL, WORKER_ANNOTATION, NodeFeature, NodeFeatureRule
 from gpuherd.apis.gpuherd.gpu_pool import GpuPool
@@ -15,7 +17,14 @@ from gpuherd.apis.gpuherd.herd_node import HerdNode
 from gpuherd.apis.gpuherd.names import release_of
 from gpuherd.apis.k8s.core import UNENDED_PODS, Node, Pod, Secret
 from gpuherd.apis.k8s.core_full import Namespace
-from gpuherd.apis.k8s.manifests import AdmissionPolicy, ConfigMap, PolicyBinding, Service, ServiceAccount
+from gpuherd.apis.k8s.manifests import (
+    AdmissionPolicy,
+    ConfigMap,
+    PolicyBinding,
+    Service,
+    ServiceAccount,
+    WebhookConfiguration,
+)
 from gpuherd.apis.k8s.workloads import ConstrainedPod, DaemonSet, Deployment, Job, Workload
 from gpuherd.diagnostics.client.install_state import read_install
 from gpuherd.diagnostics.install_state import Unread
@@ -26,6 +35,7 @@ from gpuherd.labels.rules import parse_rules
 from gpuherd.migration.cluster_state import ClusterState
 from gpuherd.migration.components import ComponentKind, StackComponent, find_components
 from gpuherd.migration.helm import Release, read_release
+from gpuherd.placement.node_allocations import strip_pod
 from gpuherd.placement.requests import ALLOW, DENY
 from gpuherd.util.errors import HerdError, InputError
 
@@ -44,9 +54,15 @@ async def read_cluster_state(client: Client) -> ClusterState:
         for component in components
         if component.kind == ComponentKind.GAS
     }
+    nodes = {node.name: node for node in await client.list(ListOptions(Node))}
+    has_hami = any(
+        component.kind in (ComponentKind.HAMI_PLUGIN, ComponentKind.HAMI_SCHEDULER)
+        for component in components
+    )
+    has_mps = any(node.metadata.labels.get(MPS_CAPABLE) == "true" for node in nodes.values())
     return ClusterState(
         install=await read_install(client, _INSTALL),
-        nodes={node.name: node for node in await client.list(ListOptions(Node))},
+        nodes=nodes,
         herd_nodes={
             herd_node.name: herd_node for herd_node in await client.list_if_served(ListOptions(HerdNode))
         },
@@ -67,6 +83,8 @@ async def read_cluster_state(client: Client) -> ClusterState:
         features=await node_features(client, of_workers=False),
         namespaces={namespace.name: namespace for namespace in await client.list(ListOptions(Namespace))},
         selectors=await _selectors(client, daemon_sets, pools),
+        gpu_pods=await _gpu_pods(client) if has_hami or has_mps else {},
+        hami_webhooks=await _hami_webhooks(client) if has_hami else (),
     )
 
 
@@ -108,6 +126,23 @@ async def node_features(client: Client, node: str = "", *, of_workers: bool) -> 
         name: sorted(same, key=lambda node_feature: (node_feature.name, node_feature.key))
         for name, same in by_node.items()
     }
+
+
+async def _gpu_pods(client: Client) -> dict[str, list[Pod]]:
+    """Returns the pods that ask for a GPU and have not ended, by node."""
+    by_node = defaultdict(list)
+    async for pod in client.each(ListOptions(Pod, fields=UNENDED_PODS)):
+        if stripped := strip_pod(pod):
+            by_node[pod.spec.node_name].append(stripped)
+    return dict(by_node)
+
+
+async def _hami_webhooks(client: Client) -> list[WebhookConfiguration]:
+    return [
+        configuration
+        for configuration in await client.list(ListOptions(WebhookConfiguration))
+        if any(webhook.name == WEBHOOK for webhook in configuration.webhooks)
+    ]
 
 
 async def _with_config(client: Client, component: StackComponent) -> StackComponent:

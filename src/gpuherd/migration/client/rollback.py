@@ -3,6 +3,8 @@
 import time
 from dataclasses import replace
 
+from gpuherd.apis.external.gpu_operator import MPS_CAPABLE
+from gpuherd.apis.external.hami_protocol import ASSIGNED_NODE
 from gpuherd.apis.gpuherd.herd_node import HerdNode
 from gpuherd.apis.gpuherd.label_settings import MasterSettings
 from gpuherd.apis.gpuherd.migration import RETURNING
@@ -19,6 +21,7 @@ from gpuherd.migration.chart_values import chart_values
 from gpuherd.migration.client.read import node_features, pods_on
 from gpuherd.migration.client.rolling import RollingRunner
 from gpuherd.migration.cluster_state import ClusterState
+from gpuherd.migration.hami_annotations import hami_corrections
 from gpuherd.migration.rollback_checks import RollbackRisk, find_rollback_risks, gas_corrections
 from gpuherd.util.codec import from_builtins
 from gpuherd.util.errors import HerdError
@@ -71,7 +74,10 @@ class Rollback:
         await self._evict_at_risk(name, uncounted_only=True)
         node, herd_node = await self._runner.read(name)
         await self._annotate_for_gas(herd_node)
+        await self._runner.wait(name, self._annotate_for_hami, "run this again")
         await self._runner.set_phase(node, RETURNING)
+        if adopted_record(node).mps:  # NVIDIA's plugin waits for its MPS daemon, which waits for this label
+            await self._client.merge_patch(node, {"metadata": {"labels": {MPS_CAPABLE: "true"}}})
         return "ready for the old plugin"
 
     async def give_back(self, name: str) -> str:
@@ -81,6 +87,8 @@ class Rollback:
         await runner.wait(name, self._awaited_from_old_plugin, _ADVICE)
         # The replacement of a pod that is evicted now gets its GPU from the old plugin.
         await self._evict_at_risk(name, uncounted_only=False)
+        # gpuherd has gone on admitting pods until now. HAMi's scheduler is let in only by the last write.
+        await runner.wait(name, self._annotate_for_hami, "run this again")
         if self._cluster.nfd_runs and not self._force:
             await runner.wait(
                 name,
@@ -174,6 +182,27 @@ class Rollback:
             record = records.get(pod.metadata.uid)
             if record and (annotations := gas_corrections(pod, record, herd_node, time.time_ns())):
                 await self._client.merge_patch_status(pod, {"metadata": {"annotations": annotations}})
+
+    async def _annotate_for_hami(self, node: Node, herd_node: HerdNode) -> str | None:
+        """Tells HAMi's scheduler of the node's pods. Returns what that has to wait for, or None once done."""
+        if not adopted_record(node).hami_register:
+            return None
+        placements = {record.uid: record.containers for record in herd_node.status.device_plugin.placements}
+        leaving = []
+        for pod in await pods_on(self._client, node.name):
+            placement = placements.get(pod.metadata.uid)
+            if not (placement and (annotations := hami_corrections(pod, placement, herd_node.status.gpus))):
+                continue
+            if pod.ending:  # HAMi does not begin to count such a pod
+                leaving.append(pod.key)
+                continue
+            await self._client.merge_patch_status(pod, {"metadata": {"annotations": annotations}})
+            if ASSIGNED_NODE in pod.metadata.annotations:
+                self._runner.progress(
+                    f"{node.name}: HAMi had pod {pod.key} on another GPU; restart its scheduler, "
+                    "which reads a pod's GPUs only once"
+                )
+        return f"{some_of('pod', leaving)} to end" if leaving else None
 
     async def _awaited_from_nfd(self, node: Node, _: HerdNode) -> str | None:
         """Returns a message that names the keys which NFD would not set yet, or None.

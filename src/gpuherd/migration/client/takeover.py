@@ -2,13 +2,15 @@
 
 from collections.abc import Iterable, Sequence
 
+from gpuherd.apis.external.hami_protocol import REGISTER, lock_holder
 from gpuherd.apis.gpuherd.conditions import READY
 from gpuherd.apis.gpuherd.herd_node import HerdNode
 from gpuherd.apis.gpuherd.migration import DONE
 from gpuherd.apis.k8s.core import Node, Pod
 from gpuherd.apis.k8s.meta import find_condition
 from gpuherd.kube.client import ListOptions
-from gpuherd.labels.ownership import adopted
+from gpuherd.kube.errors import ApiError
+from gpuherd.labels.ownership import adopted, metadata_patch
 from gpuherd.migration.blockers import missing_report
 from gpuherd.migration.client.read import pods_on
 from gpuherd.migration.client.rolling import RollingRunner
@@ -49,7 +51,7 @@ class Takeover:
         """
         if name not in self._plan.migrations:
             return await self.wait_until_served(name)
-        runner, migration, labeller = self._runner, self._plan.migrations[name], self._plan.labeller
+        runner, migration = self._runner, self._plan.migrations[name]
         await runner.wait(name, _awaited_report, "see `gpuherd doctor`")
         self._check(
             name, self._plan.differences(migration, *await runner.read(name))
@@ -57,10 +59,7 @@ class Takeover:
         running = [
             pod for pod in await self._gpu_pods(name) if pod.status.phase == "Running" and migration.pool
         ]
-        allowed = labeller.settings.extra_label_ns
-        await runner.patch_metadata(
-            name, lambda node: adopted(node, migration.resources, allowed, migration.pool_label)
-        )
+        await runner.wait(name, lambda node, _: self._join(migration, node), "run this again")
 
         async def served(node: Node, herd_node: HerdNode) -> str | None:
             return await _awaited_report(node, herd_node) or await self._awaited_from_agent(
@@ -101,6 +100,31 @@ class Takeover:
         offered = {gpu.resource for gpu in herd_node.status.gpus if gpu.max_shares and gpu.resource}
         absent = sorted(name for name in offered if not int(node.status.allocatable.get(name, 0)))
         return f"the kubelet to offer {abbreviate(absent)}" if absent else None
+
+    async def _join(self, migration: NodeMigration, node: Node) -> str | None:
+        """Labels the node as joining, in one write. Returns what that has to wait for, or None once done.
+
+        That write takes HAMi's lock, by which HAMi's plugin knows the pod that the kubelet is admitting.
+        """
+        client, allowed = self._runner.client, self._plan.labeller.settings.extra_label_ns
+        if migration.from_hami and (holder := lock_holder(node.metadata.annotations)):
+            namespace, name = holder
+            pod = await client.find(Pod, name, namespace)
+            if pod and pod.status.phase == "Pending":
+                return f"HAMi to release its lock for pod {pod.key}"
+        try:
+            joining = adopted(
+                node, migration.resources, allowed, migration.pool_label, hami=migration.from_hami
+            )
+        except ValueError as error:
+            raise HerdError(f"HAMi's scheduler cannot be kept off it: {REGISTER}: {error}") from None
+        try:
+            await client.merge_patch(node, metadata_patch(node, joining), unchanged=True)
+        except ApiError as error:
+            if not error.is_conflict_or_gone:
+                raise
+            return "the Node to stay unchanged for a moment"
+        return None
 
     def _check(self, name: str, differences: Iterable[Difference]) -> None:
         if changes := self.unaccepted((name, difference) for difference in differences):
