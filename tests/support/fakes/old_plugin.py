@@ -73,10 +73,10 @@ class Plugin(DevicePluginBase):
         raise AssertionError("it has not asked for this call")
 
 
-async def serve(resource, socket, devices):
+async def serve(resource, socket, devices, kind=Plugin):
     while True:
         (FOLDER / socket).unlink(missing_ok=True)
-        server = Server([Plugin(devices)])
+        server = Server([kind(devices)])
         await server.start(path=str(FOLDER / socket))
         with suppress(OSError):
             async with Channel(path=str(FOLDER / "kubelet.sock")) as channel:
