@@ -1,4 +1,4 @@
-"""The limits in docs/scripting.md: input past one is refused cheaply, and real input just under it is read."""
+"""The limits in docs/scripting.md: input past one is refused cheaply, and input just under it is read."""
 
 import base64
 import gzip

@@ -35,7 +35,7 @@ from tests.support.helpers import GIB, asking, gpu, pod
 
 UUIDS = [f"GPU-{digit * 8}-aaaa-bbbb-cccc-0123456789{digit * 2}" for digit in "01"]
 CARDS = [nvidia_card(number, uuid=uuid, device_id=uuid) for number, uuid in enumerate(UUIDS)]
-OLD_DRIVER = LimitProblem("Driver", "driver 580 cannot limit memory", "install driver 615")
+OLD_DRIVER = LimitProblem("UnsupportedDriver", "driver 580 cannot limit memory", "install driver 615")
 
 
 def hami_node(name="a", slots=20, register=None, **notes):
@@ -191,7 +191,7 @@ def test_limits_are_lost_and_hami_is_fenced_even_if_its_daemon_set_is_gone():
 
 def test_each_node_that_loses_a_limit_is_named_with_its_cause(capsys):
     reports = [hami_report(name) for name in "abcde"]
-    reports += [hami_report("f", limit_problem=LimitProblem("CgroupsV2", "it has cgroups v1"))]
+    reports += [hami_report("f", limit_problem=LimitProblem("CgroupsV1", "it has cgroups v1"))]
     reports += [hami_report("g", memory_limit="kernel", limit_problem=None)]
     plan = hami_plan(nodes=list(map(hami_node, "abcdefg")), reports=reports)
     lost = [
