@@ -66,6 +66,5 @@ def unlimited_pods(
             "/".join(names.get(uid, [uid])), uid, gpu, cause[:MAX_TEXT], failed=(uid, gpu) in failures
         )
         for (uid, gpu), cause in causes.items()
-        if uid in pods or uid in names
     )
     return tuple(entries)[:_MAX_PODS]

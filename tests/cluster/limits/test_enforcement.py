@@ -43,7 +43,7 @@ NO_LIMIT = 2**64 - 1
 def shared(tmp_path_factory):
     need_root()
     nodes = {"nvidia": (CARD, OTHER), "amd": (AMD,)}
-    plan = sharing_plan(nodes, memory_limits=True, extender=True, scan_interval=1.0)
+    plan = sharing_plan(nodes, memory_limits=True, extender=True, hami=True, scan_interval=1.0)
     with Lab.temporary(tmp_path_factory.mktemp("limits"), plan) as lab:
         yield lab
         assert list(mismatches_in_writes(lab.audit_log)) == []
@@ -266,6 +266,9 @@ def test_in_a_fractional_pool_each_kind_of_container_gets_its_own_amount(lab, te
     assert variables(tenant, "pod")["GPUHERD_MEMORY_BYTES"] == str(2 * GIB)
     tenant.restart_container("pod")
     assert limits_at_start(tenant, "pod", card=card) == (6 * GIB, 2 * GIB)
+
+    start(tenant, "hami", container(resources={"limits": {NVIDIA: 2, "nvidia.com/gpumem-percentage": 25}}))
+    assert [limits_at_start(tenant, "hami", card=card) for card in (CARD, OTHER)] == [(10 * GIB, None)] * 2
 
 
 def test_mps_and_masks_of_compute_units(lab, tenant):

@@ -184,7 +184,8 @@ def test_a_container_that_has_started_is_reported_and_no_later_limit_hits_it(nod
     assert node.read(f"{POD}/b.scope") == {REGIONS[0]: GIB}
     node.machine.fs.remove(f"sys/fs/cgroup{POD}/a.scope")
     node.limits.forget_ended(keep_failures=True)
-    assert node.limits.failures().keys() == {(UID, AMD.name)}
+    assert node.limits.failures({UID: []}).keys() == {(UID, AMD.name)}
+    assert node.limits.failures({}) == {}
     node.limits.restore({AMD.name: AMD}, {})
     assert node.failures() == []
 
@@ -220,10 +221,10 @@ def test_every_limit_that_the_driver_has_dropped_is_set_again_or_reported(node):
         node.write(cgroup, "dmem.max", f"{REGIONS[0]} max")
     node.limits.restore({AMD.name: AMD}, {UID: [held]})
     assert [node.read(cgroup)[REGIONS[0]] for cgroup in cgroups] == [3 * GIB, GIB, 2 * GIB]
-    assert node.limits.failures() == {}
+    assert node.limits.failures({}) == {}
     node.machine.fs.remove(f"sys/fs/cgroup{POD}/dmem.max")
     node.limits.restore({AMD.name: AMD}, {UID: [held]})
-    assert node.limits.failures().keys() == {(UID, AMD.name)}
+    assert node.limits.failures({}).keys() == {(UID, AMD.name)}
 
 
 def test_a_limit_that_does_not_read_back_is_a_failure(node, monkeypatch):

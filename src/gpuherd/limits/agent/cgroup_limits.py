@@ -71,12 +71,20 @@ class CgroupLimits:
                         not_restored[cgroup, gpu_name] = f"its limit cannot be set again: {error}"
         self._not_restored = not_restored
 
-    def failures(self) -> dict[tuple[str, str], str]:
-        """Returns why pods run without their limits, by pod UID and GPU."""
+    @property
+    def has_failures(self) -> bool:
+        return bool(self._not_restored) or any(record.failures for record in self.records.values())
+
+    def failures(self, pods: PodHoldings) -> dict[tuple[str, str], str]:
+        """Returns why pods have run without their limits, by pod UID and GPU. Ended pods are left out."""
         causes = dict(self._not_restored)
         for record in self.records.values():
             causes |= {(record.request.cgroup, gpu): cause for gpu, cause in record.failures.items()}
-        return {(pod_in(f"{cgroup}/"), gpu): cause for (cgroup, gpu), cause in causes.items()}
+        return {
+            (uid, gpu): cause
+            for (cgroup, gpu), cause in causes.items()
+            if (uid := pod_in(f"{cgroup}/")) and (uid in pods or self._local(cgroup).exists())
+        }
 
     def forget_ended(self, *, keep_failures: bool) -> None:
         """Forgets the containers that have ended. A short one's failure may still have to be reported."""

@@ -115,7 +115,7 @@ class LimitEnforcer:
             while True:
                 if time.monotonic() >= next_restore:
                     next_restore = time.monotonic() + _RESTORE_SECONDS
-                    if cgroup_limits.records or cgroup_limits.failures():
+                    if cgroup_limits.records or cgroup_limits.has_failures:
                         await on_thread(cgroup_limits.restore, self._gpus(), self._holdings.by_pod())
                 limited = [holding for holding in self._holdings.all() if holding.is_limited]
                 if (identity := self._maintain_directory(needed=bool(limited))) != watched:
@@ -158,12 +158,10 @@ class LimitEnforcer:
         return None
 
     def _update_report(self, cgroup_limits: CgroupLimits) -> None:
-        failures = cgroup_limits.failures()
         unlimited: tuple[UnlimitedPod, ...] = ()
-        if failures or any(holding.is_reported_as_unlimited for holding in self._holdings.all()):
-            unlimited = unlimited_pods(
-                self._holdings.by_pod(), failures, pod_names(self._manager.options.root)
-            )
+        if cgroup_limits.has_failures or any(held.is_reported_as_unlimited for held in self._holdings.all()):
+            pods, names = self._holdings.by_pod(), pod_names(self._manager.options.root)
+            unlimited = unlimited_pods(pods, cgroup_limits.failures(pods), names)
         if unlimited != self.unlimited:
             self.unlimited = unlimited
             self._manager.wake()

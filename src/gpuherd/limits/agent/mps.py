@@ -53,6 +53,7 @@ class MpsSupervisor:
             needed = {*wanted, *(existing.keys() & held)}
             self._running &= needed
             self._results = {name: result for name, result in self._results.items() if name in needed}
+            self._retry_at = {name: when for name, when in self._retry_at.items() if name in needed}
             work = [on_thread(self._stop, path) for name, path in existing.items() if name not in needed]
             for name in needed & gpus.keys():
                 daemons = self._drivers[gpus[name].vendor].mps
