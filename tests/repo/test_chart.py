@@ -128,6 +128,12 @@ def test_the_scheduler_always_ignores_hamis_resources_but_takes_its_name_only_on
     assert granted(objects, "controller") == set(rbac.required_permissions("controller", enabled))
 
 
+def test_the_values_of_a_release_without_the_hami_setting_still_render():
+    """`helm upgrade --reuse-values` leaves a new value unset."""
+    objects = render(scheduler={"enabled": True, "image": "kube-scheduler:v1", "hami": None})
+    assert hami.SCHEDULER_NAME not in objects["ConfigMap", "gpuherd-scheduler"]["data"]["config.yaml"]
+
+
 def test_quotas_may_be_read_only_while_the_extender_runs():
     def reads_quotas(**values):
         return any(one.resource == "resourcequotas" for one in granted(render(**values), "controller"))

@@ -8,7 +8,7 @@ leaderElection:
 # From a sample of the nodes, the extender might get only ones that have no GPU with room.
 percentageOfNodesToScore: 100
 profiles:
-  {{- range .Values.scheduler.hami | ternary (list "gpuherd" "hami-scheduler") (list "gpuherd") }}
+  {{- range .Values.scheduler.hami | default false | ternary (list "gpuherd" "hami-scheduler") (list "gpuherd") }}
   - schedulerName: {{ . }}
     pluginConfig:
       - name: NodeResourcesFit

@@ -37,6 +37,7 @@ class _Settings(Record, frozen=True):
     resource_core_name: str = NVIDIA.cores
     resource_priority_name: str = PRIORITY
     overwrite_env: bool = False
+    runtime_class_name: str = ""
     default_memory: int = 0
     default_cores: int = 0
     default_gpus: int = field(default=1, name="defaultGPUNum")
@@ -181,6 +182,8 @@ def _plugin_losses(settings: _Settings) -> Iterator[tuple[str, str]]:
         yield "defaultGPUNum", "a container that needs several GPUs has to ask for them"
     if settings.overwrite_env:
         yield "overwriteEnv", "a container with no GPU keeps its image's NVIDIA_VISIBLE_DEVICES"
+    if name := settings.runtime_class_name:
+        yield "runtimeClassName", f"new pods do not get RuntimeClass {name}; keep it while any pod names it"
     if settings.enable_numa_topology:
         yield "enableNumaTopology", "the kubelet does not align a container's CPUs with its GPU"
 

@@ -46,7 +46,10 @@ def steps_to_hami(cluster: ClusterState) -> Iterator[Instruction]:
         return
     starts = (kubectl("scale", scheduler.workload, "--replicas=1") for scheduler in schedulers)
     yield Instruction("Start HAMi's scheduler and its webhook.", [*starts, *_webhook_patches(cluster, None)])
-    text = f"Have gpuherd no longer answer to {SCHEDULER_NAME}."
+    text = (
+        f"Have gpuherd no longer answer to {SCHEDULER_NAME}, or both schedulers bind the same pods. The "
+        "nodes that stay with gpuherd then take only new pods with `schedulerName: gpuherd`."
+    )
     yield upgrade_gpuherd(cluster, text, "--set", "scheduler.hami=false", "--wait")
 
 

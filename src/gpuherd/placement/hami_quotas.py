@@ -25,6 +25,7 @@ from gpuherd.placement.requests import (
     QuotaCap,
     container_requests,
 )
+from gpuherd.util.quantity import Quantity
 
 Usage = Counter[str]
 
@@ -87,8 +88,10 @@ def limits_by_namespace(quotas: Iterable[ResourceQuota]) -> dict[str, list[Quota
     for quota in sorted(quotas, key=lambda quota: quota.key):
         for key, (vendor, resource) in _KEYS.items():
             if key in quota.spec.hard:
-                limit = QuotaLimit(quota, key, vendor.name, resource, int(quota.spec.hard[key]))
-                limits[quota.metadata.namespace].append(limit)
+                hard = 0  # an amount that cannot be read must not lift the limit
+                with suppress(ValueError):
+                    hard = int(Quantity(quota.spec.hard[key]))
+                limits[quota.metadata.namespace].append(QuotaLimit(quota, key, vendor.name, resource, hard))
     return dict(limits)
 
 

@@ -7,7 +7,7 @@ from msgspec import field
 from gpuherd.apis.k8s.core import Secret
 from gpuherd.apis.k8s.meta import ApiObject
 from gpuherd.util.codec import Record
-from gpuherd.util.quantity import Quantity
+from gpuherd.util.quantity import Written
 
 _RBAC = "rbac.authorization.k8s.io/v1"
 _ADMISSION = "admissionregistration.k8s.io/v1"
@@ -21,7 +21,7 @@ class ServiceAccount(ApiObject, frozen=True):
 
 
 class QuotaSpec(Record, frozen=True):
-    hard: dict[str, Quantity] = field(default_factory=dict)
+    hard: dict[str, Written] = field(default_factory=dict)
 
 
 class ResourceQuota(ApiObject, frozen=True):

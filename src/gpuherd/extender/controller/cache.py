@@ -12,6 +12,8 @@ from itertools import filterfalse, repeat
 from typing import TypeVar
 
 from gpuherd.accounting.controller.pod_cache import GpuPodCache
+from gpuherd.apis.external import hami
+from gpuherd.apis.external.hami_protocol import REGISTER
 from gpuherd.apis.gpuherd.herd_node import HerdNode
 from gpuherd.apis.k8s.core import Node, Pod
 from gpuherd.kube.informer import Informer
@@ -39,6 +41,9 @@ _MAX_CACHED = 32
 # Seconds for which one call may search, blocking everything else: once a node is found, and at most.
 _SOFT_LIMIT_SECONDS, _HARD_LIMIT_SECONDS = 0.1, 1.0
 _OUT_OF_TIME = "the search for this pod's GPUs ran out of time before this node"
+_SERVED_BY_HAMI = Reject(
+    "HAMi's plugin serves the node, and refuses pods that its own scheduler has not bound"
+)
 _UNKNOWN_NODE = Reject("gpuherd has no HerdNode for the node yet")
 
 
@@ -143,9 +148,21 @@ class SchedulerCache:
 
     def decision(self, node: str, gpu_request: PodGpuRequest) -> ExtenderDecision:
         """Returns whether the extender must choose the pod's GPUs on the node, pass the pod, or reject it."""
-        if node in self._herd_nodes.items:
-            return extender_decision(gpu_request, self._herd_node(node))
-        return _UNKNOWN_NODE if gpu_request.containers else PASS
+        if node not in self._herd_nodes.items:
+            return _UNKNOWN_NODE if gpu_request.containers else PASS
+        herd_node = self._herd_node(node)
+        if self._is_served_by_hami(herd_node) and any(
+            request.resource == hami.NVIDIA.gpus for request in gpu_request.containers
+        ):
+            return _SERVED_BY_HAMI
+        return extender_decision(gpu_request, herd_node)
+
+    def _is_served_by_hami(self, herd_node: HerdNode) -> bool:
+        """Returns whether a node has yet to move from HAMi. The annotation alone outlasts HAMi's removal."""
+        if not (herd_node.spec.fractional and hami.NVIDIA.gpus in herd_node.spec.served_by):
+            return False
+        node = self._nodes.items.get(herd_node.name)
+        return node is not None and REGISTER in node.metadata.annotations
 
     def allocations(self, node: str, asking: Pod | None = None) -> NodeAllocations:
         """Returns the node's allocations as the `asking` pod must see them.

@@ -206,6 +206,6 @@ class Preemptor:
     def _gpu_request_or_none(self, pod: Pod) -> PodGpuRequest | None:
         """Returns the pod's request within its quotas, so that no victim goes for a pod that must wait."""
         try:
-            return self._quotas.restrict(pod, parse_gpu_request(pod))
+            return self._quotas.restrict(pod, parse_gpu_request(pod), with_nominees=True)
         except InvalidGpuRequestError:
             return None

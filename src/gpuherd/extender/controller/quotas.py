@@ -1,4 +1,4 @@
-"""The extender's books of what each namespace uses of HAMi's quotas."""
+"""Counts what each namespace uses of HAMi's quotas."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable
@@ -45,8 +45,11 @@ class QuotaLedger:
         """Returns whether the pod's namespace has a quota."""
         return pod.metadata.namespace in self._limits
 
-    def restrict(self, pod: Pod, gpu_request: PodGpuRequest) -> PodGpuRequest:
-        """Returns the pod's request, confined to what its namespace's quotas have left now."""
+    def restrict(self, pod: Pod, gpu_request: PodGpuRequest, *, with_nominees: bool = False) -> PodGpuRequest:
+        """Returns the pod's request, confined to what its namespace's quotas have left now.
+
+        `with_nominees` also counts the pods of no lower priority that wait for their victims to end.
+        """
         if not self.applies_to(pod):
             return gpu_request._replace(quota_caps=()) if gpu_request.quota_caps else gpu_request
         while self._outdated:
@@ -56,7 +59,22 @@ class QuotaLedger:
         for node, binds in self._cache.binding.by_node.items():
             if uid in binds:  # a pod whose bind is retried must not compete with itself
                 used.subtract(self._counted.get(node, {}).get((namespace, uid), ()))
+        if with_nominees:
+            used.update(self._usage_of_nominees(pod))
         return NamespaceQuota(self._limits[namespace], used).restrict(gpu_request)
+
+    def _usage_of_nominees(self, asking: Pod) -> Usage:
+        used: Usage = Counter()
+        for node, nominees in self._cache.nominated.by_node.items():
+            for uid, (pod, placement, _) in nominees.items():
+                if (
+                    uid != asking.metadata.uid
+                    and pod.metadata.namespace == asking.metadata.namespace
+                    and pod.spec.priority >= asking.spec.priority
+                    and (herd_node := self._herd_nodes.items.get(node))
+                ):
+                    used.update(usage_of(pod, herd_node, placement))
+        return used
 
     @property
     def _limits(self) -> dict[str, list[QuotaLimit]]:

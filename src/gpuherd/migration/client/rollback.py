@@ -73,6 +73,9 @@ class Rollback:
         """Prepares the node and labels it as returning. After this the old plugin may start."""
         await self._evict_at_risk(name, uncounted_only=True)
         node, herd_node = await self._runner.read(name)
+        if adopted_record(node).mps and not node.spec.unschedulable:
+            await self._cordon(node, on=True)  # a new pod would meet NVIDIA's MPS daemon as that starts
+            node, herd_node = await self._runner.read(name)
         await self._annotate_for_gas(herd_node)
         await self._runner.wait(name, self._annotate_for_hami, "run this again")
         await self._runner.set_phase(node, RETURNING)
