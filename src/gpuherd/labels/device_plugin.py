@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 
+from gpuherd.apis.external import hami
 from gpuherd.apis.external.long_labels import split_label
 from gpuherd.apis.gpuherd.herd_node import GpuStatus, HerdNode
 from gpuherd.labels.node_patch import NodeMetadata
@@ -12,7 +13,10 @@ from gpuherd.vendors import resources
 from gpuherd.vendors.intel.labels import intel_labels
 
 _INTEL = "gpu.intel.com/"
-_KEYS = (_INTEL, "intel.", *resources.AMOUNTS)
+_KEYS = (_INTEL, "intel.", *resources.AMOUNTS, *hami.IGNORED_RESOURCES)
+# With the gate DRAExtendedResource, the scheduler refuses a Node that lacks one of a GPU pod's resources,
+# even if it is told to ignore that resource. So the Node has more of HAMi's than any pods could ask for.
+_PLENTY = 10**12
 
 
 def device_plugin_metadata(node: HerdNode) -> NodeMetadata | None:
@@ -35,6 +39,10 @@ def device_plugin_metadata(node: HerdNode) -> NodeMetadata | None:
     if plugin.slots == "Fractional":
         if gpus:
             amounts = {resources.MEMORY: _memory(gpus), resources.MILLICORES: _millicores(gpus)}
+        vendors = {gpu.vendor for gpu in gpus}
+        for name in hami.IGNORED_RESOURCES:
+            if (vendor := hami.vendor_of(name)) and vendor.name in vendors:
+                amounts[name] = _PLENTY
         if cards:
             totals = {
                 resources.INTEL_MEMORY: _memory(cards),

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import msgspec
 from msgspec.structs import replace
 
+from gpuherd.apis.external import hami
 from gpuherd.apis.external.nfd import PREFIX
 from gpuherd.apis.k8s.core import Node
 from gpuherd.apis.k8s.taints import Taint
@@ -170,11 +171,12 @@ def node_patches(
         takes_over={NO_SCALE_DOWN}.difference(node_annotations),
     )
     # A pool's resource that is there already is taken over: with another amount, the pool would not work.
+    of_pools = {*AMOUNTS, *hami.IGNORED_RESOURCES}
     capacity, own_resources = reconcile_keys(
-        node.status.capacity, wanted.resources, before.resources, takes_over=AMOUNTS
+        node.status.capacity, wanted.resources, before.resources, takes_over=of_pools
     )
     allocatable, _ = reconcile_keys(
-        node.status.allocatable, wanted.resources, before.resources, takes_over=AMOUNTS
+        node.status.allocatable, wanted.resources, before.resources, takes_over=of_pools
     )
     values = {taint_key(taint): taint.value for taint in node.spec.taints}
     new_taints = {taint_key(taint): taint.value for taint in wanted.taints if with_taints}

@@ -162,7 +162,7 @@ def _scheduling_blockers(pod: Pod, scheduler: Scheduler) -> Iterator[FailureReas
         yield FailureReason(ReasonCode.WRONG_SCHEDULER, message, name)
     elif scheduler.extender and (resource := _resource_not_ignored(pod)):
         message = (
-            f"its scheduler {name} looks for {resource} on the Nodes, which never have it; "
+            f"its scheduler {name} looks for {resource} on the Nodes, and does not leave it to the extender; "
             "set the chart's scheduler.hami, or make that scheduler ignore it as in docs/hami.md"
         )
         yield FailureReason(ReasonCode.WRONG_SCHEDULER, message, name)

@@ -62,7 +62,7 @@ AMD = HamiVendor(
 VENDORS = (NVIDIA, AMD)
 
 AMOUNTS = (*NVIDIA.amounts, *AMD.amounts)
-# No Node has these, so a scheduler must ignore them. A kubelet ignores a resource that its Node lacks.
+# A Node's total of these means nothing, so a scheduler should ignore them and ask the extender.
 IGNORED_RESOURCES = (*AMOUNTS, PRIORITY)
 ANNOTATIONS = (*NVIDIA.annotations, *AMD.annotations, VGPU_MODE, NUMA_BIND, GPU_POLICY, NODE_POLICY)
 
