@@ -43,7 +43,9 @@ class Request(Record, frozen=True, kw_only=True):
 
     @property
     def writes(self) -> bool:
-        """Whether the request stores something. Lease renewals and access reviews do not count."""
+        """Whether the request stores something. Lease renewals, access reviews and dry runs do not count."""
+        if "dryRun=" in self.uri:
+            return False
         return self.verb in ("create", "patch", "delete") and not self.resource.endswith(
             ("leases", "reviews")
         )

@@ -2,15 +2,18 @@
 
 import asyncio
 from collections.abc import Collection
+from contextlib import suppress
 from datetime import UTC, datetime
 
 from msgspec.structs import replace
 
 from bench.fleet.machine import CopiedFeatures, TemplateMachine
-from bench.fleet.objects import shares_on
+from bench.fleet.objects import SHARES, shares_on
 from gpuherd.agent.status import AgentState, build_status
 from gpuherd.apis.gpuherd.herd_node import HerdNode, HerdNodeStatus, PluginStatus
+from gpuherd.apis.k8s.core import Node
 from gpuherd.kube.client import Client, ListOptions
+from gpuherd.kube.errors import ApiError
 from gpuherd.kube.informer import Informer
 from gpuherd.kube.workqueue import WorkQueue
 from gpuherd.pools.gpu_status import gpu_statuses
@@ -25,6 +28,7 @@ class FakeAgents:
         self.with_pods = False
         self.with_agents: Collection[str] = ()  # the nodes that report for themselves
         self.herd_nodes = Informer(client, ListOptions(HerdNode), self._changed, transform=_without_details)
+        self._with_slots: set[str] = set()
         self._client = client
         self._machine = machine
         self._queue = WorkQueue("reporting for node", self._report)
@@ -33,12 +37,30 @@ class FakeAgents:
         await asyncio.gather(self.herd_nodes.run(), *(self._queue.work() for _ in range(_WORKERS)))
 
     def _changed(self, node: HerdNode) -> None:
-        if node.name not in self.with_agents:
+        if node.name not in self.with_agents or self._lacks_slots(node):
             self._queue.add(node.name)
+
+    def _lacks_slots(self, node: HerdNode) -> bool:
+        return self.with_pods and node.spec.fractional and node.name not in self._with_slots
+
+    async def _count_slots(self, name: str) -> None:
+        """Writes what the node's kubelet would. Without that, the controller takes the agent for silent."""
+        gpus = self._machine.inventory(name).gpus
+        slots = {gpus[0].plugin.resource: str(SHARES * len(gpus))}
+        with suppress(ApiError):  # the benchmark deletes some nodes
+            node = await self._client.get(Node, name)
+            await self._client.merge_patch_status(node, {"status": {"capacity": slots, "allocatable": slots}})
+            self._with_slots.add(name)
 
     async def _report(self, name: str) -> None:
         node = self.herd_nodes.items.get(name)
-        if node is None or node.status.observed_generation == node.metadata.generation:
+        if node and node.status.conditions and self._lacks_slots(node):
+            await self._count_slots(name)
+        if (
+            node is None
+            or name in self.with_agents
+            or node.status.observed_generation == node.metadata.generation
+        ):
             return
         inventory, state = self._machine.inventory(name), AgentState()
         if node.spec.fractional:
