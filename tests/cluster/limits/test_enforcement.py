@@ -30,7 +30,7 @@ from tests.support.cluster.queries import (
     wait_logged,
 )
 from tests.support.cluster.slots import wait_allocatable
-from tests.support.cluster.tenant import GPU, WAIT, request
+from tests.support.cluster.tenant import GPU, WAIT, Tenant, request
 from tests.support.helpers import GIB, example, run, run_json
 
 CARD, OTHER, AMD = a100("0000:07:00.0"), a100("0000:0f:00.0"), mi210("0000:63:00.0")
@@ -392,3 +392,19 @@ def test_whenever_the_agent_dies_the_pod_is_limited_or_reported_or_does_not_star
     else:
         start(tenant, "next", claim="pod")  # sooner than the kubelet would try the first pod again
         assert limits_at_start(tenant, "next") == (4 * GIB, None)
+
+
+@pytest.mark.long
+def test_uninstalling_leaves_no_daemon_and_no_file_of_the_limits(tmp_path):
+    need_root()
+    with Lab.temporary(tmp_path, sharing_plan({"nvidia": (CARD,)}, memory_limits=True)) as lab:
+        set_pool(lab, cooperativeLimits=True)
+        tenant, root = Tenant(lab, "team"), lab.node("nvidia").root
+        share(tenant, "pod", memory="4Gi")
+        assert limits_at_start(tenant, "pod") == (4 * GIB, None)
+        folders = root / "run/cdi/gpuherd-limits", root / "var/lib/kubelet/plugins/gpu.gpuherd.io/mps"
+        assert [folder.exists() for folder in folders] == [True, True]
+        tenant.leave()
+        done = run("uninstall", "--yes", "--kubeconfig", lab.kubeconfig)
+        assert done.returncode == 0, done.stdout + done.stderr
+        assert ([folder.exists() for folder in folders], mps_daemons(lab)) == ([False, False], {})

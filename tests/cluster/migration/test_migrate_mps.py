@@ -77,3 +77,10 @@ def test_there_and_back(tmp_path):
         assert "given back" in migrate(lab, "rollback", "a", "--drain")
         wait_until("NVIDIA's daemon to be back", lambda: pods_of(lab, HOME, DAEMON))
         assert not team.names()
+
+        # An empty node is cordoned too, since a new pod would meet NVIDIA's daemon as that starts.
+        lab.kubectl("cordon", "a")
+        migrate(lab, "apply", "a", *accept)
+        lab.kubectl("uncordon", "a")
+        assert "a: cordoned" in migrate(lab, "rollback", "a")
+        assert not lab.get("node/a")["spec"].get("unschedulable")

@@ -149,7 +149,7 @@ class Rollback:
             "spec": {"unschedulable": on},
         }
         await self._client.merge_patch(node, patch)
-        self._runner.progress(f"{node.name}: {'cordoned for the drain' if on else 'uncordoned'}")
+        self._runner.progress(f"{node.name}: {'cordoned for the rollback' if on else 'uncordoned'}")
 
     async def _awaited_from_old_plugin(self, node: Node, herd_node: HerdNode) -> str | None:
         """Returns what is still awaited before the old plugin serves the node, or None.
