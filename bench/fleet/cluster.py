@@ -99,7 +99,10 @@ class Fleet:
     async def labelled(self, label: str) -> None:
         def done() -> bool:
             self.controller.check()
-            return sum(label in node.metadata.labels for node in self.nodes.items.values()) == len(self.names)
+            nodes = self.nodes.items
+            return all(
+                name in nodes and label in nodes[name].metadata.labels for name in reversed(self.names)
+            )
 
         await until(f"the label {label}", done)
 

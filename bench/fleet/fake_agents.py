@@ -31,7 +31,7 @@ class FakeAgents:
         self._with_slots: set[str] = set()
         self._client = client
         self._machine = machine
-        self._queue = WorkQueue("reporting for node", self._report)
+        self._queue = WorkQueue("reporting for node", self._reconcile)
 
     async def run(self) -> None:
         await asyncio.gather(self.herd_nodes.run(), *(self._queue.work() for _ in range(_WORKERS)))
@@ -52,16 +52,17 @@ class FakeAgents:
             await self._client.merge_patch_status(node, {"status": {"capacity": slots, "allocatable": slots}})
             self._with_slots.add(name)
 
-    async def _report(self, name: str) -> None:
-        node = self.herd_nodes.items.get(name)
-        if node and node.status.conditions and self._lacks_slots(node):
-            await self._count_slots(name)
-        if (
-            node is None
-            or name in self.with_agents
-            or node.status.observed_generation == node.metadata.generation
-        ):
+    async def _reconcile(self, name: str) -> None:
+        if not (node := self.herd_nodes.items.get(name)):
             return
+        if name not in self.with_agents and not node.current:
+            node = await self._report(node)
+        # In the same turn: in a large fleet, a second one would come much later than a kubelet's update.
+        if node.status.conditions and self._lacks_slots(node):
+            await self._count_slots(name)
+
+    async def _report(self, node: HerdNode) -> HerdNode:
+        name = node.name
         inventory, state = self._machine.inventory(name), AgentState()
         if node.spec.fractional:
             gpus = gpu_statuses(node.spec, inventory, (), node.spec.max_shares)
@@ -72,7 +73,7 @@ class FakeAgents:
             state = AgentState(plugin=plugin, plugin_gpus=gpus)
         status = build_status(node, inventory, state, datetime.now(UTC))
         status = replace(status, features=CopiedFeatures(self._machine, name).report(node, inventory))
-        self.herd_nodes.store_write(await self._client.json_patch(node, {"/status": status}))
+        return self.herd_nodes.store_write(await self._client.json_patch(node, {"/status": status}))
 
 
 def _without_details(node: HerdNode) -> HerdNode:

@@ -2,6 +2,7 @@
 
 import uuid
 from collections.abc import Sequence
+from functools import cache
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -18,6 +19,7 @@ from gpuherd.node_state.discovery import Discovery
 from gpuherd.util.digest import digest
 
 
+@cache
 def uid(*names: object) -> str:
     """Returns a UID that depends only on `names`, so that objects can refer to each other in advance."""
     return str(uuid.uuid5(uuid.NAMESPACE_OID, repr(names)))

@@ -597,77 +597,7 @@ spec:
                 type: object
                 additionalProperties:
                   type: object
-                  properties:
-                    names:
-                      type: array
-                      items:
-                        type: string
-                    patterns:
-                      type: array
-                      items:
-                        type: object
-                        properties:
-                          op:
-                            type: string
-                            enum:
-                            - DoesNotExist
-                            - Exists
-                            - Ge
-                            - GeLe
-                            - Gt
-                            - GtLt
-                            - In
-                            - InRegexp
-                            - IsFalse
-                            - IsTrue
-                            - Le
-                            - Lt
-                            - NotIn
-                          value:
-                            type: array
-                            items:
-                              type: string
-                          type:
-                            type: string
-                            enum:
-                            - ''
-                            - version
-                        required:
-                        - op
-                    instances:
-                      type: array
-                      items:
-                        type: object
-                        additionalProperties:
-                          type: object
-                          properties:
-                            op:
-                              type: string
-                              enum:
-                              - DoesNotExist
-                              - Exists
-                              - Ge
-                              - GeLe
-                              - Gt
-                              - GtLt
-                              - In
-                              - InRegexp
-                              - IsFalse
-                              - IsTrue
-                              - Le
-                              - Lt
-                              - NotIn
-                            value:
-                              type: array
-                              items:
-                                type: string
-                            type:
-                              type: string
-                              enum:
-                              - ''
-                              - version
-                          required:
-                          - op
+                  x-kubernetes-preserve-unknown-fields: true
               profile:
                 description: The PerformanceProfile that the agent must apply. If this is absent, the
                   kubelet is left as it is.
@@ -1057,40 +987,7 @@ spec:
                     type: object
                     additionalProperties:
                       type: object
-                      properties:
-                        labels:
-                          type: object
-                          additionalProperties:
-                            type: string
-                        features:
-                          type: object
-                          properties:
-                            flags:
-                              type: object
-                              additionalProperties:
-                                type: array
-                                items:
-                                  type: string
-                            attributes:
-                              type: object
-                              additionalProperties:
-                                type: object
-                                additionalProperties:
-                                  type: string
-                            instances:
-                              type: object
-                              additionalProperties:
-                                type: array
-                                items:
-                                  type: object
-                                  additionalProperties:
-                                    type: string
-                        error:
-                          type: string
-                        partial:
-                          type: boolean
-                        missing:
-                          type: string
+                      x-kubernetes-preserve-unknown-fields: true
                   problems:
                     description: Errors in the node's feature files and labelling settings.
                     type: array

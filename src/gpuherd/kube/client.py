@@ -179,7 +179,7 @@ class Client:
             {"resourceVersion": seen.metadata.resource_version} if unchanged else {"uid": seen.metadata.uid}
         )
         body = {**patch, "metadata": {**patch.get("metadata", {}), **guard}}
-        query = {"dryRun": "All"} if dry_run else None
+        query = _NO_WARNINGS | ({"dryRun": "All"} if dry_run else {})
         return await self._call("PATCH", _path_of(seen) + "/status", type(seen), query=query, body=body)
 
     async def strategic_patch_status(self, seen: K, patch: Mapping[str, Any]) -> K:

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import random
 import time
-from collections.abc import Callable, Collection, Iterable, MutableMapping
+from collections.abc import Callable, Iterable, MutableMapping
 from contextlib import aclosing
 from http import HTTPStatus
 from typing import Any, Generic
@@ -14,6 +14,7 @@ import msgspec
 from gpuherd.apis.k8s.meta import ApiObject
 from gpuherd.kube.client import PAGE_SIZE, Client, K, ListOptions, WatchEvent
 from gpuherd.kube.errors import ApiError, KubeError, UnreachableError
+from gpuherd.kube.index import Index
 from gpuherd.kube.summaries import Summaries
 from gpuherd.util.backoff import Backoff
 from gpuherd.util.codec import Record, decode_stored, shallow
@@ -29,6 +30,7 @@ RECHECK_ABSENT = 300.0  # seconds between the controller's checks for a kind tha
 WATCH_SECONDS = (2700, 3600)
 # Once a watch has carried anything, the server follows with a bookmark every minute.
 SILENCE_SECONDS = 90.0
+_HEARD_SECONDS = 0.01  # between two resets of that timer in a list, where one for each object would be slow
 _HEALTHY_SECONDS = 30.0
 # How servers turn down a streamed list: the gate is off (1.31, 1.33), or etcd is too old.
 _NO_STREAMING = (HTTPStatus.BAD_REQUEST, HTTPStatus.UNPROCESSABLE_ENTITY, HTTPStatus.INTERNAL_SERVER_ERROR)
@@ -46,8 +48,11 @@ class _Bookmark(Record, frozen=True):
 class Informer(Generic[K]):
     """Caches the selected objects of one kind, and calls handlers when they change.
 
-    `items` is always a complete picture of some moment: a list replaces it only once the list is whole. A
-    handler gets each object that was added, changed or removed; for a change, it gets the old version first.
+    `items` is a complete picture of some moment: a list replaces it only once the list is whole. A handler
+    gets each object that was added, changed or removed; for a change, it gets the old version first.
+
+    A `gradual` informer is the exception until it has synced: it stores and announces each object as that
+    arrives. Calling the handlers for a whole cluster's pods at once would hold up the Lease for seconds.
 
     With `recheck_absent`, a kind that the cluster does not serve counts as empty, and is asked for again
     after about that many seconds. `transform` returns the part of an object to cache, or None to leave the
@@ -65,6 +70,7 @@ class Informer(Generic[K]):
         transform: Callable[[K], K | None] = lambda whole: whole,
         compact: bool = False,
         compressor: Compressor[K] | None = None,
+        gradual: bool = False,
         streamed: bool = True,
         page_size: int = PAGE_SIZE,
     ) -> None:
@@ -80,11 +86,13 @@ class Informer(Generic[K]):
         self._handlers: list[Callable[[str, K], None]] = []
         if handler:
             self.add_handler(handler)
+        self._part_handlers: list[tuple[Callable[[K], object], Callable[[str], None]]] = []
         self._known_keys: dict[str, str] = {}  # during a list, so that it reuses those strings too
         self._indexes: list[Index[K]] = []
         self._recheck_absent = recheck_absent
         self._transform = transform
         self._compact = compact
+        self._gradual = gradual
         self._streamed = streamed
         self._page_size = page_size
         self._version = ""  # where the next watch starts; empty while a list is due
@@ -98,7 +106,14 @@ class Informer(Generic[K]):
         """Adds a handler. Handlers are called in the order of their addition, after `items` has changed."""
         self._handlers.append(lambda _, changed: handler(changed))
 
-    def add_index(self, values_of: Callable[[K], Iterable[str]]) -> "Index[K]":
+    def on_change_of(self, part: Callable[[K], object], handler: Callable[[str], None]) -> None:
+        """Adds a handler that gets the key of each object that was added or removed, or whose `part` changed.
+
+        It is called after the other handlers have had the change.
+        """
+        self._part_handlers.append((part, handler))
+
+    def add_index(self, values_of: Callable[[K], Iterable[str]]) -> Index[K]:
         """Returns an index of the objects by some values, such as their nodes. Call this before `run`."""
         index = Index(self, values_of)
         self._indexes.append(index)
@@ -213,7 +228,10 @@ class Informer(Generic[K]):
     def _add_listed(self, raw: msgspec.Raw, listed: MutableMapping[str, K]) -> None:
         if obj := self._read(raw):
             key = obj.key
-            listed[self._known_keys.get(key, key)] = obj
+            key = self._known_keys.get(key, key)
+            listed[key] = obj
+            if self._gradual and not self.synced.is_set():
+                self._store(obj, key)
 
     async def _list(self) -> None:
         listed = self._new_items()
@@ -230,7 +248,7 @@ class Informer(Generic[K]):
         if not self._version:
             options |= {"sendInitialEvents": "true", "resourceVersionMatch": "NotOlderThan"}
             listing = self._new_items()
-        loop = asyncio.get_running_loop()
+        loop, heard = asyncio.get_running_loop(), 0.0
         try:
             # A watch that resumes on a quiet kind may rightly stay silent; TCP keep-alive covers that case.
             async with (
@@ -244,8 +262,8 @@ class Informer(Generic[K]):
                     elif self._collect(event, listing):
                         listing = None
                         silence.reschedule(loop.time() + SILENCE_SECONDS + lifetime)
-                    else:
-                        silence.reschedule(loop.time() + SILENCE_SECONDS)
+                    elif loop.time() > heard + _HEARD_SECONDS:
+                        silence.reschedule((heard := loop.time()) + SILENCE_SECONDS)
         except TimeoutError:
             raise UnreachableError("the connection has gone silent") from None
         finally:
@@ -278,10 +296,11 @@ class Informer(Generic[K]):
             if self.summaries and event.type == "DELETED":
                 self.summaries.drop(key)
             if key in self.items and int(self.items[key].metadata.resource_version) <= int(self._version):
-                self._notify(key, self.items.pop(key))
+                self._notify(key, old := self.items.pop(key))
+                self._notify_of_parts(key, old, None)
 
-    def _store(self, new: K) -> None:
-        key = new.key
+    def _store(self, new: K, key: str = "") -> None:
+        key = key or new.key
         old = self.items.get(key)
         if old and int(old.metadata.resource_version) >= int(new.metadata.resource_version):
             return  # the watch has yet to catch up with a write that `store_write` cached
@@ -289,6 +308,7 @@ class Informer(Generic[K]):
         if old:
             self._notify(key, old)
         self._notify(key, new)
+        self._notify_of_parts(key, old, new)
 
     def _replace(self, listed: MutableMapping[str, K], version: str) -> None:
         before, self.items, self._version = self.items, listed, version
@@ -297,15 +317,27 @@ class Informer(Generic[K]):
             self.summaries.end_list()
         self.synced.set()
         self._mark_connected()
-        for side, other in ((before, listed), (listed, before)):
-            for key in differing_keys(side, other):
+        outdated, fresh = differing_keys(before, listed), differing_keys(listed, before)
+        for side, keys in ((before, outdated), (listed, fresh)):
+            for key in keys:
                 self._notify(key, side[key])
+        if self._part_handlers:
+            for key in dict.fromkeys(outdated + fresh):
+                self._notify_of_parts(key, before.get(key), listed.get(key))
 
     def _notify(self, key: str, changed: K) -> None:
         for handler in self._handlers:
             try:
                 handler(key, changed)
             except Exception:  # the other handlers, and the other objects' changes, must still get through
+                log.exception("%s %s", self.list_options.kind.kind, key)
+
+    def _notify_of_parts(self, key: str, old: K | None, new: K | None) -> None:
+        for part, handler in self._part_handlers:
+            try:
+                if old is None or new is None or part(old) != part(new):
+                    handler(key)
+            except Exception:
                 log.exception("%s %s", self.list_options.kind.kind, key)
 
     def _mark_connected(self) -> None:
@@ -337,52 +369,4 @@ class Informer(Generic[K]):
             return None
         if (cached := self.items.get(kept.key)) == kept:
             return cached
-        is_compressed = self._compressor and self._compressor.applies(kept)
-        return interned(kept) if self._compact and not is_compressed else kept
-
-
-class Index(Generic[K]):
-    """Looks up an informer's objects by a value derived from them. An object may have several, or none."""
-
-    def __init__(self, informer: Informer[K], values_of: Callable[[K], Iterable[str]]) -> None:
-        self.informer = informer
-        self._values_of = values_of
-        # By value. The inner dicts are never empty, and stand for sets, which take three times the memory.
-        self._keys: dict[str, dict[str, None]] = {}
-        self._handlers: list[Callable[[str], None]] = []
-
-    def add_handler(self, handler: Callable[[str], None]) -> None:
-        """Adds a handler, which gets each value for which an object was added, changed or removed."""
-        self._handlers.append(handler)
-
-    @property
-    def values(self) -> Collection[str]:
-        """The values that at least one object has."""
-        return self._keys.keys()
-
-    def get(self, value: str) -> list[K]:
-        """Returns the objects with this value, in the order of their keys."""
-        items = self.informer.items
-        return [items[key] for key in sorted(self._keys.get(value, ())) if key in items]
-
-    def remove(self, obj: K) -> None:
-        """Removes an object that has left the informer's cache. No handler is called."""
-        for value in self._values_of(obj):
-            self._discard(value, obj.key)
-
-    def update(self, key: str, changed: K) -> None:
-        """Takes note of an object that the informer has added, changed or removed."""
-        is_present = self.informer.items.get(key) == changed  # else it is an old or a deleted form
-        for value in self._values_of(changed):
-            if is_present:
-                self._keys.setdefault(value, {})[key] = None
-            else:
-                self._discard(value, key)
-            for handler in self._handlers:
-                handler(value)
-
-    def _discard(self, value: str, key: str) -> None:
-        if keys := self._keys.get(value):
-            keys.pop(key, None)
-            if not keys:
-                del self._keys[value]
+        return interned(kept, cached) if self._compact and not self._compressor else kept

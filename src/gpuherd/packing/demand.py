@@ -15,7 +15,7 @@ from gpuherd.apis.gpuherd.herd_node import GpuStatus, HerdNodeStatus
 from gpuherd.apis.gpuherd.mig import MigProfile
 from gpuherd.apis.gpuherd.placement import GpuReservation, GpuReservations
 from gpuherd.apis.k8s.core import Node, PodSpec
-from gpuherd.apis.k8s.pod_resources import amounts_of
+from gpuherd.apis.k8s.pod_resources import cpu_and_memory_of
 from gpuherd.apis.k8s.resource import DRIVER, MEMORY, MILLICORES, DeviceSubRequest, ResourceClaim
 from gpuherd.placement.capacity import GpuCapacity
 from gpuherd.placement.requests import ContainerGpuRequest, GpuResources
@@ -35,8 +35,7 @@ class HostAmounts(NamedTuple):
 
     @classmethod
     def requested_by(cls, spec: PodSpec) -> "HostAmounts":
-        amounts = amounts_of(spec)
-        return cls._of_nanos(amounts["cpu"], amounts["memory"])
+        return cls._of_nanos(*cpu_and_memory_of(spec))
 
     @classmethod
     def allocatable_on(cls, node: Node) -> "HostAmounts":

@@ -15,7 +15,7 @@ from gpuherd.packing.table import GpuTable, Rows
 from gpuherd.placement.capacity import GpuCapacity
 from gpuherd.vendors.resources import MILLICORES_PER_GPU
 
-_REMEMBERED_PODS = 4096  # for each resource
+REMEMBERED_PODS = 4096  # for each resource
 _NEWS_FOR_A_NEW_MIX = 0.1  # of the remembered pods
 _NARROWEST_TABLE = 8
 _SAME_COST = 1e-6
@@ -69,7 +69,7 @@ class Ranker:
         if uid not in history.demands:
             history.demands[uid] = demand
             history.news += 1
-            if len(history.demands) > _REMEMBERED_PODS:
+            if len(history.demands) > REMEMBERED_PODS:
                 del history.demands[next(iter(history.demands))]
 
     def set_node(self, name: str, room: NodeRoom | None) -> None:

@@ -14,8 +14,9 @@ Tile = tuple[str, int]  # a GPU's name, and a tile's number
 DESCHEDULE_LABEL = "gpu.aware.scheduling/deschedule-pod"  # on a pod, for a descheduler to select
 DESCHEDULE_MARK = "gpuherd.io/deschedule"  # an annotation: gpuherd has set that label
 
-_PCI_GROUPS = "gpu.intel.com/pci-groups"
-_XE_LINKS = "gpu.intel.com/xe-links"
+_INTEL = "gpu.intel.com/"
+_PCI_GROUPS = f"{_INTEL}pci-groups"
+_XE_LINKS = f"{_INTEL}xe-links"
 _POLICY = "telemetry.aware.scheduling."
 _GPU_LABEL = re.compile(
     r"[^/]*/gas-(?P<verb>disable|deschedule-pods|tile-disable|tile-deschedule|tile-preferred)-"
@@ -45,11 +46,16 @@ class GasNodePolicy:
         )
 
 
+def gas_labels(labels: Mapping[str, str]) -> dict[str, str]:
+    """Returns the labels that GAS may read: those of Intel's plugin, and its own."""
+    return {key: labels[key] for key in labels if key.startswith((_INTEL, _POLICY))}
+
+
 def gas_policy_labels(labels: Mapping[str, str]) -> dict[str, str]:
     """Returns the labels that `read_gas_policy` reads."""
     return {
         key: value
-        for key, value in labels.items()
+        for key, value in gas_labels(labels).items()
         if key.startswith((_PCI_GROUPS, _XE_LINKS)) or (key.startswith(_POLICY) and "/gas-" in key)
     }
 

@@ -110,7 +110,7 @@ def recorded_allocations(
     allocations, unplaced = [], []
     for pod in pods:
         record, allocation = records.get(pod.metadata.uid), known.get(pod.metadata.uid)
-        if allocation and allocation.pod is pod and (not record or record.containers == allocation.placement):
+        if allocation and allocation.pod == pod and (not record or record.containers == allocation.placement):
             allocations.append(allocation)
             continue
         with suppress(InvalidGpuRequestError):

@@ -5,7 +5,7 @@ microseconds.
 """
 
 import zlib
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from collections.abc import Iterator, Mapping, MutableMapping
 from typing import Any, Generic, TypeVar
 
 from gpuherd.util.codec import Record, decode, encode
@@ -17,32 +17,24 @@ _WINDOW, _MEMORY_LEVEL = -12, 3
 
 
 class Compressor(Generic[R]):
-    """Compresses records of one type. The first is the dictionary for all, since they repeat most of it.
+    """Compresses records of one type. The first is the dictionary for all, since they repeat most of it."""
 
-    A record for which `applies` is false stays as it is. Use that for those which are also kept elsewhere.
-    """
-
-    def __init__(self, type_: type[R], applies: Callable[[R], bool] = lambda _: True) -> None:
+    def __init__(self, type_: type[R]) -> None:
         self._type = type_
-        self.applies = applies
         self._dictionary = b""
         # An object is mostly read again just after it was stored or read.
         self._last: tuple[bytes, R] | None = None
 
-    def compress(self, value: R) -> R | bytes:
+    def compress(self, value: R) -> bytes:
         if self._last and self._last[1] is value:
             return self._last[0]
-        if not self.applies(value):
-            return value
         text = encode(value)
         self._dictionary = self._dictionary or text
         deflate = zlib.compressobj(wbits=_WINDOW, memLevel=_MEMORY_LEVEL, zdict=self._dictionary)
         self._last = deflate.compress(text) + deflate.flush(), value
         return self._last[0]
 
-    def expand(self, stored: R | bytes) -> R:
-        if not isinstance(stored, bytes):
-            return stored
+    def expand(self, stored: bytes) -> R:
         if not (self._last and self._last[0] is stored):
             text = zlib.decompressobj(_WINDOW, self._dictionary).decompress(stored)
             self._last = stored, decode(text, self._type)
@@ -57,7 +49,7 @@ class CompressedDict(MutableMapping[str, R]):
 
     def __init__(self, compressor: Compressor[R]) -> None:
         self._compressor = compressor
-        self._stored: dict[str, R | bytes] = {}
+        self._stored: dict[str, bytes] = {}
 
     def __getitem__(self, key: str) -> R:
         return self._compressor.expand(self._stored[key])

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from functools import cache
 from typing import Any, TypeVar, get_origin
 
-from msgspec.structs import fields, replace
+from msgspec.structs import astuple, fields, replace
 
 from gpuherd.util.codec import Record, encode
 from gpuherd.util.overlay import Overlay
@@ -27,10 +27,13 @@ class Interner:
         self._young: dict[str | int | tuple[str, ...], Any] = {}
         self._old: dict[str | int | tuple[str, ...], Any] = {}
 
-    def __call__(self, value: T) -> T:
-        """Returns an equal value whose parts are shared with earlier values."""
+    def __call__(self, value: T, previous: T | None = None) -> T:
+        """Returns an equal value whose parts are shared with earlier values.
+
+        `previous` is the interned version that the value replaces. Its unchanged parts are taken as they are.
+        """
         self._age()
-        shared: T = self._shared(value)
+        shared: T = self._shared(value, previous)
         return shared
 
     def mapping(self, value: Mapping[str, T]) -> Mapping[str, T]:
@@ -57,7 +60,7 @@ class Interner:
         positions = self._shared({key: position for position, key in enumerate(own)})
         return Overlay(base, positions, tuple(self._shared(value[key]) for key in own))
 
-    def _shared(self, value: Any) -> Any:
+    def _shared(self, value: Any, previous: Any = None) -> Any:
         kind = type(value)
         if kind is str:
             return self._young.get(value) or self._young.setdefault(value, self._old.get(value, value))
@@ -65,22 +68,30 @@ class Interner:
             return value
         key = hash(encode(value)) ^ id(kind)
         if (known := self._young.get(key, self._old.get(key))) != value:
-            known = self._rebuilt(value)
+            known = self._rebuilt(value, previous)
         self._young[key] = known
         return known
 
-    def _rebuilt(self, value: Any) -> Any:
+    def _rebuilt(self, value: Any, previous: Any) -> Any:
         shared = self._shared
         if type(value) is dict:
             return dict(zip(map(shared, value), map(shared, value.values()), strict=True))
         if type(value) is tuple:
             return tuple(map(shared, value))
         type_: type[Record] = type(value)
-        changes = {}
-        for name, default, is_mapping in _fields_of(type_):
+        changes, young = {}, self._young
+        for (name, default, is_mapping), child in zip(_fields_of(type_), astuple(value), strict=True):
             # A default must stay the same object, since the encoder would write out an equal copy.
-            if (child := getattr(value, name)) is not default:
-                changes[name] = self._overlaid(child) if is_mapping else shared(child)
+            if child is default or type(child) is int:
+                continue
+            if type(child) is str and child in young:  # most fields, so they are spared a call
+                changes[name] = young[child]
+            elif type(previous) is type_ and (earlier := getattr(previous, name)) == child:
+                changes[name] = earlier
+            elif is_mapping:
+                changes[name] = self._overlaid(child)
+            else:
+                changes[name] = shared(child, getattr(previous, name, None))
         return replace(value, **changes)
 
 

@@ -26,7 +26,6 @@ class Cluster:
     def __init__(self, *names):
         nodes, self.herd_nodes = (Informer(None, ListOptions(kind)) for kind in (Node, HerdNode))
         self.cache = SchedulerCache(GpuPodCache(None), nodes, self.herd_nodes)
-        self.herd_nodes.add_handler(lambda node: self.cache.node_changed(node.name))
         self.fits = FitCache(self.cache)
         self.set_nodes(dict.fromkeys(names, STATUS))
 

@@ -32,12 +32,6 @@ def test_a_value_takes_a_fraction_of_its_json():
     assert len(compressor.compress(claim("b"))) < len(encode(claim("b"))) / 4
 
 
-def test_a_value_that_is_exempt_stays_the_same_object():
-    exempt = claim("exempt")
-    values = filled(Compressor(ResourceClaim, lambda each: each.name != "exempt"), exempt, claim("a"))
-    assert values["exempt"] is exempt
-
-
 def test_a_copy_keeps_its_values_and_shows_what_has_changed_since():
     values = filled(Compressor(ResourceClaim), claim("same"), claim("changed"), claim("deleted"))
     before = copy(values)

@@ -66,3 +66,11 @@ def test_labels_that_differ_in_little_are_stored_as_the_difference_and_read_as_b
         for key in ("host", "zone", "feature-0", "absent"):
             assert (key in overlay, overlay.get(key, "")) == (key in plain, plain.get(key, ""))
     assert kept[1].metadata.labels != kept[2].metadata.labels
+
+
+def test_a_new_version_takes_its_unchanged_parts_from_the_last_however_old_that_is():
+    last = Interner()(pod("a"))
+    renamed, changed = (Interner()(new, last) for new in (pod("b"), pod("a", "Never")))
+    assert (renamed, changed) == (pod("b"), pod("a", "Never"))
+    assert renamed.spec is last.spec
+    assert changed.metadata is last.metadata

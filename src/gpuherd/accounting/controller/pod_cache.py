@@ -15,9 +15,9 @@ class GpuPodCache:
 
     def __init__(self, client: Client) -> None:
         unended = ListOptions(Pod, fields=UNENDED_PODS)
-        # The extender keeps the pods that have containers here, so compressing those would save nothing.
-        compressor = Compressor(Pod, lambda pod: not pod.spec.containers)
-        self.informer = Informer(client, unended, transform=strip_pod, compact=True, compressor=compressor)
+        self.informer = Informer(
+            client, unended, transform=strip_pod, compressor=Compressor(Pod), gradual=True
+        )
         self.by_node = self.informer.add_index(lambda pod: [pod.spec.node_name])
         self.needed = asyncio.Event()
 

@@ -6,6 +6,7 @@ from typing import Any
 import msgspec
 from msgspec import inspect as types
 
+from gpuherd.apis.gpuherd.features import FeatureRequest, SourceReport
 from gpuherd.apis.gpuherd.gpu_breaker import GpuBreaker
 from gpuherd.apis.gpuherd.gpu_cordon import GpuCordon, GpuCordonSpec
 from gpuherd.apis.gpuherd.gpu_history import GpuHistory
@@ -21,6 +22,10 @@ from gpuherd.apis.k8s.meta import ApiObject, Condition
 from gpuherd.util.quantity import Quantity
 
 Schema = dict[str, Any]
+
+# Only the controller and the agents read these. Checking a node's hundred labels against a schema would be a
+# quarter of the API server's work on every write of its HerdNode.
+_WITHOUT_SCHEMA = (DiscoveredHardware, FeatureRequest, SourceReport)
 
 # A positive amount of memory. Stricter than a quantity, so that 500m (half a byte) is refused.
 _MEMORY = {
@@ -208,7 +213,7 @@ def _schema(info: types.Type) -> Schema:
         case types.UnionType():
             (present,) = (member for member in info.types if not isinstance(member, types.NoneType))
             return _schema(present)
-        case types.StructType(cls=cls) if cls is DiscoveredHardware:  # its fields are no part of the API
+        case types.StructType(cls=cls) if cls in _WITHOUT_SCHEMA:
             return {"type": "object", "x-kubernetes-preserve-unknown-fields": True}
         case types.StructType():
             return _struct_schema(info)

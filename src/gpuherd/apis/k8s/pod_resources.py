@@ -11,6 +11,19 @@ def is_extended(resource: str) -> bool:
     return "/" in resource
 
 
+def cpu_and_memory_of(spec: PodSpec) -> tuple[int, int]:
+    """Returns two of `amounts_of`, and is quick for the usual pod, since the controller reads every pod."""
+    if spec.init_containers or spec.resources or spec.overhead:
+        amounts = amounts_of(spec)
+        return amounts["cpu"], amounts["memory"]
+    cpu = memory = 0
+    for container in spec.containers:
+        asked = container.resources.limits | container.resources.requests
+        cpu += _nanos(asked.get("cpu", "0"))
+        memory += _nanos(asked.get("memory", "0"))
+    return cpu, memory
+
+
 def amounts_of(spec: PodSpec) -> Counter[str]:
     """Returns the most of each resource that the pod needs at any one time. Zero amounts are left out."""
     running, peak = Counter[str](), Counter[str]()

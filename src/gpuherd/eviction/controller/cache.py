@@ -24,7 +24,8 @@ from gpuherd.eviction.planner import (
 )
 from gpuherd.health.taints import selects_our_driver
 from gpuherd.kube.client import K, ListOptions
-from gpuherd.kube.informer import RECHECK_ABSENT, Index, Informer
+from gpuherd.kube.index import Index
+from gpuherd.kube.informer import RECHECK_ABSENT, Informer
 from gpuherd.kube.manager import Manager
 from gpuherd.util.compression import Compressor
 from gpuherd.util.tasks import wait_for_event
@@ -53,7 +54,10 @@ class EvictionCache:
 
         # These three are started by `run`. Each index is by node.
         claims = informer(
-            ListOptions(ResourceClaim), transform=strip_claim, compressor=Compressor(ResourceClaim)
+            ListOptions(ResourceClaim),
+            transform=strip_claim,
+            compressor=Compressor(ResourceClaim),
+            gradual=True,
         )
         slices = informer(ListOptions(SliceTaints, fields=f"spec.driver={DRIVER}"), transform=_tainted_only)
         self.closed_claims = claims.add_index(_nodes_if_closed)

@@ -4,9 +4,11 @@ Everything in it follows from API objects, except the binds under way and the ro
 """
 
 import asyncio
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Collection
 from typing import TypeVar
+
+from msgspec.structs import replace
 
 from gpuherd.accounting.controller.pod_cache import GpuPodCache
 from gpuherd.apis.external import hami
@@ -14,8 +16,9 @@ from gpuherd.apis.external.hami_protocol import REGISTER
 from gpuherd.apis.gpuherd.gpu_preemption import GpuPreemption
 from gpuherd.apis.gpuherd.herd_node import HerdNode
 from gpuherd.apis.k8s.core import Node, Pod
-from gpuherd.kube.informer import Index, Informer
-from gpuherd.placement.gas_labels import read_gas_policy
+from gpuherd.kube.index import Index
+from gpuherd.kube.informer import Informer
+from gpuherd.placement.gas_labels import gas_labels, read_gas_policy
 from gpuherd.placement.gas_node import herd_node_from_gas_labels
 from gpuherd.placement.node_allocations import (
     PASS,
@@ -81,6 +84,9 @@ class SchedulerCache:
 
     def __init__(self, pods: GpuPodCache, nodes: Informer[Node], herd_nodes: Informer[HerdNode]) -> None:
         self.pods = pods.informer
+        self._bound = self.pods.add_index(_node_if_bound)
+        self._ending = self.pods.add_index(lambda pod: _node_if_bound(pod) if pod.ending else ())
+        self._by_node = pods.by_node
         self.pods.add_handler(self._pod_changed)
         self.binding = AssumedPods(self.node_changed)
         self.nominated = AssumedPods(self.node_changed)  # nominated pods yield to a higher priority
@@ -90,9 +96,10 @@ class SchedulerCache:
         self._preemptions: Index[GpuPreemption] | None = None  # those that keep room, by node
         self._nodes = nodes
         self._herd_nodes = herd_nodes
-        self._bound: dict[str, dict[str, Pod]] = defaultdict(dict)  # by node and UID
         self._priorities: Counter[int] = Counter()  # of the bound pods
         self._allocations: dict[str, list[PodAllocation]] = {}  # for the most recently used nodes
+        nodes.on_change_of(_relevant_in_node, self.node_changed)
+        herd_nodes.on_change_of(_relevant_in_herd_node, self.node_changed)
 
     def follow(self, preemptions: Informer[GpuPreemption]) -> None:
         self._preemptions = preemptions.add_index(lambda each: [each.spec.node] if each.keeps_room else [])
@@ -103,7 +110,13 @@ class SchedulerCache:
         return self._preemptions is not None and node in self._preemptions.values
 
     def pods_on(self, node: str) -> Collection[Pod]:
-        return self._bound.get(node, {}).values()
+        return self._bound.view(node)
+
+    def has_ending_pods(self, node: str) -> bool:
+        return node in self._ending.values
+
+    def unbound_pods(self) -> list[Pod]:
+        return self._by_node.get("")
 
     @property
     def node_names(self) -> list[str]:
@@ -131,6 +144,13 @@ class SchedulerCache:
         """Tells the listeners to drop what they have computed for the node."""
         for listener in self.listeners:
             listener(node)
+
+    def all_synced(self) -> None:
+        """Has everything decided again that was decided before the pods and the nodes had been read."""
+        for node in self._herd_nodes.items:
+            self.node_changed(node)
+        for pod in self.unbound_pods():
+            self._pod_changed(pod)
 
     def _herd_node(self, node: str) -> HerdNode:
         herd_node = self._herd_nodes.items[node]
@@ -188,21 +208,35 @@ class SchedulerCache:
         uid, node, pod = changed.metadata.uid, changed.spec.node_name, self.current(changed)
         if not changed.spec.containers:
             return  # it has only claims
-        if pod is not None and pod is not changed:
+        if node:
+            self._priorities[changed.spec.priority] += 1 if pod == changed else -1
+        if not self.pods.synced.is_set():
+            return  # `all_synced` makes up for that
+        if pod is not None and pod != changed:
             return  # the pod's old version; the new version follows
         if node or not pod:
             self.binding.forget(uid)
             self.nominated.forget(uid)
-        elif pod.status.nominated_node_name and self.pods.synced.is_set():
+        elif pod.status.nominated_node_name:
             self.on_nomination(pod)
         if node:
-            on_node = self._bound[node]
-            self._priorities[changed.spec.priority] += bool(pod) - bool(on_node.pop(uid, None))
-            if pod:
-                on_node[uid] = pod
-            elif not on_node:
-                del self._bound[node]
             self.node_changed(node)
+
+
+def _node_if_bound(pod: Pod) -> list[str]:
+    """Leaves out a pod that has only claims, of which the cache keeps no containers."""
+    return [pod.spec.node_name] if pod.spec.node_name and pod.spec.containers else []
+
+
+def _relevant_in_node(node: Node) -> object:
+    """Returns all that the cache and its listeners read of a Node. A kubelet's updates seldom change that."""
+    labels = gas_labels(node.metadata.labels)
+    return labels, REGISTER in node.metadata.annotations, node.spec.taints, node.status.allocatable
+
+
+def _relevant_in_herd_node(node: HerdNode) -> object:
+    """Leaves out what a new label rule changes, since that reaches every node at once."""
+    return replace(node.spec, features={}), replace(node.status, features=None, observed_generation=0)
 
 
 def keep_recent(cache: dict[K, V], key: K, value: V) -> None:

@@ -152,9 +152,7 @@ class Preemptor:
         ):
             return None
         nominated = pod.status.nominated_node_name
-        if not (gpu_request := self._gpu_request_or_none(pod)) or any(
-            other.ending for other in cache.pods_on(nominated)
-        ):
+        if not (gpu_request := self._gpu_request_or_none(pod)) or cache.has_ending_pods(nominated):
             return None
         nodes = [*case.nodes, nominated] if nominated else list(case.nodes)
         verdicts = self._fits.score_nodes(pod, gpu_request, nodes).results
@@ -167,9 +165,8 @@ class Preemptor:
         now = time.monotonic()
         self._refusals = {node: until for node, until in self._refusals.items() if until > now}
         # Where pods are ending anyway, no victim may be needed.
-        for node in sorted(
-            case.nodes, key=lambda node: not any(other.ending for other in cache.pods_on(node))
-        ):
+        for node in sorted(case.nodes, key=cache.has_ending_pods, reverse=True):
+            await asyncio.sleep(0)
             movable = any(
                 other.ending or other.spec.priority < pod.spec.priority for other in cache.pods_on(node)
             )
@@ -179,7 +176,6 @@ class Preemptor:
                 plans[node] = plan
             if plans and (time.monotonic() > now + _PLANNING or (plan and not plan.victims)):
                 break
-            await asyncio.sleep(0)
         return min(plans.items(), key=lambda entry: entry[1].cost, default=None)
 
     async def _may_evict(self, victim: Pod) -> bool:

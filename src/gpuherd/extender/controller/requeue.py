@@ -88,9 +88,9 @@ class UnschedulablePods:
     def _add_existing_pods(self) -> None:
         """Treats each unschedulable pod as refused on all nodes: the former leader's refusals are unknown."""
         nodes = sorted(self._cache.node_names)
-        for pod in self._cache.pods.items.values():
+        for pod in self._cache.unbound_pods():
             with suppress(InvalidGpuRequestError):
-                if not pod.spec.node_name and pod.unschedulable:
+                if pod.unschedulable:
                     self.add(pod, self._quotas.restrict(pod, parse_gpu_request(pod)), nodes)
         for node in nodes:
             self._node_changed(node)

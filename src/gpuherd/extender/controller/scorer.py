@@ -22,7 +22,7 @@ from gpuherd.kube.manager import Manager
 from gpuherd.packing import demand as demands
 from gpuherd.packing import scores
 from gpuherd.packing.demand import Demand, HostAmounts
-from gpuherd.packing.ranker import NodeRoom, Ranker
+from gpuherd.packing.ranker import REMEMBERED_PODS, NodeRoom, Ranker
 from gpuherd.placement.capacity import free_gpus
 from gpuherd.placement.gas_labels import GasNodePolicy
 from gpuherd.placement.requests import InvalidGpuRequestError, PodGpuRequest, container_requests
@@ -155,6 +155,10 @@ class Scorer:
     def _pod_changed(self, pod: Pod) -> None:
         if pod.spec.node_name or not self._cache.current(pod):
             self._forget(pod.metadata.uid)
+        if self._cache.pods.synced.is_set():
+            self._observe(pod)
+
+    def _observe(self, pod: Pod) -> None:
         try:
             requests = container_requests(pod)
         except InvalidGpuRequestError:
@@ -174,7 +178,11 @@ class Scorer:
             self._node_changed(node)
 
     async def _run(self) -> None:
-        await self._cache.pods.synced.wait()
+        pods = self._cache.pods
+        await pods.synced.wait()
+        # The ranker would forget all but the last few thousand, so it gets a sample of that size.
+        for key in list(pods.items)[:: max(1, len(pods.items) // REMEMBERED_PODS)]:
+            self._observe(pods.items[key])
         while True:
             await wait_for_event(self._changed, None)
             while self._outdated:

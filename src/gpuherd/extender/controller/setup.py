@@ -28,16 +28,13 @@ def setup(manager: Manager, pods: GpuPodCache, ports: ExtenderPorts, api_server:
     """Returns the cache of which pods hold what on each node, which other features read too."""
     nodes, herd_nodes = manager.informer(Node), manager.informer(HerdNode)
     cache = SchedulerCache(pods, nodes, herd_nodes)
-    nodes.add_handler(lambda node: cache.node_changed(node.name))
-    herd_nodes.add_handler(lambda herd_node: cache.node_changed(herd_node.name))
     metrics = ExtenderMetrics()
     manager.add_metrics(metrics.metrics)
 
     async def fill_cache() -> None:
         for informer in (cache.pods, nodes, herd_nodes):
             await informer.synced.wait()
-        for name in herd_nodes.items:  # what was decided without the pods has to be decided again
-            cache.node_changed(name)
+        cache.all_synced()
         if fits:
             await fits.precompute()
 

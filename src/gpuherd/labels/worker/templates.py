@@ -16,15 +16,24 @@ class Templates(Worker):
         # By template: the size of the input with which it exceeded a limit, and the cause. The template is
         # not tried again on an input that large, but still runs for nodes with smaller inputs.
         self.refused: dict[str, tuple[int, str]] = {}
+        # By template: its last input and output. Nodes that differ mostly agree in what one rule matches.
+        self._last: dict[str, tuple[list[Matched], str]] = {}
+
+    def stop(self) -> None:
+        self._last.clear()
+        super().stop()
 
     def expand(self, template: str, matches: list[Matched]) -> str:
         """Runs the template on each match, and returns the joined output. Raises RuleError."""
+        if (last := self._last.get(template)) and last[0] == matches:
+            return last[1]
         size = sum(
             len(elements) for match in matches for source in match.values() for elements in source.values()
         )
         if template not in self.refused or size < self.refused[template][0]:
             try:
-                return str(self.call(template, matches))
+                self._last[template] = matches, str(self.call(template, matches))
+                return self._last[template][1]
             except OutOfTimeError:
                 self.refused[template] = size, f"its template runs for more than {SECONDS} s"
             except OutOfMemoryError:

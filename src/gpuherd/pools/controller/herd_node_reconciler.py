@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from gpuherd.apis.gpuherd.gpu_pool import GpuPool, GpuPoolSpec
+from gpuherd.apis.gpuherd.gpu_pool import GpuPool
 from gpuherd.apis.gpuherd.herd_node import HerdNode, HerdNodeSpec
 from gpuherd.apis.k8s.core import Node
 from gpuherd.apis.k8s.meta import ObjectMeta
@@ -59,7 +59,6 @@ class HerdNodeReconciler:
         self._pools = manager.informer(GpuPool)
         self._leader_client = manager.leader_client
         self._observe_only = observe_only
-        self._pool_specs: dict[str, GpuPoolSpec] = {}
         self._request_limiter = RateLimiter(PATCHES_PER_SECOND)
         self._queue = manager.add_reconciler("node", self._reconcile, workers=_WORKERS, depth_metric="nodes")
         slices = manager.add_informer(
@@ -69,7 +68,7 @@ class HerdNodeReconciler:
         slices.add_handler(self._slice_changed)
         self._nodes.add_handler(lambda node: self.enqueue(node.name))
         self._herd_nodes.add_handler(lambda herd_node: self.enqueue(herd_node.name))
-        self._pools.add_handler(self._pool_changed)
+        self._pools.on_change_of(lambda pool: pool.spec, lambda _: self.enqueue_all())
 
     def enqueue(self, node: str) -> None:
         self._queue.add(node)
@@ -81,12 +80,6 @@ class HerdNodeReconciler:
     def _slice_changed(self, changed: SliceSummary) -> None:
         if changed.spec.driver != DRIVER:
             self.enqueue(changed.spec.node_name)
-
-    def _pool_changed(self, _: GpuPool) -> None:
-        specs = {name: pool.spec for name, pool in self._pools.items.items()}
-        if specs != self._pool_specs:  # most changes are to a status
-            self._pool_specs = specs
-            self.enqueue_all()
 
     async def _build_spec(self, node: Node, present: HerdNode | None) -> HerdNodeSpec:
         """Returns the spec that the node's HerdNode should have."""

@@ -9,7 +9,8 @@ from gpuherd.apis.gpuherd.names import AGENT_PODS, AgentPod
 from gpuherd.apis.k8s.core import Node
 from gpuherd.apis.k8s.resource import DRIVER, SliceSummary
 from gpuherd.kube.client import ListOptions
-from gpuherd.kube.informer import Index, Informer
+from gpuherd.kube.index import Index
+from gpuherd.kube.informer import Informer
 from gpuherd.kube.manager import Manager
 from gpuherd.pools.silence import SilenceEvidence, evidence_of_silence, silent_conditions
 from gpuherd.util.rate_limit import PATCHES_PER_SECOND, RateLimiter

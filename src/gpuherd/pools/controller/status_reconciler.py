@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from datetime import UTC, datetime
 
 from msgspec.structs import replace
@@ -41,8 +41,8 @@ class PoolStatusReconciler:
         self._leader_client = manager.leader_client
         self._observe_only = observe_only
         self._refusals: list[Condition] = []
-        self._labels: dict[str, Mapping[str, str]] = {}  # by node, as last seen
-        self._nodes.add_handler(self._node_changed)
+        # A pass reads only a Node's labels, and in a burst of pods its annotations change all the time.
+        self._nodes.on_change_of(lambda node: node.metadata.labels, lambda _: self.enqueue())
         for informer in (self._herd_nodes, self._pools):
             informer.add_handler(lambda _: self.enqueue())
         manager.permission_handlers.append(self._permissions_checked)
@@ -50,14 +50,6 @@ class PoolStatusReconciler:
     def enqueue(self) -> None:
         """Schedules a pass over all pools."""
         self._queue.add("statuses")
-
-    def _node_changed(self, changed: Node) -> None:
-        """A pass reads only a Node's labels, and in a burst of pods its annotations change all the time."""
-        before = self._labels.pop(changed.name, None)
-        if node := self._nodes.items.get(changed.name):
-            self._labels[node.name] = node.metadata.labels
-        if self._labels.get(changed.name) != before:
-            self.enqueue()
 
     def _permissions_checked(self, text: str) -> None:
         """Records the result of a permission check. `text` names the missing permissions, if any."""

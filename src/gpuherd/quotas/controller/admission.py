@@ -16,7 +16,7 @@ from gpuherd.apis.k8s.resource import ResourceClaim
 from gpuherd.extender.controller.routes import MAX_BODY, json_response, read_json
 from gpuherd.kube.client import Client, ListOptions
 from gpuherd.kube.errors import ApiError
-from gpuherd.kube.informer import Index
+from gpuherd.kube.index import Index
 from gpuherd.quotas import webhooks
 from gpuherd.quotas.admitted import ByQuota, charged_for
 from gpuherd.quotas.charges import Amounts, Charge, cost

@@ -12,7 +12,8 @@ from gpuherd.apis.k8s.manifests import ValidatingWebhookConfiguration, WebhookCo
 from gpuherd.apis.k8s.meta import ApiObject
 from gpuherd.extender.controller.certificates import issue_certificates
 from gpuherd.kube.client import ListOptions
-from gpuherd.kube.informer import Index, Informer
+from gpuherd.kube.index import Index
+from gpuherd.kube.informer import Informer
 from gpuherd.kube.manager import Manager
 from gpuherd.quotas.webhooks import Endpoint, Entry, mutating_entries, validating_entries
 from gpuherd.util.tls import TlsKeyPair

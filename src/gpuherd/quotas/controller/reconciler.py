@@ -26,7 +26,8 @@ from gpuherd.kube.batch import for_each
 from gpuherd.kube.client import Client, ListOptions
 from gpuherd.kube.errors import ApiError
 from gpuherd.kube.events import emit_event
-from gpuherd.kube.informer import RECHECK_ABSENT, Index, Informer
+from gpuherd.kube.index import Index
+from gpuherd.kube.informer import RECHECK_ABSENT, Informer
 from gpuherd.kube.manager import Manager
 from gpuherd.quotas.controller.configuration import WebhookReconciler
 from gpuherd.quotas.controller.prices import Prices
