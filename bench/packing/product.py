@@ -17,7 +17,8 @@ from gpuherd.packing.ranker import NodeRoom, Ranker
 from gpuherd.placement.capacity import NodeCapacity, free_capacity
 from gpuherd.placement.fit import place_on_best
 from gpuherd.placement.gas_labels import GasNodePolicy
-from gpuherd.placement.requests import PodGpuRequest, parse_gpu_request
+from gpuherd.placement.request_parsing import parse_gpu_request
+from gpuherd.placement.requests import PodGpuRequest
 from gpuherd.vendors import resources
 
 RESOURCE = "nvidia.com/gpu"

@@ -25,7 +25,7 @@ from gpuherd.kubelet.proto import nri_pb2 as wire
 from gpuherd.labels.worker.features.collect import CUSTOM_RULES, FEATURE_FILES, collect
 from gpuherd.labels.worker.settings import read_settings
 from gpuherd.migration.helm import read_release
-from gpuherd.placement.requests import parse_gpu_request
+from gpuherd.placement.request_parsing import parse_gpu_request
 from gpuherd.snapshot.dumps import format
 from gpuherd.snapshot.dumps.dump import PLURALS
 from gpuherd.snapshot.label_selectors import parse_selector

@@ -12,7 +12,8 @@ from gpuherd.placement.annotations import annotated_placement
 from gpuherd.placement.capacity import NodeCapacity, free_capacity
 from gpuherd.placement.fit import fits, place
 from gpuherd.placement.gas_labels import read_gas_policy
-from gpuherd.placement.requests import InvalidGpuRequestError, parse_gpu_request
+from gpuherd.placement.request_parsing import parse_gpu_request
+from gpuherd.placement.requests import InvalidGpuRequestError
 
 
 class AdmissionResult(NamedTuple):

@@ -11,7 +11,8 @@ from gpuherd.apis.gpuherd.placement import GpuAssignment, GpuReservations, Place
 from gpuherd.apis.k8s.core import Pod
 from gpuherd.device_plugin.slots import by_device_id, device_of
 from gpuherd.placement.annotations import annotated_placement
-from gpuherd.placement.requests import GpuResources, container_requests
+from gpuherd.placement.request_parsing import container_requests
+from gpuherd.placement.requests import GpuResources
 from gpuherd.vendors.intel.tiles import masked_tiles
 
 

@@ -6,7 +6,7 @@ from typing import Any
 from gpuherd.apis.external import hami
 from gpuherd.apis.gpuherd.names import SCHEDULER_NAME
 from gpuherd.apis.k8s.core import DEFAULT_SCHEDULER, PodSpec
-from gpuherd.placement.requests import asks_for_gpus
+from gpuherd.placement.request_parsing import asks_for_gpus
 
 Patch = list[dict[str, Any]]
 

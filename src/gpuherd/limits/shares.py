@@ -13,7 +13,7 @@ from gpuherd.apis.gpuherd.limits import GpuLimits, GpuShare, LimitProblemReason
 from gpuherd.apis.gpuherd.placement import AdmittedPod, Placement
 from gpuherd.apis.k8s.core import Pod
 from gpuherd.apis.k8s.resource import MEMORY, MILLICORES
-from gpuherd.placement.requests import container_requests
+from gpuherd.placement.request_parsing import container_requests
 from gpuherd.util.cpuset import format_cpus, parse_cpus
 from gpuherd.vendors.registry import VENDORS
 from gpuherd.vendors.resources import MILLICORES_PER_GPU

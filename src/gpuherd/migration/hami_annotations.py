@@ -15,7 +15,7 @@ from gpuherd.apis.gpuherd.herd_node import GpuStatus
 from gpuherd.apis.gpuherd.placement import Placement
 from gpuherd.apis.k8s.core import Container, Pod
 from gpuherd.placement.hami_amounts import MILLICORES_PER_CORE
-from gpuherd.placement.requests import container_requests
+from gpuherd.placement.request_parsing import container_requests
 
 
 def hami_corrections(pod: Pod, placement: Placement, gpus: Iterable[GpuStatus]) -> dict[str, str]:

@@ -11,7 +11,7 @@ from gpuherd.apis.k8s.pod_groups import with_group_members
 from gpuherd.apis.k8s.resource import ResourceClaim
 from gpuherd.device_plugin.slots import HeldSlots, list_slots
 from gpuherd.placement.annotations import GAS_CARDS, GAS_TILES, annotations_for
-from gpuherd.placement.requests import asks_for_gpus
+from gpuherd.placement.request_parsing import asks_for_gpus
 from gpuherd.vendors import resources
 
 

@@ -16,14 +16,8 @@ from gpuherd.apis.gpuherd.placement import GpuAssignment, Placement
 from gpuherd.placement.capacity import GpuCapacity, NodeCapacity
 from gpuherd.placement.hami_amounts import MILLICORES_PER_CORE
 from gpuherd.placement.hami_annotations import Preferences
-from gpuherd.placement.requests import (
-    SAME_GPU,
-    XE_LINK,
-    ContainerGpuRequest,
-    GpuResources,
-    PodGpuRequest,
-    resources_per_gpu,
-)
+from gpuherd.placement.requests import SAME_GPU, XE_LINK, ContainerGpuRequest, GpuResources, PodGpuRequest
+from gpuherd.placement.reservations import resources_per_gpu
 from gpuherd.placement.search import MAX_STEPS, SearchLimitError, search
 from gpuherd.util.quantity import Quantity
 from gpuherd.util.text import pluralize

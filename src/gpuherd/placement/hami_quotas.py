@@ -18,13 +18,8 @@ from gpuherd.apis.k8s.core import Pod
 from gpuherd.apis.k8s.manifests import QuotaSpec, ResourceQuota
 from gpuherd.placement.hami_amounts import MILLICORES_PER_CORE, MOST_MIB, percent_of
 from gpuherd.placement.node_allocations import recorded_allocations
-from gpuherd.placement.requests import (
-    ContainerGpuRequest,
-    InvalidGpuRequestError,
-    PodGpuRequest,
-    QuotaCap,
-    container_requests,
-)
+from gpuherd.placement.request_parsing import container_requests
+from gpuherd.placement.requests import ContainerGpuRequest, InvalidGpuRequestError, PodGpuRequest, QuotaCap
 from gpuherd.util.quantity import Quantity
 
 Usage = Counter[str]

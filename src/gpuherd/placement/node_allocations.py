@@ -16,15 +16,9 @@ from gpuherd.placement.annotations import PROTECTED, annotated_placement
 from gpuherd.placement.capacity import NodeCapacity, free_capacity
 from gpuherd.placement.fit import matches_request, place
 from gpuherd.placement.gas_labels import DESCHEDULE_LABEL, DESCHEDULE_MARK, GasNodePolicy
-from gpuherd.placement.requests import (
-    CONSTRAINT_ANNOTATIONS,
-    InvalidGpuRequestError,
-    PodGpuRequest,
-    asks_for_gpus,
-    container_requests,
-    parse_gpu_request,
-    resources_per_gpu,
-)
+from gpuherd.placement.request_parsing import asks_for_gpus, container_requests, parse_gpu_request
+from gpuherd.placement.requests import CONSTRAINT_ANNOTATIONS, InvalidGpuRequestError, PodGpuRequest
+from gpuherd.placement.reservations import resources_per_gpu
 
 _KEPT = frozenset({*CONSTRAINT_ANNOTATIONS, *PROTECTED, DESCHEDULE_MARK, TOLERATIONS_ANNOTATION})
 _STEPS_FOR_UNPLACED = 200  # few, since the guess is repeated at each change, and the agent decides

@@ -8,7 +8,7 @@ from gpuherd.apis.gpuherd.gpu_quota import GpuQuota, has_quota_gate
 from gpuherd.apis.gpuherd.herd_node import HerdNode
 from gpuherd.apis.k8s.core_full import Pod
 from gpuherd.apis.k8s.resource import EXTENDED_CLAIM, ClaimSpec, DeviceClass, ResourceClaim
-from gpuherd.placement.requests import container_requests
+from gpuherd.placement.request_parsing import container_requests
 from gpuherd.quotas.admitted import ByQuota, annotation_for, charged_for, larger_of
 from gpuherd.quotas.charges import Amounts, Charge, cost, shortfall
 from gpuherd.quotas.claims import allocated_charge, unallocated_charge

@@ -8,7 +8,8 @@ from gpuherd.apis.gpuherd.placement import GpuReservation
 from gpuherd.apis.k8s.core_full import Pod
 from gpuherd.placement.hami_amounts import percent_of
 from gpuherd.placement.node_allocations import recorded_allocations
-from gpuherd.placement.requests import ContainerGpuRequest, container_requests
+from gpuherd.placement.request_parsing import container_requests
+from gpuherd.placement.requests import ContainerGpuRequest
 from gpuherd.quotas.charges import WHOLE_GPU, Charge, Outcome, Part, of_card, share_of
 from gpuherd.quotas.fleet import Fleet, GpuKind, NodeFilter, product_of
 from gpuherd.vendors.registry import VENDORS

@@ -25,7 +25,8 @@ from gpuherd.placement.node_allocations import (
     extender_decision,
     recorded_allocations,
 )
-from gpuherd.placement.requests import InvalidGpuRequestError, PodGpuRequest, parse_gpu_request
+from gpuherd.placement.request_parsing import parse_gpu_request
+from gpuherd.placement.requests import InvalidGpuRequestError, PodGpuRequest
 from gpuherd.scheduler_sim.allocation_state import SearchContext
 from gpuherd.scheduler_sim.cluster import Cluster, Scheduler
 from gpuherd.scheduler_sim.device_index import DeviceIndex

@@ -12,7 +12,8 @@ from gpuherd.kubelet.proto import nri_pb2 as wire
 from gpuherd.placement.capacity import free_capacity
 from gpuherd.placement.fit import place
 from gpuherd.placement.gas_labels import GasNodePolicy
-from gpuherd.placement.requests import InvalidGpuRequestError, parse_gpu_request
+from gpuherd.placement.request_parsing import parse_gpu_request
+from gpuherd.placement.requests import InvalidGpuRequestError
 from gpuherd.util.codec import decode
 from tests.support.fakes.nri_runtime import farewell, framed
 from tests.support.fuzzing import bytes_near, on_files, outcome, spoiled_json

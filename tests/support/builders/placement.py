@@ -4,7 +4,8 @@ from gpuherd.placement.capacity import free_capacity
 from gpuherd.placement.fit import fits, place, score
 from gpuherd.placement.fit_table import FitTable
 from gpuherd.placement.gas_labels import read_gas_policy
-from gpuherd.placement.requests import parse_gpu_request, resources_per_gpu
+from gpuherd.placement.request_parsing import parse_gpu_request
+from gpuherd.placement.reservations import resources_per_gpu
 from tests.support.helpers import pod
 
 POLICY = "telemetry.aware.scheduling.mine/"

@@ -13,7 +13,7 @@ from gpuherd.extender.controller.fit_cache import FitCache
 from gpuherd.kube.client import ListOptions
 from gpuherd.kube.informer import Informer
 from gpuherd.placement.node_allocations import PodAllocation
-from gpuherd.placement.requests import parse_gpu_request
+from gpuherd.placement.request_parsing import parse_gpu_request
 from tests.support.helpers import GIB, asking, card, pod
 
 SETTINGS = HerdNodeSpec(mode="DevicePlugin", fractional=True, max_shares=10)

@@ -16,7 +16,7 @@ from gpuherd.kube.client import ListOptions
 from gpuherd.kube.informer import Informer
 from gpuherd.placement.hami_quotas import limits_by_namespace
 from gpuherd.placement.node_allocations import PASS, PodAllocation
-from gpuherd.placement.requests import parse_gpu_request
+from gpuherd.placement.request_parsing import parse_gpu_request
 from gpuherd.util.codec import from_builtins
 from tests.support.builders.hami import nvidia, nvidia_card, quota
 from tests.support.helpers import pod

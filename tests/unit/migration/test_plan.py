@@ -46,7 +46,7 @@ from gpuherd.placement.node_allocations import (
     extender_decision,
     recorded_allocations,
 )
-from gpuherd.placement.requests import parse_gpu_request
+from gpuherd.placement.request_parsing import parse_gpu_request
 from gpuherd.util.codec import from_builtins
 from gpuherd.util.digest import digest
 from gpuherd.util.errors import HerdError, InputError

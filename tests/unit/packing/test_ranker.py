@@ -15,7 +15,7 @@ from gpuherd.packing.demand import Demand, HostAmounts, of_containers
 from gpuherd.packing.ranker import NodeRoom, Ranker
 from gpuherd.placement.capacity import free_gpus
 from gpuherd.placement.gas_labels import GasNodePolicy
-from gpuherd.placement.requests import container_requests
+from gpuherd.placement.request_parsing import container_requests
 from tests.support.helpers import GIB, I915, asking, card, pod
 
 AMPLE = HostAmounts(10**6, 2**50)

@@ -15,7 +15,7 @@ from gpuherd.placement.annotations import PLACEMENT, annotated_placement, annota
 from gpuherd.placement.gas_labels import GasNodePolicy
 from gpuherd.placement.node_allocations import build_node_allocations, recorded_allocations, strip_pod
 from gpuherd.placement.preemption import plan_preemption
-from gpuherd.placement.requests import parse_gpu_request
+from gpuherd.placement.request_parsing import parse_gpu_request
 from gpuherd.vendors.container_edits import container_edits
 from gpuherd.vendors.spec import AssignedGpu
 from tests.support.helpers import asking, card, gpu, pod

@@ -5,7 +5,8 @@ import pytest
 from gpuherd.apis.gpuherd.placement import GpuAssignment, GpuReservation
 from gpuherd.device_plugin.adoption import VendorAssignment, adopted_placement
 from gpuherd.placement.fit import fits, place_on_best, score
-from gpuherd.placement.requests import InvalidGpuRequestError, parse_gpu_request
+from gpuherd.placement.request_parsing import parse_gpu_request
+from gpuherd.placement.requests import InvalidGpuRequestError
 from tests.support.builders.placement import Node
 from tests.support.helpers import GIB, asking, card, pod
 

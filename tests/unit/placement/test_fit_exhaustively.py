@@ -9,7 +9,7 @@ from gpuherd.apis.gpuherd.placement import GpuReservation
 from gpuherd.placement.capacity import free_capacity
 from gpuherd.placement.fit import fits, place, score
 from gpuherd.placement.gas_labels import read_gas_policy
-from gpuherd.placement.requests import parse_gpu_request
+from gpuherd.placement.request_parsing import parse_gpu_request
 from tests.support.builders.placement import check_table
 from tests.support.helpers import asking, card, pod
 

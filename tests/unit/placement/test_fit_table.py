@@ -9,7 +9,8 @@ from gpuherd.apis.gpuherd.placement import GpuReservation
 from gpuherd.placement.capacity import free_capacity
 from gpuherd.placement.fit_table import FitTable
 from gpuherd.placement.gas_labels import read_gas_policy
-from gpuherd.placement.requests import InvalidGpuRequestError, QuotaCap, parse_gpu_request
+from gpuherd.placement.request_parsing import parse_gpu_request
+from gpuherd.placement.requests import InvalidGpuRequestError, QuotaCap
 from tests.support.builders.hami import nvidia, nvidia_card
 from tests.support.builders.placement import POLICY, Node, check_table
 from tests.support.helpers import GIB, I915, asking, card, pod

@@ -9,7 +9,9 @@ from gpuherd.apis.gpuherd.placement import GpuAssignment, GpuReservation
 from gpuherd.device_plugin.admission import admit
 from gpuherd.placement.annotations import annotations_for
 from gpuherd.placement.fit import fits, place, score
-from gpuherd.placement.requests import InvalidGpuRequestError, parse_gpu_request, resources_per_gpu
+from gpuherd.placement.request_parsing import parse_gpu_request
+from gpuherd.placement.requests import InvalidGpuRequestError
+from gpuherd.placement.reservations import resources_per_gpu
 from tests.support.builders.hami import MIB, amd, amd_card, nvidia, nvidia_card
 from tests.support.builders.placement import Node, check_table
 from tests.support.helpers import GIB, asking, pod

@@ -10,7 +10,7 @@ from gpuherd.apis.k8s.manifests import ResourceQuota
 from gpuherd.apis.k8s.meta import ObjectMeta
 from gpuherd.placement.fit import place, score
 from gpuherd.placement.hami_quotas import NamespaceQuota, limits_by_namespace, strip_quota, usage_of
-from gpuherd.placement.requests import parse_gpu_request
+from gpuherd.placement.request_parsing import parse_gpu_request
 from gpuherd.util.codec import from_builtins
 from tests.support.builders.hami import amd, amd_card, nvidia, nvidia_card, quota
 from tests.support.builders.placement import Node, check_table

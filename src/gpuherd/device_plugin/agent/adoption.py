@@ -16,7 +16,8 @@ from gpuherd.kubelet.cdi import RUNTIME_LAG, CdiFiles
 from gpuherd.kubelet.device_checkpoint import PodDeviceEntry
 from gpuherd.node_state.checkpoint import CheckpointStore
 from gpuherd.node_state.inventory import InventoryCache
-from gpuherd.placement.requests import container_requests, resources_per_gpu
+from gpuherd.placement.request_parsing import container_requests
+from gpuherd.placement.reservations import resources_per_gpu
 from gpuherd.util.errors import HerdError
 from gpuherd.vendors.plugin_cdi import plugin_cdi_specs
 

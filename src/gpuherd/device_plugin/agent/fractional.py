@@ -25,7 +25,8 @@ from gpuherd.limits.shares import container_shares, holdings_of_pod
 from gpuherd.node_state.checkpoint import ActivePluginConfig, CheckpointStore
 from gpuherd.node_state.inventory import InventoryCache
 from gpuherd.placement.node_allocations import allocation_from_annotations
-from gpuherd.placement.requests import container_requests, resources_per_gpu
+from gpuherd.placement.request_parsing import container_requests
+from gpuherd.placement.reservations import resources_per_gpu
 from gpuherd.util.backoff import Backoff
 from gpuherd.util.errors import HerdError
 from gpuherd.vendors.intel.tiles import is_composite

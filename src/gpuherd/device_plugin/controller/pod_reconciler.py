@@ -15,7 +15,8 @@ from gpuherd.placement.annotations import PROTECTED, annotated_placement, annota
 from gpuherd.placement.fit import matches_request
 from gpuherd.placement.gas_labels import DESCHEDULE_LABEL, DESCHEDULE_MARK, read_gas_policy
 from gpuherd.placement.node_allocations import allocation_from_annotations
-from gpuherd.placement.requests import InvalidGpuRequestError, PodGpuRequest, container_requests
+from gpuherd.placement.request_parsing import container_requests
+from gpuherd.placement.requests import InvalidGpuRequestError, PodGpuRequest
 
 _WORKERS = 8
 

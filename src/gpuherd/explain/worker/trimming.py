@@ -8,7 +8,7 @@ from gpuherd.apis.k8s.core import MIRROR_ANNOTATION
 from gpuherd.apis.k8s.core_full import Affinity, Pod, PodCondition, PodSpec, PodStatus
 from gpuherd.apis.k8s.resource import ResourceClaim
 from gpuherd.kube.client import K
-from gpuherd.placement.requests import asks_for_gpus
+from gpuherd.placement.request_parsing import asks_for_gpus
 
 _READY = (PodCondition("Ready", "True"),)
 _SOME_SHARE = "share"

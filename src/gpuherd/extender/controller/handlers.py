@@ -19,12 +19,8 @@ from gpuherd.kube.manager import Manager
 from gpuherd.placement.annotations import annotations_for
 from gpuherd.placement.fit import FitResult, place_on_best
 from gpuherd.placement.node_allocations import PASS, PodAllocation, Reject
-from gpuherd.placement.requests import (
-    InvalidGpuRequestError,
-    MalformedPodError,
-    PodGpuRequest,
-    parse_gpu_request,
-)
+from gpuherd.placement.request_parsing import parse_gpu_request
+from gpuherd.placement.requests import InvalidGpuRequestError, MalformedPodError, PodGpuRequest
 from gpuherd.util.codec import decode
 from gpuherd.util.errors import HerdError
 

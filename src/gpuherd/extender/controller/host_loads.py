@@ -9,7 +9,7 @@ from gpuherd.apis.k8s.core import Pod
 from gpuherd.kube.informer import Informer
 from gpuherd.kube.summaries import Summaries
 from gpuherd.packing.demand import HostAmounts
-from gpuherd.placement.requests import asks_for_gpus
+from gpuherd.placement.request_parsing import asks_for_gpus
 
 
 class _Request(NamedTuple):

@@ -22,7 +22,8 @@ from gpuherd.kube.eviction import evict_pod
 from gpuherd.kube.workqueue import WorkQueue
 from gpuherd.placement.node_allocations import PASS, PLACE
 from gpuherd.placement.preemption import PreemptionPlan, plan_preemption
-from gpuherd.placement.requests import InvalidGpuRequestError, PodGpuRequest, parse_gpu_request
+from gpuherd.placement.request_parsing import parse_gpu_request
+from gpuherd.placement.requests import InvalidGpuRequestError, PodGpuRequest
 
 if TYPE_CHECKING:
     from gpuherd.extender.controller.fit_cache import FitCache

@@ -17,7 +17,8 @@ from gpuherd.extender.controller.cache import SchedulerCache
 from gpuherd.extender.controller.quotas import QuotaLedger
 from gpuherd.kube.client import Client
 from gpuherd.kube.errors import KubeError
-from gpuherd.placement.requests import InvalidGpuRequestError, PodGpuRequest, parse_gpu_request
+from gpuherd.placement.request_parsing import parse_gpu_request
+from gpuherd.placement.requests import InvalidGpuRequestError, PodGpuRequest
 from gpuherd.util.tasks import wait_for_event
 
 if TYPE_CHECKING:

@@ -25,7 +25,8 @@ from gpuherd.packing.demand import Demand, HostAmounts
 from gpuherd.packing.ranker import REMEMBERED_PODS, NodeRoom, Ranker
 from gpuherd.placement.capacity import free_gpus
 from gpuherd.placement.gas_labels import GasNodePolicy
-from gpuherd.placement.requests import InvalidGpuRequestError, PodGpuRequest, container_requests
+from gpuherd.placement.request_parsing import container_requests
+from gpuherd.placement.requests import InvalidGpuRequestError, PodGpuRequest
 from gpuherd.util.tasks import wait_for_event
 
 _EXPECT_SECONDS = 10.0  # from a pod's scores to its binding, in a burst
