@@ -1,5 +1,6 @@
 """Looking up an informer's objects by something other than their keys."""
 
+import random
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Generic
 
@@ -34,8 +35,13 @@ class Index(Generic[K]):
         return [items[key] for key in sorted(self._keys.get(value, ())) if key in items]
 
     def view(self, value: str) -> Collection[K]:
-        """Returns the objects with this value, the latest change last. Counting them decompresses none."""
+        """Returns the objects with this value, the newest last. Counting them decompresses none."""
         return _View(self._keys.get(value, ()), self.informer.items)
+
+    def sample(self, value: str, most: int) -> list[K]:
+        """Returns up to `most` of the objects with this value, chosen at random."""
+        keys = list(self._keys.get(value, ()))
+        return [self.informer.items[key] for key in random.sample(keys, min(most, len(keys)))]
 
     def remove(self, obj: K) -> None:
         """Removes an object that has left the informer's cache. No handler is called."""
@@ -44,9 +50,13 @@ class Index(Generic[K]):
 
     def update(self, key: str, changed: K) -> None:
         """Takes note of an object that the informer has added, changed or removed."""
-        is_present = self.informer.items.get(key) == changed  # else it is an old or a deleted form
-        for value in self._values_of(changed):
-            if is_present:
+        values, present = tuple(self._values_of(changed)), self.informer.items.get(key)
+        # An old version must not remove a value that the new one has too, since handlers run in between.
+        valid = values
+        if present != changed:
+            valid = tuple(self._values_of(present)) if present else ()
+        for value in values:
+            if value in valid:
                 self._keys.setdefault(value, {})[key] = None
             else:
                 self._discard(value, key)

@@ -1,5 +1,7 @@
 """The scheduler cache, on informers that are filled by hand."""
 
+from collections import Counter
+
 import pytest
 from msgspec.structs import replace
 
@@ -103,3 +105,13 @@ def test_the_first_list_of_pods_is_counted_and_its_nominations_wait_until_it_is_
         False,
         False,
     )
+
+
+def test_a_sample_of_the_pods_has_some_of_every_node_and_those_that_wait():
+    cache = SchedulerCache(
+        GpuPodCache(None), *(Informer(None, ListOptions(kind)) for kind in (Node, HerdNode))
+    )
+    pods = [placed(f"{node}-{number}", 1, node) for node in "ab" for number in range(20)]
+    for each in (*pods, placed("rare", 1, "c"), placed("waits", 1)):
+        cache.pods._store(each)
+    assert Counter(each.spec.node_name for each in cache.sample_of_pods(9)) == {"a": 3, "b": 3, "c": 1, "": 1}

@@ -58,3 +58,12 @@ def test_a_first_list_that_breaks_off_leaves_nothing_behind_after_the_next():
     list_into(informer, pod("gone", "x", 1), pod("moved", "", 1))
     informer._replace(list_into(informer, pod("moved", "y", 2)), "2")
     assert {node: list(by_node.view(node)) for node in by_node.values} == {"y": [pod("moved", "y", 2)]}
+
+
+def test_during_a_later_list_a_changed_object_stays_in_its_index():
+    informer, seen = Informer(None, ListOptions(Pod)), []
+    by_node = informer.add_index(lambda each: [each.spec.node_name])
+    informer._replace(list_into(informer, pod("a", "", 1), pod("b", "x", 1)), "1")
+    informer.add_handler(lambda _: seen.append(by_node.get("x")))
+    informer._replace(list_into(informer, pod("a", "", 2), pod("b", "x", 2)), "2")
+    assert seen == 4 * [[pod("b", "x", 2)]]

@@ -4,8 +4,9 @@ Everything in it follows from API objects, except the binds under way and the ro
 """
 
 import asyncio
+import math
 from collections import Counter
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from typing import TypeVar
 
 from msgspec.structs import replace
@@ -117,6 +118,13 @@ class SchedulerCache:
 
     def unbound_pods(self) -> list[Pod]:
         return self._by_node.get("")
+
+    def sample_of_pods(self, about: int) -> Iterator[Pod]:
+        """Yields waiting pods, and bound pods of every node, so that a rare kind of node is not missed."""
+        nodes = self._bound.values
+        for node in nodes:
+            yield from self._bound.sample(node, math.ceil(about / len(nodes)))
+        yield from self._by_node.sample("", about)
 
     @property
     def node_names(self) -> list[str]:

@@ -179,11 +179,10 @@ class Scorer:
             self._node_changed(node)
 
     async def _run(self) -> None:
-        pods = self._cache.pods
-        await pods.synced.wait()
+        await self._cache.pods.synced.wait()
         # The ranker would forget all but the last few thousand, so it gets a sample of that size.
-        for key in list(pods.items)[:: max(1, len(pods.items) // REMEMBERED_PODS)]:
-            self._observe(pods.items[key])
+        for pod in self._cache.sample_of_pods(REMEMBERED_PODS):
+            self._observe(pod)
         while True:
             await wait_for_event(self._changed, None)
             while self._outdated:
