@@ -58,9 +58,7 @@ def evict_the_neighbours():
     override(
         planner,
         "_causes",
-        lambda view, *_: (
-            cause for gpu in view.herd_node.status.gpus for cause in causes(view, gpu.name, gpu)
-        ),
+        lambda taints, _, gpus: (cause for name in gpus for cause in causes(taints, name, gpus)),
     )
 
 
