@@ -65,6 +65,8 @@ async def cold_start(fleet: Fleet) -> list[Figure]:
         await monitor.call_extender()
         await fleet.labelled(FIRST_LABEL)
         seconds = time.monotonic() - began
+        # In a large fleet the pool's status follows after a pause, and a restart must not find it due.
+        await until("the pool's status", lambda: _ready_nodes(fleet) == len(fleet.names), pause=1.0)
         await fleet.idle()
     size = stored_kilobytes(fleet.lab, f"herdnode/{fleet.names[-1]}")
     return [
@@ -253,6 +255,10 @@ def _cost(
         Figure(phase, seconds, "s", at_most=budget, grows=True, yardstick=yardstick),
         Figure(f"{phase}: controller CPU", cpu, "s", grows=True),
     ]
+
+
+def _ready_nodes(fleet: Fleet) -> int:
+    return int(fleet.lab.get("gpupool/default")["status"]["readyNodes"])
 
 
 def _writes(audit: Audit, program: str = "controller") -> int:
