@@ -9,6 +9,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from bench.figures import LARGE
 from bench.fleet.agents import AgentsPlan
 from bench.fleet.api import Api, in_parallel, until
 from bench.fleet.fake_agents import FakeAgents
@@ -41,6 +42,7 @@ EXPLAINER = "gpuherd.explain.worker"
 FIRST_LABEL = "example.com/name"
 
 _IDLE_SECONDS, _IDLE_SHARE = 2.0, 0.05  # of a core
+_IDLE_SHARE_BEYOND = 0.2
 _MEMORY_SECONDS = 5.0  # between two looks, for the sake of children that end; the kernel keeps each peak
 
 
@@ -86,7 +88,10 @@ class Fleet:
 
     async def idle(self) -> float:
         """Waits until the controller has nothing left to do, and returns the time at which that began."""
-        return await _idle(lambda: self.controller_cpu)
+        # The calls to the extender go on, and each takes longer in a larger fleet.
+        return await _idle(
+            lambda: self.controller_cpu, _IDLE_SHARE if len(self.names) <= LARGE else _IDLE_SHARE_BEYOND
+        )
 
     async def explainer_ready(self) -> None:
         """Waits until the explainer has read the cluster, if that is large enough for it to run ahead."""
@@ -159,12 +164,12 @@ async def fleet_lab(
             await api.close()
 
 
-async def _idle(cpu: Callable[[], float]) -> float:
+async def _idle(cpu: Callable[[], float], share: float = _IDLE_SHARE) -> float:
     samples = [(time.monotonic(), cpu())]
     while True:
         await asyncio.sleep(0.1)
         samples.append(now := (time.monotonic(), cpu()))
-        samples = [sample for sample in samples if now[1] - sample[1] <= _IDLE_SHARE * _IDLE_SECONDS]
+        samples = [sample for sample in samples if now[1] - sample[1] <= share * _IDLE_SECONDS]
         if now[0] - samples[0][0] >= _IDLE_SECONDS:
             return samples[0][0]
 
