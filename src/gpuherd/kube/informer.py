@@ -30,7 +30,8 @@ RECHECK_ABSENT = 300.0  # seconds between the controller's checks for a kind tha
 WATCH_SECONDS = (2700, 3600)
 # Once a watch has carried anything, the server follows with a bookmark every minute.
 SILENCE_SECONDS = 90.0
-_HEARD_SECONDS = 0.01  # between two resets of that timer in a list, where one for each object would be slow
+# During a list, the timer for silence is reset at most this often. A reset for each object would be slow.
+_TIMER_RESET_SECONDS = 0.01
 _HEALTHY_SECONDS = 30.0
 # How servers turn down a streamed list: the gate is off (1.31, 1.33), or etcd is too old.
 _NO_STREAMING = (HTTPStatus.BAD_REQUEST, HTTPStatus.UNPROCESSABLE_ENTITY, HTTPStatus.INTERNAL_SERVER_ERROR)
@@ -248,7 +249,7 @@ class Informer(Generic[K]):
         if not self._version:
             options |= {"sendInitialEvents": "true", "resourceVersionMatch": "NotOlderThan"}
             listing = self._new_items()
-        loop, heard = asyncio.get_running_loop(), 0.0
+        loop, last_reset = asyncio.get_running_loop(), 0.0
         try:
             # A watch that resumes on a quiet kind may rightly stay silent; TCP keep-alive covers that case.
             async with (
@@ -262,8 +263,9 @@ class Informer(Generic[K]):
                     elif self._collect(event, listing):
                         listing = None
                         silence.reschedule(loop.time() + SILENCE_SECONDS + lifetime)
-                    elif loop.time() > heard + _HEARD_SECONDS:
-                        silence.reschedule((heard := loop.time()) + SILENCE_SECONDS)
+                    elif loop.time() > last_reset + _TIMER_RESET_SECONDS:
+                        last_reset = loop.time()
+                        silence.reschedule(last_reset + SILENCE_SECONDS)
         except TimeoutError:
             raise UnreachableError("the connection has gone silent") from None
         finally:

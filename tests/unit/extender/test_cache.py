@@ -87,7 +87,7 @@ def test_the_first_list_of_pods_is_counted_and_its_nominations_wait_until_it_is_
         cache.pods._add_listed(encode(each), listed)
     assert nominees == []
     cache.pods._replace(listed, "3")
-    cache.all_synced()
+    cache.after_first_sync()
     assert nominees == ["waits"]
     assert [each.name for each in cache.pods_on("a")] == ["low", "high"]
     assert (cache.holds_any_below(5), cache.holds_any_below(6), cache.has_ending_pods("a")) == (

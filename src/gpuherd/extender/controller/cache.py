@@ -119,12 +119,15 @@ class SchedulerCache:
     def unbound_pods(self) -> list[Pod]:
         return self._by_node.get("")
 
-    def sample_of_pods(self, about: int) -> Iterator[Pod]:
-        """Yields waiting pods, and bound pods of every node, so that a rare kind of node is not missed."""
+    def sample_of_pods(self, size: int) -> Iterator[Pod]:
+        """Yields about `size` bound pods, and up to as many waiting ones.
+
+        Every node has some in the sample, so that a rare kind of node is not missed.
+        """
         nodes = self._bound.values
         for node in nodes:
-            yield from self._bound.sample(node, math.ceil(about / len(nodes)))
-        yield from self._by_node.sample("", about)
+            yield from self._bound.sample(node, math.ceil(size / len(nodes)))
+        yield from self._by_node.sample("", size)
 
     @property
     def node_names(self) -> list[str]:
@@ -153,8 +156,8 @@ class SchedulerCache:
         for listener in self.listeners:
             listener(node)
 
-    def all_synced(self) -> None:
-        """Has everything decided again that was decided before the pods and the nodes had been read."""
+    def after_first_sync(self) -> None:
+        """Announces every node and each nominated pod, since the first list of pods announces nothing."""
         for node in self._herd_nodes.items:
             self.node_changed(node)
         for pod in self.unbound_pods():
@@ -219,7 +222,7 @@ class SchedulerCache:
         if node:
             self._priorities[changed.spec.priority] += 1 if pod == changed else -1
         if not self.pods.synced.is_set():
-            return  # `all_synced` makes up for that
+            return  # the listeners hear of the first list in `after_first_sync`
         if pod is not None and pod != changed:
             return  # the pod's old version; the new version follows
         if node or not pod:

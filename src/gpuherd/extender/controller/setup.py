@@ -34,7 +34,7 @@ def setup(manager: Manager, pods: GpuPodCache, ports: ExtenderPorts, api_server:
     async def fill_cache() -> None:
         for informer in (cache.pods, nodes, herd_nodes):
             await informer.synced.wait()
-        cache.all_synced()
+        cache.after_first_sync()
         if fits:
             await fits.precompute()
 
