@@ -19,7 +19,6 @@ from tests.support.fakes.old_stack import (
     Nfd,
     NodeWatch,
     commands_of,
-    frozen,
     idle,
     in_thread,
     migrate,
@@ -117,6 +116,15 @@ def annotations(team, pod):
     return team.get("pod", pod)["metadata"]["annotations"]
 
 
+def start_initializing(team, name, node):
+    """Starts a pod whose GPU container waits for an init container. Returns the call that ends the wait."""
+    made = team.make(name, asking(memory="1G"), init=[asking("download", gpus=0)], on=node)
+    made["spec"]["initContainers"][0]["command"][-1] += "; while [ -e $out ]; do sleep 0.2; done"
+    team.add(made)
+    team.seen(name, "download")
+    return team.report(name, "download").unlink
+
+
 def test_there_and_back(lab, tmp_path):
     team, watch, before = Team(lab, "team"), NodeWatch(), lab.get("node/canary")["metadata"]
     running = {}
@@ -157,9 +165,11 @@ def test_there_and_back(lab, tmp_path):
         upgrade(lab, plan["values"] | {"extender": {}}, *lab.extender_flags(lab.config.extender_port))
         assert planned(lab)["ready"]
 
-        with frozen(lab.node("canary").agent):
-            assert "stopped with 0 of 2 done" in migrate(lab, "apply", "--all", "--timeout=1", code=1)
+        lab.node("canary").agent.stop()
+        assert "stopped with 0 of 2 done" in migrate(lab, "apply", "--all", "--timeout=1", code=1)
+        lab.node("canary").agent.start_again()
         assert MIGRATION not in lab.get("node/other")["metadata"]["labels"]
+        assert planned(lab)["ready"]
         assert "moved to pool default with 2 GPU pods" in migrate(lab, "apply", "canary")
         wait_until("only its plugin to go", lambda: pods_of(lab, HOME, PLUGIN) == {"other": plugins["other"]})
         wait_until("the true card", lambda: annotations(team, "big")["gas-container-cards"] == "card0")
@@ -183,7 +193,11 @@ def test_there_and_back(lab, tmp_path):
             "native",
         ]
         team.kubectl("delete", "pod", "native")
+        proceed = start_initializing(team, "late", "canary")
         migrate(lab, "rollback", "canary")
+        proceed()
+        assert card_of(team, "late") == annotations(team, "late")["gas-container-cards"]
+        team.kubectl("delete", "pod", "late")
         after = lab.get("node/canary")["metadata"]
         assert (after["labels"], after["annotations"]) == (before["labels"], before["annotations"])
 
@@ -199,7 +213,9 @@ def test_there_and_back(lab, tmp_path):
         team.start("uncounted", asking(**{"gpuherd.io/memory": "1G"}), on="other")
         printed = migrate(lab, "rollback", "--all", "--drain")
         assert {name: team.containers(name) for name in ("first", "second")}.items() <= running.items()
-        assert team.names().isdisjoint({"shared", "uncounted"})
+        assert all(f"evicted pod team/{name}" in printed for name in ("shared", "uncounted")), printed
+        # The rollback waits until they have ended. The kubelet deletes the objects some time after that.
+        wait_until("the evicted pods to go", lambda: team.names().isdisjoint({"shared", "uncounted"}))
         assert not lab.get("node/other")["spec"].get("unschedulable")
         paste(lab, printed.splitlines(), "kubectl ", "gas")
         assert lab.get("service/gas-service", f"--namespace={HOME}")["spec"]["clusterIP"]

@@ -74,7 +74,7 @@ class DevicePluginManager:
         self.servers = DevicePluginServers(plugin_dir, gate, on_change, self._before_registering)
         self.assignments = KubeletAssignments(plugin_dir, kubelet_dir, self.servers.list_again)
         self.adopted_pods = AdoptedPods(checkpoint, inventory, files, pods, self.assignments, on_change)
-        self.takeover = PluginTakeover(plugin_dir, self.servers, on_change)
+        self.takeover = PluginTakeover(plugin_dir, self.servers, on_change, self._admit_unstarted_pods)
         self._checkpoint = checkpoint
         self._inventory = inventory
         self._health = health
@@ -232,6 +232,24 @@ class DevicePluginManager:
         if not self._inventory.scanned.is_set() or (entries and not self._files_restored):
             return True
         return not all(map(self.plain.can_start, entries))
+
+    async def _admit_unstarted_pods(self, resource: str) -> None:
+        """Gives their GPUs to the pods that have fractional slots of `resource` and have yet to use them.
+
+        Such a pod may be pulling its image or running an init container. It would get its GPUs in
+        `PreStartContainer`, but from now on that call goes to the vendor's plugin.
+        """
+        self.update()
+        await self.adopted_pods.record_pods()
+        entries = self.assignments.entries
+        for entry in entries:
+            is_ours = entry.resource == resource and entry.fractional
+            is_admitted = entry.pod_uid in self._checkpoint.current.pods
+            if is_ours and not is_admitted and self.assignments.has_pod_dir(entry.pod_uid):
+                try:
+                    await self.fractional.pre_start([entry], entries)
+                except (HerdError, OSError) as error:
+                    log.warning("pod %s cannot start under the vendor's plugin: %s", entry.pod_uid, error)
 
     def _before_registering(self) -> None:
         self.assignments.note_new_kubelet()

@@ -10,7 +10,7 @@ import asyncio
 import logging
 import re
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -59,10 +59,17 @@ def find_vendor_plugins(plugin_dir: Path) -> dict[str, VendorPlugin]:
 class PluginTakeover:
     """Takes resources over from vendors' plugins, or gives them back, as the pool's migration requires."""
 
-    def __init__(self, plugin_dir: Path, servers: DevicePluginServers, on_change: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        plugin_dir: Path,
+        servers: DevicePluginServers,
+        on_change: Callable[[], None],
+        after_giving_back: Callable[[str], Awaitable[None]],
+    ) -> None:
         self._plugin_dir = plugin_dir
         self._servers = servers
         self._on_change = on_change
+        self._after_giving_back = after_giving_back
         self._wanted: dict[str, tuple[MigrationAction, VendorPlugin]] = {}
         self._done: dict[str, tuple[MigrationAction, VendorPlugin]] = {}
         self._changed = asyncio.Event()
@@ -144,6 +151,7 @@ class PluginTakeover:
         await self._servers.release(resource)
         await asyncio.sleep(DISCONNECT_DELAY)
         await self._register_for(resource, vendor_plugin)
+        await self._after_giving_back(resource)
         log.info("gave %s back to the vendor's plugin", resource)
 
     async def _register_for(self, resource: str, vendor_plugin: VendorPlugin) -> None:
