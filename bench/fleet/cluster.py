@@ -1,8 +1,10 @@
 """Starts a lab for a fleet of simulated nodes."""
 
 import asyncio
+import os
 import signal
 import time
+from collections import Counter
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
 from pathlib import Path
@@ -41,6 +43,7 @@ A100S = [a100(f"0000:1{bus}:00.0") for bus in range(8)]
 EXPLAINER = "gpuherd.explain.worker"
 FIRST_LABEL = "example.com/name"
 
+_PROGRAMS = ("kube-scheduler", "kube-apiserver", "etcd", "kube-controller-manager", "controller")
 _IDLE_SECONDS, _IDLE_SHARE = 2.0, 0.05  # of a core
 _IDLE_SHARE_BEYOND = 0.2
 _MEMORY_SECONDS = 5.0  # between two looks, for the sake of children that end; the kernel keeps each peak
@@ -74,6 +77,15 @@ class Fleet:
     @property
     def controller_cpu(self) -> float:
         return cpu_seconds(pid_of(self.controller))
+
+    def cpu_microseconds(self, *more_programs: str) -> Counter[str]:
+        """Returns the processor time that each running program has had so far."""
+        pids = {name: self.lab.process(name).pid for name in (*_PROGRAMS, *more_programs)}
+        seconds = {name: cpu_seconds(pid) for name, pid in pids.items() if pid}
+        if controller := self.controller.pid:
+            seconds["its children"] = sum(map(cpu_seconds, children(controller)))
+        seconds["the benchmark"] = cpu_seconds(os.getpid())
+        return Counter({name: round(amount * 1e6) for name, amount in seconds.items()})
 
     async def stop_controller(self) -> None:
         self._peak = self.controller_peak

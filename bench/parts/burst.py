@@ -4,7 +4,6 @@ The simulated GPUs are Intel's, so each bind carries GAS's annotations too.
 """
 
 import asyncio
-import os
 import statistics
 import time
 from collections import Counter
@@ -19,7 +18,6 @@ from bench.fleet.cluster import FIRST_LABEL, Fleet, fleet_lab
 from bench.fleet.store import seed
 from bench.labs import FRACTIONAL, charts_entry
 from bench.options import Options
-from bench.processes import children, cpu_seconds
 from gpuherd.apis.k8s.core import Pod
 from gpuherd.cli.output import print_error
 from gpuherd.kube.client import ListOptions
@@ -35,14 +33,6 @@ CARDS = [flex_170(f"0000:{bus:02x}:00.0") for bus in range(0x10, 0x18)]
 POLICIES = ("gpuherd-placement", "gpuherd-amounts")  # those that every pod meets
 _BINDING = "validatingadmissionpolicybinding"
 _IDLE_EXTENDER = "idle-extender"
-_PROGRAMS = (
-    "kube-scheduler",
-    "kube-apiserver",
-    "etcd",
-    "kube-controller-manager",
-    "controller",
-    _IDLE_EXTENDER,
-)
 
 
 class Setup(NamedTuple):
@@ -141,14 +131,6 @@ async def _run_with_idle_extender(fleet: Fleet, setup: Setup, extender: Json) ->
     return run
 
 
-def _cpu_microseconds(fleet: Fleet) -> Counter[str]:
-    seconds = {name: cpu_seconds(pid) for name in _PROGRAMS if (pid := fleet.lab.process(name).pid)}
-    if controller := fleet.controller.pid:
-        seconds["its children"] = sum(map(cpu_seconds, children(controller)))
-    seconds["the benchmark"] = cpu_seconds(os.getpid())
-    return Counter({name: round(amount * 1e6) for name, amount in seconds.items()})
-
-
 async def _run(fleet: Fleet, setup: Setup, extenders: list[Json]) -> Run:
     """Measures from the first pod's creation until the last is bound."""
 
@@ -167,11 +149,11 @@ async def _run(fleet: Fleet, setup: Setup, extenders: list[Json]) -> Run:
         await in_parallel(creations)
     start_scheduler(fleet.lab, extenders, **setup.scheduler)
     await until("the first pod", lambda: bound, 0.02)
-    before = _cpu_microseconds(fleet)
+    before = fleet.cpu_microseconds(_IDLE_EXTENDER)
     began = min(bound.values()) if setup.backlog else time.monotonic()
     await in_parallel(creations)
     await until("the last pod", lambda: len(bound) > BURST, 0.05)
-    spent = _cpu_microseconds(fleet) - before
+    spent = fleet.cpu_microseconds(_IDLE_EXTENDER) - before
     watch.cancel()
     fleet.lab.process("kube-scheduler").stop()
     placed = sum(PLACEMENT in pod.metadata.annotations for pod in pods.items.values())

@@ -22,10 +22,11 @@ def measure(options: Options) -> list[Figure]:
 async def _measure(nodes: int) -> list[Figure]:
     async with fleet_lab(nodes, {}) as fleet:
         await fleet.idle()
-        audit, began = Audit(fleet.lab), time.monotonic()
+        audit, before, began = Audit(fleet.lab), fleet.cpu_microseconds(), time.monotonic()
         await in_parallel(fleet.client.create(Node(ObjectMeta(name))) for name in fleet.names)
         await fleet.labelled(FIRST_LABEL)
         seconds = time.monotonic() - began
+        spent = fleet.cpu_microseconds() - before
         patches = sum(request.writes and request.resource == "nodes" for request in audit.of("controller"))
         labels = len(fleet.lab.get(f"node/{fleet.names[0]}")["metadata"]["labels"])
         await fleet.stop_controller()
@@ -38,4 +39,10 @@ async def _measure(nodes: int) -> list[Figure]:
             grows=True,
             yardstick=await yardsticks.patching(fleet),
         )
-        return [labelling, Figure("Patches of each Node", patches / nodes)]
+        processor_time = Figure(
+            "Processor time for a node",
+            spent.total() / 1000 / nodes,
+            "ms",
+            note=", ".join(f"{program} {amount / 1000 / nodes:.1f}" for program, amount in spent.items()),
+        )
+        return [labelling, processor_time, Figure("Patches of each Node", patches / nodes)]
