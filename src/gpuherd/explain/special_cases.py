@@ -16,6 +16,7 @@ from gpuherd.scheduler_sim.simulator import Simulator
 from gpuherd.util.text import pluralize, some_of
 
 _MOST_MEMBERS_TRIED = 1000
+_NO_GPU_SUITS = frozenset({ReasonCode.NO_DEVICES, ReasonCode.SELECTOR_MISMATCH})
 
 
 def with_mode_obstacle(answer: Answer, pod: Pod, obstacles: ModeObstacles) -> Answer:
@@ -26,7 +27,11 @@ def with_mode_obstacle(answer: Answer, pod: Pod, obstacles: ModeObstacles) -> An
         answer.cause
     ):
         return answer
-    if not (obstacle := obstacles.of(pod)):
+    obstacle = obstacles.of(pod)
+    if not obstacle and _NO_GPU_SUITS.intersection(answer.cause):
+        # That verdict would be false if GPUs that suit the pod are in use in the other mode.
+        obstacle = obstacles.of(pod, once_idle=True)
+    if not obstacle:
         return _with_mode_note(answer, pod, obstacles) if ReasonCode.NO_DEVICES in answer.cause else answer
     changes: tuple[FixChange, ...] = ()
     if obstacle.pool_mode:
@@ -48,7 +53,7 @@ def _with_mode_note(answer: Answer, pod: Pod, obstacles: ModeObstacles) -> Answe
         if nodes := sorted(obstacles.in_another_mode(mode)):
             note = (
                 f"The GPUs of {some_of('node', nodes)} are not counted, since the mode there is not {mode}. "
-                "The pod would not fit on those that are free either."
+                "The pod would not fit on them either."
             )
             return replace(answer, notes=(note, *answer.notes))
     return answer

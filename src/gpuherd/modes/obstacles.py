@@ -44,16 +44,20 @@ class ModeObstacles:
         self._cluster = simulator.cluster
         self._projection = Projection(simulator)
         self._backed = backed_resources(simulator.cluster.classes.values())
-        self._projected: dict[ServingMode, Simulator] = {}
+        self._projected: dict[tuple[ServingMode, bool], Simulator] = {}
 
-    def of(self, pod: Pod) -> ModeObstacle | None:
-        """Returns the obstacle with the easiest remedy, or None. The pod must fit nowhere as things are."""
+    def of(self, pod: Pod, *, once_idle: bool = False) -> ModeObstacle | None:
+        """Returns the obstacle with the easiest remedy, or None. The pod must fit nowhere as things are.
+
+        With `once_idle`, the GPUs that are in use in the other mode count too.
+        """
         for mode in modes_for(pod):
             if not (others := self.in_another_mode(mode)):
                 continue
-            if mode not in self._projected:
-                self._projected[mode] = self._projection.with_modes(dict.fromkeys(others, mode))
-            fitting = [others[node] for node in self._projected[mode].simulate(pod).nodes if node in others]
+            if (key := (mode, once_idle)) not in self._projected:
+                modes = dict.fromkeys(others, mode)
+                self._projected[key] = self._projection.with_modes(modes, once_idle=once_idle)
+            fitting = [others[node] for node in self._projected[key].simulate(pod).nodes if node in others]
             if fitting:
                 remedies = {herd_node.name: self._remedy(herd_node, mode) for herd_node in fitting}
                 first = min(fitting, key=lambda herd_node: remedies[herd_node.name].value)

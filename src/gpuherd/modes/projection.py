@@ -84,17 +84,22 @@ class Projection:
                     for assignments in placement.containers.values()
                     for assignment in assignments
                 )
+        return [gpu for gpu in self._usable_gpus(herd_node) if gpu.name not in held]
+
+    def _usable_gpus(self, herd_node: HerdNode) -> list[GpuStatus]:
         return [
             gpu
             for gpu in herd_node.status.gpus
             if (gpu.resource or gpu.plugin_resource)
             and gpu.present
             and not (gpu.taints or unreported_rules(gpu, herd_node, self._cluster.rules.values()))
-            and gpu.name not in held
         ]
 
-    def with_modes(self, modes: Mapping[str, ServingMode]) -> Simulator:
-        """Returns a simulator of the cluster in which these nodes offer their free GPUs in these modes."""
+    def with_modes(self, modes: Mapping[str, ServingMode], *, once_idle: bool = False) -> Simulator:
+        """Returns a simulator of the cluster in which these nodes offer their free GPUs in these modes.
+
+        With `once_idle`, they also offer the GPUs that pods hold in the present mode.
+        """
         if not modes:
             return self._simulator
         added: list[ApiObject] = []
@@ -102,13 +107,14 @@ class Projection:
         for name, mode in modes.items():
             removed += self._slices.get(name, ())
             removed += self.device_plugin_pods(name)  # their GPUs are left out, so they must not count again
-            added += self._objects(self._cluster.herd_nodes[name], mode)
+            herd_node = self._cluster.herd_nodes[name]
+            gpus = self._usable_gpus(herd_node) if once_idle else self.free_gpus(herd_node)
+            added += self._objects(herd_node, mode, gpus)
         cluster = self._cluster.having([], removed).having(added)
         return Simulator(cluster, self._simulator.scheduler, self._simulator.cel_cache)
 
-    def _objects(self, herd_node: HerdNode, mode: ServingMode) -> Iterator[ApiObject]:
+    def _objects(self, herd_node: HerdNode, mode: ServingMode, gpus: list[GpuStatus]) -> Iterator[ApiObject]:
         node = self._cluster.nodes[herd_node.name]
-        gpus = self.free_gpus(herd_node)
         spec = replace(herd_node.spec, mode=mode, fractional=False)
         allocatable = {
             name: amount

@@ -420,7 +420,35 @@ def test_an_event_does_not_name_another_tenants_claim():
     assert (answer.cause, "secret" in answer.verdict) == (("WrongMode",), False)
 
 
+def amd_node():
+    node, report = machine("amd")
+    gpus = tuple(replace(each, resource="amd.com/gpu") for each in report.status.gpus)
+    plugin = PluginStatus("Plain", ("amd.com/gpu",))
+    node = from_builtins(dra.node("amd", allocatable={"amd.com/gpu": "2"}), Node)
+    return [node, replace(report, status=replace(report.status, gpus=gpus, device_plugin=plugin))]
+
+
+@pytest.mark.parametrize(
+    "objects",
+    [
+        [machine("a", placements=HELD), ordinary("running", nodeName="a"), claiming("it", count=2)],
+        [machine("a", "DRA", gpus=1), allocated_claim("used", 0, "running"), ordinary("it")],
+        [machine("a", "DRA", gpus=1), allocated_claim("used", 0, "running"), ordinary("it"), amd_node()],
+    ],
+)
+def test_the_mode_is_named_if_the_only_gpus_that_suit_are_in_use_in_the_other(objects):
+    answer = why(*objects)
+    assert (answer.cause, "on node a in mode" in answer.verdict) == (("WrongMode",), True), answer.verdict
+    assert "GPU pods on node a to end" in answer.fixes[0].message
+
+
+def test_the_mode_is_not_blamed_in_a_cluster_that_is_full_in_both():
+    in_dra = machine("a", "DRA", gpus=1), allocated_claim("used", 0, "running")
+    as_plugin = machine("b", gpus=1, placements=HELD), ordinary("running", nodeName="b")
+    assert "WrongMode" not in why(*in_dra, *as_plugin, ordinary("it")).cause
+
+
 def test_the_mode_is_not_blamed_where_the_other_would_not_help():
-    answer = why(machine("a", placements=HELD), ordinary("running", nodeName="a"), claiming("it", count=2))
+    answer = why(machine("a", placements=HELD), ordinary("running", nodeName="a"), claiming("it", count=3))
     assert answer.cause == ("NoDevices",)
     assert "The GPUs of node a are not counted" in answer.notes[0]
