@@ -16,6 +16,7 @@ _SCHEDULER_DELAY = 20.0  # a kubelet reports its slots every 10 s
 _RELABEL_DELAY = 60.0
 _SURELY_ENDED = 3.0  # a running container shows itself every second
 _POOL_DEPENDENT_LABEL = re.compile(r"nvidia\.com/|amd\.com/|intel\.|gpu\.memory")
+_CARD_NUMBER_LABEL = re.compile(r"gpu\.intel\.com/(cards|gpu-numbers|numa-gpu-map)")
 _AGENT_AWAY = ("kill-agent", "freeze-agent")
 
 
@@ -108,7 +109,8 @@ def remembered(record: Record) -> Iterator[str]:
 def labels(record: Record) -> Iterator[str]:
     """No label changes, but that a count of cards may fall and rise once for each that is lost.
 
-    The vendors' labels and the memory also depend on what a pool offers.
+    The vendors' labels and the memory also depend on what a pool offers. Intel's labels for GAS list the
+    cards by their numbers, which a reset can change.
     """
     changes: Counter[tuple[str, str]] = Counter()
     for at, node, key, old, new in record.label_changes:
@@ -116,6 +118,8 @@ def labels(record: Record) -> Iterator[str]:
         if _POOL_DEPENDENT_LABEL.search(key) and any(
             new_setting.overlaps(at - _RELABEL_DELAY, at) for new_setting in new_settings
         ):
+            continue
+        if _CARD_NUMBER_LABEL.fullmatch(key) and _was_renumbered(record, node, at - _RELABEL_DELAY, at):
             continue
         changes[node, key] += 1
         lost = [
@@ -144,6 +148,16 @@ RULES: tuple[Rule, ...] = (
 
 def violations(record: Record, rules: tuple[Rule, ...] = RULES) -> list[Violation]:
     return [Violation(rule.__name__, message) for rule in rules for message in dict.fromkeys(rule(record))]
+
+
+def _was_renumbered(record: Record, node: str, since: float, until: float) -> bool:
+    return any(
+        injected.overlaps(since, until)
+        for injected in record.injected_faults
+        if injected.fault.target == node
+        and injected.fault.repair
+        and injected.fault.repair.behaviour == "renumber"
+    )
 
 
 def _leaves_the_bus(fault: Fault) -> bool:

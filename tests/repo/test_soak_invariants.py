@@ -208,6 +208,21 @@ def repair(record, behaviour="succeed", test="", open_in=(), **facts):
     record.resets.append(Reset(410, (WELL, SICK), frozenset(open_in)))
 
 
+@pytest.mark.parametrize(
+    ("behaviour", "key", "at", "rules"),
+    [
+        ("renumber", "gpu.intel.com/cards", 420, []),
+        ("renumber", "gpu.intel.com/cards", 600, ["labels"]),
+        ("renumber", "gpu.intel.com/tiles", 420, ["labels"]),
+        ("succeed", "gpu.intel.com/cards", 420, ["labels"]),
+    ],
+)
+def test_only_a_reset_that_renumbers_a_card_changes_the_list_of_cards(record, behaviour, key, at, rules):
+    repair(record, behaviour)
+    record.label_changes.append(LabelChange(at, "plain", key, "card0.card1", "card0.card40"))
+    assert broken(record) == rules
+
+
 def add_test(record, began, gpu=WELL, **facts):
     record.tests[f"run-{began}"] = CardTest("test-pod", frozenset([gpu]), began, began + 2, **facts)
 
