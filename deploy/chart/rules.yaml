@@ -193,7 +193,7 @@ controller:
     verbs: [list, watch]
 - kind: ClusterRole
   when: [serve]
-  why: Keep new pods from joining a shared claim while its pods are evicted.
+  why: Keep new pods from joining a shared claim while its pods are evicted. Mark a leaked claim.
   rule:
     apiGroups: [resource.k8s.io]
     resources: [resourceclaims]

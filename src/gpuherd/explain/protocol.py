@@ -57,4 +57,12 @@ class PreemptionCheck(Record, frozen=True, tag=True):
     objection: str
 
 
-Message = PendingPodReason | ModePlan | PreemptionPlan | PreemptionCheck | ScaleUpPlan
+class LeakedClaim(Record, frozen=True, tag=True):
+    """A claim that holds GPUs, and is still reserved for a pod that has gone."""
+
+    namespace: str
+    name: str
+    pod_uid: str
+
+
+Message = PendingPodReason | ModePlan | PreemptionPlan | PreemptionCheck | ScaleUpPlan | LeakedClaim

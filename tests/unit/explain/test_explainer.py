@@ -18,7 +18,8 @@ from tests.support.builders import fleets
 
 def supervisor(*, explain=True):
     options = ExplainerOptions(explain=explain, preemption=Settings())
-    return events.PendingPodEvents(Mock(), Mock(), ("", ""), Mock(), options, preemptions=None, scale_up=None)
+    others = {"preemptions": None, "scale_up": None, "leaked_claims": Mock()}
+    return events.PendingPodEvents(Mock(), Mock(), ("", ""), Mock(), options, **others)
 
 
 async def needed_after_each(reporter, monkeypatch, *looks):

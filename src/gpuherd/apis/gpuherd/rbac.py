@@ -186,7 +186,7 @@ RULES: dict[Program, tuple[RbacRule, ...]] = {
         RbacRule(
             ResourceClaim,
             "patch",
-            "Keep new pods from joining a shared claim while its pods are evicted.",
+            "Keep new pods from joining a shared claim while its pods are evicted. Mark a leaked claim.",
             "serve",
         ),
         RbacRule(

@@ -20,10 +20,12 @@ from gpuherd.apis.gpuherd.herd_node import HerdNode
 from gpuherd.apis.k8s.core import Pod, PodSpec
 from gpuherd.apis.k8s.resource import ResourceClaim
 from gpuherd.autoscaling.controller.scale_up_pods import ScaleUpPodReconciler
+from gpuherd.explain.controller.leaked_claims import LeakedClaimReconciler
 from gpuherd.explain.controller.metrics import waiting_metrics
 from gpuherd.explain.protocol import (
     Cause,
     ExplainerOptions,
+    LeakedClaim,
     Message,
     ModePlan,
     PendingPodReason,
@@ -82,12 +84,14 @@ class PendingPodEvents:
         *,
         preemptions: PreemptionReconciler | None,
         scale_up: ScaleUpPodReconciler | None,
+        leaked_claims: LeakedClaimReconciler,
     ) -> None:
         self.has_automatic_pool = asyncio.Event()  # with nothing else to do, nothing runs before this
         self._leader_client = leader_client
         self._command = python_command("gpuherd.explain.worker", *login, encode(options).decode())
         self._scale_up = scale_up
         self._preemptions = preemptions
+        self._leaked_claims = leaked_claims
         self._on_plan = on_plan
         self._explain = options.explain
         self._pods = pending_pods
@@ -173,38 +177,38 @@ class PendingPodEvents:
                 if not self._is_needed():
                     return
                 try:
-                    reason = _LINE.decode(line)
+                    message = _LINE.decode(line)
                 except msgspec.DecodeError:
                     if words := line.decode(errors="replace").strip():
                         log.warning("the explainer: %s", words)
-                    continue
-                if isinstance(reason, ModePlan):
-                    self._on_plan(reason.changes)
-                    continue
-                if isinstance(reason, PreemptionPlan | PreemptionCheck):
-                    self._pass_on(reason)
-                    continue
-                if isinstance(reason, ScaleUpPlan):
-                    if self._scale_up:
-                        self._scale_up.apply_plan(reason.requests)
-                    continue
-                emitted = self._emitted.get(uid := reason.pod.uid)
-                if emitted:
-                    self._causes[uid] = reason.cause
-                if emitted and reason.cause and reason.cause != emitted.cause:
-                    self._to_emit[uid] = reason
-                    self._has_new_reasons.set()
                 else:
-                    self._to_emit.pop(uid, None)
+                    self._handle(message)
         raise ChildError("the explainer has ended")
 
-    def _pass_on(self, message: PreemptionPlan | PreemptionCheck) -> None:
-        if not self._preemptions:
-            return
-        if isinstance(message, PreemptionPlan):
-            self._preemptions.propose(message.spec)
+    def _handle(self, message: Message) -> None:
+        match message:
+            case PendingPodReason():
+                self._note_reason(message)
+            case ModePlan():
+                self._on_plan(message.changes)
+            case PreemptionPlan() if self._preemptions:
+                self._preemptions.propose(message.spec)
+            case PreemptionCheck() if self._preemptions:
+                self._preemptions.note_check(message.preemption, message.objection)
+            case ScaleUpPlan() if self._scale_up:
+                self._scale_up.apply_plan(message.requests)
+            case LeakedClaim():
+                self._leaked_claims.add(message)
+
+    def _note_reason(self, reason: PendingPodReason) -> None:
+        emitted = self._emitted.get(uid := reason.pod.uid)
+        if emitted:
+            self._causes[uid] = reason.cause
+        if emitted and reason.cause and reason.cause != emitted.cause:
+            self._to_emit[uid] = reason
+            self._has_new_reasons.set()
         else:
-            self._preemptions.note_check(message.preemption, message.objection)
+            self._to_emit.pop(uid, None)
 
     async def _emit_all(self) -> None:
         """Emits the Events that are due, at a limited rate. A pod's later cause replaces any that is still
@@ -275,6 +279,7 @@ def setup(
         options,
         preemptions=preemptions,
         scale_up=scale_up,
+        leaked_claims=LeakedClaimReconciler(manager),
     )
 
     def pool_changed(pool: GpuPool) -> None:

@@ -34,6 +34,7 @@ from gpuherd.explain.protocol import (
 )
 from gpuherd.explain.readiness import UnreadyNodes
 from gpuherd.explain.text import one_line
+from gpuherd.explain.worker.leaked_claims import LeakedClaims
 from gpuherd.explain.worker.preemptions import Preemptions, awaits_check
 from gpuherd.explain.worker.trimming import strip_claim, strip_herd_node, strip_pod, without_owners
 from gpuherd.explain.worker.waiting_pods import WaitingPods
@@ -133,11 +134,16 @@ class Explainer:
                     await asyncio.sleep(max(_MIN_PAUSE_SECONDS, factor * (time.monotonic() - began)))
 
     async def _keep_summaries(self, version: KubeVersion) -> None:
-        """Takes a snapshot now and then, so that the next pass has few changes to catch up with."""
+        """Takes a snapshot now and then, so that the next pass has few changes to catch up with.
+
+        These snapshots are also searched for leaked claims.
+        """
         for informer in self._informers:
             await informer.synced.wait()
+        leaks = LeakedClaims()
         while True:
-            self._snapshot(version)
+            for leak in leaks.new_in(self._snapshot(version)):
+                _send(leak)
             await asyncio.sleep(_SNAPSHOT_SECONDS)
 
     @property
