@@ -37,7 +37,7 @@ def find_rollback_risks(
         record = records.get(pod.metadata.uid)
         if pod.metadata.uid in claim_pod_uids:
             yield RollbackRisk(pod, "it holds its GPU through a DRA claim", uncounted=True)
-        elif record and not (record.adopted or record.refusal):
+        elif _has_gpuherds_slots(pod, record, herd_node):
             if reason := _why_uncounted(pod, herd_node, before):
                 yield RollbackRisk(pod, reason, uncounted=True)
             elif herd_node.status.device_plugin.slots == "Fractional":
@@ -50,6 +50,14 @@ def has_other_layouts(herd_node: HerdNode | None, before: AdoptedKeys) -> bool:
     return bool(
         herd_node and before.mig_layouts and herd_node.spec.partitioning.layouts != before.mig_layouts
     )
+
+
+def _has_gpuherds_slots(pod: Pod, record: PodPlacement | None, herd_node: HerdNode) -> bool:
+    if record:
+        return not (record.adopted or record.refusal)
+    # In a fractional pool, a pod gets its record when a container with a GPU starts, or at the hand-back.
+    serves = herd_node.status.device_plugin.slots == "Fractional" and herd_node.spec.migration != "GiveBack"
+    return serves and pod.status.phase == "Pending" and any(map(asks_for_gpus, pod.spec.all_containers))
 
 
 def _why_uncounted(pod: Pod, herd_node: HerdNode, before: AdoptedKeys) -> str | None:

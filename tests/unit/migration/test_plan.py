@@ -4,6 +4,7 @@ import json
 
 import pytest
 from msgspec import structs
+from msgspec.structs import replace
 
 from gpuherd.apis.external.intel import GpuDevicePlugin
 from gpuherd.apis.external.nfd import NFD_CONFIG_DIR, PREFIX, NodeFeature
@@ -505,6 +506,17 @@ def test_the_pods_that_the_old_plugin_could_not_serve(report, asked, uncounted):
     assert (
         next((one.uncounted for one in find_rollback_risks(report, before, [asked], [])), None) == uncounted
     )
+
+
+@pytest.mark.parametrize(("migration", "risks"), [("TakeOver", [True]), ("GiveBack", [])])
+def test_a_pod_that_has_yet_to_start_is_gpuherds_until_the_node_is_given_back(migration, risks):
+    before = AdoptedKeys(
+        1, {"nfd.node.kubernetes.io/extended-resources": "gpu.intel.com/millicores"}, (), {I915: 10}
+    )
+    pods = [pod(asking(**{"gpuherd.io/memory": 1}), name="unstarted"), pod(asking(gpus=0), name="no-gpu")]
+    pods = [replace(each, status=replace(each.status, phase="Pending")) for each in pods]
+    found = find_rollback_risks(served("Fractional", migration=migration), before, pods, [])
+    assert [risk.uncounted for risk in found] == risks
 
 
 def test_gas_is_told_of_a_card_that_has_been_renumbered():

@@ -74,7 +74,7 @@ class DevicePluginManager:
         self.servers = DevicePluginServers(plugin_dir, gate, on_change, self._before_registering)
         self.assignments = KubeletAssignments(plugin_dir, kubelet_dir, self.servers.list_again)
         self.adopted_pods = AdoptedPods(checkpoint, inventory, files, pods, self.assignments, on_change)
-        self.takeover = PluginTakeover(plugin_dir, self.servers, on_change, self._admit_unstarted_pods)
+        self.takeover = PluginTakeover(plugin_dir, self.servers, on_change, self._after_giving_back)
         self._checkpoint = checkpoint
         self._inventory = inventory
         self._health = health
@@ -203,6 +203,7 @@ class DevicePluginManager:
             if self.serving:
                 self._restore_files(self.serving.settings)
                 await self.adopted_pods.record_pods()
+                await self._admit_unstarted_pods()
         except (HerdError, OSError) as error:
             log.warning("%s", error)
         changing = bool(self.serving and self.serving.settings.changing_to)
@@ -233,23 +234,29 @@ class DevicePluginManager:
             return True
         return not all(map(self.plain.can_start, entries))
 
-    async def _admit_unstarted_pods(self, resource: str) -> None:
-        """Gives their GPUs to the pods that have fractional slots of `resource` and have yet to use them.
-
-        Such a pod may be pulling its image or running an init container. It would get its GPUs in
-        `PreStartContainer`, but from now on that call goes to the vendor's plugin.
-        """
+    async def _after_giving_back(self) -> None:
+        await self._inventory.scanned.wait()
         self.update()
         await self.adopted_pods.record_pods()
+        await self._admit_unstarted_pods()
+
+    async def _admit_unstarted_pods(self) -> None:
+        """Gives their GPUs to the pods that have fractional slots of a resource that has been given back.
+
+        Such a pod may be pulling its image or running an init container. It would get its GPUs in
+        `PreStartContainer`, but that call now goes to the vendor's plugin. Each scan retries a failure.
+        """
+        given_back = {name for name in self._vendor_plugins if not self.servers.has_server(name)}
         entries = self.assignments.entries
         for entry in entries:
-            is_ours = entry.resource == resource and entry.fractional
-            is_admitted = entry.pod_uid in self._checkpoint.current.pods
-            if is_ours and not is_admitted and self.assignments.has_pod_dir(entry.pod_uid):
+            uid, checkpoint = entry.pod_uid, self._checkpoint.current
+            if uid in checkpoint.pods or uid in checkpoint.refused:
+                continue
+            if entry.fractional and entry.resource in given_back and self.assignments.has_pod_dir(uid):
                 try:
                     await self.fractional.pre_start([entry], entries)
                 except (HerdError, OSError) as error:
-                    log.warning("pod %s cannot start under the vendor's plugin: %s", entry.pod_uid, error)
+                    log.warning("pod %s cannot start under the vendor's plugin: %s", uid, error)
 
     def _before_registering(self) -> None:
         self.assignments.note_new_kubelet()

@@ -64,7 +64,7 @@ class PluginTakeover:
         plugin_dir: Path,
         servers: DevicePluginServers,
         on_change: Callable[[], None],
-        after_giving_back: Callable[[str], Awaitable[None]],
+        after_giving_back: Callable[[], Awaitable[None]],
     ) -> None:
         self._plugin_dir = plugin_dir
         self._servers = servers
@@ -151,7 +151,7 @@ class PluginTakeover:
         await self._servers.release(resource)
         await asyncio.sleep(DISCONNECT_DELAY)
         await self._register_for(resource, vendor_plugin)
-        await self._after_giving_back(resource)
+        await self._after_giving_back()
         log.info("gave %s back to the vendor's plugin", resource)
 
     async def _register_for(self, resource: str, vendor_plugin: VendorPlugin) -> None:
