@@ -75,6 +75,7 @@ class Explainer:
     def __init__(self, client: Client, evaluator: Evaluator, options: ExplainerOptions) -> None:
         self._explain = options.explain
         self._planner = ModePlanner()
+        self._leaks = LeakedClaims()
         self._client = client
         self._evaluator = evaluator
         self._changed = asyncio.Event()
@@ -140,11 +141,14 @@ class Explainer:
         """
         for informer in self._informers:
             await informer.synced.wait()
-        leaks = LeakedClaims()
         while True:
-            for leak in leaks.new_in(self._snapshot(version)):
-                _send(leak)
+            self._report_leaks(self._snapshot(version))
             await asyncio.sleep(_SNAPSHOT_SECONDS)
+
+    def _report_leaks(self, cluster: Cluster) -> None:
+        if all(informer.watching for informer in self._informers):  # or new pods would seem to be missing
+            for leak in self._leaks.new_in(cluster):
+                _send(leak)
 
     @property
     def _is_urgent(self) -> bool:
