@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from gpuherd.accounting.partitions import listed_name
 from gpuherd.apis.gpuherd.gpu import DevicePluginIdentity, Gpu
 from gpuherd.apis.gpuherd.herd_node import GpuStatus, HerdNode, PluginStatus, ServingMode
-from gpuherd.apis.k8s.core_full import Pod
+from gpuherd.apis.k8s.core_full import Pod, PodSpec
 from gpuherd.apis.k8s.meta import ApiObject, ObjectMeta
 from gpuherd.apis.k8s.resource import DRIVER, ResourceSlice, SlicePool, SliceSpec
 from gpuherd.dra.slices import build_slices, shares_to_offer
@@ -17,6 +17,8 @@ from gpuherd.health.taints import unreported_rules
 from gpuherd.scheduler_sim.simulator import Simulator
 from gpuherd.util.quantity import Quantity
 from gpuherd.vendors.resources import GPU_RESOURCE, asks_for_slots, unshared
+
+_NO_SPEC = PodSpec()
 
 
 def modes_for(pod: Pod) -> list[ServingMode]:
@@ -98,7 +100,7 @@ class Projection:
     def with_modes(self, modes: Mapping[str, ServingMode], *, once_idle: bool = False) -> Simulator:
         """Returns a simulator of the cluster in which these nodes offer their free GPUs in these modes.
 
-        With `once_idle`, they also offer the GPUs that pods hold in the present mode.
+        With `once_idle`, their GPU pods have ended, so that they offer all their usable GPUs.
         """
         if not modes:
             return self._simulator
@@ -107,11 +109,19 @@ class Projection:
         for name, mode in modes.items():
             removed += self._slices.get(name, ())
             removed += self.device_plugin_pods(name)  # their GPUs are left out, so they must not count again
+            if once_idle:
+                removed += self._claim_pods(name)
             herd_node = self._cluster.herd_nodes[name]
             gpus = self._usable_gpus(herd_node) if once_idle else self.free_gpus(herd_node)
             added += self._objects(herd_node, mode, gpus)
         cluster = self._cluster.having([], removed).having(added)
         return Simulator(cluster, self._simulator.scheduler, self._simulator.cel_cache)
+
+    def _claim_pods(self, node: str) -> Iterator[Pod]:
+        """Yields the pods that hold the node's GPUs by claims, with only their names to save memory."""
+        for claim in self._cluster.gpu_claims(node):
+            for user in claim.pods:
+                yield Pod(metadata=ObjectMeta(user.name, claim.metadata.namespace), spec=_NO_SPEC)
 
     def _objects(self, herd_node: HerdNode, mode: ServingMode, gpus: list[GpuStatus]) -> Iterator[ApiObject]:
         node = self._cluster.nodes[herd_node.name]

@@ -17,6 +17,7 @@ from gpuherd.apis.k8s.core_full import Pod
 from gpuherd.apis.k8s.meta import ObjectMeta
 from gpuherd.apis.k8s.resource import DRIVER, DeviceClass, ResourceClaim, ResourceSlice, SlicePool, SliceSpec
 from gpuherd.apis.k8s.versions import KubeVersion
+from gpuherd.diagnostics.doctor.modes import find_mode_waits
 from gpuherd.dra.slices import DEVICE_CLASS, build_slices, shares_to_offer
 from gpuherd.explain.explain import explain, summary
 from gpuherd.modes import extended_resources, history
@@ -74,7 +75,7 @@ def made(manifest, kind):
 
 
 def waiting(manifest, message="0/2 nodes are available"):
-    condition = {"type": "PodScheduled", "status": "False", "message": message}
+    condition = {"type": "PodScheduled", "status": "False", "reason": "Unschedulable", "message": message}
     return made(manifest | {"status": {"phase": "Pending", "conditions": [condition]}}, Pod)
 
 
@@ -420,6 +421,13 @@ def test_an_event_does_not_name_another_tenants_claim():
     assert (answer.cause, "secret" in answer.verdict) == (("WrongMode",), False)
 
 
+def holding_all_cpus():
+    (node, *_), (claim,) = machine("a"), allocated_claim("used", 0, "running")
+    limits = {"cpu": str(node.status.allocatable["cpu"])}
+    pod = made(dra.user("running", "used", resources={"limits": limits}, nodeName="a"), Pod)
+    return [claim, replace(pod, metadata=replace(pod.metadata, namespace="other"))]
+
+
 def amd_node():
     node, report = machine("amd")
     gpus = tuple(replace(each, resource="amd.com/gpu") for each in report.status.gpus)
@@ -434,12 +442,26 @@ def amd_node():
         [machine("a", placements=HELD), ordinary("running", nodeName="a"), claiming("it", count=2)],
         [machine("a", "DRA", gpus=1), allocated_claim("used", 0, "running"), ordinary("it")],
         [machine("a", "DRA", gpus=1), allocated_claim("used", 0, "running"), ordinary("it"), amd_node()],
+        [
+            machine("a", placements=HELD),
+            ordinary("running", nodeName="a"),
+            machine("b", "DRA", gpus=1),
+            claiming("it", count=2),
+        ],
+        [machine("a", "DRA", gpus=1), holding_all_cpus(), ordinary("it", cpu="1")],
     ],
 )
 def test_the_mode_is_named_if_the_only_gpus_that_suit_are_in_use_in_the_other(objects):
     answer = why(*objects)
     assert (answer.cause, "on node a in mode" in answer.verdict) == (("WrongMode",), True), answer.verdict
     assert "GPU pods on node a to end" in answer.fixes[0].message
+
+
+def test_doctor_names_the_mode_where_why_does():
+    full = machine("a", "DRA", gpus=1, automatic=False), allocated_claim("used", 0, "running"), ordinary("it")
+    assert find_mode_waits(solver_for(*full))["team/it"].pool_mode == "Auto"
+    as_plugin = machine("b", gpus=1, placements=HELD), ordinary("running", nodeName="b")
+    assert find_mode_waits(solver_for(*full, *as_plugin)) == {}
 
 
 def test_the_mode_is_not_blamed_in_a_cluster_that_is_full_in_both():

@@ -1,6 +1,6 @@
 """Reading a cluster for `status`, `doctor` and `uninstall`."""
 
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -31,13 +31,13 @@ from gpuherd.apis.k8s.resource import DRIVER, ResourceClaim, ResourceSlice, Slic
 from gpuherd.apis.k8s.workloads import DaemonSet, Deployment
 from gpuherd.autoscaling.client.find import read_autoscaler
 from gpuherd.autoscaling.scale_up_pod import SCALE_UP_PODS, ScaleUpPod
+from gpuherd.diagnostics.doctor.modes import find_mode_waits
 from gpuherd.diagnostics.install_state import Component, InstallState, NotListedError, Unread
 from gpuherd.kube.access_review import is_allowed
 from gpuherd.kube.client import Client, ListOptions
 from gpuherd.kube.errors import ApiError, KubeError
-from gpuherd.modes.obstacles import ModeObstacle, ModeObstacles
-from gpuherd.scheduler_sim.equivalence import equivalence_key
-from gpuherd.scheduler_sim.selectors import CelCache, InvalidSelectorError, UnknownTypeError
+from gpuherd.modes.obstacles import ModeObstacle
+from gpuherd.scheduler_sim.selectors import CelCache
 from gpuherd.scheduler_sim.simulator import Simulator
 from gpuherd.scheduler_sim.worker.cel_process import CelProcess
 from gpuherd.snapshot.live import LiveSource
@@ -46,7 +46,6 @@ from gpuherd.util.cpuset import CPU_DRIVER
 from gpuherd.util.errors import HerdError
 from gpuherd.vendors.resources import waits_for_gpus
 
-_MAX_SIMULATIONS = 50  # of distinct pods, each of which takes a simulation of the whole cluster
 _FOR_ALL = (Crd, Deployment, DaemonSet, ServiceAccount, Lease, GpuPool, HerdNode)
 _FIELDS: dict[type[ApiObject], list[str]] = {
     Crd: [f"metadata.name={crd['metadata']['name']}" for crd in crds()],
@@ -187,20 +186,5 @@ async def _mode_waits(client: Client) -> dict[str, ModeObstacle] | Unread:
         cluster = await read_whole_cluster(LiveSource(client))
     except (KubeError, HerdError) as error:
         return Unread(str(error))
-    by_equivalence: dict[Hashable, ModeObstacle | None] = {}
-    waits = {}
     with CelProcess() as cel:
-        simulator = Simulator.of(cluster, CelCache(cel))
-        obstacles = ModeObstacles(simulator)
-        for pod in (pod for pod in cluster.pods.values() if waits_for_gpus(pod) and pod.unschedulable):
-            if (equivalence := equivalence_key(pod, simulator)) not in by_equivalence and len(
-                by_equivalence
-            ) < _MAX_SIMULATIONS:
-                by_equivalence[equivalence] = None
-                # `why` explains a selector that cannot work.
-                with suppress(InvalidSelectorError, UnknownTypeError):
-                    if simulator.simulate(pod).verdict is False:
-                        by_equivalence[equivalence] = obstacles.of(pod)
-            if obstacle := by_equivalence.get(equivalence):
-                waits[pod.key] = obstacle
-    return waits
+        return find_mode_waits(Simulator.of(cluster, CelCache(cel)))

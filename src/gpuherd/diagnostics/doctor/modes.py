@@ -2,13 +2,42 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 
+from gpuherd.apis.k8s.core_full import Pod
 from gpuherd.diagnostics.doctor.findings import Finding
 from gpuherd.diagnostics.install_state import InstallState
-from gpuherd.modes.obstacles import ModeObstacle, Remedy
+from gpuherd.explain.explain import summary
+from gpuherd.modes.obstacles import ModeObstacle, ModeObstacles, Remedy
+from gpuherd.scheduler_sim.equivalence import equivalence_key
 from gpuherd.scheduler_sim.reasons import ReasonCode
+from gpuherd.scheduler_sim.simulator import Simulator
 from gpuherd.util.text import some_of
+from gpuherd.vendors.resources import waits_for_gpus
+
+_MAX_SIMULATIONS = 50  # of distinct pods, each of which takes a simulation of the whole cluster
+
+
+def find_mode_waits(simulator: Simulator) -> dict[str, ModeObstacle]:
+    """Returns, by pod key, the obstacle of each waiting pod for which `why` names the mode as the cause."""
+    obstacles = ModeObstacles(simulator)
+
+    def obstacle_of(pod: Pod) -> ModeObstacle | None:
+        if ReasonCode.WRONG_MODE not in summary("", pod, simulator, obstacles).cause:
+            return None
+        return obstacles.of(pod) or obstacles.of(pod, once_idle=True)
+
+    by_equivalence: dict[Hashable, ModeObstacle | None] = {}
+    waits = {}
+    for pod in simulator.cluster.pods.values():
+        if not (waits_for_gpus(pod) and pod.unschedulable):
+            continue
+        key = equivalence_key(pod, simulator)
+        if key not in by_equivalence and len(by_equivalence) < _MAX_SIMULATIONS:
+            by_equivalence[key] = obstacle_of(pod)
+        if obstacle := by_equivalence.get(key):
+            waits[pod.key] = obstacle
+    return waits
 
 
 def pods_waiting_for_a_mode(install_state: InstallState) -> Iterator[Finding]:
