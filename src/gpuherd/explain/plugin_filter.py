@@ -19,7 +19,7 @@ from gpuherd.scheduler_sim.reasons import ReasonCode
 from gpuherd.scheduler_sim.simulator import SimulationResult
 from gpuherd.util.quantity import ONE, Quantity
 from gpuherd.util.text import format_counts, joined, pluralize
-from gpuherd.vendors.resources import AMOUNTS
+from gpuherd.vendors.resources import AMOUNTS, GPU_RESOURCE
 
 _MOST_ON_A_NODE = 512
 _MOST_IN_ALL = 200_000
@@ -39,7 +39,7 @@ def is_countable(resource: str, simulation: SimulationResult) -> bool:
         return False
     cluster = simulation.simulator.cluster
     others = (node for name, node in cluster.nodes.items() if not _is_ours(cluster, name, resource))
-    counts = [_units(node, resource) for node in others]
+    counts = [_units(cluster, node, resource) for node in others]
     return max(counts, default=0) <= _MOST_ON_A_NODE and sum(counts) <= _MOST_IN_ALL
 
 
@@ -155,11 +155,10 @@ class ExtendedResourceFilter(DeviceFilter):
         self._node_requests = simulation.simulator.node_requests
         self._units: list[tuple[list[str], int]] = []
         self.outcomes = outcomes = list[FilterOutcome | None]()
-        for name, node in simulation.simulator.cluster.nodes.items():
+        cluster = simulation.simulator.cluster
+        for name, node in cluster.nodes.items():
             offered = int(node.status.allocatable.get(resource, Quantity(0)))
-            if (total := _units(node, resource)) and not _is_ours(
-                simulation.simulator.cluster, name, resource
-            ):
+            if (total := _units(cluster, node, resource)) and not _is_ours(cluster, name, resource):
                 free, nodes = max(self._node_requests.free(node, resource) // ONE, 0), [name]
                 outcomes += [FilterOutcome(FilterStage.STATE, ReasonCode.IN_USE, gap=1.0)] * (
                     offered - free
@@ -190,7 +189,13 @@ class ExtendedResourceFilter(DeviceFilter):
         return f"in use{self.held_by(one_of_each_node.values())}"
 
 
-def _units(node: Node, resource: str) -> int:
+def _units(cluster: Cluster, node: Node, resource: str) -> int:
+    """Returns how many devices the node's plugin has, the unhealthy ones too."""
+    herd_node = cluster.herd_nodes.get(node.name)
+    is_in_dra = herd_node and herd_node.spec.mode == "DRA" and not herd_node.spec.served_by
+    if is_in_dra and GPU_RESOURCE.fullmatch(resource):
+        # After a change of mode, the kubelet keeps the old plugin's capacity for five minutes.
+        return int(node.status.allocatable.get(resource, Quantity(0)))
     return max(
         int(amounts.get(resource, Quantity(0))) for amounts in (node.status.capacity, node.status.allocatable)
     )

@@ -428,6 +428,14 @@ def holding_all_cpus():
     return [claim, replace(pod, metadata=replace(pod.metadata, namespace="other"))]
 
 
+def just_changed_to_dra():
+    """A kubelet keeps a stopped plugin's capacity for five minutes, with none of it allocatable."""
+    _, *rest = machine("a", "DRA", gpus=1)
+    manifest = dra.node("a", allocatable={NVIDIA: "0"})
+    manifest["status"]["capacity"] = {NVIDIA: "1"}
+    return [from_builtins(manifest, Node), *rest]
+
+
 def amd_node():
     node, report = machine("amd")
     gpus = tuple(replace(each, resource="amd.com/gpu") for each in report.status.gpus)
@@ -449,6 +457,7 @@ def amd_node():
             claiming("it", count=2),
         ],
         [machine("a", "DRA", gpus=1), holding_all_cpus(), ordinary("it", cpu="1")],
+        [just_changed_to_dra(), allocated_claim("used", 0, "running"), ordinary("it")],
     ],
 )
 def test_the_mode_is_named_if_the_only_gpus_that_suit_are_in_use_in_the_other(objects):
