@@ -7,6 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 
 from soak.api import Object
+from soak.invariants import follows_renumbering
 from soak.record import CAPACITY, SMALLEST, Gpu, Record, Violation, ViolationError
 from soak.recorder import Recorder, has_fault_taint
 from soak.schedule import CARDS
@@ -16,17 +17,21 @@ TIMEOUT_SECONDS = 120.0
 
 
 async def expect(
-    rule: str, problems: Callable[[], Iterable[str]], record: Record, seconds: float = TIMEOUT_SECONDS
+    rule: str,
+    problems: Callable[[], Iterable[str]],
+    record: Record,
+    seconds: float = TIMEOUT_SECONDS,
+    own_kind: str = "",
 ) -> None:
     """Waits until `problems` yields nothing, and raises ViolationError after `seconds`.
 
-    The time counts from the end of the last fault other than a GPU's.
+    The time counts from the end of the last fault other than a GPU's. A fault that waits for its own effect
+    names its kind, or it would wait for itself.
     """
     began = time.time()
     while remaining := list(problems()):
-        calm_since = max(
-            [began, *(injected.ended for injected in record.injected_faults if not injected.gpu)]
-        )
+        others = (each for each in record.injected_faults if not each.gpu and each.fault.kind != own_kind)
+        calm_since = max([began, *(injected.ended for injected in others)])
         if time.time() - calm_since > seconds:
             raise ViolationError(
                 *(Violation(rule, f"after {seconds:g} s, {problem}") for problem in remaining)
@@ -85,12 +90,14 @@ def on_offer(recorder: Recorder) -> Iterator[str]:
 
 
 def labels_restored(recorder: Recorder) -> Iterator[str]:
-    """Checks that each label has its first value again, except on a node that changed its mode."""
+    """Checks that each label has its first value again, unless the mode or a card's number has changed."""
     first: dict[tuple[str, str], str | None] = {}
     for change in recorder.record.label_changes:
         first.setdefault((change.node, change.key), change.old)
     for (node, key), value in first.items():
         if recorder.record.faults_on(node, "change-mode"):
+            continue
+        if follows_renumbering(recorder.record, node, key, 0.0, math.inf):
             continue
         if recorder.nodes[node]["metadata"]["labels"].get(key) != value:
             yield f"the label {key} of {node} is not back at {value}"

@@ -16,6 +16,7 @@ from gpuherd.lab.process import Process
 from soak import api
 from soak.api import Api, Object
 from soak.cluster import POOL, STATE_DISK_BYTES, Cluster
+from soak.convergence import expect
 from soak.record import InjectedFault, Violation, ViolationError
 from soak.recorder import Recorder
 from soak.schedule import CONTROLLERS, EDITS, Fault, RepairPlan
@@ -195,9 +196,14 @@ class Disruptions:
         """Makes an Auto node change its mode, by switching its pods between claims and slots."""
         before = self._recorder.mode(fault.target)
         wanted = "DRA" if self._tenant.switch_request_kind(fault.target) == "claim" else "DevicePlugin"
-        await require(
-            f"{fault.target} changes to {wanted}", lambda: self._recorder.mode(fault.target) == wanted, 600
-        )
+
+        def unchanged() -> list[str]:
+            is_done = self._recorder.mode(fault.target) == wanted
+            return [] if is_done else [f"{fault.target} has not changed to {wanted}"]
+
+        # The scheduler sees no new pod for a minute or more after each kill of the API server, so a change
+        # can fail again and again amid the faults. The planner then pauses for up to five minutes.
+        await expect("settles", unchanged, self._recorder.record, 360, own_kind=fault.kind)
         return before != wanted
 
     async def _kill_kubelet(self, fault: Fault) -> bool:

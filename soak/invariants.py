@@ -119,7 +119,7 @@ def labels(record: Record) -> Iterator[str]:
             new_setting.overlaps(at - _RELABEL_DELAY, at) for new_setting in new_settings
         ):
             continue
-        if _CARD_NUMBER_LABEL.fullmatch(key) and _was_renumbered(record, node, at - _RELABEL_DELAY, at):
+        if follows_renumbering(record, node, key, at - _RELABEL_DELAY, at):
             continue
         changes[node, key] += 1
         lost = [
@@ -150,8 +150,9 @@ def violations(record: Record, rules: tuple[Rule, ...] = RULES) -> list[Violatio
     return [Violation(rule.__name__, message) for rule in rules for message in dict.fromkeys(rule(record))]
 
 
-def _was_renumbered(record: Record, node: str, since: float, until: float) -> bool:
-    return any(
+def follows_renumbering(record: Record, node: str, label: str, since: float, until: float) -> bool:
+    """Returns whether the label lists cards by number, and a reset has renumbered one in that time."""
+    return bool(_CARD_NUMBER_LABEL.fullmatch(label)) and any(
         injected.overlaps(since, until)
         for injected in record.injected_faults
         if injected.fault.target == node
