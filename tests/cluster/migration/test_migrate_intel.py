@@ -166,7 +166,8 @@ def test_there_and_back(lab, tmp_path):
         assert planned(lab)["ready"]
 
         lab.node("canary").agent.stop()
-        assert "stopped with 0 of 2 done" in migrate(lab, "apply", "--all", "--timeout=1", code=1)
+        printed = migrate(lab, "apply", "--all", "--timeout=1", "--ignore=NoReport", code=1)
+        assert "stopped with 0 of 2 done" in printed
         lab.node("canary").agent.start_again()
         assert MIGRATION not in lab.get("node/other")["metadata"]["labels"]
         assert planned(lab)["ready"]

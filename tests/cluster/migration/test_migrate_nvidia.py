@@ -211,7 +211,10 @@ def test_there_and_back(lab, tmp_path):
             path for name in "abcd" for path in seen[name] if path[-1].isdigit() and "/dev/" in path
         )
         assert cards == ["/dev/nvidia0"] * 2 + ["/dev/nvidia1"] * 2
-        assert [len(gpu["pods"]) for gpu in listed_gpus(lab).values()] == [1, 2, 2]
+        wait_until(
+            "the agent to report the new pods",
+            lambda: [len(gpu["pods"]) for gpu in listed_gpus(lab).values()] == [1, 2, 2],
+        )
         wait_until("doctor to be content", lambda: not findings(lab))
         assert {name: team.containers(name) for name in running} == running
         assert team.restart("a") == seen["a"]

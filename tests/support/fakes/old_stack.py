@@ -53,14 +53,30 @@ def upgrade(lab, values, *flags):
     chart.install_without_pods(lab, values | {"labels": values.get("labels", {}) | {"installCRDs": True}})
     settings = values.get("labels", {})
     lab.process("controller").stop(signal.SIGTERM)
+    before = _generations(lab)
     lab.start_controller("controller", f"--master-settings={json.dumps(settings.get('master', {}))}", *flags)
     for name in (path.name for path in lab.dir.glob("nodes/*")):
         lab.node(name).agent.stop(signal.SIGTERM)
         lab.node(name).start_agent(f"--worker-settings={json.dumps(settings.get('worker', {}))}")
+    # Until then, the reports from before the upgrade would pass for current ones.
+    wait_until(
+        "the new controller to write each HerdNode",
+        lambda: all(generation > before[name] for name, generation in _generations(lab).items()),
+    )
+
+
+def _generations(lab):
+    return {one["metadata"]["name"]: one["metadata"]["generation"] for one in lab.get("herdnodes")["items"]}
 
 
 def migrate(lab, *arguments, code=0):
-    done = run("migrate", *arguments, "--kubeconfig", lab.kubeconfig)
+    """Runs the command, and again if it refuses because an agent's report is behind its HerdNode's spec."""
+
+    def attempt():
+        done = run("migrate", *arguments, "--kubeconfig", lab.kubeconfig)
+        return "blocker: NoReport" not in done.stderr and done
+
+    done = wait_until("the agents' reports", attempt)
     assert done.returncode == code, done.stdout + done.stderr
     return done.stdout + done.stderr
 
