@@ -16,7 +16,9 @@ from gpuherd.scheduler_sim.simulator import Simulator
 from gpuherd.util.text import pluralize, some_of
 
 _MOST_MEMBERS_TRIED = 1000
-_TOO_FEW_SUIT = frozenset({ReasonCode.NO_DEVICES, ReasonCode.SELECTOR_MISMATCH, ReasonCode.TOO_FEW_DEVICES})
+_TOO_FEW_SUITABLE_GPUS = frozenset(
+    {ReasonCode.NO_DEVICES, ReasonCode.SELECTOR_MISMATCH, ReasonCode.TOO_FEW_DEVICES}
+)
 
 
 def with_mode_obstacle(answer: Answer, pod: Pod, obstacles: ModeObstacles) -> Answer:
@@ -28,7 +30,7 @@ def with_mode_obstacle(answer: Answer, pod: Pod, obstacles: ModeObstacles) -> An
     ):
         return answer
     obstacle = obstacles.of(pod)
-    if not obstacle and _TOO_FEW_SUIT.issuperset(answer.cause):
+    if not obstacle and _TOO_FEW_SUITABLE_GPUS.issuperset(answer.cause):
         # That verdict would be false if GPUs that suit the pod are in use in the other mode.
         obstacle = obstacles.of(pod, once_idle=True)
     if not obstacle:

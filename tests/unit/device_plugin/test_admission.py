@@ -12,8 +12,9 @@ from gpuherd.apis.gpuherd.herd_node import HerdNodeSpec
 from gpuherd.apis.gpuherd.placement import AdmittedPod
 from gpuherd.apis.k8s.taints import Taint
 from gpuherd.device_plugin.agent.fractional import FractionalAllocator
+from gpuherd.device_plugin.agent.unstarted_pods import admit_unstarted_pods
 from gpuherd.kubelet.cdi import CdiFiles
-from gpuherd.kubelet.device_checkpoint import PodDeviceEntry
+from gpuherd.kubelet.device_checkpoint import SHARE_KIND, PodDeviceEntry
 from gpuherd.node_state.checkpoint import ActivePluginConfig, CheckpointStore
 from gpuherd.placement.annotations import PLACEMENT
 from gpuherd.util.errors import HerdError
@@ -75,3 +76,17 @@ async def test_a_pod_that_is_going_is_given_no_other_gpu(tmp_path):
     with pytest.raises(HerdError, match="being deleted"):
         await fractions.pre_start(ENTRIES, ENTRIES)
     assert not fractions.placements
+
+
+async def test_an_unstarted_pod_is_admitted_at_a_later_scan_if_its_first_lookup_fails(tmp_path):
+    state, fractions = start_agent(tmp_path, [pod(asking(), name="other")], [POD])
+    state.update(serving=ActivePluginConfig(SETTINGS, (card(0),)))
+    entry = ENTRIES[0]._replace(cdi_ids=(f"{SHARE_KIND}=name",))
+    assignments = SimpleNamespace(entries=[entry], has_pod_dir=lambda _: True)
+
+    await admit_unstarted_pods({I915}, assignments, fractions)
+    assert not fractions.placements
+    await admit_unstarted_pods({"gpu.intel.com/xe"}, assignments, fractions)
+    assert not fractions.placements  # the kubelet still calls gpuherd for this pod
+    await admit_unstarted_pods({I915}, assignments, fractions)
+    assert state.current.pods[POD.metadata.uid].cdi_names == {"name": "main"}

@@ -1,11 +1,15 @@
 """Which claims the explainer reports as leaked."""
 
+from unittest.mock import Mock
+
 import pytest
 
 from gpuherd.apis.k8s.core_full import Pod
 from gpuherd.apis.k8s.resource import DRIVER, ResourceClaim
-from gpuherd.explain.protocol import LeakedClaim
+from gpuherd.explain.protocol import ExplainerOptions, LeakedClaim
+from gpuherd.explain.worker import loop
 from gpuherd.explain.worker.leaked_claims import LeakedClaims
+from gpuherd.preemption.settings import Settings
 from gpuherd.scheduler_sim.cluster import Cluster
 from gpuherd.util.codec import from_builtins
 
@@ -49,3 +53,17 @@ def test_a_claim_is_reported_once_when_two_snapshots_lack_its_pod(pods):
 )
 def test_other_claims_are_left_alone(objects):
     assert reported(objects, objects) == [set(), set()]
+
+
+def test_no_claim_is_reported_while_a_watch_is_down(monkeypatch):
+    """The cache of pods would lack a pod that has been made since."""
+    sent, pods, cluster = [], Mock(watching=False), Cluster().having([claim()])
+    monkeypatch.setattr(loop, "_send", sent.append)
+    explainer = loop.Explainer(Mock(), Mock(), ExplainerOptions(explain=True, preemption=Settings()))
+    explainer._informers = [pods, Mock(watching=True)]
+    for watching in (False, False, True):
+        pods.watching = watching
+        explainer._report_leaks(cluster)
+    assert sent == []
+    explainer._report_leaks(cluster)
+    assert sent == [LEAK]

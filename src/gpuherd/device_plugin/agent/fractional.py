@@ -92,6 +92,10 @@ class FractionalAllocator:
             *(PodPlacement(uid, refusal=refusal) for uid, refusal in self._refused.items()),
         ]
 
+    def has_decided(self, uid: str) -> bool:
+        """Returns whether the pod has been admitted or refused."""
+        return uid in self._admitted or uid in self._refused
+
     def allocate(self) -> AllocateResult:
         """Answers `Allocate` with a random CDI name, which `pre_start` later defines.
 

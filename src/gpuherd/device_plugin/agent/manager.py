@@ -19,6 +19,7 @@ from gpuherd.device_plugin.agent.plain import PlainAllocator, placements
 from gpuherd.device_plugin.agent.pod_lookup import PodLookup
 from gpuherd.device_plugin.agent.servers import DevicePluginServers
 from gpuherd.device_plugin.agent.takeover import PluginTakeover, VendorPlugin, find_vendor_plugins
+from gpuherd.device_plugin.agent.unstarted_pods import admit_unstarted_pods
 from gpuherd.device_plugin.slots import HeldSlots, Slot, Slots, device_of, list_slots, tainted_devices
 from gpuherd.health.agent.store import HealthStore
 from gpuherd.health.taints import with_health
@@ -241,22 +242,8 @@ class DevicePluginManager:
         await self._admit_unstarted_pods()
 
     async def _admit_unstarted_pods(self) -> None:
-        """Gives their GPUs to the pods that have fractional slots of a resource that has been given back.
-
-        Such a pod may be pulling its image or running an init container. It would get its GPUs in
-        `PreStartContainer`, but that call now goes to the vendor's plugin. Each scan retries a failure.
-        """
         given_back = {name for name in self._vendor_plugins if not self.servers.has_server(name)}
-        entries = self.assignments.entries
-        for entry in entries:
-            uid, checkpoint = entry.pod_uid, self._checkpoint.current
-            if uid in checkpoint.pods or uid in checkpoint.refused:
-                continue
-            if entry.fractional and entry.resource in given_back and self.assignments.has_pod_dir(uid):
-                try:
-                    await self.fractional.pre_start([entry], entries)
-                except (HerdError, OSError) as error:
-                    log.warning("pod %s cannot start under the vendor's plugin: %s", uid, error)
+        await admit_unstarted_pods(given_back, self.assignments, self.fractional)
 
     def _before_registering(self) -> None:
         self.assignments.note_new_kubelet()
