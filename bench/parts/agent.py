@@ -3,6 +3,7 @@
 The node has eight simulated GPUs of all three vendors, and 16 pods hold half of one each, in each mode.
 Its processor, kernel and system are this machine's, and a NodeFeatureRule is in force. In mode DRA, a
 PerformanceProfile has handed its CPUs over. Each pod has a simulated process, and the metrics are scraped.
+In a third run, the simulated drivers can limit memory, so each pod is held to its half.
 """
 
 import asyncio
@@ -145,6 +146,7 @@ def measure(options: Options) -> Iterator[Figure]:
     plans = {"DRA": replace(plan, profiles=plan.kubelets)}
     if plan.kubelets:
         plans["Fractional"] = replace(plan, pool=FRACTIONAL | {"maxShares": 4}, extender=True)
+        plans["DRA with memory limits"] = replace(plans["DRA"], memory_limits=True)
     else:
         print_error("Without root no claim is prepared, so the agent will be a little smaller than in use.")
     for mode, lab_spec in plans.items():
