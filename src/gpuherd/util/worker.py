@@ -1,13 +1,10 @@
 """Calls into a child process that ends itself when one takes too long or too much."""
 
 import pickle
-import resource
 import signal
 import subprocess
-import sys
 import threading
 import time
-from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
 from typing import IO, Any, Self
@@ -101,29 +98,3 @@ def _end_of(stream: IO[bytes]) -> str:
         while content := stream.read(_KEPT_STDERR):
             kept = (kept + content)[-_KEPT_STDERR:]
     return kept.decode(errors="replace")
-
-
-def start_clock(seconds: float) -> None:
-    """Ends this process after `seconds` of CPU time, even in native code. 0 cancels the limit.
-
-    CPU time is used so that a busy machine refuses no more calls than an idle one.
-    """
-    signal.setitimer(signal.ITIMER_PROF, seconds)
-
-
-def serve(handle: Callable[..., object], max_bytes: int) -> None:
-    """Runs in the child: answers the parent's calls with `handle`, within `max_bytes` of memory."""
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    with suppress(ValueError):  # macOS has no such limit, or a lower one is in force
-        resource.setrlimit(resource.RLIMIT_DATA, (max_bytes, max_bytes))
-    with suppress(EOFError, BrokenPipeError):
-        while True:
-            arguments = pickle.load(sys.stdin.buffer)
-            try:
-                answer = handle(*arguments)
-            except HerdError as error:
-                answer = error
-            start_clock(0)
-            pickle.dump(answer, sys.stdout.buffer)
-            sys.stdout.buffer.flush()

@@ -14,11 +14,8 @@ class CannotLimitError(HerdError):
     """The driver cannot limit this GPU, and another attempt would not change that."""
 
     def __init__(self, problem: LimitProblem) -> None:
-        super().__init__(problem)
+        super().__init__(problem.cause)
         self.problem = problem
-
-    def __str__(self) -> str:
-        return self.problem.cause
 
 
 class MemoryLimiter(ABC):

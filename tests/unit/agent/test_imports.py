@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 
+import pytest
 import trustme
 
 AGENT = """
@@ -17,10 +18,10 @@ large = {"aiohttp.web", "kubernetes", "numpy", "prometheus_client", "pynvml", "r
 assert not large & sys.modules.keys()
 assert len(ssl.create_default_context().get_ca_certs()) == 1
 """
-WATCH = """
+NVML_CHILD = """
 import sys
-import gpuherd.vendors.nvidia.nvml_watch_child
-assert not {"asyncio", "ctypes.util", "typing_extensions"} & sys.modules.keys()
+import gpuherd.vendors.nvidia.{}
+assert not {{"asyncio", "ctypes.util", "typing_extensions"}} & sys.modules.keys()
 import ctypes.util, pynvml
 assert pynvml.find_library("c") == ctypes.util.find_library("c")
 """
@@ -33,5 +34,6 @@ def test_the_agent_loads_no_large_library_and_can_still_trust_the_systems_author
     )
 
 
-def test_nvmls_watch_leaves_out_modules_that_can_still_be_imported():
-    subprocess.run([sys.executable, "-c", WATCH], check=True)
+@pytest.mark.parametrize("module", ["nvml_watch_child", "nvml_limits_child"])
+def test_nvmls_lasting_processes_leave_out_modules_that_can_still_be_imported(module):
+    subprocess.run([sys.executable, "-c", NVML_CHILD.format(module)], check=True)

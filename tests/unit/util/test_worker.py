@@ -10,7 +10,7 @@ from gpuherd.util.worker import Worker
 
 CHILD = """
 import sys
-from gpuherd.util.worker import serve
+from gpuherd.util.worker_child import serve
 
 serve(lambda size: sys.stderr.write("x" * size), 2**30)
 """

@@ -8,7 +8,7 @@ from gotpl.funcs.sprig import hermetic_text_func_map
 
 from gpuherd.labels.matching import Matched, RuleError
 from gpuherd.labels.worker.templates import MAX_BYTES, MAX_OUTPUT, SECONDS
-from gpuherd.util.worker import serve, start_clock
+from gpuherd.util.worker_child import serve, start_clock
 
 # Sprig's functions for time, randomness and the environment are left out, since they would change a label
 # although the node has not changed.

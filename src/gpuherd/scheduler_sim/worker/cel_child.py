@@ -5,7 +5,7 @@ import time
 from gpuherd.scheduler_sim.expressions import ExpressionError
 from gpuherd.scheduler_sim.worker.cel.evaluator import CelEvaluator
 from gpuherd.scheduler_sim.worker.cel_process import MAX_BYTES, SECONDS_FOR_ALL, SECONDS_FOR_ONE
-from gpuherd.util.worker import serve, start_clock
+from gpuherd.util.worker_child import serve, start_clock
 
 
 def main() -> None:

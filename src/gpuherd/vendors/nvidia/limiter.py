@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from gpuherd.apis.gpuherd.gpu import Gpu
+from gpuherd.apis.gpuherd.limits import LimitProblem
 from gpuherd.host import cgroups
 from gpuherd.util.errors import HerdError
 from gpuherd.util.worker import Worker
@@ -19,6 +20,8 @@ _TIMEOUT = 20.0  # without persistence mode, NVML's start wakes every GPU
 class NvmlLimiter(MemoryLimiter):
     """Calls NVML in a child process, which runs from its first use until it is released.
 
+    The process that watches for faults cannot do this work. It restarts whenever a GPU is drained or
+    partitioned, and without persistence mode the driver then drops the limits of each GPU that is idle.
     `installation` returns the driver, and raises HerdError while NVML must not be used.
     """
 
@@ -48,7 +51,13 @@ class NvmlLimiter(MemoryLimiter):
     def _call(self, *arguments: object) -> Any:
         with self._session():
             self._start()
-            return self._worker.call(*arguments)
+            return self._ask_child(*arguments)
+
+    def _ask_child(self, *arguments: object) -> Any:
+        answer = self._worker.call(*arguments)
+        if isinstance(answer, LimitProblem):
+            raise CannotLimitError(answer)
+        return answer
 
     @contextmanager
     def _session(self) -> Iterator[None]:
@@ -68,7 +77,7 @@ class NvmlLimiter(MemoryLimiter):
     def _start(self) -> None:
         if (installation := self._installation()) != self._started:
             self._stop()
-            self._worker.call("start", installation.library)
+            self._ask_child("start", installation.library)
             self._started = installation
 
     def _stop(self) -> None:

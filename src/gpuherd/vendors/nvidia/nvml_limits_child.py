@@ -1,8 +1,6 @@
 """The child process that reads and sets NVML's memory limits, for `limiter.py`."""
 
 import resource
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 from gpuherd.vendors.nvidia import lean_imports  # noqa: F401 - it must come first
@@ -12,8 +10,7 @@ import pynvml as nvml
 
 from gpuherd.apis.gpuherd.limits import LimitProblem
 from gpuherd.util.errors import HerdError
-from gpuherd.util.worker import serve
-from gpuherd.vendors.limiter import CannotLimitError
+from gpuherd.util.worker_child import serve
 from gpuherd.vendors.nvidia.nvml_calls import start_nvml
 
 _TOO_OLD = LimitProblem(
@@ -50,24 +47,19 @@ def write(uuid: str, cgroup: bytes, limit: int | None) -> None:
     nvml.nvmlDeviceSetMemoryLimits_v1(nvml.nvmlDeviceGetHandleByUUID(uuid), limits)
 
 
-@contextmanager
-def _translating_errors() -> Iterator[None]:
+def handle(verb: str, *arguments: Any) -> object:
+    """Returns the call's result, or a LimitProblem if the driver has no limits."""
+    calls: dict[str, Any] = {"start": start_nvml, "read": read, "write": write}
     try:
-        yield
+        return calls[verb](*arguments)
     except nvml.NVMLError as error:
         if error.value == nvml.NVML_ERROR_FUNCTION_NOT_FOUND:
-            raise CannotLimitError(_TOO_OLD) from None
+            return _TOO_OLD
         if error.value == nvml.NVML_ERROR_NOT_SUPPORTED:
-            raise CannotLimitError(_REFUSED) from None
+            return _REFUSED
         raise HerdError(f"NVML: {error}") from None
     except OSError as error:
         raise HerdError(f"NVML: {error}") from None
-
-
-def handle(verb: str, *arguments: Any) -> object:
-    calls: dict[str, Any] = {"start": start_nvml, "read": read, "write": write}
-    with _translating_errors():
-        return calls[verb](*arguments)
 
 
 if __name__ == "__main__":
