@@ -51,6 +51,7 @@ async def _measure(options: Options) -> list[Figure]:
             ),
             Figure("From a new quota to its status", counted, "s"),
             Figure("Controller memory that the quota adds", fleet.controller_peak - without_quota, "MB"),
+            phases.memory_together(fleet),
             Figure("At rest with a quota: the controller's requests, its Lease aside", at_rest, at_most=0),
         ]
 
