@@ -79,6 +79,19 @@ def barrier(lab, node):
     assert labels(lab, node) == before
 
 
+def wait_at_rest(lab):
+    """With no kubelet, each agent says so half a minute after its start, and the pool follows."""
+    for name in ("nvidia", "amd"):
+        wait_condition(lab, f"herdnode/{name}", "Ready", "False", "NotRegistered")
+
+    def followed():
+        status = lab.get("gpupool/default")["status"]
+        reasons = [one["reason"] for one in status["conditions"]]
+        return (status["nodes"], status["readyNodes"]) == (2, 0) and "NotRegistered" in reasons
+
+    wait_until("the pool to follow", followed)
+
+
 def test_a_node_gets_what_the_command_shows_and_doctor_is_content(lab):
     for name in ("nvidia", "amd"):
         shown = short(run_json("labels", "--root", lab.node(name).root)["labels"])
@@ -89,14 +102,16 @@ def test_a_node_gets_what_the_command_shows_and_doctor_is_content(lab):
 
 
 def test_an_agent_answers_a_new_rule_with_one_write(lab):
-    wait_condition(lab, "gpupool/default", "Ready", "True")
+    wait_at_rest(lab)
     audit = Audit(lab, "gpuherd-agent", "amd")
     new = rule("linux", term("kernel.version", major="Exists"), labels={"linux": "true"})
     with applied(lab, rules_object("new", new)):
-        wait_label(lab, "amd", "linux")
+        for name in ("nvidia", "amd"):
+            wait_label(lab, name, "linux")
         wait_until("the log of the write", audit.writes)
         assert audit.writes() == [("patch", "herdnodes")]
-    wait_label(lab, "amd", "linux", None)
+    for name in ("nvidia", "amd"):
+        wait_label(lab, name, "linux", None)
 
 
 def test_a_new_rule_fetches_what_it_needs_and_goes_with_all_that_it_set(lab):
@@ -258,19 +273,6 @@ def restart(process, words):
     since = len(process.log.read_text())
     process.start_again()
     wait_logged(process, words, since)
-
-
-def wait_at_rest(lab):
-    """With no kubelet, each agent says so half a minute after its start, and the pool follows."""
-    for name in ("nvidia", "amd"):
-        wait_condition(lab, f"herdnode/{name}", "Ready", "False", "NotRegistered")
-
-    def followed():
-        status = lab.get("gpupool/default")["status"]
-        reasons = [one["reason"] for one in status["conditions"]]
-        return (status["nodes"], status["readyNodes"]) == (2, 0) and "NotRegistered" in reasons
-
-    wait_until("the pool to follow", followed)
 
 
 @pytest.mark.usefixtures("ruled")
