@@ -1,6 +1,8 @@
 """1,000 pods that each ask for a quarter of a GPU, on 1,000 nodes, with and without the extender.
 
-The simulated GPUs are Intel's, so each bind carries GAS's annotations too.
+The simulated GPUs are Intel's, so each bind carries GAS's annotations too. With no scores from the
+extender, the scheduler spreads the pods. Nearly every one then makes an idle node busy, and the controller
+annotates that Node for cluster-autoscaler.
 """
 
 import asyncio
@@ -25,6 +27,7 @@ from gpuherd.kube.informer import Informer
 from gpuherd.lab.control_plane import start_scheduler
 from gpuherd.lab.gpu_models import GIB, flex_170
 from gpuherd.lab.ports import free_ports
+from gpuherd.labels.node_patch import NO_SCALE_DOWN
 from gpuherd.placement.annotations import PLACEMENT
 from gpuherd.util.subprocess import python_command
 
@@ -39,6 +42,7 @@ class Setup(NamedTuple):
     without: tuple[str, ...]  # of the extender's verbs
     scheduler: Json
     backlog: bool = False  # the pods are there before the scheduler, and the time runs from the first bind
+    annotated: bool = False  # the Nodes have a user's value for cluster-autoscaler, so none is written
 
 
 class Run(NamedTuple):
@@ -58,6 +62,9 @@ SETUPS = {
     "Burst, GAS's scheduler settings": Setup(("prioritizeVerb", "preemptVerb"), {}),
     "Burst, the chart's settings": Setup((), {"percentageOfNodesToScore": 100}),
     "Backlog, GAS's settings": Setup(("prioritizeVerb", "preemptVerb"), {}, backlog=True),
+    "Burst, GAS's settings, no Node to annotate": Setup(
+        ("prioritizeVerb", "preemptVerb"), {}, annotated=True
+    ),
 }
 
 
@@ -108,6 +115,7 @@ async def _runs(fleet: Fleet, setup: Setup) -> Runs:
     bindings = [lab.get(f"{_BINDING}/{name}") | {"metadata": {"name": name}} for name in POLICIES]
     extender = {key: value for key, value in charts_entry(lab).items() if key not in setup.without}
     await fleet.stop_controller()
+    await _annotate_nodes(fleet, "false" if setup.annotated else None)
     lab.kubectl("delete", _BINDING, *POLICIES)
     alone = await _run(fleet, setup, [])
     idle = await _run_with_idle_extender(fleet, setup, extender)
@@ -117,6 +125,11 @@ async def _runs(fleet: Fleet, setup: Setup) -> Runs:
     await fleet.idle()
     await fleet.explainer_ready()  # as in a cluster that has run for a while
     return Runs(alone, idle, await _run(fleet, setup, [extender]))
+
+
+async def _annotate_nodes(fleet: Fleet, value: str | None) -> None:
+    patch = {"metadata": {"annotations": {NO_SCALE_DOWN: value}}}
+    await in_parallel(fleet.client.merge_patch(node, patch) for node in list(fleet.nodes.items.values()))
 
 
 async def _run_with_idle_extender(fleet: Fleet, setup: Setup, extender: Json) -> Run:
