@@ -33,7 +33,7 @@ from gpuherd.util.subprocess import python_command
 
 NODES = BURST = 1000
 CARDS = [flex_170(f"0000:{bus:02x}:00.0") for bus in range(0x10, 0x18)]
-POLICIES = ("gpuherd-placement", "gpuherd-amounts")  # those that every pod meets
+POLICIES = ("gpuherd-placement", "gpuherd-amounts", "gpuherd-repair")  # those that every pod meets
 _BINDING = "validatingadmissionpolicybinding"
 _IDLE_EXTENDER = "idle-extender"
 
@@ -58,13 +58,12 @@ class Runs(NamedTuple):
     ours: Run
 
 
+_NOT_IN_GAS = ("prioritizeVerb", "preemptVerb")
 SETUPS = {
-    "Burst, GAS's scheduler settings": Setup(("prioritizeVerb", "preemptVerb"), {}),
+    "Burst, GAS's scheduler settings": Setup(_NOT_IN_GAS, {}),
     "Burst, the chart's settings": Setup((), {"percentageOfNodesToScore": 100}),
-    "Backlog, GAS's settings": Setup(("prioritizeVerb", "preemptVerb"), {}, backlog=True),
-    "Burst, GAS's settings, no Node to annotate": Setup(
-        ("prioritizeVerb", "preemptVerb"), {}, annotated=True
-    ),
+    "Backlog, GAS's settings": Setup(_NOT_IN_GAS, {}, backlog=True),
+    "Burst, GAS's settings, no Node to annotate": Setup(_NOT_IN_GAS, {}, annotated=True),
 }
 
 
